@@ -1,0 +1,1 @@
+"""The compiler: expressions, compute graphs, schedules, bounds, lowering and the CPU runtime."""

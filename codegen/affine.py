@@ -1,0 +1,277 @@
+"""Integer index arithmetic: sums of variables, and of floor quotients and remainders of such sums.
+
+Every variable knows its extent, so every form knows its range and simplifies with no context.
+A condition is a form too, and holds where the form is at least 0.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from math import gcd
+
+
+class Atom:
+    """A term of a form. It lies in [0, hi]."""
+
+    __slots__ = ("hi", "vars")
+    hi: int
+    vars: tuple[Var, ...]
+
+
+class Var(Atom):
+    __slots__ = ("extent", "name")
+
+    def __init__(self, name: str, extent: int) -> None:
+        self.name = name
+        self.extent = extent
+        self.hi = extent - 1
+        self.vars = (self,)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Part(Atom):
+    """`arg // by` or `arg % by`, where `arg` is never negative."""
+
+    __slots__ = ("_hash", "arg", "by", "is_quotient")
+
+    def __init__(self, arg: Affine, by: int, is_quotient: bool) -> None:
+        self.arg = arg
+        self.by = by
+        self.is_quotient = is_quotient
+        self.hi = arg.hi // by if is_quotient else by - 1
+        self.vars = arg.vars
+        self._hash = hash((arg, by, is_quotient))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Part)
+            and self.by == other.by
+            and self.is_quotient == other.is_quotient
+            and self.arg == other.arg
+        )
+
+    def __repr__(self) -> str:
+        arg = str(self.arg) if self.arg.as_var() else f"({self.arg})"
+        return f"{arg} {'//' if self.is_quotient else '%'} {self.by}"
+
+
+class Affine:
+    """`const + sum(coefficient * atom)`. Immutable; no coefficient is 0."""
+
+    __slots__ = ("const", "terms")
+
+    def __init__(self, terms: dict[Atom, int], const: int = 0) -> None:
+        self.terms = terms
+        self.const = const
+
+    @property
+    def lo(self) -> int:
+        return self.const + sum([k * atom.hi for atom, k in self.terms.items() if k < 0])
+
+    @property
+    def hi(self) -> int:
+        return self.const + sum([k * atom.hi for atom, k in self.terms.items() if k > 0])
+
+    @property
+    def vars(self) -> tuple[Var, ...]:
+        return tuple({var: None for atom in self.terms for var in atom.vars})
+
+    def as_var(self) -> Var | None:
+        """The variable, if the form is nothing else."""
+        if len(self.terms) == 1 and not self.const:
+            ((atom, k),) = self.terms.items()
+            if k == 1 and isinstance(atom, Var):
+                return atom
+        return None
+
+    def stride(self, var: Var) -> int | None:
+        """The change for each step of `var`, or None if that is not constant."""
+        for atom in self.terms:
+            if atom is not var and var in atom.vars:
+                return None
+        return self.terms.get(var, 0)
+
+    def __hash__(self) -> int:
+        return hash((frozenset(self.terms.items()), self.const))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Affine) and self.const == other.const and self.terms == other.terms
+
+    def plus(self, other: Affine, scale: int) -> Affine:
+        """`self + scale * other`, for a `scale` that is not 0."""
+        terms = dict(self.terms)
+        _accumulate(terms, other.terms, scale)
+        return Affine(terms, self.const + scale * other.const)
+
+    def __add__(self, other: Affine | int) -> Affine:
+        if isinstance(other, int):
+            return Affine(self.terms, self.const + other)
+        return self.plus(other, 1)
+
+    def __sub__(self, other: Affine | int) -> Affine:
+        if isinstance(other, int):
+            return Affine(self.terms, self.const - other)
+        return self.plus(other, -1)
+
+    def __neg__(self) -> Affine:
+        return self * -1
+
+    def __mul__(self, scale: int) -> Affine:
+        if not scale:
+            return ZERO
+        return Affine({atom: k * scale for atom, k in self.terms.items()}, self.const * scale)
+
+    def __floordiv__(self, by: int) -> Affine:
+        return self.divmod(by)[0]
+
+    def __mod__(self, by: int) -> Affine:
+        return self.divmod(by)[1]
+
+    def divmod(self, by: int) -> tuple[Affine, Affine]:
+        """The floor quotient and the remainder by a positive constant."""
+        # (by*q + r) // by == q + r // by, and q takes whatever keeps r from being negative.
+        rest = Affine({a: k for a, k in self.terms.items() if k % by and a.hi}, self.const)
+        shift = rest.lo // by
+        whole = Affine({a: k // by for a, k in self.terms.items() if not k % by}, shift)
+        rest -= shift * by
+        if rest.hi < by:
+            return whole, rest
+        # (g*big + small) // (g*m) == big // m, where 0 <= small < g.
+        ordered = sorted(rest.terms.items(), key=lambda term: -abs(term[1]))
+        g = by
+        for count, (_, k) in enumerate(ordered, 1):
+            g = gcd(g, k)
+            if g == 1:
+                break
+            small = Affine(dict(ordered[count:]), rest.const)
+            carry = small.lo // g
+            if small.hi // g == carry:
+                big = Affine({a: k // g for a, k in ordered[:count]}, carry)
+                quotient, remainder = big.divmod(by // g)
+                return whole + quotient, (small - carry * g).plus(remainder, g)
+        atom, k = ordered[0]
+        remainder = of(Part(rest, by, False))
+        if len(ordered) == 1 and k == 1 and isinstance(atom, Part):
+            if atom.is_quotient:  # (x // a + c) // by == (x + a*c) // (a*by)
+                return whole + (atom.arg + atom.by * rest.const) // (atom.by * by), remainder
+            if not rest.const and not atom.by % by:  # x % (m*by) // by == x // by % m
+                quotient, remainder = atom.arg.divmod(by)
+                return whole + quotient % (atom.by // by), remainder
+        return whole + of(Part(rest, by, True)), remainder
+
+    def substitute(self, values: Mapping[Var, Affine]) -> Affine:
+        terms: dict[Atom, int] = {}
+        const = self.const
+        for atom, k in self.terms.items():
+            value: Affine | None = None
+            if isinstance(atom, Var):
+                value = values.get(atom)
+            elif isinstance(atom, Part) and any(var in values for var in atom.vars):
+                value = atom.arg.substitute(values).divmod(atom.by)[not atom.is_quotient]
+            if value is None:
+                _accumulate(terms, {atom: 1}, k)
+            else:
+                _accumulate(terms, value.terms, k)
+                const += k * value.const
+        return Affine(terms, const)
+
+    def recombined(self) -> Affine:
+        """With every `n * (x // n) + x % n` put back together as `x`."""
+        for atom, k in self.terms.items():
+            if isinstance(atom, Part) and not atom.is_quotient:
+                quotient = atom.arg // atom.by
+                scale = k * atom.by
+                if all(self.terms.get(a) == scale * q for a, q in quotient.terms.items()):
+                    joined = self.plus(quotient, -scale).plus(of(atom), -k).plus(atom.arg, k)
+                    return joined.recombined()
+        return self
+
+    def sweep(self, moving: Collection[Var]) -> tuple[Affine, int]:
+        """(base, extent) of an interval that holds the form while `moving` run over their ranges.
+
+        The base is a form in the other variables.
+        """
+        terms: dict[Atom, int] = {}
+        const, span = self.const, 0
+        for atom, k in self.terms.items():
+            width = atom.hi
+            if isinstance(atom, Part):
+                if not any(var in moving for var in atom.vars):
+                    _accumulate(terms, {atom: 1}, k)
+                    continue
+                start, extent = atom.arg.sweep(moving)
+                if atom.is_quotient and start.terms:
+                    step = gcd(atom.by, *start.terms.values())
+                    latest = atom.by - step + start.const % step  # the largest start % by
+                    width = (latest + extent - 1) // atom.by
+                    first = start // atom.by
+                    _accumulate(terms, first.terms, k)
+                    const += k * first.const
+            elif atom not in moving:
+                _accumulate(terms, {atom: 1}, k)
+                continue
+            span += abs(k) * width
+            if k < 0:
+                const += k * width
+        return Affine(terms, const), span + 1
+
+    def __repr__(self) -> str:
+        text = ""
+        for atom, k in self.terms.items():
+            bare = isinstance(atom, Var) or k == 1
+            term = (f"{atom}" if bare else f"({atom})") + (f" * {abs(k)}" if abs(k) > 1 else "")
+            text += f" {'-' if k < 0 else '+'} {term}"
+        if self.const or not text:
+            text += f" {'-' if self.const < 0 else '+'} {abs(self.const)}"
+        return text[3:] if text[1] == "+" else "-" + text[3:]
+
+
+def _accumulate(into: dict[Atom, int], terms: dict[Atom, int], scale: int) -> None:
+    for atom, k in terms.items():
+        total = into.get(atom, 0) + k * scale
+        if total:
+            into[atom] = total
+        else:
+            del into[atom]
+
+
+ZERO = Affine({})
+
+
+def of(atom: Atom) -> Affine:
+    return Affine({atom: 1})
+
+
+def constant(value: int) -> Affine:
+    return Affine({}, value)
+
+
+def flatten(indices: Iterable[Affine], extents: Iterable[int]) -> Affine:
+    """The row-major offset of `indices`."""
+    offset = ZERO
+    for index, extent in zip(indices, extents, strict=True):
+        offset = index.plus(offset, extent) if offset.terms else index + offset.const * extent
+    return offset.recombined()
+
+
+def below(value: Affine, limit: int) -> Affine:
+    """The condition `value < limit`."""
+    return -value + (limit - 1)
+
+
+def reduced(condition: Affine) -> Affine:
+    """The same condition, with no factor common to its coefficients."""
+    g = gcd(*condition.terms.values())
+    if g <= 1:
+        return condition
+    return Affine({atom: k // g for atom, k in condition.terms.items()}, condition.const // g)
+
+
+def undecided(conditions: Iterable[Affine]) -> tuple[Affine, ...]:
+    """Those of `conditions` that may fail, each once."""
+    return tuple({reduced(each): None for each in conditions if each.lo < 0})

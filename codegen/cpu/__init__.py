@@ -1,0 +1,1 @@
+"""The CPU back end: LLVM IR, machine code and the runtime that calls it."""

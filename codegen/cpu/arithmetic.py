@@ -1,0 +1,216 @@
+"""The language's operations as LLVM instructions, on scalars and vectors, with NumPy's meaning."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from metaschedule.codegen.cpu.function import Function
+from metaschedule.codegen.language.dtypes import BOOL, BYTES, FLOATS, INDEX
+
+ELEMENTS = {
+    "float16": "half", "float32": "float", "float64": "double", "int8": "i8", "uint8": "i8",
+    "int32": "i32", "int64": "i64", INDEX: "i64", BOOL: "i1",
+}  # fmt: skip
+_SUFFIXES = ELEMENTS | {"float16": "f16", "float32": "f32", "float64": "f64"}
+_FLOAT_OPS = {
+    "add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv",
+    "lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une",
+}  # fmt: skip
+_INTEGER_OPS = {
+    "add": "add", "sub": "sub", "mul": "mul", "and": "and", "or": "or", "shl": "shl", "shr": "ashr",
+    "lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq", "ne": "icmp ne",
+}  # fmt: skip
+_UNSIGNED_OPS = _INTEGER_OPS | {"lt": "icmp ult", "le": "icmp ule"}
+
+
+class Value(NamedTuple):
+    """`lanes` is 1 for a scalar, and for a value that is the same in every lane."""
+
+    text: str
+    dtype: str
+    lanes: int = 1
+
+    @property
+    def type(self) -> str:
+        return type_of(self.dtype, self.lanes)
+
+    @property
+    def typed(self) -> tuple[str, str]:
+        return self.type, self.text
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.text}"
+
+
+def type_of(dtype: str, lanes: int) -> str:
+    return ELEMENTS[dtype] if lanes == 1 else f"<{lanes} x {ELEMENTS[dtype]}>"
+
+
+def suffix_of(dtype: str, lanes: int) -> str:
+    """How the name of an intrinsic spells a type."""
+    return _SUFFIXES[dtype] if lanes == 1 else f"v{lanes}{_SUFFIXES[dtype]}"
+
+
+def literal(number: float, dtype: str) -> Value:
+    if dtype == BOOL:
+        return Value("true" if number else "false", BOOL)
+    if dtype in FLOATS:
+        return Value("0x" + struct.pack(">d", number).hex(), dtype)
+    return Value(str(number - 256 if dtype == "uint8" and number > 127 else number), dtype)
+
+
+def vector_literal(numbers: Sequence[float], dtype: str) -> Value:
+    return Value(f"<{', '.join(str(literal(n, dtype)) for n in numbers)}>", dtype, len(numbers))
+
+
+class Arithmetic:
+    def __init__(self, function: Function, native_maximum: bool) -> None:
+        self.f = function
+        self.native_maximum = native_maximum  # whether one instruction propagates NaN
+
+    def widen(self, x: Value, lanes: int) -> Value:
+        if x.lanes == lanes:
+            return x
+        if not x.text.startswith("%"):
+            return Value(f"splat ({x})", x.dtype, lanes)
+        vector = type_of(x.dtype, lanes)
+        first = self.f.value(f"insertelement {vector} poison, {x}, i32 0")
+        spread = f"shufflevector {vector} {first}, {vector} poison, <{lanes} x i32> zeroinitializer"
+        return Value(self.f.value(spread), x.dtype, lanes)
+
+    def shuffle(self, x: Value, picks: Sequence[int], y: Value | None = None) -> Value:
+        """Lanes of `x`, then of `y`, which is zeros if it is not given."""
+        if len(picks) == 1:
+            return Value(self.f.value(f"extractelement {x}, i32 {picks[0]}"), x.dtype)
+        second = y or f"{x.type} zeroinitializer"
+        text = self.f.value(f"shufflevector {x}, {second}, {vector_literal(picks, 'int32')}")
+        return Value(text, x.dtype, len(picks))
+
+    def pack(self, scalars: Sequence[Value], lanes: int) -> Value:
+        """A vector that starts with `scalars`, and is 0 after them."""
+        vector = Value("zeroinitializer", scalars[0].dtype, lanes)
+        for lane, scalar in enumerate(scalars):
+            vector = vector._replace(
+                text=self.f.value(f"insertelement {vector}, {scalar}, i32 {lane}")
+            )
+        return vector
+
+    def apply(self, op: str, *operands: Value) -> Value:
+        lanes = max([each.lanes for each in operands])
+        if op == "select":
+            test, a, b = operands[0], self.widen(operands[1], lanes), self.widen(operands[2], lanes)
+            return Value(self.f.value(f"select {test}, {a}, {b}"), a.dtype, lanes)
+        args = [self.widen(each, lanes) for each in operands]
+        dtype = args[0].dtype
+        if dtype == "float16" and op not in ("lt", "le", "eq", "ne"):
+            return self.cast(self.apply(op, *(self.cast(a, "float32") for a in args)), dtype)
+        table = (
+            _FLOAT_OPS if dtype in FLOATS else _UNSIGNED_OPS if dtype == "uint8" else _INTEGER_OPS
+        )
+        if op in table:
+            text = self.f.value(f"{table[op]} {args[0]}, {args[1].text}")
+            return Value(text, BOOL if "cmp" in table[op] else dtype, lanes)
+        return self._float(op, *args) if dtype in FLOATS else self._integer(op, *args)
+
+    def _intrinsic(self, name: str, *args: Value) -> Value:
+        first = args[0]
+        full = f"llvm.{name}.{suffix_of(first.dtype, first.lanes)}"
+        return first._replace(text=self.f.call(first.type, full, *(arg.typed for arg in args)))
+
+    def _float(self, op: str, x: Value, *rest: Value) -> Value:
+        match op:
+            case "fma" | "sqrt" | "abs":
+                return self._intrinsic({"fma": "fmuladd", "abs": "fabs"}.get(op, op), x, *rest)
+            case "neg":
+                return x._replace(text=self.f.value(f"fneg {x}"))
+            case "bits":
+                return self._convert("bitcast", x, "int32")
+            case "max" | "min":
+                return self._extreme(op, x, rest[0])
+            case "floordiv" | "mod":
+                return self._float_division(op, x, rest[0])
+        assert x.dtype == "float64", op  # the C library's, lane by lane
+        lanes = [self.shuffle(x, [n]) for n in range(x.lanes)] if x.lanes > 1 else [x]
+        results = [Value(self.f.call("double", op, lane.typed), x.dtype) for lane in lanes]
+        return self.pack(results, x.lanes) if x.lanes > 1 else results[0]
+
+    def _extreme(self, op: str, x: Value, y: Value) -> Value:
+        if self.native_maximum:
+            return self._intrinsic(f"{op}imum", x, y)
+        if x.text.startswith("%"):
+            x, y = y, x
+        beats = self.apply("lt", y, x) if op == "max" else self.apply("lt", x, y)
+        best = self.apply("select", beats, x, y)  # one instruction, which passes on a NaN in y
+        return self.apply("select", self.apply("ne", x, x), x, best)  # folded away for a constant
+
+    def _wraps(self, remainder: Value, divisor: Value) -> Value:
+        """Where a truncated remainder is not the floored one."""
+        zero = literal(0, divisor.dtype)
+        differ = self.apply(
+            "ne", self.apply("lt", remainder, zero), self.apply("lt", divisor, zero)
+        )
+        return self.apply("and", differ, self.apply("ne", remainder, zero))
+
+    def _float_division(self, op: str, x: Value, y: Value) -> Value:
+        apply, one = self.apply, literal(1, x.dtype)
+        remainder = x._replace(text=self.f.value(f"frem {x}, {y.text}"))
+        wraps = self._wraps(remainder, y)
+        if op == "mod":
+            return apply("select", wraps, apply("add", remainder, y), remainder)
+        near = apply("div", apply("sub", x, remainder), y)
+        near = apply("select", wraps, apply("sub", near, one), near)
+        floor = self._intrinsic("floor", near)
+        above = apply("lt", literal(0.5, x.dtype), apply("sub", near, floor))
+        quotient = apply("select", above, apply("add", floor, one), floor)
+        return apply("select", apply("eq", y, literal(0, x.dtype)), apply("div", x, y), quotient)
+
+    def _integer(self, op: str, x: Value, *rest: Value) -> Value:
+        apply, signed = self.apply, x.dtype != "uint8"
+        zero, one = literal(0, x.dtype), literal(1, x.dtype)
+        match op:
+            case "not":
+                return apply("ne", x, one)
+            case "neg":
+                return apply("sub", zero, x)
+            case "abs":
+                return apply("max", x, apply("neg", x)) if signed else x
+            case "bits":
+                return self._convert("bitcast", x, "float32")
+            case "max" | "min":
+                return self._intrinsic(("s" if signed else "u") + op, x, *rest)
+        # Dividing by 0 gives 0, and the least integer by -1 wraps. The processor would trap.
+        (y,) = rest
+        by_zero = apply("eq", y, zero)
+        flips = apply("eq", y, literal(-1, x.dtype)) if signed else literal(False, BOOL)
+        y = apply("select", apply("or", by_zero, flips), one, y)
+        quotient = x._replace(text=self.f.value(f"{'s' if signed else 'u'}div {x}, {y.text}"))
+        remainder = apply("sub", x, apply("mul", quotient, y))
+        wraps = self._wraps(remainder, y)
+        if op == "mod":
+            return apply("select", wraps, apply("add", remainder, y), remainder)
+        quotient = apply("select", wraps, apply("sub", quotient, one), quotient)
+        return apply("select", by_zero, zero, apply("select", flips, apply("neg", x), quotient))
+
+    def _convert(self, instruction: str, x: Value, dtype: str) -> Value:
+        return Value(
+            self.f.value(f"{instruction} {x} to {type_of(dtype, x.lanes)}"), dtype, x.lanes
+        )
+
+    def cast(self, x: Value, dtype: str) -> Value:
+        source = x.dtype
+        if ELEMENTS[source] == ELEMENTS[dtype]:
+            return x._replace(dtype=dtype)
+        if "float16" in (source, dtype) and "float32" not in (source, dtype):
+            return self.cast(self.cast(x, "float32"), dtype)
+        unsigned = source in ("uint8", BOOL)
+        grows = BYTES[dtype] > BYTES[source] or source == BOOL
+        if dtype in FLOATS and source in FLOATS:
+            return self._convert("fpext" if grows else "fptrunc", x, dtype)
+        if dtype in FLOATS:
+            return self._convert("uitofp" if unsigned else "sitofp", x, dtype)
+        if source in FLOATS:  # out of range it is some integer, as in NumPy, and never poison
+            whole = self._convert("fptosi", x, dtype if BYTES[dtype] == 8 else "int32")
+            return self.cast(whole._replace(text=self.f.value(f"freeze {whole}")), dtype)
+        return self._convert(("zext" if unsigned else "sext") if grows else "trunc", x, dtype)

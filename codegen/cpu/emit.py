@@ -1,0 +1,305 @@
+"""Prints a lowered program as LLVM IR. What the tree says is what the code does.
+
+The entry point is `kernel(arguments, scratch, launch)`. `arguments` lists the buffers; `scratch`
+holds the temporaries, first the shared ones and then a block for each thread. A parallel loop
+becomes a function `task(context, begin, end, thread)`, handed to the runtime's `launch`.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import MutableMapping, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from metaschedule.codegen import affine
+from metaschedule.codegen.affine import Affine, Var
+from metaschedule.codegen.cpu.arithmetic import Arithmetic, Value, literal
+from metaschedule.codegen.cpu.function import Function
+from metaschedule.codegen.cpu.memory import NOWHERE, Lanes, Memory
+from metaschedule.codegen.language.dtypes import INDEX
+from metaschedule.codegen.language.expr import TRANSCENDENTAL, Expr, cast, rewrite
+from metaschedule.codegen.lowering import tree
+from metaschedule.codegen.lowering.elementary import EXPANSIONS
+from metaschedule.codegen.lowering.tree import Block, Buffer, For, If, Program, Store
+from metaschedule.codegen.schedule.stage import PARALLEL, UNROLL, VECTOR
+from metaschedule.codegen.target import Target
+
+LINE = 64
+PAGE = 4096  # threads' blocks are whole pages, so that no prefetcher strays into another's
+Slots = dict[tuple[Buffer, int], Value]
+
+
+class Code(NamedTuple):
+    ir: str
+    shared_bytes: int
+    thread_bytes: int
+
+
+def _expanded(node: Expr) -> Expr:
+    if node.op not in TRANSCENDENTAL or node.dtype == "float64":
+        return node
+    return cast(EXPANSIONS[node.op](cast(node.args[0], "float32")), node.dtype)
+
+
+class _Module:
+    def __init__(self, program: Program, target: Target) -> None:
+        self.program = program
+        self.target = target
+        self.declarations: dict[str, None] = {}
+        self.tasks: list[str] = []
+        self.expressions: dict[Expr, Expr] = {}
+        self.offsets: dict[Buffer, int] = {}
+        sizes = [0, 0]
+        for buffer in program.temporaries:
+            if buffer.space == tree.SCRATCH:
+                self.offsets[buffer] = sizes[buffer.private]
+                sizes[buffer.private] += -(-buffer.nbytes // LINE) * LINE
+        self.shared_bytes, self.thread_bytes = (-(-size // PAGE) * PAGE for size in sizes)
+
+
+class _Emitter:
+    """Writes one function."""
+
+    def __init__(self, module: _Module) -> None:
+        self.module = module
+        self.f = Function(module.declarations)
+        self.a = Arithmetic(self.f, native_maximum=module.target.arch == "aarch64")
+        self.memory = Memory(self.a)
+        self.unrolled: dict[Var, Affine] = {}
+        self.lanes = Lanes()
+        self.registers: Slots = {}
+
+    def top(self, instruction: str) -> str:
+        return self.f.hoist(instruction, 0, shared=False).text
+
+    def allocate(self, base: str, private: bool) -> None:
+        for buffer in self.module.program.temporaries:
+            if buffer.private == private:
+                self.memory.bases[buffer] = self.top(
+                    f"alloca [{buffer.nbytes} x i8], align {LINE}"
+                    if buffer.space == tree.STACK
+                    else f"getelementptr i8, ptr {base}, i64 {self.module.offsets[buffer]}"
+                )
+
+    def fixed(self, form: Affine) -> Affine:
+        return form.substitute(self.unrolled) if self.unrolled else form
+
+    def evaluate(self, node: Expr, lanes: Lanes, done: MutableMapping[int, Value]) -> Value:
+        if id(node) not in done:
+            done[id(node)] = self._evaluate(node, lanes, done)
+        return done[id(node)]
+
+    def _evaluate(self, node: Expr, lanes: Lanes, done: MutableMapping[int, Value]) -> Value:
+        op = node.op
+        if op == "load":
+            buffer, offset = node.value, self.fixed(node.args[0].value)
+            if buffer.space == tree.REGISTER:
+                return self.registers[buffer, offset.const]
+            extra = self.evaluate(node.args[1], lanes, done) if len(node.args) > 1 else None
+            return self.memory.load(buffer, offset, extra, lanes)
+        if op == "const":
+            return literal(node.value, node.dtype)
+        if op == "index":
+            return self.memory.index(self.fixed(node.value), lanes)
+        if op == "test":
+            return self.memory.test(self.fixed(node.value), lanes)
+        if op == "select":
+            return self._select(node, lanes, done)
+        if op == "fold":
+            reducer, var = node.value
+            value = self.evaluate(node.args[0], Lanes(var, var.extent), {})
+            while value.lanes > 1:
+                halves = range(value.lanes // 2), range(value.lanes // 2, value.lanes)
+                value = self.a.apply(reducer, *(self.a.shuffle(value, half) for half in halves))
+            return value
+        args = [self.evaluate(arg, lanes, done) for arg in node.args]
+        if op == "cast":
+            return self.a.cast(args[0], node.dtype)
+        if op in ("and", "or"):
+            for known, other in (args, args[::-1]):
+                if known.text in ("true", "false"):
+                    return other if (known.text == "true") == (op == "and") else known
+        return self.a.apply(op, *args)
+
+    def _select(self, node: Expr, lanes: Lanes, done: MutableMapping[int, Value]) -> Value:
+        """Both sides are computed, each with its loads masked, so there is no branch."""
+        test = self.evaluate(node.args[0], lanes, done)
+        if test.text in ("true", "false"):
+            return self.evaluate(node.args[1 if test.text == "true" else 2], lanes, done)
+        sides = [
+            self.evaluate(side, self.memory.masked(lanes, holds), ChainMap({}, done))
+            for side, holds in zip(node.args[1:], (test, self.a.apply("not", test)), strict=True)
+        ]
+        return self.a.apply("select", test, *sides)
+
+    def block(self, block: Block) -> None:
+        for statement in block:
+            if isinstance(statement, Store):
+                self._store(statement)
+            elif isinstance(statement, If):
+                self._conditional(statement.tests, statement.body, statement.otherwise)
+            elif isinstance(statement, For):
+                kinds = {UNROLL: self._unroll, VECTOR: self._vector, PARALLEL: self._parallel}
+                kinds.get(statement.kind, self._serial)(statement)
+            else:
+                self.block(statement.body)
+                self.registers = {
+                    k: v for k, v in self.registers.items() if k[0] is not statement.buffer
+                }
+
+    def _store(self, store: Store) -> None:
+        expressions = self.module.expressions
+        if store.value not in expressions:
+            expressions[store.value] = rewrite(store.value, _expanded)
+        value = self.evaluate(expressions[store.value], self.lanes, {})
+        offset = self.fixed(store.offset)
+        if store.buffer.space == tree.REGISTER:  # idle lanes hold anything, and are never stored
+            self.registers[store.buffer, offset.const] = self.a.widen(value, self.lanes.width)
+        else:
+            self.memory.store(store.buffer, offset, value, self.lanes)
+
+    def _conditional(self, given: Sequence[Affine], body: Block, otherwise: Block = ()) -> None:
+        tests = affine.undecided(map(self.fixed, given))
+        if any(test.hi < 0 for test in tests):
+            self.block(otherwise)
+            return
+        outside = self.lanes
+        uniform = [self.memory.test(test, outside) for test in tests if outside.stride(test) == 0]
+        for test in tests:
+            if outside.stride(test) != 0:
+                assert not otherwise
+                self.lanes = self.memory.masked(self.lanes, self.memory.test(test, outside))
+        if uniform:
+            self._branch(reduce(lambda a, b: self.a.apply("and", a, b), uniform), body, otherwise)
+        else:
+            self.block(body)
+        self.lanes = outside
+
+    def _branch(self, test: Value, body: Block, otherwise: Block) -> None:
+        yes, no, end = (self.f.fresh(name) for name in ("then", "else", "merge"))
+        self.f.line(f"br {test}, label %{yes}, label %{no}")
+        before, arms = self.registers, []
+        for label, block in ((yes, body), (no, otherwise)):
+            self.f.label(label)
+            self.registers = dict(before)
+            with self.f.branch():
+                self.block(block)
+            self.f.line(f"br label %{end}")
+            arms.append((self.f.block, self.registers))
+        self._merge(end, arms)
+
+    def _merge(self, label: str, arms: Sequence[tuple[str, Slots]]) -> None:
+        self.f.label(label)
+        self.registers = {key: value for _, slots in arms for key, value in slots.items()}
+        for key, value in self.registers.items():
+            texts = [slots[key].text if key in slots else "zeroinitializer" for _, slots in arms]
+            if texts[0] != texts[1]:
+                self.registers[key] = value._replace(text=self.f.fresh())
+                sources = ", ".join(f"[{t}, %{b}]" for t, (b, _) in zip(texts, arms, strict=True))
+                self.f.line(f"{self.registers[key].text} = phi {value.type} {sources}")
+
+    def _unroll(self, loop: For) -> None:
+        for step in range(loop.var.extent):
+            self.unrolled[loop.var] = affine.constant(step)
+            self._conditional(loop.limits, loop.body) if loop.limits else self.block(loop.body)
+        del self.unrolled[loop.var]
+
+    def _vector(self, loop: For) -> None:
+        active, rest = loop.var.extent, []
+        for test in map(self.fixed, loop.limits):
+            if test.vars == (loop.var,) and (stride := test.stride(loop.var)) and stride < 0:
+                active = min(active, test.const // -stride + 1)
+            else:
+                rest.append(test)
+        if active > 0:
+            self.lanes = Lanes(loop.var, active)
+            self._conditional(rest, loop.body)
+            self.lanes = Lanes()
+
+    def _serial(self, loop: For, begin: str = "0", end: str | None = None) -> None:
+        f, var = self.f, loop.var
+        first, stop = Value(begin, INDEX), Value(end or str(var.extent), INDEX)
+        tests, may_be_empty = [], False
+        for test in affine.undecided(map(self.fixed, loop.limits)):
+            stride = test.stride(var)
+            if not stride or self.lanes.stride(test) != 0:
+                tests.append(test)
+                continue
+            steps = test.plus(affine.of(var), -stride) // abs(stride)
+            if stride > 0:
+                first = self.a.apply("max", first, Value(f.index(-steps).text, INDEX))
+            else:
+                stop = self.a.apply("min", stop, Value(f.index(steps + 1).text, INDEX))
+            may_be_empty = True
+        head, done = f.fresh("loop"), f.fresh("done")
+        if may_be_empty:
+            f.line(f"br {self.a.apply('lt', first, stop)}, label %{head}, label %{done}")
+        else:
+            f.line(f"br label %{head}")
+        entry, before = f.block, self.registers
+        phis, counter, following, again = f.label(head), f.fresh("%i"), f.fresh(), f.fresh()
+        carried = {key: value._replace(text=f.fresh()) for key, value in before.items()}
+        self.registers = dict(carried)
+        with f.loop(var, counter):
+            self._conditional(tests, loop.body)
+        f.line(f"{following} = add nuw nsw i64 {counter}, 1")
+        f.line(f"{again} = icmp ne i64 {following}, {stop.text}")
+        f.line(f"br i1 {again}, label %{head}, label %{done}")
+        phis.append(f"{counter} = phi i64 [{first.text}, %{entry}], [{following}, %{f.block}]")
+        for key, value in carried.items():
+            sources = f"[{before[key].text}, %{entry}], [{self.registers[key].text}, %{f.block}]"
+            phis.append(f"{value.text} = phi {value.type} {sources}")
+        if may_be_empty:
+            self._merge(done, [(entry, before), (f.block, self.registers)])
+        else:
+            f.label(done)
+
+    def _parallel(self, loop: For) -> None:
+        module, task = self.module, _Emitter(self.module)
+        task.unrolled = dict(self.unrolled)
+        variables = self.f.variables()
+        context = self.top(f"alloca [{1 + len(self.memory.bases) + len(variables)} x i64]")
+        count = 0
+
+        def passed(kind: str, text: str) -> str:
+            nonlocal count
+            slot = self.f.value(f"getelementptr i64, ptr {context}, i64 {count}")
+            self.f.line(f"store {kind} {text}, ptr {slot}")
+            source = task.top(f"getelementptr i64, ptr %context, i64 {count}")
+            count += 1
+            return task.top(f"load {kind}, ptr {source}")
+
+        task.memory.bases = {each: passed("ptr", base) for each, base in self.memory.bases.items()}
+        for var, text in variables.items():
+            task.f.define(var, passed("i64", text))
+        start = task.top(
+            f"add i64 {task.top(f'mul i64 %thread, {module.thread_bytes}')}, {module.shared_bytes}"
+        )
+        task.allocate(
+            task.top(f"getelementptr i8, ptr {passed('ptr', '%scratch')}, i64 {start}"), True
+        )
+        task._serial(loop, "%begin", "%end")
+        name = f"@task{len(module.tasks)}"
+        module.tasks.append(
+            task.f.text(f"internal void {name}(ptr %context, i64 %begin, i64 %end, i64 %thread)")
+        )
+        self.f.line(
+            f"call void %launch(ptr {name}, ptr {context}, i64 {loop.var.extent}, "
+            f"i64 {module.target.cores})"
+        )
+
+
+def emit(program: Program, target: Target) -> Code:
+    module = _Module(program, target)
+    main = _Emitter(module)
+    for position, buffer in enumerate(program.arguments):
+        slot = main.top(f"getelementptr ptr, ptr %arguments, i64 {position}")
+        main.memory.bases[buffer] = main.top(f"load ptr, ptr {slot}")
+    main.allocate("%scratch", private=False)
+    main.block(program.body)
+    kernel = main.f.text("void @kernel(ptr %arguments, ptr %scratch, ptr %launch)")
+    bits = 8 * target.vector_bytes
+    attributes = f'attributes #0 = {{ nounwind "prefer-vector-width"="{bits}" }}'
+    parts = [NOWHERE, kernel, *module.tasks, "\n".join(module.declarations), attributes]
+    return Code("\n\n".join(parts) + "\n", module.shared_bytes, module.thread_bytes)

@@ -1,0 +1,136 @@
+"""Writes one LLVM function as text.
+
+No optimisation pass runs on it, so what a pass would do is done here: an instruction is written
+once where an earlier copy dominates, and index arithmetic goes to the outermost loop that it can.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from metaschedule.codegen.affine import Affine, Atom, Part, Var
+
+
+class Hoisted(NamedTuple):
+    """A value, and the depth of the loop at whose top it is defined."""
+
+    text: str
+    depth: int
+
+
+class Function:
+    def __init__(self, declarations: dict[str, None]) -> None:
+        self.declarations = declarations
+        self.block = "entry"
+        self._count = 0
+        self._chunks: list[list[str]] = [["entry:"], []]
+        self._heads: list[tuple[list[str], dict[str, str]]] = [(self._chunks[0], {})]
+        self._known: list[dict[str, str]] = [{}]
+        self._vars: dict[Var, Hoisted] = {}
+
+    def text(self, signature: str) -> str:
+        body = "\n".join(line for chunk in self._chunks for line in chunk)
+        return f"define {signature} #0 {{\n{body}\nret void\n}}"
+
+    def fresh(self, prefix: str = "%v") -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def line(self, text: str) -> None:
+        self._chunks[-1].append(text)
+
+    def value(self, instruction: str, version: str = "") -> str:
+        """The result of `instruction`. Loads give a `version`, so that stores keep them apart."""
+        key = instruction + version
+        for known in self._known:
+            if key in known:
+                return known[key]
+        name = self._known[-1][key] = self.fresh()
+        self._chunks[-1].append(f"{name} = {instruction}")
+        return name
+
+    def call(self, result: str, name: str, *args: tuple[str, str], version: str = "") -> str:
+        """Declares and calls a function; each argument is its type and the rest of its text."""
+        self.declarations[f"declare {result} @{name}({', '.join(t for t, _ in args)})"] = None
+        instruction = f"call {result} @{name}({', '.join(' '.join(arg) for arg in args)})"
+        if result == "void":
+            self.line(instruction)
+            return ""
+        return self.value(instruction, version)
+
+    def label(self, name: str) -> list[str]:
+        """Starts a block. Returns its first lines, to which phis may be added later."""
+        self.block = name
+        self._chunks += [[f"{name}:"], []]
+        return self._chunks[-2]
+
+    @contextmanager
+    def branch(self) -> Iterator[None]:
+        """Code that does not dominate what follows it."""
+        self._known.append({})
+        yield
+        self._known.pop()
+
+    @contextmanager
+    def loop(self, var: Var, counter: str) -> Iterator[None]:
+        """The body of a loop, at whose top whatever depends on `var` will be computed."""
+        self._chunks += [[], []]
+        self._heads.append((self._chunks[-2], {}))
+        self._vars[var] = Hoisted(counter, len(self._heads) - 1)
+        with self.branch():
+            yield
+        del self._vars[var]
+        self._heads.pop()
+
+    def define(self, var: Var, text: str) -> None:
+        self._vars[var] = Hoisted(text, 0)
+
+    def variables(self) -> dict[Var, str]:
+        return {var: value.text for var, value in self._vars.items()}
+
+    def hoist(self, instruction: str, depth: int, shared: bool = True) -> Hoisted:
+        lines, known = self._heads[depth]
+        if not shared or instruction not in known:
+            known[instruction] = self.fresh()
+            lines.append(f"{known[instruction]} = {instruction}")
+        return Hoisted(known[instruction], depth)
+
+    def _atom(self, atom: Atom) -> Hoisted:
+        if not isinstance(atom, Part):
+            return self._vars[atom.vars[0]]
+        arg, depth = self.index(atom.arg)
+        return self.hoist(f"{'udiv' if atom.is_quotient else 'urem'} i64 {arg}, {atom.by}", depth)
+
+    def _terms(self, form: Affine) -> list[Hoisted]:
+        terms = []
+        for atom, k in form.terms.items():
+            value = self._atom(atom)
+            terms.append(
+                value if k == 1 else self.hoist(f"mul nsw i64 {value.text}, {k}", value.depth)
+            )
+        return sorted(terms, key=lambda term: term.depth)
+
+    def index(self, form: Affine) -> Hoisted:
+        """`form` as an i64."""
+        if not form.terms:
+            return Hoisted(str(form.const), 0)
+        total, *rest = self._terms(form)
+        for text, depth in rest:
+            total = self.hoist(f"add nsw i64 {total.text}, {text}", depth)
+        if form.const:
+            total = self.hoist(f"add nsw i64 {total.text}, {form.const}", total.depth)
+        return total
+
+    def holds(self, test: Affine) -> str:
+        text = self.index(Affine(test.terms)).text
+        return self.value(f"icmp sge i64 {text}, {-test.const}")
+
+    def address(self, element: str, base: str, form: Affine) -> str:
+        """Each loop adds its own part to the pointer; the constant is left for the instruction."""
+        for text, depth in self._terms(form):
+            base = self.hoist(f"getelementptr {element}, ptr {base}, i64 {text}", depth).text
+        if form.const:
+            return self.value(f"getelementptr {element}, ptr {base}, i64 {form.const}")
+        return base

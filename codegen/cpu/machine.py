@@ -1,0 +1,53 @@
+"""From LLVM IR to machine code, and from machine code to addresses in this process."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from metaschedule.codegen.target import Target, host
+
+_libraries = itertools.count()
+
+
+@cache
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    here = host()
+    triple = llvm.get_process_triple()
+    if target.arch != here.arch:
+        triple = f"{target.arch}-unknown-linux-gnu" if sys.platform == "linux" else target.arch
+    features = ",".join(f"+{name}" for name in target.features)
+    if target.features == here.features:  # a virtual machine may hide some of its model's features
+        hidden = (name for name, on in llvm.get_host_cpu_features().items() if not on)
+        features = ",".join([*(f"-{name}" for name in hidden), features])
+    return llvm.Target.from_triple(triple).create_target_machine(
+        cpu=target.cpu, features=features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def compile_ir(ir: str, target: Target, assembly: bool = False) -> Any:
+    """An object file's bytes, or its assembly text."""
+    machine = _machine(target)
+    header = f'target datalayout = "{machine.target_data}"\ntarget triple = "{machine.triple}"\n'
+    with llvm.create_context() as context, llvm.parse_assembly(header + ir, context) as module:
+        module.verify()
+        return machine.emit_assembly(module) if assembly else machine.emit_object(module)
+
+
+@cache
+def _linker() -> Any:
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+def load(image: bytes, *symbols: str) -> Any:
+    """Maps an object file. The result gives each symbol's address, and keeps the code alive."""
+    builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+    for symbol in symbols:
+        builder.export_symbol(symbol)
+    return builder.link(_linker(), f"library{next(_libraries)}")

@@ -1,0 +1,177 @@
+"""Loads, stores and index values across the lanes of a vector, never outside a buffer."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from metaschedule.codegen import affine
+from metaschedule.codegen.affine import Affine, Var
+from metaschedule.codegen.cpu.arithmetic import (
+    ELEMENTS,
+    Arithmetic,
+    Value,
+    literal,
+    suffix_of,
+    type_of,
+    vector_literal,
+)
+from metaschedule.codegen.language.dtypes import BOOL, BYTES, INDEX
+from metaschedule.codegen.lowering.tree import Buffer
+
+# A load whose condition fails is pointed here instead. It holds 128 lanes of any type.
+NOWHERE = "@nowhere = internal constant [1024 x i8] zeroinitializer, align 64"
+
+
+class Lanes(NamedTuple):
+    """Which lanes are at work: the first `active`, where `mask` holds. Outside vectors, one."""
+
+    var: Var | None = None
+    active: int = 1
+    mask: Value | None = None
+
+    @property
+    def width(self) -> int:
+        return self.var.extent if self.var else 1
+
+    def stride(self, form: Affine) -> int | None:
+        return form.stride(self.var) if self.var else 0
+
+    def at(self, form: Affine, lane: int) -> Affine:
+        if self.var is None:
+            return form
+        stride = form.stride(self.var)
+        if stride is None:
+            return form.substitute({self.var: affine.constant(lane)})
+        terms = {atom: k for atom, k in form.terms.items() if atom is not self.var}
+        return Affine(terms, form.const + stride * lane)
+
+
+class Memory:
+    def __init__(self, arithmetic: Arithmetic) -> None:
+        self.a = arithmetic
+        self.f = arithmetic.f
+        self.bases: dict[Buffer, str] = {}
+        self._stores: dict[Buffer, int] = {}
+
+    def index(self, form: Affine, lanes: Lanes, dtype: str = INDEX) -> Value:
+        def scalar(each: Affine) -> Value:
+            return self.a.cast(Value(self.f.index(each).text, INDEX), dtype)
+
+        if lanes.stride(form) == 0:
+            return scalar(form)
+        forms = [lanes.at(form, lane) for lane in range(lanes.width)]
+        if any(each.terms != forms[0].terms for each in forms):
+            return self.a.pack([scalar(each) for each in forms], lanes.width)
+        steps = vector_literal([each.const for each in forms], dtype)
+        return (
+            self.a.apply("add", scalar(Affine(forms[0].terms)), steps) if forms[0].terms else steps
+        )
+
+    def test(self, form: Affine, lanes: Lanes) -> Value:
+        if form.lo >= 0 or form.hi < 0:
+            return literal(form.lo >= 0, BOOL)
+        if lanes.stride(form) == 0:
+            return Value(self.f.holds(form), BOOL)
+        if form.vars == (lanes.var,):
+            return vector_literal([lanes.at(form, n).const >= 0 for n in range(lanes.width)], BOOL)
+        dtype = "int32" if max(-form.lo, form.hi, abs(form.const)) < 2**30 else INDEX
+        return self.a.apply("le", literal(0, dtype), self.index(form, lanes, dtype))
+
+    def masked(self, lanes: Lanes, test: Value) -> Lanes:
+        return lanes._replace(mask=self.a.apply("and", lanes.mask, test) if lanes.mask else test)
+
+    def _full_mask(self, lanes: Lanes) -> Value:
+        prefix = vector_literal([n < lanes.active for n in range(lanes.width)], BOOL)
+        if lanes.mask and lanes.active == lanes.width:
+            return self.a.widen(lanes.mask, lanes.width)
+        return self.a.apply("and", lanes.mask, prefix) if lanes.mask else prefix
+
+    def _any(self, lanes: Lanes) -> Value:
+        assert lanes.mask
+        if lanes.mask.lanes == 1:
+            return lanes.mask
+        bits = self.f.value(f"bitcast {self._full_mask(lanes)} to i{lanes.width}")
+        return Value(self.f.value(f"icmp ne i{lanes.width} {bits}, 0"), BOOL)
+
+    def _address(self, buffer: Buffer, form: Affine, extra: Value | None = None) -> str:
+        element = ELEMENTS[buffer.dtype]
+        address = self.f.address(element, self.bases[buffer], form)
+        return (
+            self.f.value(f"getelementptr {element}, ptr {address}, {extra}") if extra else address
+        )
+
+    def _addresses(self, buffer: Buffer, offsets: Value) -> tuple[str, str]:
+        text = f"getelementptr {ELEMENTS[buffer.dtype]}, ptr {self.bases[buffer]}, {offsets}"
+        return f"<{offsets.lanes} x ptr>", f"align {BYTES[buffer.dtype]} {self.f.value(text)}"
+
+    def _version(self, buffer: Buffer) -> str:
+        return f";{self.f.block};{self._stores.get(buffer, 0)}"
+
+    def _read(self, buffer: Buffer, address: str, count: int) -> Value:
+        text = f"load {type_of(buffer.dtype, count)}, ptr {address}, align {BYTES[buffer.dtype]}"
+        return Value(self.f.value(text, self._version(buffer)), buffer.dtype, count)
+
+    def load(self, buffer: Buffer, form: Affine, extra: Value | None, lanes: Lanes) -> Value:
+        """The element at `form`, plus `extra` for a gather."""
+        width, dtype = lanes.width, buffer.dtype
+        if (
+            extra is None
+            and form.lo >= 0
+            and form.hi < buffer.size
+            and lanes.stride(form) in (0, 1)
+        ):
+            lanes = Lanes(lanes.var, width)  # no lane can fall outside, at work or not
+        stride = None if extra and extra.lanes > 1 else lanes.stride(form)
+        first = lanes.at(form, 0)
+        if stride == 0 or (stride == 1 and (lanes.mask is None or lanes.mask.lanes == 1)):
+            address = self._address(buffer, first, extra)
+            if lanes.mask:
+                address = self.f.value(f"select {self._any(lanes)}, ptr {address}, ptr @nowhere")
+            value = self._read(buffer, address, lanes.active if stride else 1)
+            if value.lanes in (1, width):
+                return value
+            return self.a.shuffle(value, [min(n, value.lanes) for n in range(width)])
+        vector, suffix = type_of(dtype, width), suffix_of(dtype, width)
+        if stride == 1:
+            source = "ptr", f"align {BYTES[dtype]} {self._address(buffer, first, extra)}"
+            name = f"llvm.masked.load.{suffix}.p0"
+        elif lanes.mask or extra:
+            offsets = self.a.widen(self.index(form, lanes), width)
+            source = self._addresses(
+                buffer, self.a.apply("add", offsets, extra) if extra else offsets
+            )
+            name = f"llvm.masked.gather.{suffix}.v{width}p0"
+        elif stride == 2 and lanes.active == width:  # two loads that overlap by one element
+            low, high = (
+                self._read(buffer, self._address(buffer, first + n), width) for n in (0, width - 1)
+            )
+            return self.a.shuffle(low, [2 * n + (2 * n >= width) for n in range(width)], high)
+        else:
+            addresses = [self._address(buffer, lanes.at(form, n)) for n in range(lanes.active)]
+            return self.a.pack([self._read(buffer, each, 1) for each in addresses], width)
+        args = source, self._full_mask(lanes).typed, (vector, "zeroinitializer")
+        return Value(self.f.call(vector, name, *args, version=self._version(buffer)), dtype, width)
+
+    def store(self, buffer: Buffer, form: Affine, value: Value, lanes: Lanes) -> None:
+        self._stores[buffer] = self._stores.get(buffer, 0) + 1
+        width, align = lanes.width, f"align {BYTES[buffer.dtype]}"
+        value = self.a.widen(value, width)
+        contiguous = width == 1 or lanes.stride(form) == 1
+        if lanes.mask:
+            suffix = suffix_of(buffer.dtype, width)
+            if contiguous:
+                name = f"llvm.masked.store.{suffix}.p0"
+                place = "ptr", f"{align} {self._address(buffer, lanes.at(form, 0))}"
+            else:
+                name = f"llvm.masked.scatter.{suffix}.v{width}p0"
+                place = self._addresses(buffer, self.a.widen(self.index(form, lanes), width))
+            self.f.call("void", name, value.typed, place, self._full_mask(lanes).typed)
+            return
+        runs = (
+            [range(lanes.active)] if contiguous else [range(n, n + 1) for n in range(lanes.active)]
+        )
+        for run in runs:
+            part = value if len(run) == width else self.a.shuffle(value, run)
+            self.f.line(
+                f"store {part}, ptr {self._address(buffer, lanes.at(form, run[0]))}, {align}"
+            )

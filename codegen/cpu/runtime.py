@@ -1,0 +1,70 @@
+"""Loads the native runtime, the thread pool and the call stub, once in a process."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import time
+from collections.abc import Callable
+from functools import cache
+from importlib import resources
+from string import Template
+from typing import NamedTuple
+
+import numpy as np
+
+from metaschedule.codegen.cpu import machine
+from metaschedule.codegen.language.dtypes import BYTES, Array
+from metaschedule.codegen.target import Target, host
+
+SPIN_NANOSECONDS = 500_000  # how long an idle thread stays awake for the next job
+CHUNKS_PER_THREAD = 8
+_RELAX = {  # (declaration, call): a hint that the thread is spinning
+    "x86_64": ("declare void @llvm.x86.sse2.pause()", "call void @llvm.x86.sse2.pause()"),
+    "aarch64": ("declare void @llvm.aarch64.isb(i32)", "call void @llvm.aarch64.isb(i32 15)"),
+}
+
+
+class Runtime(NamedTuple):
+    call: Callable[[object, tuple[object, ...]], int]
+    launch: int  # an address
+    library: object  # kept for good: its threads run until the process ends
+
+
+def source(target: Target) -> str:
+    files = resources.files(__package__)
+    text = "\n".join((files / name).read_text() for name in ("pool.ll", "call.ll"))
+    declaration, relax = _RELAX[target.arch]
+    return Template(f"{declaration}\n{text}").substitute(
+        THREADS=target.cores,
+        CLOCK=time.CLOCK_MONOTONIC,
+        RELAX=relax,
+        SPIN_NANOSECONDS=SPIN_NANOSECONDS,
+        CHUNKS_PER_THREAD=CHUNKS_PER_THREAD,
+        HEADER_BYTES=object.__basicsize__,
+        TYPE_OFFSET=object.__basicsize__ - 8,
+        NDARRAY=id(np.ndarray),
+    )
+
+
+@cache
+def runtime() -> Runtime:
+    library = machine.load(
+        machine.compile_ir(source(host()), host()), "call", "launch", "forget_threads"
+    )
+    os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(library["forget_threads"]))
+    call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)(library["call"])
+    return Runtime(call, library["launch"], library)
+
+
+def aligned_bytes(nbytes: int, alignment: int = 4096) -> Array:
+    """Memory that is not initialised."""
+    raw = np.empty(nbytes + alignment, np.uint8)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % alignment
+    return raw[start : start + nbytes]
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: str) -> Array:
+    """Like `numpy.empty`, but starting on a cache line, so that no vector straddles two."""
+    return aligned_bytes(math.prod(shape) * BYTES[dtype], 64).view(dtype).reshape(shape)

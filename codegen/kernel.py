@@ -1,0 +1,140 @@
+"""`build` turns a schedule into a kernel that is called like a function."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from metaschedule.codegen.cpu import machine
+from metaschedule.codegen.cpu.emit import emit
+from metaschedule.codegen.cpu.runtime import aligned_bytes, aligned_empty, runtime
+from metaschedule.codegen.errors import InputError, one_of
+from metaschedule.codegen.language.dtypes import Array
+from metaschedule.codegen.language.expr import walk
+from metaschedule.codegen.language.workload import Workload, require_memory
+from metaschedule.codegen.lowering import lower
+from metaschedule.codegen.schedule.schedule import Schedule
+from metaschedule.codegen.target import Target, as_target, host
+
+_CONTIGUOUS_ALIGNED, _WRITEABLE = 0x101, 0x400  # NumPy's flag bits
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+
+
+class _Loaded:
+    """A kernel's code in this process, with its scratch, described as `call.ll` wants it."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        workload = kernel.workload
+        kernel.target.require_runnable()
+        require_memory(
+            workload.name, kernel.scratch_bytes + sum(t.nbytes for t in workload.outputs)
+        )
+        self.library = machine.load(kernel.image, "kernel")
+        self.entry = _Entry(self.library["kernel"])
+        self.scratch = aligned_bytes(kernel.scratch_bytes)
+        self.scratch[:] = 0  # idle lanes read padding, and a denormal there would be slow
+        tensors = workload.inputs + workload.outputs
+        self.shapes = [np.array(tensor.shape, np.int64) for tensor in tensors]
+        flags = [_CONTIGUOUS_ALIGNED | _WRITEABLE * (t.body is not None) for t in tensors]
+        rows = [
+            (id(np.dtype(tensor.dtype)), shape.size, shape.ctypes.data, tensor.nbytes, required)
+            for tensor, shape, required in zip(tensors, self.shapes, flags, strict=True)
+        ]
+        self.arguments = np.array(rows, np.uint64)
+        self.header = (ctypes.c_uint64 * 6)(
+            self.library["kernel"], self.scratch.ctypes.data, 0, len(workload.inputs),
+            len(tensors), self.arguments.ctypes.data,
+        )  # fmt: skip
+        self.call = runtime().call
+        self.address = ctypes.c_void_p(ctypes.addressof(self.header))
+
+
+class Kernel:
+    """A compiled schedule: `kernel(a, b)` returns the result, and `kernel(a, b, out=c)` fills `c`.
+
+    Several outputs come, and are given, as a tuple. Arrays in any memory order, or that overlap,
+    give the right result, through copies. A call releases the GIL, and threads may share a kernel.
+    """
+
+    def __init__(self, schedule: Schedule, target: Target) -> None:
+        self.schedule = schedule.copy()
+        self.workload = schedule.workload
+        self.target = target
+        if target.arch == "x86_64" and "f16c" not in target.features:
+            bodies = (t.body for t in self.workload.stages if t.body is not None)
+            if any(node.dtype == "float16" for body in bodies for node in walk(body)):
+                raise InputError("float16 needs the F16C instructions, which this processor lacks")
+        self._code = emit(lower(schedule, target), target)
+        self.scratch_bytes = self._code.shared_bytes + host().cores * self._code.thread_bytes
+        self._single = len(self.workload.outputs) == 1
+        self._arity = len(self.workload.inputs)
+
+    @property
+    def fingerprint(self) -> str:
+        """The same for schedules that lower to the same code."""
+        return hashlib.sha256(self._code.ir.encode()).hexdigest()[:32]
+
+    @cached_property
+    def image(self) -> bytes:
+        """The machine code, as an object file."""
+        return bytes(machine.compile_ir(self._code.ir, self.target))
+
+    @cached_property
+    def _loaded(self) -> _Loaded:
+        return _Loaded(self)
+
+    def source(self, kind: str = "llvm") -> str:
+        """The code as `"llvm"` IR or as `"asm"`."""
+        if one_of("kind of source for a CPU kernel", kind, ("llvm", "asm")) == "llvm":
+            return self._code.ir
+        return str(machine.compile_ir(self._code.ir, self.target, assembly=True))
+
+    def __call__(self, *inputs: Array, out: Any = None) -> Any:
+        loaded = self._loaded
+        if out is None:
+            made = [aligned_empty(t.shape, t.dtype) for t in self.workload.outputs]
+            out = made[0] if self._single else tuple(made)
+        outputs = tuple(out) if isinstance(out, (tuple, list)) else (out,)
+        if len(inputs) != self._arity or loaded.call(loaded.address, inputs + outputs):
+            self._call_with_copies(inputs, outputs)
+        return outputs[0] if self._single else outputs
+
+    def _call_with_copies(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        workload = self.workload
+        arrays = workload.checked_inputs(inputs)
+        if len(outputs) != len(workload.outputs):
+            raise InputError(f"`out` must hold {len(workload.outputs)} arrays, got {len(outputs)}")
+        for n, (tensor, given) in enumerate(zip(workload.outputs, outputs, strict=True)):
+            if not workload.checked_array("output", tensor, given).flags.writeable:
+                raise InputError(f"output {workload.names[tensor]} is read-only")
+            if any(np.shares_memory(given, other) for other in outputs[:n]):
+                raise InputError(f"output {workload.names[tensor]} overlaps another output")
+        results = [np.empty(tensor.shape, tensor.dtype) for tensor in workload.outputs]
+        if self._loaded.call(self._loaded.address, (*arrays, *results)):
+            self.run_unchecked([*arrays, *results], aligned_bytes(self.scratch_bytes))
+        for given, result in zip(outputs, results, strict=True):
+            np.copyto(given, result)
+
+    def run_unchecked(self, arrays: Sequence[Array], scratch: Array) -> None:
+        """Runs on contiguous inputs and outputs, and scratch of `scratch_bytes`, as they are."""
+        pointers = (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
+        self._loaded.entry(pointers, scratch.ctypes.data, runtime().launch)
+
+    def __reduce__(self) -> tuple[Callable[..., Kernel], tuple[Schedule, Target | str]]:
+        return build, (self.schedule, "cpu" if self.target == host() else self.target)
+
+    def __repr__(self) -> str:
+        return f"<Kernel of {self.workload} for {self.target}>"
+
+
+def build(schedule: Schedule | Workload | str, target: Target | str = "cpu") -> Kernel:
+    """Compiles a schedule, or a workload as it stands. Any target builds on any machine."""
+    given = schedule if isinstance(schedule, Schedule) else Schedule(schedule)
+    kernel = Kernel(given, as_target(target))
+    _ = kernel.image
+    return kernel

@@ -1,0 +1,1 @@
+"""What is computed: expressions, tensors, workloads and their NumPy reference."""

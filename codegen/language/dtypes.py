@@ -1,0 +1,58 @@
+"""Element types, and how two of them combine."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from metaschedule.codegen.errors import InputError, one_of
+
+Array = npt.NDArray[Any]
+
+FLOATS = ("float16", "float32", "float64")
+INTEGERS = ("int8", "uint8", "int32", "int64")
+BOOL = "bool"
+INDEX = "index"  # arithmetic on axes: 64 bits wide, and it yields to any tensor's type
+BYTES = {name: np.dtype(name).itemsize for name in FLOATS + INTEGERS} | {BOOL: 1, INDEX: 8}
+
+
+def element_type(dtype: Any) -> str:
+    """The name of a type that a tensor may have, from a string or a NumPy type."""
+    if not isinstance(dtype, str):
+        try:
+            dtype = np.dtype(dtype).name
+        except TypeError:
+            raise InputError(f"{dtype!r} is not a dtype") from None
+    return one_of("dtype", dtype, FLOATS + INTEGERS)
+
+
+def numpy_type(dtype: str) -> np.dtype[Any]:
+    return np.dtype("int64" if dtype == INDEX else dtype)
+
+
+def common_type(a: str, b: str) -> str:
+    """A float beats an integer and the wider beats the narrower; two unlike bytes need int32."""
+    if a == b or b == BOOL:
+        return a
+    if a == BOOL:
+        return b
+    floats = [each for each in (a, b) if each in FLOATS]
+    if floats:
+        return max(floats, key=BYTES.__getitem__)
+    return "int64" if "int64" in (a, b) else "int32"
+
+
+def accumulator_type(dtype: str) -> str:
+    return "float32" if dtype == "float16" else dtype
+
+
+def identity(reducer: str, dtype: str) -> int | float:
+    """The value that a reduction starts from."""
+    if reducer == "add":
+        return 0.0 if dtype in FLOATS else 0
+    if dtype in FLOATS:
+        return float("-inf" if reducer == "max" else "inf")
+    limits = np.iinfo(numpy_type(dtype))
+    return int(limits.min if reducer == "max" else limits.max)

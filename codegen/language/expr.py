@@ -1,0 +1,259 @@
+"""One immutable expression node, and the operators that build it.
+
+| op | args | value |
+| --- | --- | --- |
+| `const` | | the number |
+| `axis` | | its `Axis` |
+| `load` | indices | the tensor (in a schedule its name, and once lowered its buffer) |
+| `reduce` | the term | (`"add"`, `"max"` or `"min"`, the axes) |
+| `select` | condition, then, else | |
+| `cast`, and the ops in the tables below | operands | |
+| `index`, `test` | | only in a schedule: an affine form, and whether one is at least 0 |
+
+Expressions are graphs that share nodes, so everything that visits one goes through `walk` or
+`rewrite`, which see each node once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from metaschedule.codegen.errors import InputError
+from metaschedule.codegen.language.dtypes import (
+    BOOL,
+    FLOATS,
+    INDEX,
+    common_type,
+    element_type,
+    numpy_type,
+)
+
+ARITHMETIC = ("add", "sub", "mul", "div", "floordiv", "mod", "max", "min")
+COMPARISONS = ("lt", "le", "eq", "ne")
+LOGIC = ("and", "or")
+TRANSCENDENTAL = ("exp", "log", "tanh", "erf")
+UNARY = ("neg", "abs", "not", "sqrt", *TRANSCENDENTAL)
+MAX_DEPTH = 200
+
+Operand: TypeAlias = "Expr | int | float | np.number[Any]"
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """A variable that runs over `range(start, start + extent)`."""
+
+    name: str
+    extent: int
+    start: int = 0
+    reduces: bool = False
+
+
+def _operator(op: str, swap: bool = False) -> Callable[[Expr, Operand], Expr]:
+    def apply(self: Expr, other: Operand) -> Expr:
+        return binary(op, other, self) if swap else binary(op, self, other)
+
+    return apply
+
+
+class Expr:
+    __slots__ = ("args", "depth", "dtype", "op", "value")
+    __array_ufunc__ = None  # so that `np.float32(2) * expr` reaches `__rmul__`
+
+    def __init__(self, op: str, dtype: str, args: tuple[Expr, ...] = (), value: Any = None) -> None:
+        self.op = op
+        self.dtype = dtype
+        self.args = args
+        self.value = value
+        self.depth: int = 1 + max([arg.depth for arg in args]) if args else 0
+
+    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swap=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swap=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swap=True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", swap=True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", swap=True)
+    __and__, __rand__ = _operator("and"), _operator("and", swap=True)
+    __or__, __ror__ = _operator("or"), _operator("or", swap=True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", swap=True)
+    __le__, __ge__ = _operator("le"), _operator("le", swap=True)
+
+    def __eq__(self, other: Operand) -> Expr:  # type: ignore[override]
+        return binary("eq", self, other)
+
+    def __ne__(self, other: Operand) -> Expr:  # type: ignore[override]
+        return binary("ne", self, other)
+
+    __hash__ = object.__hash__
+
+    def __neg__(self) -> Expr:
+        return unary("neg", self)
+
+    def __abs__(self) -> Expr:
+        return unary("abs", self)
+
+    def __invert__(self) -> Expr:
+        return unary("not", self)
+
+    def __pow__(self, power: int) -> Expr:
+        if not isinstance(power, int) or not 1 <= power <= 64:
+            raise InputError(f"** takes an integer from 1 to 64, got {power!r}; see sqrt and exp")
+        result = self
+        for _ in range(power - 1):
+            result = result * self
+        return result
+
+    def __bool__(self) -> NoReturn:
+        raise InputError(
+            "an expression has no truth value: write `&`, `|` and `if_then_else` for `and`, `or` "
+            "and `if`, `(a <= i) & (i < b)` for `a <= i < b`, and `maximum` for `max`"
+        )
+
+    def astype(self, dtype: Any) -> Expr:
+        return cast(as_expr(self), element_type(dtype))
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype} expression: {self.op}>"
+
+
+def const(value: float, dtype: str) -> Expr:
+    """`value`, rounded to `dtype`."""
+    try:
+        with np.errstate(over="ignore"):
+            return Expr("const", dtype, value=numpy_type(dtype).type(value).item())
+    except OverflowError:
+        raise InputError(f"the constant {value} does not fit {numpy_type(dtype)}") from None
+
+
+def as_expr(operand: object, beside: str = INDEX) -> Expr:
+    """A number takes the type of the operand `beside` it, where that type can hold its kind."""
+    if isinstance(operand, Expr):
+        if operand.depth >= MAX_DEPTH:
+            raise InputError(f"an expression is nested more than {MAX_DEPTH} deep")
+        return operand
+    if isinstance(operand, bool | np.bool_):
+        return const(bool(operand), BOOL)
+    if isinstance(operand, int | np.integer):
+        return const(int(operand), INDEX if beside == BOOL else beside)
+    if isinstance(operand, float | np.floating):
+        return const(float(operand), beside if beside in FLOATS else "float32")
+    raise InputError(
+        f"expected an expression or a number, got {operand!r}; a tensor is read as in A[i, j]"
+    )
+
+
+def cast(operand: Expr, dtype: str) -> Expr:
+    return operand if operand.dtype == dtype else Expr("cast", dtype, (operand,))
+
+
+def _unified(a: object, b: object) -> tuple[Expr, Expr]:
+    left = as_expr(a, b.dtype if isinstance(b, Expr) else INDEX)
+    right = as_expr(b, left.dtype)
+    dtype = common_type(left.dtype, right.dtype)
+    return cast(left, dtype), cast(right, dtype)
+
+
+def binary(op: str, a: object, b: object) -> Expr:
+    left, right = _unified(a, b)
+    dtype = left.dtype
+    if op in LOGIC:
+        if dtype in FLOATS:
+            raise InputError("& and | need conditions or integers; write (a < b) & (c < d)")
+    elif op == "div" and dtype not in FLOATS:
+        dtype = "float32"
+    elif dtype == BOOL:
+        dtype = "int32"
+    return Expr(op, BOOL if op in COMPARISONS else dtype, (cast(left, dtype), cast(right, dtype)))
+
+
+def unary(op: str, a: object) -> Expr:
+    operand = as_expr(a)
+    dtype = operand.dtype
+    if op == "not":
+        if dtype != BOOL:
+            raise InputError(f"~ needs a condition, got {dtype}")
+    elif op in ("neg", "abs"):
+        dtype = "int32" if dtype == BOOL else dtype
+    elif dtype not in FLOATS:
+        dtype = "float32"
+    return Expr(op, dtype, (cast(operand, dtype),))
+
+
+def if_then_else(condition: Operand, then: Operand, otherwise: Operand) -> Expr:
+    """`then` where `condition` holds and `otherwise` elsewhere. Only the side taken is read."""
+    test = as_expr(condition)
+    if test.dtype != BOOL:
+        raise InputError(f"if_then_else needs a comparison as its condition, got {test.dtype}")
+    left, right = _unified(then, otherwise)
+    return Expr("select", left.dtype, (test, left, right))
+
+
+def maximum(a: Operand, b: Operand) -> Expr:
+    """The larger of two values, or NaN if either is."""
+    return binary("max", a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Expr:
+    """The smaller of two values, or NaN if either is."""
+    return binary("min", a, b)
+
+
+def exp(x: Operand) -> Expr:
+    return unary("exp", x)
+
+
+def log(x: Operand) -> Expr:
+    return unary("log", x)
+
+
+def sqrt(x: Operand) -> Expr:
+    return unary("sqrt", x)
+
+
+def tanh(x: Operand) -> Expr:
+    return unary("tanh", x)
+
+
+def erf(x: Operand) -> Expr:
+    return unary("erf", x)
+
+
+def walk(root: Expr) -> Iterator[Expr]:
+    """Every node once, operands before what uses them."""
+    seen: set[int] = set()
+    stack = [(root, False)]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            yield node
+        elif id(node) not in seen:
+            seen.add(id(node))
+            stack.append((node, True))
+            stack.extend([(arg, False) for arg in node.args[::-1]])
+
+
+def rewrite(root: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """`root` with `change` applied to every node, after that node's operands."""
+    done: dict[int, Expr] = {}
+
+    def visit(node: Expr) -> Expr:
+        result = done.get(id(node))
+        if result is None:
+            result = node
+            if node.args:
+                args = tuple([visit(arg) for arg in node.args])
+                for new, old in zip(args, node.args, strict=True):
+                    if new is not old:
+                        result = Expr(node.op, node.dtype, args, node.value)
+                        break
+            result = done[id(node)] = change(result)
+        return result
+
+    return visit(root)
+
+
+def axes_in(root: Expr) -> list[Axis]:
+    return list(dict.fromkeys(node.value for node in walk(root) if node.op == "axis"))

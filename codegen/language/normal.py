@@ -1,0 +1,152 @@
+"""The form that a schedule keeps expressions in: index arithmetic folded into affine forms.
+
+An `index` node holds a form, a `test` node a form that is compared with 0, and a `load` the name
+of its tensor. An index that is not affine (a gather, `minimum(i, n)`) stays an expression, and is
+clamped into its tensor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import reduce
+
+from metaschedule.codegen import affine
+from metaschedule.codegen.affine import Affine, Part, Var
+from metaschedule.codegen.language.dtypes import BOOL, INDEX
+from metaschedule.codegen.language.expr import Axis, Expr, const, rewrite, walk
+from metaschedule.codegen.language.tensor import Tensor
+
+TRUE, FALSE = const(True, BOOL), const(False, BOOL)
+
+
+def index(form: Affine) -> Expr:
+    return Expr("index", INDEX, value=form)
+
+
+def test(form: Affine) -> Expr:
+    if form.lo >= 0:
+        return TRUE
+    return FALSE if form.hi < 0 else Expr("test", BOOL, value=affine.reduced(form))
+
+
+def negated(condition: Expr) -> Expr:
+    if condition.op == "test":
+        return test(-condition.value - 1)
+    if condition.op == "const":
+        return FALSE if condition.value else TRUE
+    if condition.op in ("and", "or"):
+        flipped = "or" if condition.op == "and" else "and"
+        return Expr(flipped, BOOL, tuple(negated(arg) for arg in condition.args))
+    return condition.args[0] if condition.op == "not" else Expr("not", BOOL, (condition,))
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    if condition.op != "and":
+        return [condition]
+    return [each for arg in condition.args for each in conjuncts(arg)]
+
+
+def _fold_indices(op: str, a: Affine, b: Affine) -> Expr | None:
+    match op:
+        case "add":
+            return index(a + b)
+        case "sub":
+            return index(a - b)
+        case "mul" if not (a.terms and b.terms):
+            return index(a * b.const if a.terms else b * a.const)
+        case "floordiv" | "mod" if not b.terms and b.const > 0:
+            return index(a.divmod(b.const)[op == "mod"])
+        case "lt":
+            return test(b - a - 1)
+        case "le":
+            return test(b - a)
+        case "eq" | "ne":
+            equal = fold(Expr("and", BOOL, (test(a - b), test(b - a))))
+            return equal if op == "eq" else negated(equal)
+    return None
+
+
+def fold(node: Expr) -> Expr:
+    """One node, simplified; its operands already are."""
+    op, args = node.op, node.args
+    if op == "select":
+        if args[0].op == "const":
+            return args[1] if args[0].value else args[2]
+        if args[1].op == "const" and args[2].op != "const":  # the common case goes first
+            return Expr(op, node.dtype, (negated(args[0]), args[2], args[1]))
+    elif op in ("and", "or") and node.dtype == BOOL:
+        for known, other in (args, args[::-1]):
+            if known.op == "const":
+                return other if known.value == (op == "and") else known
+    elif op == "not":
+        return negated(args[0])
+    elif op == "neg" and args[0].op == "index":
+        return index(-args[0].value)
+    elif op != "load" and len(args) == 2 and args[0].op == args[1].op == "index":
+        folded = _fold_indices(op, args[0].value, args[1].value)
+        return node if folded is None else folded
+    return node
+
+
+def normalise(root: Expr, axes: Mapping[Axis, Var], names: Mapping[Tensor, str]) -> Expr:
+    def convert(node: Expr) -> Expr:
+        if node.op == "axis":
+            return index(affine.of(axes[node.value]) + node.value.start)
+        if node.op == "const" and node.dtype == INDEX:
+            return index(affine.constant(node.value))
+        if node.op == "load":
+            return Expr("load", node.dtype, node.args, names[node.value])
+        return fold(node)
+
+    return rewrite(root, convert)
+
+
+def map_forms(root: Expr, change: Callable[[Affine], Affine]) -> Expr:
+    def convert(node: Expr) -> Expr:
+        if node.op == "index":
+            return index(change(node.value))
+        return test(change(node.value)) if node.op == "test" else fold(node)
+
+    return rewrite(root, convert)
+
+
+def substitute(root: Expr, values: Mapping[Var, Affine]) -> Expr:
+    return map_forms(root, lambda form: form.substitute(values))
+
+
+def applied(root: Expr, axes: tuple[Var, ...], indices: tuple[Expr, ...]) -> Expr:
+    """`root` at the point `indices` of its `axes`. They need not be affine."""
+    if all(each.op == "index" for each in indices):
+        return substitute(root, {var: each.value for var, each in zip(axes, indices, strict=True)})
+
+    def operate(op: str, a: Expr, b: int) -> Expr:
+        return fold(Expr(op, INDEX, (a, index(affine.constant(b)))))
+
+    values = {
+        var: each if each.op == "index" else
+        operate("min", operate("max", Expr("cast", INDEX, (each,)), 0), var.hi)
+        for var, each in zip(axes, indices, strict=True)
+    }  # fmt: skip
+
+    def spelled(form: Affine) -> Expr:
+        terms = [index(affine.constant(form.const))]
+        for atom, k in form.terms.items():
+            if isinstance(atom, Part):
+                term = operate(
+                    "floordiv" if atom.is_quotient else "mod", spelled(atom.arg), atom.by
+                )
+            else:
+                term = values[atom.vars[0]]
+            terms.append(operate("mul", term, k))
+        return reduce(lambda a, b: fold(Expr("add", INDEX, (a, b))), terms)
+
+    def convert(node: Expr) -> Expr:
+        if node.op == "test":
+            return fold(Expr("le", BOOL, (index(affine.ZERO), spelled(node.value))))
+        return spelled(node.value) if node.op == "index" else fold(node)
+
+    return rewrite(root, convert)
+
+
+def vars_in(root: Expr) -> set[Var]:
+    return {var for node in walk(root) if node.op in ("index", "test") for var in node.value.vars}

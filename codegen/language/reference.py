@@ -1,0 +1,152 @@
+"""Evaluates a workload with NumPy, straight from the expressions that the user wrote.
+
+Nothing here is shared with scheduling or lowering, so the two can check each other. Elementwise
+work is done in its declared type and sums in float64. Memory stays bounded: a stage is evaluated
+in boxes of its axes, and a sum of products goes through the matrix product.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from metaschedule.codegen.language.dtypes import FLOATS, Array, identity, numpy_type
+from metaschedule.codegen.language.expr import Axis, Expr, axes_in, walk
+from metaschedule.codegen.language.tensor import Tensor
+
+BOX_ELEMENTS = 2**20
+Box = dict[Axis, range]
+Rounding = Callable[[Tensor, Array], Array]
+
+
+def _erf(x: Array) -> Array:
+    distinct, where = np.unique(x, return_inverse=True)
+    values = np.fromiter(map(math.erf, distinct.tolist()), np.float64, distinct.size)
+    return values[where].reshape(np.shape(x))
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide,
+    "floordiv": np.floor_divide, "mod": np.mod, "max": np.maximum, "min": np.minimum,
+    "lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal,
+    "and": np.bitwise_and, "or": np.bitwise_or, "not": np.logical_not,
+    "neg": np.negative, "abs": np.abs, "sqrt": np.sqrt, "select": np.where,
+    "exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": _erf,
+}  # fmt: skip
+
+
+def evaluate(root: Expr, box: Box, tensors: Mapping[Tensor, Array]) -> Array:
+    """`root` over `box`, with a dimension for each axis, of length 1 where it is not used."""
+    grids = dict(zip(box, np.ix_(*(np.arange(r.start, r.stop) for r in box.values())), strict=True))
+    values: dict[int, Array] = {}
+    for node in walk(root):
+        args = [values[id(arg)] for arg in node.args]
+        if node.op == "const":
+            value = node.value
+        elif node.op == "axis":
+            value = grids[node.value]
+        elif node.op == "load":
+            value = _load(tensors[node.value], args)
+        elif node.op == "cast":
+            narrowing = node.args[0].dtype in FLOATS and node.dtype in ("int8", "uint8")
+            value = args[0].astype(np.int32) if narrowing else args[0]
+        else:
+            value = _FUNCTIONS[node.op](*args)
+        values[id(node)] = np.asarray(value).astype(numpy_type(node.dtype), copy=False)
+    result = values[id(root)]
+    return result if result.ndim else result.reshape((1,) * len(box))
+
+
+def _load(array: Array, indices: list[Array]) -> Array:
+    """Indices are clamped: that is what a gather does, and a side not taken is thrown away."""
+    offsets = [
+        np.clip(index.astype(np.int64), 0, extent - 1) * math.prod(array.shape[dim + 1 :])
+        for dim, (index, extent) in enumerate(zip(indices, array.shape, strict=True))
+    ]
+    return np.asarray(array.reshape(-1).take(sum(sorted(offsets, key=np.size))))
+
+
+def boxes(box: Box, operands: Sequence[Sequence[Axis]]) -> Iterator[Box]:
+    """Halves `box` until no operand, given by the axes that it spans, is too large."""
+    largest = max(operands, key=lambda axes: math.prod(len(box[axis]) for axis in axes))
+    if math.prod(len(box[axis]) for axis in largest) <= BOX_ELEMENTS:
+        yield box
+        return
+    axis = max(largest, key=lambda each: len(box[each]))
+    middle = len(box[axis]) // 2
+    yield from boxes(box | {axis: box[axis][:middle]}, operands)
+    yield from boxes(box | {axis: box[axis][middle:]}, operands)
+
+
+def whole_box(axes: Sequence[Axis]) -> Box:
+    return {axis: range(axis.start, axis.start + axis.extent) for axis in axes}
+
+
+def _contract(left: Array, right: Array, rank: int, lengths: Sequence[int]) -> Array:
+    """The sum of `left * right` over all but the first `rank` dimensions."""
+    summed = list(range(rank, len(lengths)))
+    full = [lengths[d] for d in summed]
+    left, right = (np.broadcast_to(x, (*x.shape[:rank], *full)) for x in (left, right))
+    rows = [d for d in range(rank) if right.shape[d] == 1]
+    columns = [d for d in range(rank) if left.shape[d] == 1 and d not in rows]
+    batch = [d for d in range(rank) if d not in rows + columns]
+
+    def matrices(x: Array, own: list[int], other: list[int]) -> Array:
+        shape = (math.prod(x.shape[d] for d in batch), -1, math.prod(full))
+        return x.transpose(batch + own + other + summed).reshape(shape)
+
+    product = matrices(left, rows, columns) @ matrices(right, columns, rows).swapaxes(1, 2)
+    order = batch + rows + columns
+    shape = [max(left.shape[d], right.shape[d]) for d in order]
+    return np.asarray(product.reshape(shape).transpose([order.index(d) for d in range(rank)]))
+
+
+def _stage(tensor: Tensor, body: Expr, tensors: Mapping[Tensor, Array]) -> Array:
+    rank = len(tensor.axes)
+    whole = whole_box(tensor.axes + tensor.reduce_axes)
+
+    def place(box: Box) -> tuple[slice, ...]:
+        return tuple(slice(box[axis].start, box[axis].stop) for axis in tensor.axes)
+
+    if body.op != "reduce":
+        result = np.empty(tensor.shape, tensor.dtype)
+        for box in boxes(whole, [tensor.axes]):
+            result[place(box)] = evaluate(body, box, tensors)
+        return result
+
+    reducer, term = body.value[0], body.args[0]
+    wide = np.dtype("float64" if tensor.dtype in FLOATS else "int64")
+    result = np.full(tensor.shape, identity(reducer, tensor.dtype), wide)
+    combine: Any = _FUNCTIONS[reducer]
+    contracts = reducer == "add" and term.op == "mul"
+    spans: list[Sequence[Axis]] = [list(whole)]
+    if contracts:
+        spans = [list({*axes_in(factor), *tensor.reduce_axes}) for factor in term.args]
+        spans = [tensor.axes, *([axis for axis in whole if axis in span] for span in spans)]
+    for box in boxes(whole, spans):
+        lengths = [len(each) for each in box.values()]
+        if contracts:
+            left, right = (evaluate(factor, box, tensors).astype(wide) for factor in term.args)
+            part = _contract(left, right, rank, lengths)
+        else:
+            terms = np.broadcast_to(evaluate(term, box, tensors), lengths)
+            part = combine.reduce(terms, axis=tuple(range(rank, len(box))), dtype=wide)
+        result[place(box)] = combine(result[place(box)], part)
+    return result
+
+
+def run(
+    stages: Sequence[Tensor], inputs: Mapping[Tensor, Array], rounding: Rounding | None = None
+) -> dict[Tensor, Array]:
+    """Every tensor's value. `rounding` may alter a stage's result before it takes its type."""
+    tensors = dict(inputs)
+    with np.errstate(all="ignore"):
+        for tensor in stages:
+            assert tensor.body is not None
+            value = _stage(tensor, tensor.body, tensors)
+            value = rounding(tensor, value) if rounding else value
+            tensors[tensor] = np.asarray(value).astype(tensor.dtype, copy=False)
+    return tensors

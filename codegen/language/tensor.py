@@ -1,0 +1,185 @@
+"""Tensors: inputs, and computations over other tensors."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from metaschedule.codegen.errors import InputError, whole_number
+from metaschedule.codegen.language.dtypes import BOOL, BYTES, FLOATS, INDEX, element_type
+from metaschedule.codegen.language.expr import (
+    Axis,
+    Expr,
+    Operand,
+    as_expr,
+    axes_in,
+    cast,
+    rewrite,
+    walk,
+)
+
+MAX_RANK = 16
+MAX_ELEMENTS = 2**40
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """An input (`body` is None), or the value of `body` at every point of `axes`."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    axes: tuple[Axis, ...] = field(default=(), repr=False)
+    body: Expr | None = field(default=None, repr=False)
+
+    def __getitem__(self, indices: Operand | tuple[Operand, ...]) -> Expr:
+        given = indices if isinstance(indices, tuple) else (indices,)
+        if len(given) != len(self.shape):
+            raise InputError(
+                f"{self.name} has shape {self.shape}, so it takes {len(self.shape)} indices, "
+                f"not {len(given)}"
+            )
+        args = tuple(as_expr(index) for index in given)
+        for arg in args:
+            if arg.dtype in FLOATS or arg.dtype == BOOL:
+                raise InputError(f"an index of {self.name} must be an integer, got {arg.dtype}")
+        return Expr("load", self.dtype, args, self)
+
+    def __iter__(self) -> NoReturn:
+        raise InputError(f"the tensor {self.name} cannot be iterated over; index it with axes")
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * BYTES[self.dtype]
+
+    @property
+    def reduce_axes(self) -> tuple[Axis, ...]:
+        return self.body.value[1] if self.body is not None and self.body.op == "reduce" else ()
+
+    @property
+    def sources(self) -> list[Tensor]:
+        """The tensors that this one reads."""
+        nodes = walk(self.body) if self.body is not None else ()
+        return list(dict.fromkeys(node.value for node in nodes if node.op == "load"))
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str) or not name:
+        raise InputError(f"a name must be a string that is not empty, got {name!r}")
+    return name
+
+
+def _checked_shape(shape: int | Sequence[int], name: str) -> tuple[int, ...]:
+    given = shape if isinstance(shape, Sequence) and not isinstance(shape, str) else (shape,)
+    extents = tuple(whole_number(f"each extent of {checked_name(name)}", n) for n in given)
+    if len(extents) > MAX_RANK:
+        raise InputError(f"{name} has {len(extents)} dimensions; the limit is {MAX_RANK}")
+    if math.prod(extents) > MAX_ELEMENTS:
+        raise InputError(f"{name}, of shape {extents}, is too large for memory: over 2^40 elements")
+    return extents
+
+
+def placeholder(shape: int | Sequence[int], dtype: Any = "float32", name: str = "input") -> Tensor:
+    """An input of a workload."""
+    return Tensor(name, _checked_shape(shape, name), element_type(dtype))
+
+
+def reduce_axis(extent: int | tuple[int, int], name: str = "k") -> Expr:
+    """An axis to reduce over, from an extent or from `(start, stop)`."""
+    start = 0
+    if isinstance(extent, tuple | list):
+        if len(extent) != 2:
+            raise InputError(f"reduce_axis takes an extent or (start, stop), got {extent!r}")
+        start, stop = (whole_number(f"a bound of {name}", n, -MAX_ELEMENTS) for n in extent)
+        extent = stop - start
+    extent = whole_number(f"the extent of {checked_name(name)}", extent)
+    if extent > MAX_ELEMENTS:
+        raise InputError(f"the extent of {name} is {extent}; the limit is 2^40")
+    return Expr("axis", INDEX, value=Axis(name, extent, start, reduces=True))
+
+
+def reduction(reducer: str, term: Operand, axis: Expr | Sequence[Expr]) -> Expr:
+    given = list(axis) if isinstance(axis, Sequence) else [axis]
+    if not given or not all(
+        isinstance(each, Expr) and each.op == "axis" and each.value.reduces for each in given
+    ):
+        raise InputError("`axis` must be an axis made by reduce_axis, or a list of them")
+    axes = tuple(each.value for each in given)
+    if len(set(axes)) < len(axes):
+        raise InputError("a reduction names the same axis twice")
+    source = as_expr(term)
+    if any(node.op == "reduce" for node in walk(source)):
+        raise InputError("reductions cannot nest; give the inner one a compute of its own")
+    if source.dtype in (BOOL, INDEX):
+        source = cast(source, "int32")
+    return Expr("reduce", source.dtype, (source,), (reducer, axes))
+
+
+def reduce_sum(term: Operand, axis: Expr | Sequence[Expr]) -> Expr:
+    """The sum of `term` over one axis or several, in the type of `term`."""
+    return reduction("add", term, axis)
+
+
+def reduce_max(term: Operand, axis: Expr | Sequence[Expr]) -> Expr:
+    """The largest `term` over one axis or several, or NaN if any is."""
+    return reduction("max", term, axis)
+
+
+def reduce_min(term: Operand, axis: Expr | Sequence[Expr]) -> Expr:
+    """The smallest `term` over one axis or several, or NaN if any is."""
+    return reduction("min", term, axis)
+
+
+def argument_names(function: Callable[..., Any], count: int, what: str) -> list[str]:
+    """A name for each of `count` positional arguments; `*i` gives i0, i1 and so on."""
+    try:
+        bound = inspect.signature(function).bind(*range(count))
+    except (TypeError, ValueError):
+        raise InputError(f"{what} must be a function that takes {count} indices") from None
+    names: list[str] = []
+    for name, taken in bound.arguments.items():
+        names += [f"{name}{n}" for n in range(len(taken))] if isinstance(taken, tuple) else [name]
+    return names
+
+
+def compute(
+    shape: int | Sequence[int],
+    body: Callable[..., Operand],
+    name: str = "compute",
+    axes: Sequence[str] | None = None,
+) -> Tensor:
+    """The tensor whose element at (i, j, ...) is `body(i, j, ...)`.
+
+    Its loops are named after the arguments of `body`, or by `axes`. A reduction inside a larger
+    expression becomes a stage of its own, called `<name>.reduce`.
+    """
+    extents = _checked_shape(shape, name)
+    names = axes or argument_names(body, len(extents), f"the body of {name}")
+    if len(names) != len(extents):
+        raise InputError(f"{name} has {len(extents)} dimensions but {len(names)} axis names")
+    own = tuple(Axis(checked_name(n), extent) for n, extent in zip(names, extents, strict=True))
+    point = tuple(Expr("axis", INDEX, value=axis) for axis in own)
+    value = as_expr(body(*point))
+    if value.dtype == BOOL:
+        raise InputError(f"{name} would hold conditions; give it a type with .astype(dtype)")
+    if value.dtype == INDEX:
+        value = cast(value, "int32")
+
+    def outline(node: Expr) -> Expr:
+        if node.op != "reduce":
+            return node
+        return _stage(f"{name}.reduce", own, node)[point]
+
+    return _stage(name, own, value if value.op == "reduce" else rewrite(value, outline))
+
+
+def _stage(name: str, axes: tuple[Axis, ...], body: Expr) -> Tensor:
+    tensor = Tensor(name, tuple(axis.extent for axis in axes), body.dtype, axes, body)
+    for axis in axes_in(body):
+        if axis not in axes and axis not in tensor.reduce_axes:
+            why = "no reduction runs over it" if axis.reduces else "it belongs to another compute"
+            raise InputError(f"{name} uses the axis {axis.name}, but {why}")
+    return tensor

@@ -1,0 +1,208 @@
+"""A workload: a graph of tensors, with its inputs and outputs."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import psutil
+
+from metaschedule.codegen.errors import InputError, fresh_name
+from metaschedule.codegen.language import reference, serial
+from metaschedule.codegen.language.dtypes import BOOL, INDEX, Array
+from metaschedule.codegen.language.expr import ARITHMETIC, UNARY, walk
+from metaschedule.codegen.language.reads import check_reads
+from metaschedule.codegen.language.tensor import Tensor, checked_name
+
+MAX_STAGES = 1000
+
+
+def _tensor_list(what: str, given: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
+    tensors = tuple(given) if isinstance(given, Sequence) else (given,)
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise InputError(f"{what} must be tensors, got {tensor!r}")
+        if tensors.count(tensor) > 1:
+            raise InputError(f"{tensor.name} is listed twice among the {what}")
+        if (tensor.body is None) != (what == "inputs"):
+            maker = "placeholder" if what == "inputs" else "compute"
+            raise InputError(f"{what} must be made by {maker}, and {tensor.name} is not")
+    return tensors
+
+
+def _in_order(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """The computed tensors, each after those that it reads."""
+    order: dict[Tensor, None] = {}
+    stack = [(tensor, False) for tensor in outputs[::-1]]
+    while stack:
+        tensor, ready = stack.pop()
+        if ready:
+            order[tensor] = None
+        elif tensor.body is None:
+            if tensor not in inputs:
+                raise InputError(f"the placeholder {tensor.name} is read but is not in `inputs`")
+        elif tensor not in order:
+            stack += [(tensor, True), *((source, False) for source in tensor.sources[::-1])]
+    if len(order) > MAX_STAGES:
+        raise InputError(f"the workload has {len(order)} stages; the limit is {MAX_STAGES}")
+    return tuple(order)
+
+
+def require_memory(what: str, nbytes: int) -> None:
+    available = psutil.virtual_memory().available
+    if nbytes > available:
+        raise InputError(
+            f"{what} is too large for memory: it needs {nbytes / 2**30:,.1f} GiB, "
+            f"and {available / 2**30:,.1f} GiB is available"
+        )
+
+
+class Workload:
+    """What a kernel computes. Immutable; two with the same definition are equal.
+
+    Tensors that share a name get `_1`, `_2` and so on, in the order in which they are computed.
+    """
+
+    def __init__(
+        self,
+        inputs: Tensor | Sequence[Tensor],
+        outputs: Tensor | Sequence[Tensor],
+        name: str | None = None,
+    ) -> None:
+        self.inputs = _tensor_list("inputs", inputs)
+        self.outputs = _tensor_list("outputs", outputs)
+        if not self.outputs:
+            raise InputError("a workload needs at least one output")
+        self.stages = _in_order(self.inputs, self.outputs)
+        self.names: dict[Tensor, str] = {}
+        for tensor in self.inputs + self.stages:
+            self.names[tensor] = fresh_name(tensor.name, self.names.values())
+        for tensor in self.stages:
+            check_reads(tensor)
+        shapes = ", ".join(f"{t.name}{list(t.shape)}" for t in self.outputs)
+        self.name = shapes if name is None else checked_name(name)
+
+    @cached_property
+    def flops(self) -> int:
+        """Arithmetic operations on data. A multiply-add is two; copies and indices are free."""
+        total = 0
+        for tensor in self.stages:
+            assert tensor.body is not None
+            each_point = sum(
+                node.op in (*ARITHMETIC, *UNARY, "reduce") and node.dtype not in (INDEX, BOOL)
+                for node in walk(tensor.body)
+            )
+            total += each_point * math.prod(a.extent for a in tensor.axes + tensor.reduce_axes)
+        return total
+
+    @cached_property
+    def nbytes(self) -> int:
+        """The size of the inputs and the outputs."""
+        return sum(tensor.nbytes for tensor in self.inputs + self.outputs)
+
+    @cached_property
+    def reference_bytes(self) -> int:
+        """What evaluating the reference holds at once: all stages, and one of them in float64."""
+        widest = max(math.prod(tensor.shape) for tensor in self.stages)
+        return sum(tensor.nbytes for tensor in self.names) + 8 * widest
+
+    def checked_inputs(self, arrays: Sequence[Any]) -> list[Array]:
+        """`arrays`, contiguous and aligned, if they are what the workload takes."""
+        if len(arrays) != len(self.inputs):
+            names = ", ".join(self.names[tensor] for tensor in self.inputs)
+            raise InputError(f"expected {len(self.inputs)} inputs ({names}), got {len(arrays)}")
+        return [
+            np.require(self.checked_array("input", tensor, array), tensor.dtype, "CAE")
+            for tensor, array in zip(self.inputs, arrays, strict=True)
+        ]
+
+    def checked_array(self, role: str, tensor: Tensor, array: Any) -> Array:
+        what = f"{role} {self.names[tensor]}"
+        if not isinstance(array, np.ndarray) and not (
+            role == "input" and isinstance(array, np.generic)
+        ):
+            raise InputError(f"{what} must be a NumPy array, got {type(array).__name__}")
+        if array.shape != tensor.shape:
+            raise InputError(f"{what} must have shape {tensor.shape}, got {array.shape}")
+        if array.dtype.name != tensor.dtype:
+            raise InputError(f"{what} must have dtype {tensor.dtype}, got {array.dtype}")
+        return np.asarray(array)
+
+    def reference(self, *arrays: Array) -> Any:
+        """The result by NumPy: one array, or a tuple for several outputs."""
+        require_memory(self.name, self.reference_bytes)
+        inputs = dict(zip(self.inputs, self.checked_inputs(arrays), strict=True))
+        values = reference.run(self.stages, inputs)
+        results = tuple(values[tensor] for tensor in self.outputs)
+        return results if len(results) > 1 else results[0]
+
+    @cached_property
+    def _definition(self) -> str:
+        data = {
+            "format": serial.FORMAT,
+            "tensors": [serial.tensor_to_data(tensor, self.names) for tensor in self.names],
+            "outputs": [self.names[tensor] for tensor in self.outputs],
+        }
+        return json.dumps(data, separators=(",", ":"))
+
+    @cached_property
+    def key(self) -> str:
+        """A digest of the definition, the same in every process. The `name` is no part of it."""
+        return hashlib.sha256(self._definition.encode()).hexdigest()[:32]
+
+    def to_json(self) -> str:
+        return self._definition
+
+    @staticmethod
+    def from_json(text: str, name: str | None = None) -> Workload:
+        try:
+            data = json.loads(text)
+            if data["format"] > serial.FORMAT:
+                raise InputError(f"its format, {data['format']}, is from a newer release")
+            known: dict[str, Tensor] = {}
+            for entry in data["tensors"]:
+                known[entry["name"]] = serial.tensor_from_data(entry, known)
+            inputs = [tensor for tensor in known.values() if tensor.body is None]
+            return Workload(inputs, [known[output] for output in data["outputs"]], name)
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            raise InputError(f"not a workload's definition: {error}") from None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Workload) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __reduce__(self) -> tuple[Callable[[str, str], Workload], tuple[str, str]]:
+        return Workload.from_json, (self._definition, self.name)
+
+    def __deepcopy__(self, memo: object) -> Workload:
+        return self
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"<Workload {self.name}>"
+
+
+_parsers: list[Callable[[str], Workload]] = []
+
+
+def register_parser(parser: Callable[[str], Workload]) -> None:
+    """Lets the operator library, a layer above this one, give strings their meaning."""
+    _parsers[:] = [parser]
+
+
+def as_workload(given: Workload | str) -> Workload:
+    """A workload, from itself or from its string, such as `"matmul(m=8, n=8, k=8)"`."""
+    if isinstance(given, str):
+        return _parsers[0](given)
+    if not isinstance(given, Workload):
+        raise InputError(f"expected a Workload or its string, got {type(given).__name__}")
+    return given

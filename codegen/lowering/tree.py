@@ -1,0 +1,93 @@
+"""The lowered program. Conditions are affine forms, which hold where they are at least 0.
+
+A lowered `load` has its `Buffer` as its value. Its operands add up to the offset: an `index`, and
+for a gather one more expression.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from metaschedule.codegen.affine import Affine, Var
+from metaschedule.codegen.language.dtypes import BYTES
+from metaschedule.codegen.language.expr import Expr
+from metaschedule.codegen.schedule.stage import UNROLL, VECTOR
+
+ARGUMENT, SCRATCH, STACK, REGISTER = "argument", "scratch", "stack", "register"
+STATIC = (UNROLL, VECTOR)  # kinds of loop that leave no loop in the code
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    dtype: str
+    size: int
+    space: str
+    private: bool = False  # each thread has its own
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * BYTES[self.dtype]
+
+
+class Store(NamedTuple):
+    buffer: Buffer
+    offset: Affine
+    value: Expr
+
+
+class For(NamedTuple):
+    """Runs the iterations that meet `limits`. A vector loop fits one vector, and none nest."""
+
+    var: Var
+    kind: str
+    limits: tuple[Affine, ...]
+    body: Block
+
+
+class If(NamedTuple):
+    tests: tuple[Affine, ...]
+    body: Block
+    otherwise: Block = ()
+
+
+class Registers(NamedTuple):
+    """The life of a tile of accumulators, whose offsets are constants once loops are unrolled."""
+
+    buffer: Buffer
+    body: Block
+
+
+Statement: TypeAlias = Store | For | If | Registers
+Block: TypeAlias = tuple[Statement, ...]
+
+
+class Program(NamedTuple):
+    arguments: tuple[Buffer, ...]  # the inputs, then the outputs
+    temporaries: tuple[Buffer, ...]
+    body: Block
+
+
+def statements(block: Block) -> Iterator[Statement]:
+    """Every statement, outermost first."""
+    for statement in block:
+        yield statement
+        if not isinstance(statement, Store):
+            yield from statements(statement.body)
+        if isinstance(statement, If):
+            yield from statements(statement.otherwise)
+
+
+def unrolled_size(block: Block) -> int:
+    """How many stores the code has once it is unrolled."""
+    size = 0
+    for statement in block:
+        if isinstance(statement, Store):
+            size += 1
+        elif isinstance(statement, For) and statement.kind == UNROLL:
+            size += statement.var.extent * unrolled_size(statement.body)
+        else:
+            size += unrolled_size(statement.body)
+            size += unrolled_size(statement.otherwise) if isinstance(statement, If) else 0
+    return size

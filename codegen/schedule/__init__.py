@@ -1,0 +1,1 @@
+"""How it is computed: the state of a schedule, its primitives and its bounds."""

@@ -1,0 +1,249 @@
+"""Bounds inference: the one analysis behind features, masks, printing and lowering.
+
+Reading guide. Each stage computes a box of its tensor, whose size is constant and whose corner is
+a form in the loops around it.
+
+- A root computes everything.
+- An attached producer computes a box that holds all that its consumers read in one iteration
+  (`_needed`). The box may be too large, which costs time alone.
+- An attached consumer must compute each of its points exactly once (`_finished`). It runs over
+  the box around its host's tile. Where that tile is not a box, as under a fused loop that was split
+  across rows, a condition keeps the points whose input this very iteration produced.
+
+Whatever may fall outside a tensor or a split gets a guard. Results are cached by stage, and reused
+while nothing that they depend on has changed.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from metaschedule.codegen import affine
+from metaschedule.codegen.affine import Affine, Var
+from metaschedule.codegen.schedule import legality, relations
+from metaschedule.codegen.schedule.stage import Graph, Loop, Read, Stage
+
+
+class Box(NamedTuple):
+    base: tuple[Affine, ...]
+    extents: tuple[int, ...]
+
+
+def _whole(shape: tuple[int, ...]) -> Box:
+    return Box((affine.ZERO,) * len(shape), shape)
+
+
+def _clipped(spans: Sequence[tuple[Affine, int]], shape: tuple[int, ...]) -> Box:
+    base, extents = [], []
+    for (start, extent), limit in zip(spans, shape, strict=True):
+        if not start.terms:
+            first = min(max(start.const, 0), limit - 1)
+            extent = max(min(start.const + extent, limit) - first, 1)
+            start = affine.constant(first)
+        base.append(start if extent < limit else affine.ZERO)
+        extents.append(min(extent, limit))
+    return Box(tuple(base), tuple(extents))
+
+
+class Nest:
+    """One stage's loops, with their extents, in their place.
+
+    `vars` has a variable for each loop, and `outer` the loops of other stages around them. `point`
+    gives each axis as a form in those variables, `reads` each load's indices, and `guards` the
+    conditions under which an iteration runs.
+    """
+
+    def __init__(
+        self, stage: Stage, region: Box, host: Nest | None = None, domain: Sequence[Affine] = ()
+    ) -> None:
+        definition = stage.definition
+        self.stage = stage
+        self.region = region
+        self.host = host
+        self.domain = domain  # for an attached consumer: conditions on its axes
+        self.depth = 0
+        self.outer: tuple[tuple[Var, Loop], ...] = ()
+        if host and stage.attachment:
+            self.depth = host.stage.position(stage.attachment.loop) + 1
+            around = zip(host.vars[: self.depth], host.stage.loops, strict=False)
+            self.outer = (*host.outer, *around)
+        self.extents = extents = relations.loop_extents(stage, region.extents)
+        self.vars = tuple([Var(loop.name, extents[loop.name]) for loop in stage.loops])
+        values = {var.name: affine.of(var) if var.hi else affine.ZERO for var in self.vars}
+        self.overflows = relations.axis_values(stage, extents, values)
+        self.point = {axis: values[axis.name] for axis in definition.reduce_axes}
+        guards = list(self.overflows.values())
+        for axis, base in zip(definition.axes, region.base, strict=True):
+            value = values[axis.name]
+            if base.terms or base.const:
+                value = base + value
+                guards += [value, affine.below(value, axis.extent)]
+            self.point[axis] = value
+        guards += [each.substitute(self.point) for each in (*definition.where, *domain)]
+        self.guards = affine.undecided(guards)
+        self.reads = [
+            Read(tensor, tuple([index and index.substitute(self.point) for index in indices]))
+            for tensor, indices in definition.reads
+        ]
+
+    def moving(self, depth: int) -> set[Var]:
+        """The variables that run during one iteration of the `depth` outermost loops of all."""
+        return {
+            *[var for var, _ in self.outer[depth:]],
+            *self.vars[max(depth - len(self.outer), 0) :],
+        }
+
+    def tile(self, depth: int) -> list[tuple[Affine, int]]:
+        """(start, extent) on each axis, of what one iteration of its first `depth` loops writes."""
+        moving = set(self.vars[depth:])
+        return [self.point[axis].sweep(moving) for axis in self.stage.definition.axes]
+
+    def box(self, depth: int) -> Box:
+        return _clipped(self.tile(depth), self.stage.definition.shape)
+
+    def init_depth(self) -> int:
+        """How many of its loops stand outside a reduction's initialisation."""
+        if self.stage.init_before is not None:
+            return self.stage.position(self.stage.init_before)
+        loops = self.stage.loops
+        return next((n for n, loop in enumerate(loops) if loop.reduces), len(loops))
+
+
+class Storage(NamedTuple):
+    """A stage's buffer: the box that it holds, and the loops around it, outermost first."""
+
+    box: Box
+    outer: tuple[tuple[Var, Loop], ...]
+
+
+def _hull(
+    reads: Sequence[tuple[Affine | None, Collection[Var]]], extent: int
+) -> tuple[Affine, int]:
+    """One interval for several indices, each with the variables that run."""
+    spans = []
+    for index, moving in reads:
+        if index is None:
+            return affine.ZERO, extent
+        spans.append(index.sweep(moving))
+    if len(spans) == 1:
+        return spans[0]
+    terms = spans[0][0].terms
+    if any(start.terms != terms for start, _ in spans):
+        return affine.ZERO, extent
+    first = min(start.const for start, _ in spans)
+    return Affine(terms, first), max(start.const + size for start, size in spans) - first
+
+
+def _needed(stage: Stage, depth: int, consumers: Sequence[Nest]) -> Box:
+    reads = [
+        (read.indices, moving)
+        for nest in consumers
+        for moving in [nest.moving(depth)]
+        for read in nest.reads
+        if read.tensor == stage.name
+    ]
+    shape = stage.definition.shape
+    if not reads:
+        return _whole(shape)
+    spans = [_hull([(at[dim], moving) for at, moving in reads], n) for dim, n in enumerate(shape)]
+    return _clipped(spans, shape)
+
+
+def _is_box(host: Nest, depth: int, tile: Sequence[tuple[Affine, int]]) -> bool:
+    """Distinct iterations write distinct points, so as many of them as the box holds fill it."""
+    inner = list(zip(host.vars[depth:], host.stage.loops[depth:], strict=True))
+    spatial = {var for var, loop in inner if loop.spatial}
+    axes = {axis.name for axis in host.stage.definition.axes}
+    return (
+        not any(loop.spatial and loop.reduces for _, loop in inner)
+        and all(name in axes or spatial.isdisjoint(c.vars) for name, c in host.overflows.items())
+        and math.prod([var.extent for var in spatial]) == math.prod([n for _, n in tile])
+    )
+
+
+def _finished(graph: Graph, stage: Stage, host: Nest, depth: int) -> tuple[Box, list[Affine]]:
+    """The box that a consumer runs over, and the conditions that leave exactly its points."""
+    axes = host.stage.definition.axes
+    tile = host.tile(depth)
+    tiled = legality.tiled_axes(graph, host.stage, depth)
+    indices = next(r.indices for r in stage.definition.reads if r.tensor == host.stage.name)
+    spans = {axis: (affine.ZERO, axis.extent) for axis in stage.definition.axes}
+    conditions = list(host.domain)
+    read_at: dict[Var, Affine] = {}
+    for axis, index, (start, extent) in zip(axes, indices, tile, strict=True):
+        if axis.name in tiled and index is not None:
+            read_at[axis] = index
+            offset = affine.of(axis) - start
+            conditions += [offset, affine.below(offset, extent)]
+            if own := (index - index.const).as_var():
+                spans[own] = (start - index.const, extent)
+    if not _is_box(host, depth, tile):
+        point = {axis.name: affine.ZERO for axis in host.stage.definition.reduce_axes}
+        for axis, base in zip(axes, host.region.base, strict=True):
+            point[axis.name] = affine.of(axis) - base
+        owner = relations.loop_values(host.stage, host.extents, point)
+        for var in host.vars[:depth]:
+            miss = owner[var.name] - (affine.of(var) if var.hi else affine.ZERO)
+            conditions += [miss, -miss]
+    region = _clipped(list(spans.values()), stage.definition.shape)
+    return region, [condition.substitute(read_at) for condition in conditions]
+
+
+Cache = dict[str, tuple[tuple[object, ...], Nest]]
+
+
+class LoopNest:
+    """The bounds of a whole graph, worked out stage by stage as they are asked for."""
+
+    def __init__(self, graph: Graph, cache: Cache) -> None:
+        self.graph = graph
+        self._cache = cache
+        self._nests: dict[str, Nest] = {}
+
+    def __getitem__(self, name: str) -> Nest:
+        nest = self._nests.get(name)
+        if nest is None:
+            nest = self._nests[name] = self._infer(self.graph.stages[name])
+        return nest
+
+    def all(self) -> list[Nest]:
+        """In the graph's order. Consumers are worked out first, which keeps recursion shallow."""
+        return [self[name] for name in reversed(self.graph.stages)][::-1]
+
+    def _infer(self, stage: Stage) -> Nest:
+        place = stage.attachment
+        host = self[place.host] if place else None
+        leads = place is not None and not place.after
+        consumers = [self[each.name] for each in self.graph.consumers(stage.name)] if leads else []
+        inputs = (stage, host, *consumers)
+        before, nest = self._cache.get(stage.name, ((), None))
+        if nest and len(before) == len(inputs) and all(map(operator.is_, before, inputs)):
+            return nest
+        if place is None or host is None:
+            nest = Nest(stage, _whole(stage.definition.shape))
+        else:
+            depth = host.stage.position(place.loop) + 1
+            if place.after:
+                region, domain = _finished(self.graph, stage, host, depth)
+                nest = Nest(stage, region, host, domain)
+            else:
+                nest = Nest(stage, _needed(stage, len(host.outer) + depth, consumers), host)
+        self._cache[stage.name] = (inputs, nest)
+        return nest
+
+    def storage(self, name: str) -> Storage:
+        """A buffer holds no more than is alive at once."""
+        nest = self[name]
+        stage = nest.stage
+        if stage.attachment and not stage.attachment.after:
+            return Storage(nest.region, nest.outer)
+        places = [consumer.attachment for consumer in self.graph.consumers(name)]
+        followers = [place for place in places if place and place.after and place.host == name]
+        if name in self.graph.outputs or not places or len(followers) < len(places):
+            return Storage(_whole(stage.definition.shape), ())
+        depth = min(nest.init_depth(), *[stage.position(place.loop) + 1 for place in followers])
+        around = zip(nest.vars[:depth], stage.loops, strict=False)
+        return Storage(nest.box(depth), (*nest.outer, *around))

@@ -1,0 +1,164 @@
+"""The primitives that add a stage: read and write caches, and partial reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from metaschedule.codegen import affine
+from metaschedule.codegen.affine import Affine, Var
+from metaschedule.codegen.errors import fresh_name
+from metaschedule.codegen.language import normal
+from metaschedule.codegen.language.dtypes import identity
+from metaschedule.codegen.language.expr import Expr, const
+from metaschedule.codegen.schedule import legality, relations
+from metaschedule.codegen.schedule.legality import Illegal
+from metaschedule.codegen.schedule.placement import reading
+from metaschedule.codegen.schedule.stage import (
+    Attachment,
+    Definition,
+    Graph,
+    Loop,
+    Split,
+    Stage,
+    new_stage,
+)
+
+
+def _load(tensor: str, dtype: str, axes: Sequence[Var]) -> Expr:
+    return Expr("load", dtype, tuple(normal.index(affine.of(axis)) for axis in axes), tensor)
+
+
+def _unused_name(graph: Graph, name: str) -> str:
+    return fresh_name(name, [*graph.workload.names.values(), *graph.stages])
+
+
+def _leading(stage: Stage) -> Attachment | None:
+    """Where a stage made from `stage` must be, if that is a producer inside a consumer."""
+    return stage.attachment if stage.attachment and not stage.attachment.after else None
+
+
+def _inserted(graph: Graph, new: Stage, changed: dict[str, Stage]) -> Graph:
+    """The graph with `new` in front of the first of the `changed` stages."""
+    stages: dict[str, Stage] = {}
+    for name, stage in graph.stages.items():
+        if name in changed:
+            stages.setdefault(new.name, new)
+        stages[name] = changed.get(name, stage)
+    return graph.with_stages(stages)
+
+
+def _checked(graph: Graph) -> Graph:
+    if any(stage.attachment for stage in graph.stages.values()):
+        legality.check(graph)
+    return graph
+
+
+@lru_cache(maxsize=4096)
+def _copy_of_input(tensor: str, shape: tuple[int, ...], dtype: str) -> Definition:
+    axes = tuple(Var(f"ax{dim}", extent) for dim, extent in enumerate(shape))
+    return Definition(axes, dtype, _load(tensor, dtype, axes))
+
+
+@lru_cache(maxsize=4096)
+def _copy_of_stage(tensor: str, source: Definition) -> Definition:
+    term = _load(tensor, source.dtype, source.axes)
+    return Definition(source.axes, source.dtype, term, where=source.where)
+
+
+def cache_read(graph: Graph, tensor: str, scope: str, readers: list[Stage]) -> tuple[Graph, str]:
+    if not readers:
+        raise Illegal(f"cannot cache {tensor}: no reader is named")
+    for reader in readers:
+        if tensor not in reader.definition.sources:
+            reads = ", ".join(reader.definition.sources) or "nothing"
+            raise Illegal(f"cannot cache {tensor!r}: {reader.name} reads {reads}", reader.name)
+    name = _unused_name(graph, f"{tensor}.{scope}")
+    if source := graph.stages.get(tensor):
+        cache = new_stage(name, _copy_of_stage(tensor, source.definition), _leading(source), scope)
+    else:
+        cache = new_stage(name, _copy_of_input(tensor, *graph.tensor_type(tensor)), None, scope)
+    changed = {r.name: r._replace(definition=reading(r.definition, tensor, name)) for r in readers}
+    return _checked(_inserted(graph, cache, changed)), name
+
+
+def cache_write(graph: Graph, stage: Stage, scope: str) -> tuple[Graph, str]:
+    """The cache takes over the computation, with its loops and the producers attached to them."""
+    name = _unused_name(graph, f"{stage.name}.{scope}")
+    cache = stage._replace(name=name, scope=scope)
+    copy = new_stage(
+        stage.name, _copy_of_stage(name, stage.definition), _leading(stage), stage.scope
+    )
+    for guest in graph.guests(stage.name):
+        assert guest.attachment
+        graph = graph.with_stage(guest._replace(attachment=guest.attachment._replace(host=name)))
+    return _checked(_inserted(graph, cache, {stage.name: copy})), name
+
+
+def rfactor(graph: Graph, stage: Stage, name: str, factor_axis: int) -> tuple[Graph, str]:
+    """A new stage reduces over the other reduction loops, with one result for each step of this."""
+    definition = stage.definition
+    position = legality.position_of(stage, name)
+    rank = len(definition.axes)
+
+    def refuse(reason: str) -> Illegal:
+        return Illegal(f"cannot rfactor {name} of {stage.name}: {reason}", stage.name, name)
+
+    reducing = [loop for loop in stage.loops if loop.reduces]
+    if not stage.loops[position].reduces:
+        legal = ", ".join(loop.name for loop in reducing) or "none"
+        raise refuse(f"it is no reduction loop. Those that are: {legal}")
+    if any(loop.spatial for loop in reducing):
+        raise refuse("a reduction loop has been fused with a data-parallel one")
+    if not -rank - 1 <= factor_axis <= rank:
+        raise refuse(f"factor_axis must be from {-rank - 1} to {rank}, got {factor_axis}")
+    assert definition.reducer
+
+    extents = relations.loop_extents(stage, definition.shape)
+    loop_vars = {loop.name: Var(loop.name, extents[loop.name]) for loop in reducing}
+    values = {loop.name: affine.ZERO for loop in stage.loops}
+    values |= {each: affine.of(var) for each, var in loop_vars.items()}
+    in_range = relations.axis_values(stage, extents, values)
+    point: dict[Var, Affine] = {axis: values[axis.name] for axis in definition.reduce_axes}
+    term = normal.substitute(definition.term, point)
+    nothing = const(identity(definition.reducer, term.dtype), term.dtype)
+    for condition in affine.undecided(in_range.values()):
+        term = normal.fold(Expr("select", term.dtype, (normal.test(condition), term, nothing)))
+
+    kept = loop_vars.pop(name)
+    axes = list(definition.axes)
+    axes.insert(factor_axis % (rank + 1), kept)
+    reducer = definition.reducer if loop_vars else None
+    partial = Definition(
+        tuple(axes), term.dtype, term, reducer, tuple(loop_vars.values()), definition.where
+    )
+    partial_name = _unused_name(graph, f"{stage.name}.rf")
+
+    derived = {axis.name for axis in definition.reduce_axes}
+    spatial = []
+    for relation in stage.relations:
+        old, new = (
+            ([relation.parent], relation.children)
+            if isinstance(relation, Split)
+            else (relation.parts, (relation.fused,))
+        )
+        if derived.isdisjoint(old):
+            spatial.append(relation)
+        else:
+            derived.update(new)
+    final = stage._replace(
+        definition=replace(
+            definition, term=_load(partial_name, term.dtype, axes), reduce_axes=(kept,)
+        ),
+        loops=tuple(
+            Loop(name, frozenset([name]), False, True) if loop.name == name else loop
+            for loop in stage.loops
+            if loop.name not in loop_vars
+        ),
+        relations=tuple(spatial),
+        attachment=_leading(stage),
+        init_before=None,
+    )
+    new_one = new_stage(partial_name, partial, stage.attachment)
+    return _checked(_inserted(graph, new_one, {stage.name: final})), partial_name

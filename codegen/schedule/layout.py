@@ -1,0 +1,179 @@
+"""Stores a stage's buffer in another order.
+
+The stage gets one axis for each dimension of the new layout, and finds its old point through the
+inverse of the map; its readers go through the map itself. Bounds inference needs nothing new.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from metaschedule.codegen import affine
+from metaschedule.codegen.affine import Affine, Atom, Part, Var
+from metaschedule.codegen.errors import InputError, fresh_name
+from metaschedule.codegen.language import normal
+from metaschedule.codegen.language.dtypes import INDEX
+from metaschedule.codegen.language.expr import Axis, Expr, as_expr
+from metaschedule.codegen.language.tensor import MAX_ELEMENTS, MAX_RANK, argument_names
+from metaschedule.codegen.schedule import legality
+from metaschedule.codegen.schedule.legality import Illegal
+from metaschedule.codegen.schedule.placement import with_loads
+from metaschedule.codegen.schedule.stage import SERIAL, Definition, Graph, Stage, new_stage
+
+_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%"}
+_MAX_DEPTH = 12
+
+# An index is a number, ("axis", position), or (operation, index, index).
+Index = int | tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class IndexMap:
+    """A map from old indices to new ones, as data, so that a trace can hold it."""
+
+    rank: int
+    indices: tuple[Index, ...]
+
+    @staticmethod
+    def of(function: Callable[..., Any], rank: int) -> IndexMap:
+        axes = [Axis(name, 1) for name in argument_names(function, rank, "an index map")]
+        result = function(*(Expr("axis", INDEX, value=axis) for axis in axes))
+
+        def data(node: Expr) -> Index:
+            if node.op == "axis" and node.value in axes:
+                return ("axis", axes.index(node.value))
+            if node.op == "const" and node.dtype == INDEX:
+                return int(node.value)
+            if node.op == "neg":
+                return ("sub", 0, data(node.args[0]))
+            if node.op not in _SYMBOLS or node.depth > _MAX_DEPTH:
+                raise InputError("an index map may use only its arguments, integers and + - * // %")
+            return (node.op, *map(data, node.args))
+
+        results = result if isinstance(result, tuple | list) else (result,)
+        return IndexMap(rank, tuple(data(as_expr(each)) for each in results))
+
+    def __call__(self, *point: Expr) -> list[Expr]:
+        def value(index: Any) -> Expr:
+            if isinstance(index, int):
+                return as_expr(index)
+            if index[0] == "axis":
+                return point[index[1]]
+            return Expr(index[0], INDEX, (value(index[1]), value(index[2])))
+
+        return [value(index) for index in self.indices]
+
+    def __repr__(self) -> str:
+        def text(index: Any) -> str:
+            if isinstance(index, int):
+                return str(index)
+            if index[0] == "axis":
+                return f"i{index[1]}"
+            return f"({text(index[1])} {_SYMBOLS[index[0]]} {text(index[2])})"
+
+        results = [text(index) for index in self.indices]
+        results = [each[1:-1] if each[0] == "(" else each for each in results]
+        arguments = ", ".join(f"i{n}" for n in range(self.rank))
+        return f"lambda {arguments}: ({', '.join(results)}{',' * (len(results) == 1)})"
+
+
+def _inverse(forms: Sequence[Affine], axes: Sequence[Var]) -> dict[Atom, Affine]:
+    """Solves `forms == axes` for as many atoms as can be told apart."""
+    known: dict[Atom, Affine] = {}
+
+    def solve(form: Affine, value: Affine) -> None:
+        """A form whose terms do not overlap is a number in mixed radix: read off its digits."""
+        digits = sorted(((a, k) for a, k in form.terms.items() if a.hi), key=lambda t: -abs(t[1]))
+        for n, (_, k) in enumerate(digits):
+            if abs(k) <= sum(abs(lower) * atom.hi for atom, lower in digits[n + 1 :]):
+                return
+        value -= form.lo
+        for atom, k in digits:
+            digit, value = value.divmod(abs(k))
+            known.setdefault(atom, digit if k > 0 else -digit + atom.hi)
+
+    for form, axis in zip(forms, axes, strict=True):
+        solve(form, affine.of(axis))
+    count = 0
+    while count < len(known):
+        count = len(known)
+        for atom in list(known):
+            if isinstance(atom, Part) and not atom.is_quotient:
+                quotient = atom.arg // atom.by
+                if all(each in known for each in quotient.terms):
+                    whole = known[atom] + quotient.const * atom.by
+                    for each, k in quotient.terms.items():
+                        whole = whole.plus(known[each], k * atom.by)
+                    solve(atom.arg, whole)
+    return known
+
+
+@lru_cache(maxsize=4096)
+def _transformed(old: Definition, index_map: IndexMap) -> tuple[Definition, tuple[Expr, ...]]:
+    stand_ins = {Axis(axis.name, axis.extent): axis for axis in old.axes}
+    mapped = index_map(*(Expr("axis", INDEX, value=axis) for axis in stand_ins))
+    forward = tuple(normal.normalise(each, stand_ins, {}) for each in mapped)
+    if any(each.op != "index" or each.value.lo < 0 for each in forward):
+        raise Illegal("the index map must be made of splits, permutations and fusions from 0 up")
+    forms: list[Affine] = [each.value for each in forward]
+    size = 1
+    axes: list[Var] = []
+    for dim, form in enumerate(forms):
+        name = fresh_name(f"ax{dim}", (axis.name for axis in old.reduce_axes))
+        axes.append(Var(name, form.hi + 1))
+        size *= form.hi + 1
+    if len(axes) > 2 * MAX_RANK or size > MAX_ELEMENTS:
+        raise Illegal(f"the layout is too large: over {2 * MAX_RANK} dimensions or 2^40 elements")
+    known = _inverse(forms, axes)
+    lost = [axis.name for axis in old.axes if axis.hi and axis not in known]
+    if lost:
+        raise Illegal(f"the index map must give each element its own place, but loses {lost[0]}")
+    point = {axis: known.get(axis, affine.ZERO).recombined() for axis in old.axes}
+    where = [condition.substitute(point) for condition in old.where]
+    for axis, value in point.items():
+        where += [value, affine.below(value, axis.extent)]
+    for form, axis in zip(forms, axes, strict=True):  # gaps: places that no point maps to
+        miss = (form.substitute(point) - affine.of(axis)).recombined()
+        where += [miss, -miss]
+    term = normal.substitute(old.term, point)
+    new = Definition(
+        tuple(axes), old.dtype, term, old.reducer, old.reduce_axes, affine.undecided(where)
+    )
+    return new, forward
+
+
+@lru_cache(maxsize=4096)
+def _redirected(reader: Definition, name: str, old: Definition, index_map: IndexMap) -> Definition:
+    forward = _transformed(old, index_map)[1]
+
+    def through_map(load: Expr) -> Expr:
+        indices = tuple(normal.applied(each, old.axes, load.args) for each in forward)
+        return Expr("load", load.dtype, indices, name)
+
+    return with_loads(reader, name, through_map)
+
+
+def transform_layout(graph: Graph, stage: Stage, index_map: IndexMap) -> Graph:
+    def refuse(reason: str) -> Illegal:
+        return Illegal(f"cannot change the layout of {stage.name}: {reason}", stage.name)
+
+    if stage.name in graph.outputs:
+        raise refuse("it is an output, whose layout is the caller's; transform its cache_write")
+    if stage.relations or graph.guests(stage.name) or any(e.kind != SERIAL for e in stage.loops):
+        raise refuse("that replaces its loops, so do it before scheduling them")
+    try:
+        definition = _transformed(stage.definition, index_map)[0]
+    except Illegal as error:
+        raise refuse(error.reason) from None
+    stages = dict(graph.stages)
+    stages[stage.name] = new_stage(stage.name, definition, stage.attachment, stage.scope)
+    for reader in graph.consumers(stage.name):
+        redirected = _redirected(reader.definition, stage.name, stage.definition, index_map)
+        stages[reader.name] = reader._replace(definition=redirected)
+    graph = graph.with_stages(stages)
+    if any(each.attachment for each in stages.values()):
+        legality.check(graph)
+    return graph

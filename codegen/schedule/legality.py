@@ -1,0 +1,170 @@
+"""What makes a schedule legal. Primitives and the search space's masks both ask here.
+
+Stages form trees. A root stands at the top level; a producer attached to a loop runs at the start
+of each iteration, and a consumer attached to it (`after`) at the end. A graph is legal when:
+
+1. every consumer of an attached producer is inside the loop that it is attached to;
+2. an attached consumer reads, in each iteration, only what its host has just finished;
+3. nothing else reads a stage from inside that stage's own tree, where it is unfinished;
+4. the trees can be put in an order.
+"""
+
+from __future__ import annotations
+
+from graphlib import CycleError, TopologicalSorter
+
+from metaschedule.codegen.schedule.stage import Graph, Loop, Stage
+
+
+class Illegal(Exception):
+    """A broken rule. `Schedule` turns it into a `ScheduleError` that shows the nest."""
+
+    def __init__(self, reason: str, stage: str | None = None, loop: str | None = None) -> None:
+        self.reason = reason
+        self.stage = stage
+        self.loop = loop
+
+
+def position_of(stage: Stage, loop: str) -> int:
+    position = stage.position(loop)
+    if position < 0:
+        names = ", ".join(each.name for each in stage.loops) or "none"
+        raise Illegal(f"{stage.name} has no loop {loop!r}; its loops are: {names}", stage.name)
+    return position
+
+
+def independent(loop: Loop) -> bool:
+    """Whether the loop's iterations may run side by side, on threads or in vector lanes.
+
+    It is enough that it feeds no reduction axis: a stage writes each point once, attached
+    consumers follow those writes, and a buffer attached under the loop is private to an iteration.
+    """
+    return not loop.reduces
+
+
+def enclosing(graph: Graph, stage: Stage) -> dict[str, int]:
+    """For each stage whose loops stand around `stage`, innermost first, how many of them do."""
+    depths: dict[str, int] = {}
+    while stage.attachment:
+        host, loop, _ = stage.attachment
+        if host not in graph.stages:
+            raise Illegal(f"{stage.name} is attached to {host}; move it first", stage.name)
+        if host in depths:
+            raise Illegal(f"{host} would be computed inside itself", host)
+        guest, stage = stage, graph.stages[host]
+        if stage.position(loop) < 0:
+            raise Illegal(
+                f"{guest.name} is attached to {host} at {loop}; move it first", host, loop
+            )
+        depths[host] = stage.position(loop) + 1
+    return depths
+
+
+def tiled_axes(graph: Graph, stage: Stage, depth: int) -> set[str]:
+    """The axes of which one iteration of the first `depth` loops covers only a part."""
+    tiled = {axis for loop in stage.loops[:depth] for axis in loop.feeds}
+    if stage.attachment:
+        host = graph.stages[stage.attachment.host]
+        outer = tiled_axes(graph, host, host.position(stage.attachment.loop) + 1)
+        for read in stage.definition.reads:
+            if read.tensor == host.name:
+                for axis, index in zip(host.definition.axes, read.indices, strict=True):
+                    if axis.name in outer and index is not None:
+                        tiled.update(var.name for var in index.vars)
+    return tiled
+
+
+def _check_follower(graph: Graph, stage: Stage, host: Stage, depth: int) -> None:
+    def refuse(reason: str) -> Illegal:
+        loop = host.loops[depth - 1].name
+        return Illegal(
+            f"{stage.name} cannot follow {host.name} at {loop}: {reason}", host.name, loop
+        )
+
+    reads = [read.indices for read in stage.definition.reads if read.tensor == host.name]
+    if not reads:
+        raise refuse(f"it does not read {host.name}")
+    if host.attachment and not host.attachment.after:
+        raise refuse(f"{host.name} is computed only as far as {host.attachment.host} needs it")
+    for loop in host.loops[:depth]:
+        if loop.reduces:
+            raise refuse(f"inside the reduction loop {loop.name}, the result is not finished")
+    tiled = tiled_axes(graph, host, depth)
+    for dim, axis in enumerate(host.definition.axes):
+        if axis.name in tiled:
+            index = reads[0][dim]
+            if (
+                index is None
+                or any(indices[dim] != index for indices in reads)
+                or any(var in stage.definition.reduce_axes for var in index.vars)
+                or index.lo < 0
+                or index.hi >= axis.extent
+            ):
+                raise refuse(f"along {axis.name} it reads what other iterations compute")
+
+
+def _check_initialisation(stage: Stage) -> None:
+    if stage.init_before is not None:
+        for loop in stage.loops[: stage.position(stage.init_before)]:
+            if loop.reduces:
+                raise Illegal(
+                    f"{stage.name} cannot be initialised in front of {stage.init_before}: that is "
+                    f"inside the reduction loop {loop.name}",
+                    stage.name,
+                    stage.init_before,
+                )
+
+
+def _tree_of(graph: Graph) -> dict[str, str]:
+    return {name: [name, *enclosing(graph, stage)][-1] for name, stage in graph.stages.items()}
+
+
+def root_order(graph: Graph) -> list[str]:
+    """The stages at the top level, in an order in which they can run."""
+    if not any(stage.attachment and stage.attachment.after for stage in graph.stages.values()):
+        return [name for name, stage in graph.stages.items() if not stage.attachment]
+    tree = _tree_of(graph)
+    needs: dict[str, list[str]] = {name: [] for name in graph.stages if tree[name] == name}
+    for name, stage in graph.stages.items():
+        sources = [tree[source] for source in stage.definition.sources if source in tree]
+        needs[tree[name]] += [source for source in sources if source != tree[name]]
+    if len(needs) == 1:
+        return list(needs)
+    try:
+        return list(TopologicalSorter(needs).static_order())
+    except CycleError as error:
+        nests = " and ".join(error.args[1][:-1])
+        raise Illegal(f"the loop nests of {nests} would each need the other first") from None
+
+
+def check(graph: Graph) -> None:
+    """Raises `Illegal` unless the graph keeps the rules at the top of this file."""
+    around = {name: enclosing(graph, stage) for name, stage in graph.stages.items()}
+    for name, stage in graph.stages.items():
+        _check_initialisation(stage)
+        place = stage.attachment
+        if place and place.after:
+            _check_follower(graph, stage, graph.stages[place.host], around[name][place.host])
+        elif place and name in graph.outputs:
+            raise Illegal(
+                f"{name} is an output, so all of it must be computed: it cannot be computed "
+                f"inside {place.host}", place.host, place.loop
+            )  # fmt: skip
+        for source in stage.definition.sources:
+            if source not in around:
+                continue
+            at = graph.stages[source].attachment
+            if at and not at.after:
+                if name != at.host and around[name].get(at.host, 0) < around[source][at.host]:
+                    raise Illegal(
+                        f"{source} cannot be computed in {at.host} at {at.loop}: its consumer "
+                        f"{name} is outside that loop", at.host, at.loop
+                    )  # fmt: skip
+            elif place and not (place.after and place.host == source):
+                root = [*around[name]][-1]
+                if root == [source, *around[source]][-1]:
+                    raise Illegal(
+                        f"{name} would read {source} inside the loops of {root}, where it is not "
+                        "finished", place.host, place.loop
+                    )  # fmt: skip
+    root_order(graph)

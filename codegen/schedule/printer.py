@@ -1,0 +1,124 @@
+"""Prints a schedule's loop nest, for people."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from metaschedule.codegen.affine import Affine
+from metaschedule.codegen.language import normal
+from metaschedule.codegen.language.dtypes import identity
+from metaschedule.codegen.language.expr import Expr, walk
+from metaschedule.codegen.schedule import legality
+from metaschedule.codegen.schedule.bounds import LoopNest, Nest
+from metaschedule.codegen.schedule.stage import SERIAL
+
+_INFIX = {
+    "or": ("|", 1), "and": ("&", 1), "lt": ("<", 0), "le": ("<=", 0), "eq": ("==", 0),
+    "ne": ("!=", 0), "add": ("+", 2), "sub": ("-", 2), "mul": ("*", 3), "div": ("/", 3),
+    "floordiv": ("//", 3), "mod": ("%", 3),
+}  # fmt: skip
+_ATOM = 4
+_NAME_SHARED_OVER = 120  # characters; keeps the text of a graph of shared nodes linear
+
+
+def _condition(form: Affine) -> str:
+    if all(k < 0 for k in form.terms.values()):
+        return f"{-form + form.const} < {form.const + 1}"
+    return f"{form - form.const} >= {-form.const}"
+
+
+def _expression(root: Expr, labels: dict[str, str]) -> tuple[list[str], str]:
+    """The lines that name long shared values, and the expression's own text."""
+    nodes = list(walk(root))
+    uses = Counter(id(arg) for node in nodes for arg in node.args)
+    texts: dict[int, tuple[str, int]] = {}
+    lines: list[str] = []
+
+    def operand(node: Expr, least: int = 0) -> str:
+        text, level = texts[id(node)]
+        return text if level >= least else f"({text})"
+
+    for node in nodes:
+        args = ", ".join(operand(arg) for arg in node.args)
+        level = _ATOM
+        if node.op in _INFIX:
+            symbol, level = _INFIX[node.op]
+            text = f"{operand(node.args[0], level)} {symbol} {operand(node.args[1], level + 1)}"
+        elif node.op == "const":
+            text = f"{node.value:.7g}" if isinstance(node.value, float) else str(node.value)
+        elif node.op == "index":
+            text, level = str(node.value), _ATOM if node.value.as_var() else 2
+        elif node.op == "test":
+            text, level = _condition(node.value), 0
+        elif node.op == "load":
+            text = f"{labels.get(node.value, node.value)}[{args}]"
+        else:
+            name = {"cast": node.dtype, "select": "if_then_else"}.get(node.op, node.op)
+            text = f"{name}({args})"
+        if uses[id(node)] > 1 and len(text) > _NAME_SHARED_OVER:
+            lines.append(f"t{len(lines)} = {text}")
+            text, level = f"t{len(lines) - 1}", _ATOM
+        texts[id(node)] = text, level
+    return lines, texts[id(root)][0]
+
+
+class _Printer:
+    def __init__(self, nests: LoopNest, mark: tuple[str | None, str | None]) -> None:
+        self.nests = nests
+        self.graph = graph = nests.graph
+        self.mark = mark
+        outputs = (graph.workload.names[tensor] for tensor in graph.workload.outputs)
+        self.labels = dict(zip(graph.outputs, outputs, strict=True))
+
+    def stage(self, name: str) -> Iterator[str]:
+        nest = self.nests[name]
+        heading = f"# {name}"
+        if name not in self.graph.outputs:
+            extents = self.nests.storage(name).box.extents
+            size = " × ".join(str(n) for n in extents if n > 1) if math.prod(extents) > 1 else "1"
+            heading += f": {nest.stage.scope} buffer of {size} {nest.stage.definition.dtype}"
+        yield heading + ("  <<<" if self.mark == (name, None) else "")
+        yield from self.loops(nest, 0)
+
+    def loops(self, nest: Nest, depth: int) -> Iterator[str]:
+        stage, definition = nest.stage, nest.stage.definition
+        if depth == len(stage.loops):
+            yield from self.statement(nest)
+            return
+        loop = stage.loops[depth]
+        if definition.reducer and loop.name == stage.init_before:
+            start = identity(definition.reducer, definition.dtype)
+            yield f"{self.labels.get(stage.name, stage.name)}[...] = {start}"
+        kind = "range" if loop.kind == SERIAL else loop.kind
+        factor = f", factor={loop.unroll_factor}" if loop.unroll_factor else ""
+        mark = "  # <<<" if self.mark == (stage.name, loop.name) else ""
+        yield f"for {loop.name} in {kind}({nest.vars[depth].extent}{factor}):{mark}"
+        guests = [g for g in self.graph.guests(stage.name) if self.nests[g.name].depth == depth + 1]
+        body = [self.stage(g.name) for g in guests if g.attachment and not g.attachment.after]
+        body.append(self.loops(nest, depth + 1))
+        body += [self.stage(g.name) for g in guests if g.attachment and g.attachment.after]
+        yield from ("  " + line for lines in body for line in lines)
+
+    def statement(self, nest: Nest) -> Iterator[str]:
+        definition = nest.stage.definition
+        shared, value = _expression(normal.substitute(definition.term, nest.point), self.labels)
+        at = ", ".join(str(nest.point[axis]) for axis in definition.axes)
+        sign = {None: "=", "add": "+=", "max": "max=", "min": "min="}[definition.reducer]
+        lines = [
+            *shared,
+            f"{self.labels.get(nest.stage.name, nest.stage.name)}[{at}] {sign} {value}",
+        ]
+        if nest.guards:
+            yield f"if {' and '.join(_condition(guard) for guard in nest.guards)}:"
+        yield from ("  " * bool(nest.guards) + line for line in lines)
+
+
+def render(nests: LoopNest, stage: str | None = None, loop: str | None = None) -> str:
+    """The nest as text, with a stage or one of its loops marked."""
+    printer = _Printer(nests, (stage, loop))
+    nests.all()
+    return "\n".join(
+        line for root in legality.root_order(nests.graph) for line in printer.stage(root)
+    )

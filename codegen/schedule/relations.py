@@ -1,0 +1,76 @@
+"""Carries extents and values through a stage's splits and fusions, in both directions."""
+
+from __future__ import annotations
+
+import math
+
+from metaschedule.codegen import affine
+from metaschedule.codegen.affine import Affine
+from metaschedule.codegen.schedule.stage import Split, Stage
+
+
+def loop_extents(stage: Stage, region: tuple[int, ...]) -> dict[str, int]:
+    """The extent of every loop, past and present, when the stage computes a box of this size."""
+    definition = stage.definition
+    extents = {axis.name: n for axis, n in zip(definition.axes, region, strict=True)}
+    for axis in definition.reduce_axes:
+        extents[axis.name] = axis.extent
+    for relation in stage.relations:
+        if isinstance(relation, Split):
+            rest = -(-extents[relation.parent] // math.prod(filter(None, relation.extents)))
+            for child, extent in zip(relation.children, relation.extents, strict=True):
+                extents[child] = extent or rest
+        else:
+            extents[relation.fused] = math.prod([extents[part] for part in relation.parts])
+    return extents
+
+
+def axis_values(
+    stage: Stage, extents: dict[str, int], values: dict[str, Affine]
+) -> dict[str, Affine]:
+    """Extends `values` from the present loops back to the axes.
+
+    Returns the conditions under which splits that do not divide stay in range, by the name of the
+    loop that would overflow. The outermost part of a split needs none of its own: where it
+    overflows, so does what was split.
+    """
+    overflowing: dict[str, None] = {}
+    for relation in reversed(stage.relations):
+        if isinstance(relation, Split):
+            terms: dict[affine.Atom, int] = {}
+            const, stride = 0, 1
+            for child in reversed(relation.children):
+                value = values[child]
+                for atom, k in value.terms.items():
+                    terms[atom] = terms.get(atom, 0) + k * stride
+                const += value.const * stride
+                stride *= extents[child]
+            values[relation.parent] = Affine(dict(reversed(terms.items())), const)
+            if relation.children[0] in overflowing or stride != extents[relation.parent]:
+                overflowing.pop(relation.children[0], None)
+                overflowing[relation.parent] = None
+        elif relation.parts:
+            rest = values[relation.fused]
+            for part in relation.parts[:0:-1]:
+                rest, values[part] = rest.divmod(extents[part])
+            values[relation.parts[0]] = rest
+    return {name: affine.below(values[name], extents[name]) for name in overflowing}
+
+
+def loop_values(
+    stage: Stage, extents: dict[str, int], values: dict[str, Affine]
+) -> dict[str, Affine]:
+    """The iteration that computes a point, given the point's `values` by axis name."""
+    values = dict(values)
+    for relation in stage.relations:
+        if isinstance(relation, Split):
+            rest = values[relation.parent]
+            for child in relation.children[:0:-1]:
+                rest, values[child] = rest.divmod(extents[child])
+            values[relation.children[0]] = rest
+        else:
+            parts = relation.parts
+            values[relation.fused] = affine.flatten(
+                [values[part] for part in parts], [extents[part] for part in parts]
+            )
+    return values

@@ -1,0 +1,176 @@
+"""The state of a schedule. All of it is immutable, so copies share everything."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from metaschedule.codegen.affine import Affine, Var
+from metaschedule.codegen.errors import fresh_name
+from metaschedule.codegen.language.dtypes import accumulator_type
+from metaschedule.codegen.language.expr import Axis, Expr, cast, walk
+from metaschedule.codegen.language.normal import normalise
+from metaschedule.codegen.language.workload import Workload
+
+SERIAL, PARALLEL, VECTOR, UNROLL = "serial", "parallel", "vectorize", "unroll"
+SCOPES = ("global", "shared", "local")
+
+
+class Read(NamedTuple):
+    tensor: str
+    indices: tuple[Affine | None, ...]  # None where the index is not affine
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """What a stage computes: `term` at each point of `axes`, reduced over `reduce_axes`."""
+
+    axes: tuple[Var, ...]
+    dtype: str
+    term: Expr
+    reducer: str | None = None
+    reduce_axes: tuple[Var, ...] = ()
+    where: tuple[Affine, ...] = ()  # points that fail these are padding: never written or read
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(axis.extent for axis in self.axes)
+
+    @cached_property
+    def nodes(self) -> tuple[Expr, ...]:
+        return tuple(walk(self.term))
+
+    @cached_property
+    def reads(self) -> tuple[Read, ...]:
+        loads = (node for node in self.nodes if node.op == "load")
+        found = (
+            Read(load.value, tuple(arg.value if arg.op == "index" else None for arg in load.args))
+            for load in loads
+        )
+        return tuple(dict.fromkeys(found))
+
+    @cached_property
+    def sources(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(read.tensor for read in self.reads))
+
+    @cached_property
+    def ops(self) -> frozenset[str]:
+        return frozenset(node.op for node in self.nodes)
+
+
+class Loop(NamedTuple):
+    name: str
+    feeds: frozenset[str]  # the axes whose value depends on it
+    spatial: bool  # it feeds a data-parallel axis
+    reduces: bool  # it feeds a reduction axis
+    kind: str = SERIAL
+    unroll_factor: int | None = None
+
+
+class Split(NamedTuple):
+    """`children` run outermost first. One of `extents` is 0: it is whatever covers the parent."""
+
+    parent: str
+    children: tuple[str, ...]
+    extents: tuple[int, ...]
+
+
+class Fuse(NamedTuple):
+    parts: tuple[str, ...]
+    fused: str
+
+
+class Attachment(NamedTuple):
+    host: str
+    loop: str
+    after: bool  # a consumer that follows its producer, rather than a producer that goes first
+
+
+class Stage(NamedTuple):
+    name: str
+    definition: Definition
+    loops: tuple[Loop, ...]
+    loop_names: frozenset[str]  # every name so far, so that none is used twice
+    relations: tuple[Split | Fuse, ...] = ()
+    attachment: Attachment | None = None
+    scope: str = "global"
+    init_before: str | None = None  # the loop that a decomposed reduction is initialised before
+
+    def position(self, loop: str) -> int:
+        for position, each in enumerate(self.loops):
+            if each.name == loop:
+                return position
+        return -1
+
+
+def new_stage(
+    name: str, definition: Definition, attachment: Attachment | None = None, scope: str = "global"
+) -> Stage:
+    """A stage with one serial loop for each axis."""
+    loops = [Loop(a.name, frozenset([a.name]), True, False) for a in definition.axes]
+    loops += [Loop(a.name, frozenset([a.name]), False, True) for a in definition.reduce_axes]
+    names = frozenset(loop.name for loop in loops)
+    return Stage(name, definition, tuple(loops), names, (), attachment, scope)
+
+
+class Graph(NamedTuple):
+    """The stages, each after those that it reads, and the names of those that are outputs."""
+
+    workload: Workload
+    stages: dict[str, Stage]
+    outputs: tuple[str, ...]
+
+    def with_stage(self, stage: Stage) -> Graph:
+        return Graph(self.workload, {**self.stages, stage.name: stage}, self.outputs)
+
+    def with_stages(self, stages: dict[str, Stage]) -> Graph:
+        return Graph(self.workload, stages, self.outputs)
+
+    def consumers(self, tensor: str) -> list[Stage]:
+        return [stage for stage in self.stages.values() if tensor in stage.definition.sources]
+
+    def guests(self, host: str) -> list[Stage]:
+        """The stages attached to a loop of `host`."""
+        return [s for s in self.stages.values() if s.attachment and s.attachment.host == host]
+
+    def tensor_type(self, tensor: str) -> tuple[tuple[int, ...], str]:
+        """The shape and the dtype of a stage or an input."""
+        if tensor in self.stages:
+            definition = self.stages[tensor].definition
+            return definition.shape, definition.dtype
+        source = self.workload.inputs[self.inputs.index(tensor)]
+        return source.shape, source.dtype
+
+    @property
+    def inputs(self) -> list[str]:
+        return [self.workload.names[tensor] for tensor in self.workload.inputs]
+
+
+@lru_cache(maxsize=1024)
+def _initial_stages(workload: Workload) -> dict[str, Stage]:
+    stages = {}
+    for tensor in workload.stages:
+        assert tensor.body is not None
+        axes: dict[Axis, Var] = {}
+        for axis in tensor.axes + tensor.reduce_axes:
+            axes[axis] = Var(fresh_name(axis.name, (v.name for v in axes.values())), axis.extent)
+        reducer = tensor.body.value[0] if tensor.reduce_axes else None
+        term = normalise(tensor.body.args[0] if reducer else tensor.body, axes, workload.names)
+        wide = accumulator_type(tensor.dtype)
+        if reducer == "add" and term.op == "mul":  # as in NumPy, products are not rounded to half
+            term = Expr("mul", wide, tuple(cast(factor, wide) for factor in term.args))
+        definition = Definition(
+            tuple(axes[axis] for axis in tensor.axes),
+            tensor.dtype,
+            cast(term, wide) if reducer else term,
+            reducer,
+            tuple(axes[axis] for axis in tensor.reduce_axes),
+        )
+        stages[workload.names[tensor]] = new_stage(workload.names[tensor], definition)
+    return stages
+
+
+def initial_graph(workload: Workload) -> Graph:
+    outputs = tuple(workload.names[tensor] for tensor in workload.outputs)
+    return Graph(workload, _initial_stages(workload), outputs)

@@ -1,0 +1,128 @@
+"""A target is a value: an instruction set, its registers, caches and cores, and nominal rates."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import psutil
+
+from metaschedule.codegen.errors import InputError, one_of
+from metaschedule.codegen.language.dtypes import BYTES, accumulator_type
+from metaschedule.codegen.language.workload import Workload
+
+KIB = 1024
+MIB = 1024 * KIB
+CALL_SECONDS = 5e-8  # no kernel, however small, is taken to be quicker than this
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    arch: str  # "x86_64" or "aarch64"
+    cpu: str  # LLVM's name for the processor
+    features: tuple[str, ...]  # LLVM's names for the instruction sets in use
+    vector_bytes: int
+    registers: int
+    cores: int
+    caches: tuple[int, int, int]  # bytes: L1 and L2 of one core, and the shared last level
+    hertz: float = 3e9  # nominal, as are the rates below
+    vector_pipes: int = 2
+
+    def lanes(self, dtype: str) -> int:
+        """How many values of a type one vector holds. Half floats are worked on as singles."""
+        return self.vector_bytes // BYTES[accumulator_type(dtype)]
+
+    def bytes_per_cycle(self, level: int) -> float:
+        """What one core can draw from L1 (level 0), L2, the last-level cache or memory."""
+        return (2.0 * self.vector_bytes, 32.0, 16.0, 5.0)[level]
+
+    def roofline_seconds(self, workload: Workload) -> float:
+        """The least time that the workload's arithmetic, or the traffic of its arguments, needs."""
+        lanes = self.lanes(max(workload.stages, key=lambda t: len(t.reduce_axes)).dtype)
+        sizes = (self.caches[0] * self.cores, self.caches[1] * self.cores, self.caches[2])
+        level = sum(workload.nbytes > size for size in sizes)
+        arithmetic = workload.flops / (2 * lanes * self.vector_pipes)
+        traffic = workload.nbytes / self.bytes_per_cycle(level)
+        return max(max(arithmetic, traffic) / (self.cores * self.hertz), CALL_SECONDS)
+
+    @property
+    def key(self) -> str:
+        """Times measured under one key may be compared; no others."""
+        caches = "/".join(f"{size // KIB}K" for size in self.caches)
+        return f"{self.arch} {self.cpu} {8 * self.vector_bytes}-bit {self.cores} cores {caches}"
+
+    def require_runnable(self) -> None:
+        """Raises unless this machine can execute the target's code."""
+        here = host()
+        if self.arch != here.arch:
+            raise InputError(f"this {here.arch} machine cannot run code for {self.name}")
+        if missing := [each for each in self.features if each not in here.features]:
+            raise InputError(
+                f"this machine cannot run code for {self.name}: it lacks {', '.join(missing)}"
+            )
+
+    def __str__(self) -> str:
+        return self.name
+
+
+_AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+FROZEN = {
+    target.name: target
+    for target in (
+        Target(
+            "x86-avx2", "x86_64", "x86-64-v3", _AVX2, 32, 16, 8, (32 * KIB, 512 * KIB, 32 * MIB)
+        ),
+        Target("x86-avx512", "x86_64", "x86-64-v4", _AVX512, 64, 32, 8, (32 * KIB, MIB, 32 * MIB)),
+        Target("arm-neon", "aarch64", "generic", ("neon",), 16, 32, 8, (64 * KIB, MIB, 32 * MIB)),
+    )
+}
+
+
+def _host_caches(defaults: tuple[int, int, int]) -> tuple[int, int, int]:
+    sizes = list(defaults)
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            level, kind, size = (
+                (folder / n).read_text().strip() for n in ("level", "type", "size")
+            )
+        except OSError:  # some virtual machines list a cache without its size
+            continue
+        if kind != "Instruction" and int(level) <= 3 and size.endswith("K"):
+            sizes[int(level) - 1] = int(size[:-1]) * KIB
+    return sizes[0], sizes[1], sizes[2]
+
+
+@cache
+def host() -> Target:
+    """This machine. Its cores are those that the process may use, less any twin hardware threads."""
+    arch = llvm.get_process_triple().split("-")[0].replace("arm64", "aarch64")
+    features = tuple(sorted(name for name, on in llvm.get_host_cpu_features().items() if on))
+    if arch == "aarch64":
+        like, features = FROZEN["arm-neon"], tuple(sorted({"neon", *features}))
+    elif arch == "x86_64":
+        like = FROZEN["x86-avx512" if "avx512vl" in features else "x86-avx2"]
+    else:
+        raise InputError(f"this processor, {arch}, is not supported; x86-64 and AArch64 are")
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return replace(
+        like,
+        name="cpu",
+        cpu=llvm.get_host_cpu_name(),
+        features=features,
+        vector_bytes=like.vector_bytes if "avx" in features else 16,
+        cores=min(usable or 1, psutil.cpu_count(logical=False) or usable or 1),
+        caches=_host_caches(like.caches),
+    )
+
+
+def as_target(given: Target | str) -> Target:
+    """`"cpu"` is this machine; the other names are the same on every machine."""
+    if isinstance(given, Target):
+        return given
+    name = one_of("target", given, ["cpu", *FROZEN])
+    return host() if name == "cpu" else FROZEN[name]

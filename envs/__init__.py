@@ -1,0 +1,1 @@
+"""Operators and datasets, the search space, and the Gymnasium environment over them."""

@@ -1,0 +1,124 @@
+"""Workloads by name: operator strings, the cases of the suite, and datasets."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from metaschedule.codegen.errors import InputError, one_of
+from metaschedule.codegen.language.workload import Workload, as_workload, register_parser
+from metaschedule.envs.operators.registry import OPERATORS
+
+MAX_LENGTH = 2000
+_STEM = "h=224, w=224, ci=3, co=64, kernel=7, stride=2, padding=3"
+SUITE = {  # the shapes of Apache TVM's MetaSchedule benchmarks, under its names for them
+    "C1D:0": "conv1d(w=256, ci=64, co=128, kernel=3, stride=2, padding=1)",
+    "C2D:0": f"conv2d({_STEM})",
+    "C2D:2": "conv2d(h=14, w=14, ci=256, co=256, kernel=3, padding=1)",
+    "C3D:0": f"conv3d(d=16, {_STEM})",
+    "CAP:0": "capsule_conv2d(h=16, w=16, ci=32, co=32, kernel=3, stride=2, padding=1)",
+    "CBR:0": f"conv_bn_relu({_STEM})",
+    "DEP:0": "depthwise_conv2d(h=112, w=112, c=32, kernel=3, padding=1)",
+    "DIL:0": f"conv2d({_STEM}, dilation=2)",
+    "GMM:0": "batch_matmul(b=1, m=128, n=128, k=128)",
+    "GMM:3": "batch_matmul(b=1, m=1024, n=1024, k=1024)",
+    "GRP:0": "conv2d(h=56, w=56, ci=64, co=128, kernel=3, stride=2, padding=1, groups=4)",
+    "NRM:0": "norm(m=256, n=256)",
+    "SFM:0": "softmax(m=256, n=256)",
+    "T2D:0": "conv2d_transpose(h=4, w=4, ci=512, co=256, kernel=4, stride=2, padding=1)",
+    "TBG:0": "attention_scores(b=1, length=128, heads=12, d=64)",
+}
+DATASETS = {"suite": tuple(SUITE)}
+_WORDS = {"true": True, "false": False, "none": None}
+
+
+def _value(node: ast.expr) -> Any:
+    match node:
+        case ast.Constant(int() | float() | str() | None as value):
+            return value
+        case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
+            return -number
+        case ast.Name(word):
+            return _WORDS.get(word.lower(), word.lower())
+        case ast.Tuple(items) | ast.List(items):
+            return tuple(map(_value, items))
+    raise SyntaxError("an argument must be a number, a word or a tuple of them")
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_spelled, value))}{',' * (len(value) == 1)})"
+    return value.lower() if isinstance(value, str) and value.isidentifier() else repr(value)
+
+
+def _call(text: str) -> Workload:
+    try:
+        match ast.parse(text, mode="eval").body:
+            case ast.Call(ast.Name(name), positional, named):
+                args = [_value(each) for each in positional]
+                keywords = {(each.arg or "**").lower(): _value(each.value) for each in named}
+                if len(keywords) < len(named):
+                    raise SyntaxError("an argument is given twice")
+            case ast.Name(name) if name.lower() in DATASETS:
+                raise InputError(f"{text} is a dataset; name one workload, such as C2D:0")
+            case ast.Name(name):
+                args, keywords = [], {}
+            case _:
+                raise SyntaxError("it is not an operator with its arguments")
+    except InputError:
+        raise
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise InputError(
+            f"malformed workload {text!r}: {error.args[0] if error.args else 'nested too deeply'}; "
+            "expected the like of 'matmul(m=64, n=64, k=64)' or 'C2D:0'"
+        ) from None
+    name = one_of("operator", name, sorted(OPERATORS))
+    signature = inspect.signature(OPERATORS[name])
+    try:
+        signature.bind_partial(*args, **keywords)
+        given = signature.bind(*args, **keywords).arguments
+    except TypeError as error:
+        raise InputError(f"{name}: {error}; it takes {', '.join(signature.parameters)}") from None
+    result = OPERATORS[name](*args, **keywords)
+    if not result.name.startswith(f"{name}("):
+        result.name = f"{name}({', '.join(f'{k}={_spelled(v)}' for k, v in given.items())})"
+    return result
+
+
+@lru_cache(maxsize=1024)
+def _parse(text: str) -> Workload:
+    if len(text) > MAX_LENGTH:
+        raise InputError(f"a workload string has {len(text)} characters; the limit is {MAX_LENGTH}")
+    text = " ".join(text.removeprefix("\ufeff").split())
+    if ":" not in text or "(" in text:
+        return _call(text)
+    case = one_of("case of the suite", text, SUITE)
+    result = _call(SUITE[case])
+    result.name = case
+    return result
+
+
+register_parser(_parse)
+
+
+def workload(given: Workload | str) -> Workload:
+    """The workload that a string names: `"matmul(m=64, n=64, k=64)"`, or a case such as `"C2D:0"`.
+
+    The string is parsed, never evaluated. Letter case and spaces do not matter.
+    """
+    return as_workload(given)
+
+
+def dataset(given: Workload | str | Sequence[Workload | str]) -> list[Workload]:
+    """The workloads of a dataset's name, of a list, or of one workload."""
+    if isinstance(given, str):
+        word = given.strip().lower()
+        if word.isalpha() and word not in OPERATORS:
+            given = DATASETS[one_of("dataset", word, DATASETS)]
+    members = given if isinstance(given, list | tuple) else [given]
+    if not members:
+        raise InputError("the list of workloads is empty")
+    return [as_workload(each) for each in members]

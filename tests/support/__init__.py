@@ -1,0 +1,26 @@
+"""What several tests share."""
+
+import functools
+
+import numpy as np
+
+import metaschedule as ms
+from metaschedule.cost_model.checking import Checker
+
+checker = functools.lru_cache(maxsize=8)(Checker)
+
+
+def assert_right(schedule, target="cpu"):
+    """The kernel gives the reference's values, with NaN-filled outputs and guard bands."""
+    fault = checker(schedule.workload).fault(ms.build(schedule, target))
+    assert fault is None, f"{schedule.workload}: {fault}\n{schedule.trace}\n{schedule}"
+
+
+def random_inputs(workload, seed=0):
+    rng = np.random.default_rng(seed)
+    return [
+        np.asarray(rng.standard_normal(t.shape) * (1 if "float" in t.dtype else 40))
+        .astype(t.dtype if "float" in t.dtype else "int64")
+        .astype(t.dtype)
+        for t in workload.inputs
+    ]
