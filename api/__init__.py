@@ -1,3 +1,8 @@
+"""Tensor program scheduling as a Gymnasium environment. Importing registers `MetaSchedule-v0`."""
+
+import gymnasium
+
+from metaschedule import rules
 from metaschedule.codegen.errors import Error, InputError, ScheduleError
 from metaschedule.codegen.kernel import Kernel, build
 from metaschedule.codegen.language.expr import (
@@ -16,5 +21,26 @@ from metaschedule.codegen.language.tensor import reduce_min as min
 from metaschedule.codegen.language.tensor import reduce_sum as sum
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.envs.workloads import workload
+from metaschedule.codegen.target import Target
+from metaschedule.codegen.target import as_target as target
+from metaschedule.cost_model.database import Database
+from metaschedule.cost_model.measure import MeasurementError, measure
+from metaschedule.cost_model.model import CostModel
+from metaschedule.cost_model.records import Measurement, Record
 from metaschedule.envs.operators.linear import einsum
+from metaschedule.envs.operators.registry import operator
+from metaschedule.envs.space.candidate import Candidate
+from metaschedule.envs.space.draft import Decision
+from metaschedule.envs.space.space import Space
+from metaschedule.envs.workloads import dataset, workload
+from metaschedule.tuning import TuneResult, tune
+
+__all__ = [
+    "Candidate", "CostModel", "Database", "Decision", "Error", "InputError", "Kernel",
+    "Measurement", "MeasurementError", "Record", "Schedule", "ScheduleError", "Space", "Target",
+    "Tensor", "TuneResult", "Workload", "build", "compute", "dataset", "einsum", "erf", "exp",
+    "if_then_else", "log", "max", "maximum", "measure", "min", "minimum", "operator", "placeholder",
+    "reduce_axis", "rules", "sqrt", "sum", "tanh", "target", "tune", "workload",
+]  # fmt: skip
+
+gymnasium.register("MetaSchedule-v0", "metaschedule.envs.schedule_env:MetaScheduleEnv")

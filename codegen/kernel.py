@@ -88,6 +88,10 @@ class Kernel:
     def _loaded(self) -> _Loaded:
         return _Loaded(self)
 
+    def load(self) -> None:
+        """Compiles the code and maps it into this process now, rather than at the first call."""
+        _ = self._loaded
+
     def source(self, kind: str = "llvm") -> str:
         """The code as `"llvm"` IR or as `"asm"`."""
         if one_of("kind of source for a CPU kernel", kind, ("llvm", "asm")) == "llvm":

@@ -11,6 +11,7 @@ Outputs and scratch start as NaN, and every buffer lies between guard bands.
 from __future__ import annotations
 
 import math
+import time
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,7 @@ class Checker:
     def __init__(self, workload: Workload, seed: int = 0) -> None:
         require_checkable(workload)
         self.workload = workload
+        self.run_seconds = math.nan  # of the last kernel checked, cold
         self._rng = np.random.default_rng(seed)
         self._buffers = [_Guarded(tensor.nbytes) for tensor in workload.inputs + workload.outputs]
         arrays = [
@@ -134,7 +136,9 @@ class Checker:
         scratch = _Guarded(kernel.scratch_bytes)
         for output, expected in zip(self.outputs, self.expected, strict=True):
             output[...] = np.nan if output.dtype.kind == "f" else ~expected
+        start = time.perf_counter()
         kernel.run_unchecked([*self.inputs, *self.outputs], scratch.bytes)
+        self.run_seconds = time.perf_counter() - start
         if not all(buffer.intact() for buffer in (scratch, *self._buffers)):
             return "it wrote outside a buffer"
         results = zip(

@@ -16,7 +16,7 @@ from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.cpu.arithmetic import Arithmetic, Value, literal
 from metaschedule.codegen.cpu.function import Function
-from metaschedule.codegen.cpu.memory import NOWHERE, Lanes, Memory
+from metaschedule.codegen.cpu.memory import NOWHERE, Lanes, Memory, can_transpose
 from metaschedule.codegen.language.dtypes import INDEX
 from metaschedule.codegen.language.expr import TRANSCENDENTAL, Expr, cast, rewrite
 from metaschedule.codegen.lowering import tree
@@ -67,6 +67,7 @@ class _Emitter:
         self.a = Arithmetic(self.f, native_maximum=module.target.arch == "aarch64")
         self.memory = Memory(self.a)
         self.unrolled: dict[Var, Affine] = {}
+        self.quads: tuple[Var, ...] = ()  # unrolled loops whose steps all run, in whole fours
         self.lanes = Lanes()
         self.registers: Slots = {}
 
@@ -97,6 +98,10 @@ class _Emitter:
             if buffer.space == tree.REGISTER:
                 return self.registers[buffer, offset.const]
             extra = self.evaluate(node.args[1], lanes, done) if len(node.args) > 1 else None
+            for var in self.quads if extra is None else ():
+                if node.args[0].value.stride(var) == 1 and can_transpose(buffer, offset, lanes):
+                    column = self.unrolled[var].const % 4
+                    return self.memory.load_transposed(buffer, offset - column, column, lanes)
             return self.memory.load(buffer, offset, extra, lanes)
         if op == "const":
             return literal(node.value, node.dtype)
@@ -200,10 +205,14 @@ class _Emitter:
                 self.f.line(f"{self.registers[key].text} = phi {value.type} {sources}")
 
     def _unroll(self, loop: For) -> None:
+        outside = self.quads
+        if loop.var.extent % 4 == 0 and not tree.is_tested(loop):
+            self.quads = (loop.var, *outside)
         for step in range(loop.var.extent):
             self.unrolled[loop.var] = affine.constant(step)
-            self._conditional(loop.limits, loop.body) if loop.limits else self.block(loop.body)
+            self._conditional(loop.limits, loop.body)
         del self.unrolled[loop.var]
+        self.quads = outside
 
     def _vector(self, loop: For) -> None:
         active, rest = loop.var.extent, []
@@ -288,6 +297,9 @@ class _Emitter:
             f"call void %launch(ptr {name}, ptr {context}, i64 {loop.var.extent}, "
             f"i64 {module.target.cores})"
         )
+        joined = self.f.fresh("joined")  # a new block, so that no load from before is reused
+        self.f.line(f"br label %{joined}")
+        self.f.label(joined)
 
 
 def emit(program: Program, target: Target) -> Code:

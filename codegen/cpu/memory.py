@@ -46,6 +46,13 @@ class Lanes(NamedTuple):
         return Affine(terms, form.const + stride * lane)
 
 
+def can_transpose(buffer: Buffer, form: Affine, lanes: Lanes) -> bool:
+    """Whether `Memory.load_transposed` applies, and would beat a load for each lane."""
+    stride = lanes.stride(form)
+    full = lanes.mask is None and lanes.active == lanes.width and lanes.width in (4, 8, 16)
+    return full and BYTES[buffer.dtype] == 4 and stride is not None and abs(stride) >= 4
+
+
 class Memory:
     def __init__(self, arithmetic: Arithmetic) -> None:
         self.a = arithmetic
@@ -151,6 +158,29 @@ class Memory:
             return self.a.pack([self._read(buffer, each, 1) for each in addresses], width)
         args = source, self._full_mask(lanes).typed, (vector, "zeroinitializer")
         return Value(self.f.call(vector, name, *args, version=self._version(buffer)), dtype, width)
+
+    def load_transposed(self, buffer: Buffer, form: Affine, column: int, lanes: Lanes) -> Value:
+        """The element at `form + column`, where each lane has four readable neighbours from `form`.
+
+        The fours are loaded whole and transposed in registers. The other three columns repeat the
+        same instructions, so they cost one shuffle each.
+        """
+        rows = []
+        for row in range(4):
+            starts = [lanes.at(form, lane) for lane in range(row, lanes.width, 4)]
+            parts = [self._read(buffer, self._address(buffer, start), 4) for start in starts]
+            while len(parts) > 1:
+                pairs = zip(parts[::2], parts[1::2], strict=True)
+                parts = [self.a.shuffle(a, range(2 * a.lanes), b) for a, b in pairs]
+            rows += parts
+
+        def in_fours(a: Value, b: Value, picks: tuple[int, ...]) -> Value:
+            return self.a.shuffle(a, [n + p for n in range(0, a.lanes, 4) for p in picks], b)
+
+        width, half, pair = lanes.width, column & 2, 2 * (column & 1)
+        mix = (half, width + half, half + 1, width + half + 1)
+        low, high = in_fours(rows[0], rows[1], mix), in_fours(rows[2], rows[3], mix)
+        return in_fours(low, high, (pair, pair + 1, width + pair, width + pair + 1))
 
     def store(self, buffer: Buffer, form: Affine, value: Value, lanes: Lanes) -> None:
         self._stores[buffer] = self._stores.get(buffer, 0) + 1

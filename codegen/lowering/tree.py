@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.language.dtypes import BYTES
-from metaschedule.codegen.language.expr import Expr
+from metaschedule.codegen.language.expr import Expr, walk
 from metaschedule.codegen.schedule.stage import UNROLL, VECTOR
 
 ARGUMENT, SCRATCH, STACK, REGISTER = "argument", "scratch", "stack", "register"
@@ -77,6 +77,17 @@ def statements(block: Block) -> Iterator[Statement]:
             yield from statements(statement.body)
         if isinstance(statement, If):
             yield from statements(statement.otherwise)
+
+
+def is_tested(loop: For) -> bool:
+    """Whether any condition in the loop depends on its variable."""
+    tests: list[Affine] = []
+    for statement in statements((loop,)):
+        if isinstance(statement, Store):
+            tests += [node.value for node in walk(statement.value) if node.op == "test"]
+        elif not isinstance(statement, Registers):
+            tests += statement.limits if isinstance(statement, For) else statement.tests
+    return any(loop.var in test.vars for test in tests)
 
 
 def unrolled_size(block: Block) -> int:

@@ -5,7 +5,7 @@ a form in the loops around it.
 
 - A root computes everything.
 - An attached producer computes a box that holds all that its consumers read in one iteration
-  (`_needed`). The box may be too large, which costs time alone.
+  (`needed`). The box may be too large, which costs time alone.
 - An attached consumer must compute each of its points exactly once (`_finished`). It runs over
   the box around its host's tile. Where that tile is not a box, as under a fused loop that was split
   across rows, a condition keeps the points whose input this very iteration produced.
@@ -137,15 +137,15 @@ def _hull(
     return Affine(terms, first), max(start.const + size for start, size in spans) - first
 
 
-def _needed(stage: Stage, depth: int, consumers: Sequence[Nest]) -> Box:
+def needed(tensor: str, shape: tuple[int, ...], depth: int, consumers: Sequence[Nest]) -> Box:
+    """What `consumers` read of a tensor in one iteration of the `depth` outermost loops."""
     reads = [
         (read.indices, moving)
         for nest in consumers
         for moving in [nest.moving(depth)]
         for read in nest.reads
-        if read.tensor == stage.name
+        if read.tensor == tensor
     ]
-    shape = stage.definition.shape
     if not reads:
         return _whole(shape)
     spans = [_hull([(at[dim], moving) for at, moving in reads], n) for dim, n in enumerate(shape)]
@@ -230,7 +230,8 @@ class LoopNest:
                 region, domain = _finished(self.graph, stage, host, depth)
                 nest = Nest(stage, region, host, domain)
             else:
-                nest = Nest(stage, _needed(stage, len(host.outer) + depth, consumers), host)
+                shape, depth = stage.definition.shape, len(host.outer) + depth
+                nest = Nest(stage, needed(stage.name, shape, depth, consumers), host)
         self._cache[stage.name] = (inputs, nest)
         return nest
 

@@ -1,0 +1,115 @@
+"""What an agent is, and what it has to work with."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from metaschedule.codegen.errors import Error, InputError
+from metaschedule.codegen.language.dtypes import Array
+from metaschedule.codegen.schedule.schedule import Schedule
+from metaschedule.cost_model.model import CostModel
+from metaschedule.cost_model.records import Measurable, Record
+from metaschedule.envs.space.candidate import Candidate
+from metaschedule.envs.space.space import Space
+
+PATIENCE = 200  # samples in a row that were all tried before, after which a space counts as spent
+
+
+class BudgetError(Error, RuntimeError):
+    """An agent asked the model about more candidates than `queries` allows."""
+
+
+class Agent(Protocol):
+    def propose(self, search: Search) -> Iterable[Candidate]:
+        """Yields the candidates to measure. When it is resumed, the last is in `search.history`.
+
+        It is left once the trials are spent. If it ends sooner, so does the search.
+        """
+
+
+class Search:
+    """One tuning run: its space, its budgets, and the trials so far."""
+
+    def __init__(
+        self,
+        space: Space,
+        model: CostModel,
+        trials: int,
+        queries: int | None,
+        seed: int | Sequence[int],
+    ) -> None:
+        self.space = space
+        self.rng = np.random.default_rng(seed)
+        self.trials = trials
+        self.history: list[Record] = []
+        self.queries = 0
+        self._model = model
+        self._max_queries = math.inf if queries is None else queries
+        self._learned = 0
+        self._tried: set[frozenset[tuple[str, object]]] = set()
+        self._candidates: dict[Record, Candidate | None] = {}
+
+    @property
+    def trials_left(self) -> int:
+        return max(self.trials - len(self.history), 0)
+
+    @property
+    def queries_left(self) -> float:
+        return self._max_queries - self.queries
+
+    def predict(self, candidates: Sequence[Measurable | Schedule]) -> Array:
+        """The model's seconds, once it has learned from the latest trials. Each is a query."""
+        if len(candidates) > self.queries_left:
+            raise BudgetError(f"the agent asked for more than its {self._max_queries} queries")
+        self.queries += len(candidates)
+        self.teach_model()
+        return self._model.predict(candidates)
+
+    def teach_model(self) -> None:
+        if self._learned < len(self.history):
+            self._model.update(self.history[self._learned :])
+            self._learned = len(self.history)
+
+    def add(self, record: Record) -> None:
+        self.history.append(record)
+        if record.rules == self.space.rules.name:
+            self._tried.add(frozenset(record.decisions.items()))
+
+    def is_new(self, candidate: Candidate) -> bool:
+        return candidate.key not in self._tried
+
+    def fresh_samples(self) -> Iterator[Candidate]:
+        """Random candidates that have not been tried, for as long as any can be found.
+
+        Where the rules' weights give only known ones, all choices are taken to be equal.
+        """
+        misses = 0
+        while misses < PATIENCE:
+            candidate = self.space.sample(self.rng, weighted=misses < PATIENCE // 20)
+            misses = (
+                0
+                if self.is_new(candidate)
+                else misses + (PATIENCE // 8 if candidate.rejection else 1)
+            )
+            if not misses:
+                yield candidate
+
+    def fastest(self, count: int) -> list[tuple[Candidate, float]]:
+        """The best trials that this space's rules can still make, with their seconds."""
+        found: list[tuple[Candidate, float]] = []
+        ours = [r for r in self.history if r.ok and r.rules == self.space.rules.name]
+        for record in sorted(ours, key=lambda each: each.seconds):
+            if len(found) == count:
+                break
+            if record not in self._candidates:
+                try:
+                    self._candidates[record] = self.space.replay(record.decisions)
+                except InputError:
+                    self._candidates[record] = None
+            if candidate := self._candidates[record]:
+                found.append((candidate, record.seconds))
+        return found

@@ -1,0 +1,3 @@
+from metaschedule.cli import main
+
+main()

@@ -1,0 +1,156 @@
+"""`tune`: runs an agent against the hardware, and returns the fastest kernel that it finds."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from metaschedule.agents import Agent, Search, as_agent
+from metaschedule.codegen.errors import InputError, whole_number
+from metaschedule.codegen.kernel import Kernel, build
+from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.schedule.schedule import Schedule
+from metaschedule.codegen.target import Target
+from metaschedule.cost_model.database import Database
+from metaschedule.cost_model.measure import MeasurementError, measurer, require_measurable
+from metaschedule.cost_model.model import ModelSource, as_cost_model
+from metaschedule.cost_model.records import Record
+from metaschedule.envs.space.candidate import Candidate
+from metaschedule.envs.space.presets import Rules
+from metaschedule.envs.space.space import Space
+
+FINALISTS, FINALIST_MARGIN = 8, 1.25
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    """`seconds` is the winner's time when the finalists were timed again, in turns."""
+
+    best: Record
+    seconds: float
+    history: list[Record]  # an entry a trial, earlier runs' first
+    new_trials: int
+    queries: int
+
+    @property
+    def workload(self) -> Workload:
+        return self.best.workload
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.best.schedule
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        return build(self.schedule, self.best.target)
+
+    @property
+    def gflops(self) -> float:
+        return self.workload.flops / self.seconds / 1e9
+
+    @property
+    def failures(self) -> dict[str, int]:
+        """How many trials failed, by cause."""
+        return dict(Counter(record.status for record in self.history if not record.ok))
+
+    def __str__(self) -> str:
+        return "\n".join([
+            str(self.schedule),
+            "",
+            f"workload  {self.workload} on {self.best.target}",
+            f"best      {self.seconds * 1e6:,.2f} µs, {self.gflops:,.1f} GFLOP/s",
+            f"trials    {len(self.history)}, of which {self.new_trials} are new",
+            f"failures  {_causes(self.history) or 'none'}",
+        ])  # fmt: skip
+
+    def __repr__(self) -> str:
+        return f"<TuneResult of {self.workload}: {self.seconds:.3g} s, {len(self.history)} trials>"
+
+
+def _causes(history: Sequence[Record]) -> str:
+    failed = [record for record in history if not record.ok]
+    examples = {record.status: record.detail for record in reversed(failed)}
+    counts = Counter(record.status for record in failed).most_common()
+    return "; ".join(f"{count} {status} ({examples[status]})" for status, count in counts)
+
+
+def _retime(history: Sequence[Record], target: Target, database: Database | None) -> Record:
+    """The best of many noisy times is partly luck, so the leaders run again, longer."""
+    left = sorted((r for r in history if r.ok), key=lambda r: min(r.seconds, r.retimed or math.inf))
+    while left:
+        close = [r for r in left[:FINALISTS] if r.seconds <= FINALIST_MARGIN * left[0].seconds]
+        times = measurer().compare([record.schedule for record in close], target)
+        passed = [(record, time) for record, time in zip(close, times, strict=True) if time.ok]
+        for record, time in passed:
+            record.retimed = time.seconds
+            if database:
+                database.save_retimed(record)
+        if passed:
+            return min(passed, key=lambda each: each[1].seconds)[0]
+        left = [record for record in left if record not in close]
+    causes = _causes(history) or "the kernels failed when they were timed again"
+    raise MeasurementError(f"none of {len(history)} trials gave a working kernel: {causes}")
+
+
+def tune(
+    workload: Workload | str,
+    trials: int = 256,
+    agent: Agent | str = "evolution",
+    target: Target | str = "cpu",
+    seed: int = 0,
+    rules: Rules = "default",
+    cost_model: ModelSource = "cold",
+    queries: int | None = None,
+    database: str | os.PathLike[str] | None = None,
+    on_trial: Callable[[Sequence[Record]], object] | None = None,
+) -> TuneResult:
+    """Searches for a fast schedule.
+
+    Args:
+        trials: how many candidates go to the hardware, whatever comes of them. Those already in
+            `database` count. The search ends sooner if the space has no more.
+        agent: `"random"`, `"evolution"`, `"ppo"`, or an object with `propose(search)`.
+        queries: the most candidates that the model may score.
+        database: an SQLite file that gets each trial as it finishes, and that a run resumes from.
+        on_trial: called with the history, at the start and after each trial.
+    """
+    space = Space(workload, target, rules)
+    trials, seed = whole_number("trials", trials), whole_number("seed", seed, least=0)
+    queries = None if queries is None else whole_number("queries", queries, least=0)
+    require_measurable(space.workload, space.target)
+    searcher, model = as_agent(agent), as_cost_model(cost_model, space.target)
+    store = None if database is None else Database(database)
+    earlier = store.records(space.workload, space.target) if store else []
+    search = Search(space, model, trials, queries, [seed, len(earlier)])
+    for record in earlier:
+        search.add(record)
+    best = min((record.seconds for record in earlier), default=math.inf)
+    report = on_trial or (lambda _: None)
+    report(search.history)
+    try:
+        for candidate in searcher.propose(search) if search.trials_left else ():
+            if (
+                not isinstance(candidate, Candidate)
+                or candidate.schedule.workload != space.workload
+            ):
+                raise InputError(f"an agent must yield candidates of its space, got {candidate!r}")
+            record = Record.of(candidate, measurer().measure(candidate, best), space.rules.name)
+            if store:
+                store.add(record)
+            search.add(record)
+            best = min(best, record.seconds)
+            report(search.history)
+            if not search.trials_left:
+                break
+        winner = _retime(search.history, space.target, store)
+    finally:
+        measurer().close()
+    if model is cost_model:  # the caller keeps it, so it should have the last trials too
+        search.teach_model()
+    assert winner.retimed is not None
+    new_trials = len(search.history) - len(earlier)
+    return TuneResult(winner, winner.retimed, search.history, new_trials, search.queries)

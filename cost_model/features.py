@@ -1,0 +1,73 @@
+"""A schedule as a row of numbers, and the analytic estimate of its time."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from metaschedule.codegen import affine
+from metaschedule.codegen.language.dtypes import BYTES
+from metaschedule.codegen.schedule.bounds import Box
+from metaschedule.codegen.schedule.schedule import Schedule
+from metaschedule.codegen.target import Target
+from metaschedule.cost_model.profile import Buffers, Profile, instructions, profile
+
+CALL_CYCLES = 1500  # of a call from Python
+OTHER_STAGES = 3  # beside the main one, the dearest that are described one by one
+_BRIEF = 12
+
+
+class Features(NamedTuple):
+    seconds: float
+    row: list[float]
+
+
+def _whole(profile: Profile, total: float) -> list[float]:
+    cycles, compute, memory, points, *plain, caches, resident, streams = profile
+    ratios = [cycles / total, cycles / points, compute / points, memory / compute]
+    return [*ratios, points, *plain, *[each / compute for each in caches], *resident, *streams]
+
+
+def _brief(profile: Profile, total: float) -> list[float]:
+    p = profile
+    return [
+        p.cycles / total, p.memory_cycles / p.compute_cycles, p.recompute, p.share, p.lane_use,
+        p.unrolled, p.inner_trips, p.gathers_per_update, p.conditions, p.outer_loops,
+        p.buffer_bytes, p.cycles / p.points,
+    ]  # fmt: skip
+
+
+def extract(schedule: Schedule, target: Target) -> Features:
+    graph, nests = schedule.graph, schedule.nests
+    stages = nests.all()
+    buffers: Buffers = {
+        name: (Box((affine.ZERO,) * len(tensor.shape), tensor.shape), BYTES[tensor.dtype])
+        for name, tensor in zip(graph.inputs, schedule.workload.inputs, strict=True)
+    }
+    for name, stage in graph.stages.items():
+        buffers[name] = nests.storage(name).box, BYTES[stage.definition.dtype]
+    profiles = [profile(nest, buffers, target) for nest in stages]
+    total = CALL_CYCLES + sum([each.cycles for each in profiles])
+
+    # The main stage has the most arithmetic however it is scheduled, so it is the same each time.
+    weights = [
+        each.points / each.recompute * (instructions(nest.stage.definition) + 0.1)
+        for each, nest in zip(profiles, stages, strict=True)
+    ]
+    main = profiles.pop(weights.index(max(weights)))
+    profiles.sort(reverse=True)
+    seconds = total / target.hertz
+    limit = target.roofline_seconds(schedule.workload)
+    row = [
+        math.log2(seconds / limit),
+        math.log2(limit),
+        len(stages),
+        sum([not nest.host for nest in stages]),
+        sum([each.buffer_bytes for each in profiles if not each.outer_loops]),
+        sum([each.buffer_bytes for each in profiles if each.outer_loops]),
+        sum([each.cycles for each in profiles if each.share == 1]) / total,
+        *_whole(main, total),
+    ]
+    for each in profiles[:OTHER_STAGES]:
+        row += _brief(each, total)
+    return Features(seconds, row + [0.0] * (_BRIEF * max(OTHER_STAGES - len(profiles), 0)))

@@ -1,0 +1,86 @@
+"""How much memory a stage's loops touch, and how much of it each cache level must fetch."""
+
+from __future__ import annotations
+
+import math
+from bisect import insort
+from collections.abc import Sequence
+from typing import NamedTuple
+
+LINE, PAGE, WAYS = 64, 4096, 8
+
+
+class Stream(NamedTuple):
+    """One access, as (stride in elements, extent) for the loops that move it, by loop position."""
+
+    width: int  # bytes of an element
+    steps: dict[int, list[tuple[int, int]]]
+    writes: bool = False
+
+
+class Footprint(NamedTuple):
+    nbytes: float  # in whole cache lines
+    room: float  # of a cache that it takes up, since rows a power of two apart share sets
+    run: int  # bytes that are contiguous
+
+
+def _footprint(width: int, steps: Sequence[tuple[int, int]]) -> Footprint:
+    """`steps` are sorted by stride. Those that overlap, as a window does, extend one another."""
+    unit, count, rows, run, pitch = 1, 1, 1, 0, 0
+    for stride, extent in steps:
+        if stride <= unit * count and not stride % unit or (not run and stride * width <= LINE):
+            count += stride // unit * (extent - 1)
+        else:
+            if run:
+                rows *= count
+            else:
+                run, pitch = count * width, stride * width
+            unit, count = stride, extent
+    if run:
+        rows *= count
+    else:
+        run = count * width
+    row = -(-run // LINE) * LINE
+    crowded = max(row, math.gcd(pitch, PAGE)) if rows > WAYS else row
+    return Footprint(rows * row, rows * crowded, run)
+
+
+def footprints(stream: Stream, depth: int) -> list[Footprint]:
+    """Entry `n` is what one pass through loops `n` and inward touches; entry `depth`, one point."""
+    steps: list[tuple[int, int]] = []
+    found = [Footprint(LINE, LINE, stream.width)]
+    for position in range(depth - 1, -1, -1):
+        if position in stream.steps:
+            for step in stream.steps[position]:
+                insort(steps, step)
+            found.append(_footprint(stream.width, steps))
+        else:
+            found.append(found[-1])
+    return found[::-1]
+
+
+class Traffic(NamedTuple):
+    fetched: list[float]  # bytes, for each stream
+    cost: float  # the same in total, weighted up for short runs and for writes
+    resident: float  # the bytes that stay in the cache
+
+
+def traffic(
+    streams: Sequence[Stream],
+    tables: Sequence[Sequence[Footprint]],
+    rooms: Sequence[float],
+    trips: Sequence[float],
+    capacity: float,
+) -> Traffic:
+    """What a cache fetches. `rooms[n]` is the room of all streams, and `trips[n]` how often loop
+    `n` starts. Data outlives an iteration of a loop only if that iteration's footprint fits."""
+    fits = next((n for n, room in enumerate(rooms) if room <= capacity), len(rooms) - 1)
+    if fits == 0:
+        return Traffic([0.0] * len(streams), 0, rooms[0])
+    fetched, cost = [], 0.0
+    near = min(rooms[fits - 1] / capacity - 0.7, 1)  # a slight excess evicts only a part
+    for stream, table in zip(streams, tables, strict=True):
+        outer = table[fits - 1]
+        fetched.append(outer.nbytes * trips[fits - 1] * near)
+        cost += fetched[-1] * (1 + 2 * LINE / max(outer.run, LINE)) * (1.5 if stream.writes else 1)
+    return Traffic(fetched, cost, rooms[fits])

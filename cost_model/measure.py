@@ -1,0 +1,252 @@
+"""Sends candidates to the worker process, and turns whatever happens there into a status."""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import json
+import math
+import os
+import selectors
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+import platformdirs
+import psutil
+from filelock import FileLock
+
+from metaschedule.codegen.errors import Error, InputError
+from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.schedule.schedule import Schedule
+from metaschedule.codegen.target import Target, as_target
+from metaschedule.cost_model.checking import require_checkable
+from metaschedule.cost_model.records import (
+    CRASH,
+    OK,
+    REJECTED,
+    TIMEOUT,
+    Measurable,
+    Measurement,
+    target_to_json,
+)
+
+TIMEOUT_SECONDS = 10.0  # to compile, and for one run of a small workload
+SLOWEST = 200  # times the roofline, which a large workload's one run may take by default
+START_SECONDS = 120.0  # for the worker to start; the reference of a large workload gets more
+RUNS_WHILE_TIMING = 6
+MAX_REQUESTS, MAX_GROWTH_BYTES = 2000, 2**30  # then the worker is replaced, since LLVM leaks
+WORKER = "from metaschedule.cost_model.worker import main; main()"
+_ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+class MeasurementError(Error, RuntimeError):
+    """Nothing can be measured: the set-up is broken, or every candidate has failed."""
+
+
+class _Bare(NamedTuple):
+    schedule: Schedule
+    target: Target
+    decisions: dict[str, Any]
+    rejection: str | None = None
+
+
+def require_measurable(workload: Workload, target: Target) -> None:
+    target.require_runnable()
+    require_checkable(workload)
+
+
+class _Worker:
+    """A plain subprocess, which even a daemon may start. It ends when its input closes."""
+
+    def __init__(self) -> None:
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"import sys; sys.path[:] = sys.argv[1:]; {WORKER}", *sys.path],
+            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self.log,
+            env=os.environ | _ONE_THREAD,  # idle BLAS threads spin, and would spoil the timings
+            start_new_session=True,  # Ctrl-C is the parent's to handle
+        )  # fmt: skip
+        assert self.process.stdin and self.process.stdout
+        self.input, self.output = self.process.stdin, self.process.stdout
+        self.pending = b""
+        self.requests = 0
+        self.resident: dict[str, int] = {}
+
+    def send(self, request: dict[str, Any]) -> None:
+        self.requests += 1
+        with suppress(BrokenPipeError):  # it has died, which `receive` will find
+            self.input.write(json.dumps(request).encode() + b"\n")
+            self.input.flush()
+
+    def receive(self, seconds: float) -> dict[str, Any]:
+        with selectors.PollSelector() as selector:
+            selector.register(self.output, selectors.EVENT_READ)
+            while b"\n" not in self.pending:
+                if not selector.select(min(seconds, 1e6)):
+                    raise TimeoutError
+                if not (data := os.read(self.output.fileno(), 65536)):
+                    raise EOFError
+                self.pending += data
+        line, _, self.pending = self.pending.partition(b"\n")
+        return dict(json.loads(line))
+
+    def is_worn(self, workload: Workload) -> bool:
+        now = psutil.Process(self.process.pid).memory_info().rss
+        first = self.resident.setdefault(workload.key, now)
+        return self.requests >= MAX_REQUESTS or now - first > MAX_GROWTH_BYTES
+
+    def last_words(self) -> str:
+        code = self.process.wait()
+        self.log.seek(0)
+        lines = self.log.read().decode(errors="replace").strip().splitlines()
+        how = (signal.strsignal(-code) or f"signal {-code}") if code < 0 else f"exit status {code}"
+        return f"{how}: {lines[-1]}" if lines else how
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.release()
+
+    def release(self) -> None:
+        for file in (self.input, self.output, self.log):
+            with suppress(BrokenPipeError):
+                file.close()
+
+
+class Measurer:
+    """Measures one candidate at a time on the machine, whichever process or thread asks."""
+
+    def __init__(self) -> None:
+        self._worker: _Worker | None = None
+        self._mutex = threading.RLock()
+        self.phases: Counter[str] = Counter()  # seconds in each phase of all the trials so far
+
+    def _exchange(self, request: dict[str, Any], limits: dict[str, float]) -> dict[str, Any]:
+        if self._worker and self._worker.process.poll() is not None:
+            self.close()  # it died while idle, which is no candidate's fault
+        worker = self._worker = self._worker or _Worker()
+        worker.send(request)
+        phase, marks = "reference", []
+        try:
+            while "phase" in (reply := worker.receive(limits[phase])):
+                phase = reply["phase"]
+                marks.append(reply)
+        except (TimeoutError, EOFError) as error:
+            hung = isinstance(error, TimeoutError)
+            cause = f"over {limits[phase]:.3g} s" if hung else worker.last_words()
+            self.close()
+            if phase == "reference" and (hung or (worker.process.returncode or 0) > 0):
+                raise MeasurementError(f"the measuring worker could not start: {cause}") from None
+            return {"status": TIMEOUT if hung else CRASH, "detail": f"{phase}: {cause}"}
+        except BaseException:
+            self.close()  # interrupted: its reply must not be taken for the next candidate's
+            raise
+        for mark, following in itertools.pairwise([*marks, reply]):
+            self.phases[mark["phase"]] += following["clock"] - mark["clock"]
+        if "error" in reply:
+            raise InputError(reply["error"])
+        return reply
+
+    def _request(
+        self, schedules: Sequence[Schedule], target: Target, timeout: float | None, **options: float
+    ) -> dict[str, Any]:
+        workload = schedules[0].workload
+        limit = target.roofline_seconds(workload)
+        run = timeout or max(TIMEOUT_SECONDS, SLOWEST * limit)
+        limits = {
+            "reference": START_SECONDS + 50 * SLOWEST * limit,
+            "lower": timeout or TIMEOUT_SECONDS,
+            "compile": timeout or TIMEOUT_SECONDS,
+            "check": run,
+            "time": (RUNS_WHILE_TIMING * run + 2 * options.get("seconds_each", 0)) * len(schedules),
+        }
+        request = {
+            "workload": workload.to_json(),
+            "target": target_to_json(target),
+            "traces": [schedule.trace.to_json() for schedule in schedules],
+        }
+        # Compiling is under the lock too: a compiler on one core would slow a kernel on all.
+        path = platformdirs.user_cache_path("metaschedule", ensure_exists=True) / "measuring.lock"
+        with self._mutex, FileLock(path).acquire(poll_interval=0.003):
+            if not self._worker or workload.key not in self._worker.resident:
+                require_measurable(workload, target)
+            target.require_runnable()
+            reply = self._exchange(request | options, limits)
+            if self._worker and self._worker.is_worn(workload):
+                self.close()
+        return reply
+
+    def measure(
+        self, candidate: Measurable, rival: float | None = None, timeout: float | None = None
+    ) -> Measurement:
+        """With `rival`, the best time so far, a clear loser is timed only briefly."""
+        if candidate.rejection is not None:
+            return Measurement(REJECTED, detail=candidate.rejection)
+        options = {} if rival is None else {"rival": rival}
+        reply = self._request([candidate.schedule], candidate.target, timeout, **options)
+        return Measurement(
+            reply["status"], reply.get("seconds", [math.inf])[0], reply.get("detail", "")
+        )
+
+    def compare(
+        self, schedules: Sequence[Schedule], target: Target, seconds_each: float = 0.1
+    ) -> list[Measurement]:
+        """Checks schedules of one workload, and times them in turns."""
+        reply = self._request(schedules, target, None, seconds_each=seconds_each)
+        if reply["status"] == OK:
+            return [Measurement(OK, seconds) for seconds in reply["seconds"]]
+        if len(schedules) == 1:
+            return [Measurement(reply["status"], detail=reply["detail"])]
+        return [self.compare([each], target, seconds_each)[0] for each in schedules]
+
+    def close(self) -> None:
+        """Ends the worker. The next measurement starts another."""
+        with self._mutex:
+            if self._worker:
+                self._worker.stop()
+            self._worker = None
+
+    def _disown(self) -> None:
+        """In the child of a fork: the worker is the parent's."""
+        if self._worker:
+            self._worker.release()
+            self._worker.process.returncode = 0
+        self._worker, self._mutex = None, threading.RLock()
+
+
+@cache
+def measurer() -> Measurer:
+    """The one that everything in this process shares."""
+    shared = Measurer()
+    atexit.register(shared.close)
+    os.register_at_fork(after_in_child=shared._disown)
+    return shared
+
+
+def measure(
+    candidates: Iterable[Measurable | Schedule],
+    target: Target | str = "cpu",
+    timeout: float | None = None,
+) -> list[Measurement]:
+    """Compiles, checks and times each, in order. A failure is a status, never an exception.
+
+    `target` is for plain schedules; a candidate has its own. `timeout` limits, in seconds, the
+    compilation and one run.
+    """
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise InputError(f"timeout must be a positive number of seconds, got {timeout!r}")
+    if not isinstance(candidates, Iterable):
+        raise InputError(f"measure takes a list of candidates, got {type(candidates).__name__}")
+    given = [_Bare(e, as_target(target), {}) if isinstance(e, Schedule) else e for e in candidates]
+    for each in given:
+        if not hasattr(each, "rejection"):
+            raise InputError(f"measure takes candidates or schedules, got {type(each).__name__}")
+    return [measurer().measure(each, timeout=timeout) for each in given]

@@ -1,0 +1,114 @@
+"""Questions about access patterns that several rules ask. None looks at an operator's name."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+from metaschedule.codegen import affine
+from metaschedule.codegen.affine import Affine, Var
+from metaschedule.codegen.schedule.stage import Definition
+from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
+
+# Rough cycles of work below which threads cannot pay for their start, and above which they must.
+NEVER_PARALLEL, ALWAYS_PARALLEL = 1_000, 100_000
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def fill(extent: int, step: int) -> float:
+    """The share of `extent`, rounded up to whole steps, that is real."""
+    return extent / (ceil_div(extent, step) * step)
+
+
+@lru_cache(maxsize=4096)
+def divisors(n: int) -> tuple[int, ...]:
+    low = [d for d in range(1, math.isqrt(n) + 1) if n % d == 0]
+    return tuple(sorted({*low, *(n // d for d in low)}))
+
+
+def points(axes: Iterable[Var]) -> int:
+    return math.prod([axis.extent for axis in axes])
+
+
+def iterations(definition: Definition) -> int:
+    return points(definition.axes) * points(definition.reduce_axes)
+
+
+@lru_cache(maxsize=4096)
+def has_data_reuse(definition: Definition) -> bool:
+    """Whether it is a reduction in which several results read the same element."""
+    spatial = {axis for axis in definition.axes if axis.extent > 1}
+    return definition.reducer is not None and any(
+        not spatial.issubset(var for index in read.indices if index for var in index.vars)
+        for read in definition.reads
+    )
+
+
+class Access(NamedTuple):
+    """How a read or the write moves through its tensor: elements for each step of each loop.
+
+    A loop that it does not use is absent. None stands for a step that is not constant.
+    """
+
+    tensor: str
+    strides: dict[str, int | None]
+
+
+def _access(tensor: str, indices: Iterable[Affine | None], shape: tuple[int, ...]) -> Access:
+    flat = affine.flatten([index or affine.ZERO for index in indices], shape)
+    return Access(tensor, {var.name: flat.stride(var) for var in flat.vars})
+
+
+def accesses(draft: Draft, stage: str) -> list[Access]:
+    """The write, then the reads, as if every tensor were stored whole."""
+    graph, nest = draft.schedule.graph, draft.schedule.nests[stage]
+    definition = nest.stage.definition
+    own = {var: affine.ZERO for var, _ in nest.outer}  # a host's loops may have the same names
+    found = [(stage, tuple(nest.point[axis] for axis in definition.axes)), *nest.reads]
+    return [
+        _access(
+            tensor,
+            [index and index.substitute(own) for index in indices] if own else indices,
+            graph.tensor_type(tensor)[0],
+        )
+        for tensor, indices in found
+    ]
+
+
+def contiguous(found: Iterable[Access], outer: str, inner: str, inner_extent: int) -> bool:
+    """Whether every access would see the two loops, once fused, as one even run."""
+    steps = ((each.strides.get(outer, 0), each.strides.get(inner, 0)) for each in found)
+    return all(step is not None and over == step * inner_extent for over, step in steps)
+
+
+def follower(draft: Draft, stage: str) -> str | None:
+    """The one consumer of `stage`, if it reads each element once and is still free to move."""
+    graph = draft.schedule.graph
+    consumers = graph.consumers(stage)
+    if len(consumers) != 1 or consumers[0].attachment or consumers[0].name in draft.tilings:
+        return None
+    consumer, shape = consumers[0].definition, draft.definition(stage).shape
+    reads = [read.indices for read in consumer.reads if read.tensor == stage]
+    used = [index and index.as_var() for index, n in zip(reads[0], shape, strict=True) if n > 1]
+    plain = None not in used and len(set(used)) == len(used)
+    free = consumer.reducer is None or consumers[0].name in draft.combiners
+    once = len(reads) == 1 and iterations(consumer) == math.prod(shape)
+    return consumers[0].name if plain and free and once else None
+
+
+def ask_parallel(draft: Draft, stage: str, cycles: float, jobs: int) -> Asking[bool]:
+    """Whether to use threads. It is a question only where the work leaves room for doubt."""
+    if draft.target.cores == 1 or jobs == 1 or cycles < NEVER_PARALLEL:
+        return False
+    if cycles > ALWAYS_PARALLEL:
+        return True
+    answer = yield Decision(
+        f"{stage}.parallel", "parallel", (0, 1), (3 * NEVER_PARALLEL, cycles), stage,
+        effect=lambda on: Effect(jobs=jobs if on else 1),
+    )  # fmt: skip
+    return bool(answer)

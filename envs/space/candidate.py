@@ -1,0 +1,44 @@
+"""One point of a search space."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+from metaschedule.codegen.schedule.schedule import Schedule
+from metaschedule.codegen.target import Target
+from metaschedule.envs.space.draft import Choice, Decision
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A schedule with the decisions that made it. `rejection` says why it must not run, if so."""
+
+    schedule: Schedule
+    target: Target
+    decisions: dict[str, Choice] = field(default_factory=dict)
+    rejection: str | None = None
+    asked: Sequence[Decision] = field(default=(), repr=False)  # those that had a choice
+
+    @property
+    def key(self) -> frozenset[tuple[str, Choice]]:
+        """The same for two candidates of a space that made the same decisions."""
+        return frozenset(self.decisions.items())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        asked = [each._replace(effect=None) for each in self.asked]
+        return Candidate, (self.schedule, self.target, self.decisions, self.rejection, asked)
+
+
+def pick(choices: Sequence[T], weights: Sequence[float] | None, rng: np.random.Generator) -> T:
+    totals = list(itertools.accumulate(weights or ()))
+    if not totals or not totals[-1]:
+        return choices[int(rng.random() * len(choices))]
+    return choices[bisect.bisect(totals, rng.random() * totals[-1], hi=len(choices) - 1)]

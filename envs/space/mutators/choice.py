@@ -1,0 +1,38 @@
+"""Changes one decision to another of its choices."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from metaschedule.envs.space.candidate import Candidate, pick
+from metaschedule.envs.space.draft import Choice, Decision
+
+
+def open_decision(
+    candidate: Candidate, kinds: Collection[str] | None, rng: np.random.Generator
+) -> Decision | None:
+    """A random decision of one of `kinds` that has another choice."""
+    found = [each for each in candidate.asked if kinds is None or each.kind in kinds]
+    return found[int(rng.random() * len(found))] if found else None
+
+
+def other_choice(candidate: Candidate, decision: Decision, rng: np.random.Generator) -> Choice:
+    """Follows the rule's weights, but faintly, so that every choice is in reach."""
+    weights = decision.weights or [1] * len(decision.choices)
+    floor, now = 0.1 * max(weights), candidate.decisions[decision.name]
+    others = [(c, w + floor) for c, w in zip(decision.choices, weights, strict=True) if c != now]
+    return pick([choice for choice, _ in others], [weight for _, weight in others], rng)
+
+
+@dataclass(frozen=True)
+class MutateChoice:
+    """`kinds` limits it to some kinds of decision."""
+
+    kinds: tuple[str, ...] | None = None
+
+    def __call__(self, candidate: Candidate, rng: np.random.Generator) -> dict[str, Choice] | None:
+        decision = open_decision(candidate, self.kinds, rng)
+        return {decision.name: other_choice(candidate, decision, rng)} if decision else None

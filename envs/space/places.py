@@ -1,0 +1,123 @@
+"""Where a producer may be computed, and what each place would cost."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from metaschedule.codegen.language.dtypes import BYTES
+from metaschedule.codegen.schedule import legality, placement
+from metaschedule.codegen.schedule.bounds import Nest, needed
+from metaschedule.codegen.schedule.stage import SERIAL, PARALLEL, Attachment
+from metaschedule.envs.space.analysis import iterations, points
+from metaschedule.envs.space.draft import Draft, Effect
+
+ROOT, INLINE = "root", "inline"
+
+
+class Place(NamedTuple):
+    attachment: Attachment | None
+    elements: int  # computed at a time
+    recompute: float
+    nbytes: int
+
+    @property
+    def effect(self) -> Effect:
+        return Effect(footprint=self.nbytes, recompute=self.recompute)
+
+
+def _label(host: Nest, position: int) -> str:
+    """`"stage/loop"`. The parallel loop goes by its kind, which outlasts a change of tile sizes."""
+    loop = host.stage.loops[position]
+    return f"{host.stage.name}/{PARALLEL if loop.kind == PARALLEL else loop.name}"
+
+
+def evaluations(draft: Draft, stage: str) -> int:
+    """How many times the stage's expression would be evaluated if it were inlined."""
+    return sum(
+        iterations(consumer.definition)
+        for consumer in draft.schedule.graph.consumers(stage)
+        for read in consumer.definition.reads
+        if read.tensor == stage
+    )
+
+
+def can_inline(draft: Draft, stage: str) -> bool:
+    graph = draft.schedule.graph
+    return placement.is_legal(placement.inline, graph, graph.stages[stage])
+
+
+def legal_places(draft: Draft, stage: str) -> dict[str, Place]:
+    """The root, and each loop of several iterations that stands around all the consumers.
+
+    Loops in or under a vectorized or unrolled loop are left out.
+    """
+    graph, nests = draft.schedule.graph, draft.schedule.nests
+    own = graph.stages[stage]
+    size, width = points(own.definition.axes), BYTES[own.definition.dtype]
+    places = {ROOT: Place(None, size, 1, size * width)}
+    consumers = [nests[each.name] for each in graph.consumers(stage)]
+    around = [
+        legality.enclosing(graph, each.stage) | {each.stage.name: len(each.vars)}
+        for each in consumers
+    ]
+    if not consumers:
+        return places
+    trips = 1
+    for name in [*reversed(legality.enclosing(graph, consumers[0].stage)), consumers[0].stage.name]:
+        host, depth = nests[name], min([each.get(name, 0) for each in around])
+        if depth and not placement.is_legal(
+            placement.attach, graph, own, Attachment(name, host.vars[0].name, False)
+        ):
+            break
+        for position, (var, loop) in enumerate(
+            zip(host.vars[:depth], host.stage.loops, strict=False)
+        ):
+            if loop.kind not in (SERIAL, PARALLEL):
+                return places
+            if var.extent > 1:
+                trips *= var.extent
+                count = math.prod(
+                    needed(
+                        stage, own.definition.shape, len(host.outer) + position + 1, consumers
+                    ).extents
+                )
+                at = Attachment(name, loop.name, False)
+                places[_label(host, position)] = Place(
+                    at, count, trips * count / size, count * width
+                )
+    return places
+
+
+def places_of_copy(
+    draft: Draft, tensor: str, reader: str, loops: Sequence[str]
+) -> dict[str, Place]:
+    """The root and the outermost `loops` of `reader`, as places for its own copy of `tensor`."""
+    nest = draft.schedule.nests[reader]
+    shape, dtype = draft.schedule.graph.tensor_type(tensor)
+    size, trips = math.prod(shape), 1
+    places = {ROOT: Place(None, size, 1, size * BYTES[dtype])}
+    for loop in loops:
+        position = nest.stage.position(loop)
+        trips *= nest.vars[position].extent
+        count = math.prod(needed(tensor, shape, position + 1, [nest]).extents)
+        place = Place(
+            Attachment(reader, loop, False), count, trips * count / size, count * BYTES[dtype]
+        )
+        places[_label(nest, position)] = place
+    return places
+
+
+def move(draft: Draft, stage: str, label: str, places: dict[str, Place]) -> None:
+    if label == INLINE:
+        draft.schedule[stage].compute_inline()
+    elif at := places[label].attachment:
+        draft.schedule[stage].compute_at(at.host, at.loop)
+
+
+def appeal(draft: Draft, place: Place, size: int, work: float) -> float:
+    """A sampling weight for computing `size` elements at `place`, amid `work` operations."""
+    overhead = place.recompute * size * (1 + 32 / place.elements) / work
+    spills = place.nbytes > draft.target.caches[1] / 2
+    return (0.3 if spills else 1) / (1 + 4 * overhead) ** 4

@@ -1,0 +1,1 @@
+"""Postprocessors finish a candidate once every decision is made, or raise `Rejected`."""

@@ -1,0 +1,81 @@
+"""Carries out the plans that `ParallelizeVectorizeUnroll` left."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from metaschedule.codegen.schedule import legality
+from metaschedule.codegen.schedule.stage import SERIAL, UNROLL, VECTOR
+from metaschedule.envs.space.analysis import accesses, contiguous
+from metaschedule.envs.space.draft import Draft, Plan
+
+
+def _hosting(draft: Draft, name: str) -> set[str]:
+    return {
+        guest.attachment.loop for guest in draft.schedule.graph.guests(name) if guest.attachment
+    }
+
+
+def _vector_run(draft: Draft, name: str, limit: int) -> list[str]:
+    """The innermost loops, as far out as they are independent, contiguous and within `limit`."""
+    extents, hosting = draft.schedule[name].extents, _hosting(draft, name)
+    found, run, total, last = accesses(draft, name), list[str](), 1, None
+    for loop in reversed(draft.schedule.graph.stages[name].loops):
+        extent = extents[loop.name]
+        if not legality.independent(loop) or loop.kind != SERIAL or loop.name in hosting:
+            break
+        if extent > 1:
+            if last is None:
+                even = all(each.strides.get(loop.name, 0) in (0, 1) for each in found)
+            else:
+                even = contiguous(found, loop.name, last, extents[last])
+            if not even or total * extent > limit:
+                break
+            total, last = total * extent, loop.name
+        run.insert(0, loop.name)
+    return run[[extents[loop] > 1 for loop in run].index(True) :] if total > 1 else []
+
+
+def _parallel_run(draft: Draft, name: str, jobs: int) -> list[str]:
+    """The outermost loops, until they give `jobs` or one has a stage attached."""
+    extents, hosting = draft.schedule[name].extents, _hosting(draft, name)
+    run, total = [], 1
+    for loop in draft.schedule.graph.stages[name].loops:
+        if not legality.independent(loop) or loop.kind != SERIAL or total >= jobs:
+            break
+        run.append(loop.name)
+        total *= extents[loop.name]
+        if loop.name in hosting:
+            break
+    return run if total > 1 else []
+
+
+def _unroll(draft: Draft, name: str, limit: int) -> None:
+    """From the inside out, while the statements that it makes are within `limit`."""
+    extents, hosting, steps = draft.schedule[name].extents, _hosting(draft, name), 1
+    for loop in reversed(draft.schedule.graph.stages[name].loops):
+        if loop.kind == VECTOR or extents[loop.name] == 1:
+            continue
+        steps *= extents[loop.name]
+        if steps > limit or loop.name in hosting or loop.kind not in (SERIAL, UNROLL):
+            break
+        if loop.kind == SERIAL:
+            draft.schedule[name].unroll(loop.name)
+
+
+def _apply(draft: Draft, name: str, plan: Plan) -> None:
+    stage = draft.schedule[name]
+    if run := _vector_run(draft, name, plan.vector_extent):
+        stage.vectorize(stage.fuse(*run) if run[1:] else run[0])
+    if not draft.schedule.graph.stages[name].attachment:
+        if run := _parallel_run(draft, name, plan.jobs):
+            stage.parallel(stage.fuse(*run) if run[1:] else run[0])
+    _unroll(draft, name, plan.unroll_steps)
+
+
+@dataclass(frozen=True)
+class RewriteParallelVectorizeUnroll:
+    def __call__(self, draft: Draft) -> None:
+        for name in draft.consumers_first():
+            if name in draft.plans:
+                _apply(draft, name, draft.plans[name])

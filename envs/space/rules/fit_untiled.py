@@ -1,0 +1,209 @@
+"""Places each untiled stage, and fits its loops to vectors and threads."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from metaschedule.codegen.language.expr import TRANSCENDENTAL
+from metaschedule.codegen.lowering.build import MAX_UNROLLED_VECTORS
+from metaschedule.codegen.schedule.stage import SERIAL
+from metaschedule.envs.space import places
+from metaschedule.envs.space.analysis import (
+    accesses,
+    ask_parallel,
+    ceil_div,
+    contiguous,
+    fill,
+    iterations,
+    points,
+)
+from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
+from metaschedule.envs.space.rules.random_compute_location import all_places, is_movable
+
+JOBS_PER_CORE = 8
+TRANSPOSE_ROWS = 4  # the back end transposes this many neighbours at a time in registers
+
+
+def _cycles(draft: Draft, name: str) -> float:
+    definition = draft.definition(name)
+    cost = 1 if definition.ops.isdisjoint(TRANSCENDENTAL) else 10
+    return cost * iterations(definition) / draft.target.lanes(definition.dtype)
+
+
+def _cycles_with_producers(draft: Draft, name: str) -> float:
+    """Its own work, and that of the producers that may yet be placed inside it."""
+    graph, inside = draft.schedule.graph, {name}
+    for each in draft.consumers_first():
+        if each in inside:
+            sources = draft.definition(each).sources
+            inside.update(s for s in sources if s in graph.stages and s not in draft.tilings)
+    return sum(_cycles(draft, each) for each in graph.stages if each in inside)
+
+
+def _place(draft: Draft, name: str) -> Asking[None]:
+    """Places that would multiply the work are left out."""
+    found, graph = all_places(draft, name), draft.schedule.graph
+    definition = draft.definition(name)
+    own = _cycles_with_producers(draft, name)
+    work = sum(_cycles(draft, each) for each in graph.stages)
+    light = definition.ops <= {"load", "index", "select", "test", "and", "const", "cast"}
+    weights = {}
+    for label, place in found.items():
+        visits = place.recompute * points(definition.axes) / place.elements
+        extra = (place.recompute - 1) * own + 8 * visits
+        if label == places.INLINE:
+            extra = (place.recompute - 1) * own * (0.1 if light else 1)
+        elif label == places.ROOT:  # a pass through memory, which later producers cannot join
+            extra = 0.5 * own + 500
+        weights[label] = 1 / (1 + 2 * max(extra, 0) / work) ** 6
+    labels = [label for label in found if weights[label] >= 0.01 * max(weights.values())]
+    label = yield Decision(
+        f"{name}.location", "location", labels, [weights[each] for each in labels], name,
+        effect=lambda at: found[at].effect,
+    )  # fmt: skip
+    places.move(draft, name, label, found)
+
+
+class _Stage:
+    def __init__(self, draft: Draft, name: str) -> None:
+        self.draft, self.name = draft, name
+        self.stage = draft.schedule[name]
+        state = draft.schedule.graph.stages[name]
+        self.definition, self.is_root = state.definition, state.attachment is None
+        self.lanes = draft.target.lanes(self.definition.dtype)
+        self.extents = self.stage.extents
+        real = [loop for loop in state.loops if self.extents[loop.name] > 1]
+        self.spatial = [loop.name for loop in real if not loop.reduces]
+        self.summed = [loop.name for loop in real if loop.reduces]
+        self.accesses = accesses(draft, name)
+        self.has_producers = any(
+            each in draft.schedule.graph.stages and each not in draft.tilings
+            for each in self.definition.sources
+        )
+
+    def arrange(self, loops: list[str]) -> None:
+        """Puts `loops` innermost, in this order. The others have one iteration."""
+        state = self.draft.schedule.graph.stages[self.name]
+        units = sorted((e for e in state.loops if e.name not in loops), key=lambda e: e.reduces)
+        early, late = ([e.name for e in units if e.reduces == flag] for flag in (False, True))
+        cut = next((n for n, loop in enumerate(loops) if loop in self.summed), len(loops))
+        order = [*early, *loops[:cut], *late, *loops[cut:]]
+        if order != self.stage.loops:
+            self.stage.reorder(*order)
+
+    def split(self, loop: str, factor: int) -> tuple[list[str], str]:
+        """The outer loop, if one is needed, and the inner."""
+        if factor >= self.extents[loop]:
+            return [], loop
+        outer, inner = self.stage.split(loop, factor)
+        self.extents |= {outer: ceil_div(self.extents[loop], factor), inner: factor}
+        return [outer], inner
+
+    def vector_loop(self) -> str | None:
+        """Takes the innermost loop, joined with those before it if it is too ragged alone."""
+        reads = self.accesses[1:]
+        folds = (
+            self.name in self.draft.combiners and reads[0].strides.get(self.summed[-1]) == 1
+            if self.summed
+            else False
+        )
+        if not self.spatial or folds:
+            return None
+        run = [self.spatial.pop()]
+        extent, region = self.extents[run[0]], self.draft.schedule.nests[self.name].region
+        whole = {
+            a.name
+            for a, n in zip(self.definition.axes, region.extents, strict=True)
+            if n == a.extent
+        }
+        while (
+            self.spatial and not self.summed and not self.has_producers and run[0] in whole
+            and fill(extent, self.lanes) < 0.9
+            and not any(each in self.draft.tilings for each in self.definition.sources)
+            and contiguous(self.accesses, self.spatial[-1], run[0], self.extents[run[0]])
+        ):  # fmt: skip
+            run.insert(0, self.spatial.pop())
+            extent *= self.extents[run[0]]
+        if len(run) == 1:
+            return run[0]
+        self.arrange([*self.spatial, *run])
+        fused = self.stage.fuse(*run)
+        self.extents[fused] = extent
+        return fused
+
+    def schedule(self) -> Asking[None]:
+        name, lanes = self.name, self.lanes
+        vector = self.vector_loop()
+        outer, inner, rows = self.spatial, list[str](), None
+        if vector:
+            strided = [
+                e.strides for e in self.accesses[1:] if e.strides.get(vector, 0) not in (0, 1)
+            ]
+            across = [loop for loop in outer if strided and strided[0].get(loop) == 1]
+            if name in self.draft.packs and not across:  # read the source in its own order
+                outer.sort(key=lambda loop: -abs(self.accesses[1].strides.get(loop) or 0))
+            if across and not self.summed:
+                outer.remove(across[0])
+                side = self.extents[across[0]]
+                if self.is_root and name not in self.draft.packs and side > 16:
+                    sides = [n for n in (16, 32, 64, 256) if n < side] + [side]
+                    side = yield Decision(f"{name}.tile", "tile", sides, None, name, side)
+                tiles, rest = self.split(across[0], side)
+                columns, vector = self.split(
+                    vector, max(2 * lanes, 32 * (name in self.draft.packs))
+                )
+                steps, rows = self.split(rest, TRANSPOSE_ROWS)
+                outer, inner = [*outer, *tiles, *columns], [*steps, rows]
+            elif self.extents[vector] > MAX_UNROLLED_VECTORS * lanes:
+                count = 4
+                if self.is_root or not self.definition.ops.isdisjoint(TRANSCENDENTAL):
+                    count = yield Decision(
+                        f"{name}.vectors", "vector", (1, 2, 4, 8), (1, 2, 2, 1), name,
+                        effect=lambda n: Effect(vector_use=1, accumulators=n),
+                    )  # fmt: skip
+                steps, vector = self.split(vector, count * lanes)
+                outer = [*outer, *steps]
+        self.arrange([*outer, *self.summed, *inner, *[vector] * bool(vector)])
+        if self.is_root:
+            yield from self.parallelize(outer)
+        if vector:
+            self.stage.vectorize(vector)
+        if rows:
+            self.stage.unroll(rows)
+        if self.summed and name in self.draft.combiners and self.extents[self.summed[-1]] <= 128:
+            self.stage.unroll(self.summed[-1])
+
+    def parallelize(self, outer: list[str]) -> Asking[None]:
+        """Fuses outer loops until there are jobs enough, splitting the last if it has too many."""
+        wanted = JOBS_PER_CORE * self.draft.target.cores
+        cycles = _cycles_with_producers(self.draft, self.name)
+        most = math.prod(self.extents[loop] for loop in outer)
+        if not (yield from ask_parallel(self.draft, self.name, cycles, most)):
+            return
+        loops, jobs = list[str](), 1
+        for loop in outer:
+            if jobs >= wanted or (
+                loops and self.has_producers and fill(jobs, wanted // JOBS_PER_CORE) > 0.9
+            ):
+                break
+            if loops and jobs * self.extents[loop] > 4 * wanted:
+                loop = self.split(loop, self.extents[loop] // ceil_div(2 * wanted, jobs))[0][0]
+            loops.append(loop)
+            jobs *= self.extents[loop]
+        self.stage.parallel(self.stage.fuse(*loops) if loops[1:] else loops[0])
+
+
+@dataclass(frozen=True)
+class FitUntiledStages:
+    """Consumers go first, so that a producer chooses among loops that are final."""
+
+    def __call__(self, draft: Draft) -> Asking[None]:
+        for name in draft.consumers_first():
+            if name in draft.tilings:
+                continue
+            if is_movable(draft, name) and name not in draft.packs:
+                yield from _place(draft, name)
+            stage = draft.schedule.graph.stages.get(name)
+            if stage and all(loop.kind == SERIAL for loop in stage.loops):
+                yield from _Stage(draft, name).schedule()

@@ -1,0 +1,106 @@
+"""Tiles every loop of a stage with data reuse into levels, with sizes that divide."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache, partial
+
+from metaschedule.codegen.errors import InputError, one_of
+from metaschedule.codegen.language.dtypes import BYTES
+from metaschedule.codegen.schedule import placement
+from metaschedule.codegen.schedule.stage import Attachment
+from metaschedule.envs.space.analysis import divisors, fill, follower, has_data_reuse
+from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect, Tiling
+
+NEEDS = ("never", "may", "must")
+
+
+@lru_cache(maxsize=4096)
+def _factorisations(n: int, parts: int) -> int:
+    return 1 if parts == 1 else sum(_factorisations(d, parts - 1) for d in divisors(n))
+
+
+def _effect(inner: int, width: int, lanes: int, factor: int) -> Effect:
+    return Effect(footprint=inner * factor * width, vector_use=fill(factor, lanes) if lanes else 0)
+
+
+@dataclass(frozen=True)
+class MultiLevelTiling:
+    """`structure` lists the levels from the outside in: S is data-parallel and R reduces.
+
+    A write cache, or the elementwise consumer if there is one, follows at one of `fusion_levels`;
+    a read cache is filled at one of `read_levels`. Levels count from 1.
+    """
+
+    structure: str = "SSRSRS"
+    max_innermost_factor: int = 64
+    cache_write: str = "may"
+    write_scope: str = "global"
+    fusion_levels: tuple[int, ...] = (1, 2)
+    cache_read: str = "never"
+    read_scope: str = "global"
+    read_levels: tuple[int, ...] = (3,)
+
+    def __post_init__(self) -> None:
+        if set(self.structure) != {"S", "R"}:
+            raise InputError(f"structure must be made of both S and R, got {self.structure!r}")
+        for setting in ("cache_write", "cache_read"):
+            object.__setattr__(self, setting, one_of(setting, getattr(self, setting), NEEDS))
+
+    def __call__(self, draft: Draft) -> Asking[None]:
+        for name in draft.consumers_first():
+            stage = draft.schedule.graph.stages[name]
+            if has_data_reuse(stage.definition) and not (stage.relations or stage.attachment):
+                yield from self._schedule(draft, name)
+
+    def _ask_level(self, name: str, what: str, need: str, levels: tuple[int, ...]) -> Asking[int]:
+        usable = [level for level in levels if level <= len(self.structure)]
+        choices = [0] if need == "never" or not usable else [0] * (need == "may") + usable
+        return int((yield Decision(f"{name}.{what}", "fusion", choices, stage=name)))
+
+    def _schedule(self, draft: Draft, name: str) -> Asking[None]:
+        s, tiled = draft.schedule, name
+        level = yield from self._ask_level(name, "fusion", self.cache_write, self.fusion_levels)
+        consumer = follower(draft, name)
+        if level and (consumer is None or draft.definition(consumer).reducer):
+            tiled, consumer = s.cache_write(name, self.write_scope), name
+        levels = yield from self._tile(draft, name, tiled)
+        draft.tilings[tiled] = Tiling(tuple(loop for loops in levels[:-2] for loop in loops))
+        if level and consumer:
+            at = Attachment(tiled, levels[level - 1][-1], after=True)
+            if placement.is_legal(placement.attach, s.graph, s.graph.stages[consumer], at):
+                s[consumer].reverse_compute_at(tiled, at.loop)
+        level = yield from self._ask_level(name, "read_cache", self.cache_read, self.read_levels)
+        for tensor in draft.definition(tiled).sources if level else ():
+            cache = s.cache_read(tensor, self.read_scope, [tiled])
+            s[cache].compute_at(tiled, levels[level - 1][-1])
+
+    def _tile(self, draft: Draft, name: str, tiled: str) -> Asking[list[list[str]]]:
+        """Sizes are asked from the inside out, weighted so that all tilings are equally likely."""
+        stage, definition = draft.schedule[tiled], draft.definition(tiled)
+        levels: list[list[str]] = [[] for _ in self.structure]
+        for axis in definition.axes + definition.reduce_axes:
+            letter = "S" if axis in definition.axes else "R"
+            slots = [n for n, each in enumerate(self.structure) if each == letter]
+            rest, factors = axis.extent, list[int]()
+            for depth in range(len(slots) - 1, 0, -1):
+                limit = rest if factors else self.max_innermost_factor
+                choices = [d for d in divisors(rest) if d <= limit]
+                in_lanes = axis is definition.axes[-1] and not factors
+                lanes = draft.target.lanes(definition.dtype) * in_lanes
+                factor = yield Decision(
+                    f"{name}.tile.{axis.name}.{depth}",
+                    "reduction_tile" if letter == "R" else "vector" if in_lanes else "tile",
+                    choices,
+                    [_factorisations(rest // d, depth) for d in choices],
+                    tiled,
+                    rest,
+                    partial(_effect, axis.extent // rest, BYTES[definition.dtype], lanes),
+                    f"{name}.tile.{axis.name}",
+                )
+                factors.insert(0, factor)
+                rest //= factor
+            for slot, loop in zip(slots, stage.split(axis.name, factors=factors), strict=True):
+                levels[slot].append(loop)
+        stage.reorder(*[loop for loops in levels for loop in loops])
+        return levels

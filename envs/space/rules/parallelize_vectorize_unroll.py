@@ -1,0 +1,39 @@
+"""Chooses how far each stage is parallelized, vectorized and unrolled."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect, Plan
+
+
+@dataclass(frozen=True)
+class ParallelizeVectorizeUnroll:
+    """Leaves a `Plan` for each stage, which `RewriteParallelVectorizeUnroll` carries out once
+    every stage is in its place. A limit of 0 turns that part off.
+
+    One unroll step serves the whole schedule. Sampling always takes the most jobs; fewer are there
+    for `MutateParallel` and for agents.
+    """
+
+    max_jobs_per_core: int = 16
+    max_vectorize_extent: int = 32
+    unroll_max_steps: tuple[int, ...] = (0, 16, 64, 512)
+
+    def __call__(self, draft: Draft) -> Asking[None]:
+        steps = yield Decision("unroll", "unroll", self.unroll_max_steps or (0,))
+        most = self.max_jobs_per_core * draft.target.cores
+        for name in draft.consumers_first():
+            stage, jobs = draft.schedule.graph.stages[name], most
+            if name in draft.tilings and most:
+                counts = [1]
+                for var, loop in zip(draft.schedule.nests[name].vars, stage.loops, strict=True):
+                    if loop.reduces or counts[-1] > most:
+                        break
+                    counts += [counts[-1] * var.extent] * (var.extent > 1)
+                choices = [count for count in counts[1:-1] if count < most] + [most]
+                jobs = yield Decision(
+                    f"{name}.jobs", "parallel", choices, [n == most for n in choices], name,
+                    effect=lambda n: Effect(jobs=n),
+                )  # fmt: skip
+            draft.plans[name] = Plan(jobs, self.max_vectorize_extent, steps)
