@@ -7,7 +7,7 @@ import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Never
 
 import typer
 from tqdm import tqdm
@@ -43,7 +43,7 @@ def tune(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Search for a fast schedule, and print it."""
-    bars: list[tqdm[None]] = []
+    bars: list[tqdm[Never]] = []
 
     def show(history: Sequence[Record]) -> None:
         if not bars:  # only now are the arguments known to be good

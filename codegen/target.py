@@ -99,7 +99,7 @@ def _host_caches(defaults: tuple[int, int, int]) -> tuple[int, int, int]:
 
 @cache
 def host() -> Target:
-    """This machine. Its cores are those that the process may use, less any twin hardware threads."""
+    """This machine. Its cores are the physical ones, as far as the process may use them."""
     arch = llvm.get_process_triple().split("-")[0].replace("arm64", "aarch64")
     features = tuple(sorted(name for name, on in llvm.get_host_cpu_features().items() if on))
     if arch == "aarch64":

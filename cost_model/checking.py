@@ -25,6 +25,7 @@ from metaschedule.codegen.language.tensor import Tensor
 from metaschedule.codegen.language.workload import Workload, require_memory
 
 GUARD_BYTES = 4096
+MISALIGNMENT = 16  # from a page, as in a large NumPy array, so kernels are timed as they are used
 POISON = 0xFF  # NaN in every float type
 _ROUNDINGS = {"float16": 2, "float32": 8, "float64": 16}  # allowed for the last few operations
 
@@ -35,16 +36,21 @@ def require_checkable(workload: Workload) -> None:
 
 
 class _Guarded:
-    def __init__(self, nbytes: int) -> None:
-        self.raw = aligned_bytes(nbytes + 2 * GUARD_BYTES)
+    def __init__(self, nbytes: int, misalignment: int = 0) -> None:
+        self.raw = aligned_bytes(misalignment + nbytes + 2 * GUARD_BYTES)[misalignment:]
         self.raw[:] = POISON
         self.bytes = self.raw[GUARD_BYTES : GUARD_BYTES + nbytes]
 
     def holding(self, tensor: Tensor) -> Array:
         return self.bytes.view(tensor.dtype).reshape(tensor.shape)
 
-    def intact(self) -> bool:
-        return bool(min(self.raw[:GUARD_BYTES].min(), self.raw[-GUARD_BYTES:].min()) == POISON)
+    def mend_guards(self) -> bool:
+        """Returns whether they had been written to."""
+        bands = self.raw[:GUARD_BYTES], self.raw[-GUARD_BYTES:]
+        broken = any(band.min() != POISON for band in bands)
+        for band in bands:
+            band[:] = POISON
+        return broken
 
 
 def _terms(tensor: Tensor) -> int:
@@ -56,8 +62,11 @@ def _random_input(tensor: Tensor, terms: int, rng: np.random.Generator) -> Array
         return rng.integers(0 if tensor.dtype == "uint8" else -100, 100, tensor.shape)
     finest = 4 if tensor.dtype == "float16" else 8
     levels = 2 ** min(max((23 - terms.bit_length()) // 2, 1), finest)
-    steps = rng.integers(-levels, levels, tensor.shape, np.int16)
-    return np.asarray((steps + (steps >= 0)) * np.float32(2 / levels))
+    least = levels // 2 if terms > 4096 else 0  # in a long sum, no one term may be negligible
+    steps = rng.integers(least - levels, levels - least, tensor.shape, np.int16)
+    return np.asarray(
+        np.where(steps >= 0, steps + least + 1, steps - least) * np.float32(2 / levels)
+    )
 
 
 def _rms(values: Array) -> float:
@@ -74,7 +83,9 @@ class Checker:
         self.workload = workload
         self.run_seconds = math.nan  # of the last kernel checked, cold
         self._rng = np.random.default_rng(seed)
-        self._buffers = [_Guarded(tensor.nbytes) for tensor in workload.inputs + workload.outputs]
+        self._buffers = [
+            _Guarded(tensor.nbytes, MISALIGNMENT) for tensor in workload.inputs + workload.outputs
+        ]
         arrays = [
             b.holding(t)
             for b, t in zip(self._buffers, workload.inputs + workload.outputs, strict=True)
@@ -139,7 +150,7 @@ class Checker:
         start = time.perf_counter()
         kernel.run_unchecked([*self.inputs, *self.outputs], scratch.bytes)
         self.run_seconds = time.perf_counter() - start
-        if not all(buffer.intact() for buffer in (scratch, *self._buffers)):
+        if sum(buffer.mend_guards() for buffer in (scratch, *self._buffers)):
             return "it wrote outside a buffer"
         results = zip(
             self.workload.outputs, self.outputs, self.expected, self._tolerances, strict=True

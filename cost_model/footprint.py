@@ -28,7 +28,7 @@ def _footprint(width: int, steps: Sequence[tuple[int, int]]) -> Footprint:
     """`steps` are sorted by stride. Those that overlap, as a window does, extend one another."""
     unit, count, rows, run, pitch = 1, 1, 1, 0, 0
     for stride, extent in steps:
-        if stride <= unit * count and not stride % unit or (not run and stride * width <= LINE):
+        if (stride <= unit * count and not stride % unit) or (not run and stride * width <= LINE):
             count += stride // unit * (extent - 1)
         else:
             if run:

@@ -68,8 +68,9 @@ class _Worker:
 
     def __init__(self) -> None:
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
+        script = f"import sys; sys.path[:] = sys.argv[1:]; {WORKER}"
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"import sys; sys.path[:] = sys.argv[1:]; {WORKER}", *sys.path],
+            [sys.executable, "-P", "-c", script, *map(str, sys.path)],
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self.log,
             env=os.environ | _ONE_THREAD,  # idle BLAS threads spin, and would spoil the timings
             start_new_session=True,  # Ctrl-C is the parent's to handle

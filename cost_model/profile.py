@@ -211,9 +211,9 @@ def profile(nest: Nest, buffers: Buffers, target: Target) -> Profile:
     body = max(busy, total / ISSUE_WIDTH) + 0.04 * total + overhead
 
     jobs, share, launches, job_at = 1, 1.0, 0.0, 0
-    for at, (var, loop) in enumerate(loops.all):
+    for position, (var, loop) in enumerate(loops.all):
         if loop.kind == PARALLEL:
-            jobs, launches, job_at = var.extent, loops.trips[at], at + 1
+            jobs, launches, job_at = var.extent, loops.trips[position], position + 1
             rounds = -(-jobs // target.cores)
             share = min(rounds / jobs / real ** (1 / (1 + rounds)), 1)
             break
@@ -233,14 +233,37 @@ def profile(nest: Nest, buffers: Buffers, target: Target) -> Profile:
         shown += _stream_features(streams[n], tables[n], l1.fetched[n], l2.fetched[n], points)
     needed = math.prod(definition.shape) * math.prod([a.extent for a in definition.reduce_axes])
     return Profile(
-        cycles, compute, memory, points, points / needed, share, jobs, lanes, lanes / full,
-        copies.get(vector, 0) if vector else 0, loops.accumulators, pressure, unrolled, steps, depth,
-        needed / math.prod(definition.shape) / depth, inner_trips, second_trips, loads / unrolled,
-        gathers / unrolled, scatters, body / unrolled, latency / body, tail_waste, len(nest.guards),
-        conditions, divisions, loops.first_own,
+        cycles,
+        compute,
+        memory,
+        points,
+        points / needed,
+        share,
+        jobs,
+        lanes,
+        lanes / full,
+        copies.get(vector, 0) if vector else 0,
+        loops.accumulators,
+        pressure,
+        unrolled,
+        steps,
+        depth,
+        needed / math.prod(definition.shape) / depth,
+        inner_trips,
+        second_trips,
+        loads / unrolled,
+        gathers / unrolled,
+        scatters,
+        body / unrolled,
+        latency / body,
+        tail_waste,
+        len(nest.guards),
+        conditions,
+        divisions,
+        loops.first_own,
         math.prod(own_box.extents) * BYTES[definition.dtype],
         sum([table[job_at].nbytes for table in tables]),
         (fills[0], fills[1], fills[2]),
         (l1.resident / target.caches[0], l2.resident / target.caches[1]),
         shown + (0.0,) * (5 * STREAMS_SHOWN - len(shown)),
-    )  # fmt: skip
+    )

@@ -85,6 +85,6 @@ def target_to_json(target: Target) -> str:
 def target_from_json(text: str) -> Target:
     try:
         fields = json.loads(text)
-        return Target(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})
-    except (ValueError, TypeError, AttributeError) as error:
+        return Target(**fields | {key: tuple(fields[key]) for key in ("features", "caches")})
+    except (ValueError, TypeError, KeyError) as error:
         raise InputError(f"not a target's description: {error}") from None

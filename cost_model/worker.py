@@ -44,7 +44,7 @@ _task = lru_cache(maxsize=4)(_Task)
 
 
 def handle(request: Message, begin: Callable[[str], None]) -> Message:
-    """Several traces are timed in turns. With a `rival`, code that was timed before is not again."""
+    """Several traces are timed in turns. With a `rival`, the same code is timed only once."""
     begin("reference")
     try:
         task, target = _task(request["workload"]), target_from_json(request["target"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -37,7 +38,7 @@ SIZES = {
 _NO_EFFECT = Effect()
 
 
-def observation_space() -> spaces.Dict:
+def observation_space() -> spaces.Space[Any]:
     return spaces.Dict({key: spaces.Box(0, 1, (size,), np.float32) for key, size in SIZES.items()})
 
 
@@ -72,25 +73,38 @@ def _stage(definition: Definition) -> tuple[float, ...]:
 @lru_cache(maxsize=1024)
 def _computation(workload: Workload) -> Array:
     main = max((s.definition for s in initial_graph(workload).stages.values()), key=iterations)
-    return _bounded([
-        _log(workload.flops, 44), _log(workload.nbytes, 36), _log(workload.flops / workload.nbytes, 12),
-        len(workload.stages) / 16, BYTES[main.dtype] / 8, main.dtype in FLOATS, *_stage(main),
-    ])  # fmt: skip
+    return _bounded(
+        [
+            _log(workload.flops, 44),
+            _log(workload.nbytes, 36),
+            _log(workload.flops / workload.nbytes, 12),
+            len(workload.stages) / 16,
+            BYTES[main.dtype] / 8,
+            main.dtype in FLOATS,
+            *_stage(main),
+        ]
+    )
 
 
 @lru_cache(maxsize=64)
 def _target(target: Target) -> Array:
-    return _bounded([
-        target.vector_bytes / 64, target.registers / 32, _log(target.cores, 9), target.vector_pipes / 4,
-        *(_log(size, 30) for size in target.caches), target.arch == "aarch64",
-    ])  # fmt: skip
+    return _bounded(
+        [
+            target.vector_bytes / 64,
+            target.registers / 32,
+            _log(target.cores, 9),
+            target.vector_pipes / 4,
+            *(_log(size, 30) for size in target.caches),
+            target.arch == "aarch64",
+        ]
+    )
 
 
 def _rows(episode: Episode) -> list[tuple[float, ...]]:
     asked, target = episode.asked, episode.space.target
     weights = episode.weights()
     top, last = max(weights) or 1, max(len(asked.choices) - 1, 1)
-    rows = []
+    rows: list[tuple[float, ...]] = []
     for run, weight in zip(episode.options, weights, strict=True):
         at = run[len(run) // 2]
         choice = asked.choices[at]

@@ -31,7 +31,7 @@ def reward_of(limit: float, seconds: float) -> float:
 
 
 class Outcome(NamedTuple):
-    """A finished episode. `seconds` is the measured time if there is one, and else the predicted."""
+    """A finished episode. `seconds` is the measured time, or else the predicted."""
 
     candidate: Candidate
     status: str

@@ -28,7 +28,7 @@ from metaschedule.envs.space.space import Space
 from metaschedule.envs.workloads import dataset
 
 Observation = dict[str, Array]
-_MASKS = np.tril(np.ones((ACTIONS + 1, ACTIONS), np.int8), -1)  # row n has n legal actions
+_MASKS: Array = np.tril(np.ones((ACTIONS + 1, ACTIONS), np.int8), -1)  # row n has n legal actions
 
 
 class EpisodeError(Error, RuntimeError, gym.error.ResetNeeded):
@@ -146,7 +146,8 @@ class MetaScheduleEnv(gym.Env[Observation, Any]):
 
     def _mask(self) -> Array:
         """With no decision pending, action 0 is marked, so that sampling under the mask works."""
-        return _MASKS[max(len(self._observer.episode.options), 1) if self._observer else 1].copy()
+        count = len(self._observer.episode.options) if self._observer else 0
+        return np.array(_MASKS[max(count, 1)])
 
     def action_masks(self) -> Array:
         """Which actions are legal, as booleans, which is what sb3-contrib asks for."""

@@ -118,7 +118,7 @@ def dataset(given: Workload | str | Sequence[Workload | str]) -> list[Workload]:
         word = given.strip().lower()
         if word.isalpha() and word not in OPERATORS:
             given = DATASETS[one_of("dataset", word, DATASETS)]
-    members = given if isinstance(given, list | tuple) else [given]
+    members: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
     if not members:
         raise InputError("the list of workloads is empty")
     return [as_workload(each) for each in members]

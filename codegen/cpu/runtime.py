@@ -61,7 +61,7 @@ def runtime() -> Runtime:
 def aligned_bytes(nbytes: int, alignment: int = 4096) -> Array:
     """Memory that is not initialised."""
     raw = np.empty(nbytes + alignment, np.uint8)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % alignment
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % alignment
     return raw[start : start + nbytes]
 
 

@@ -20,7 +20,7 @@ BYTES = {name: np.dtype(name).itemsize for name in FLOATS + INTEGERS} | {BOOL: 1
 
 def element_type(dtype: Any) -> str:
     """The name of a type that a tensor may have, from a string or a NumPy type."""
-    if not isinstance(dtype, str):
+    if not isinstance(dtype, str | None):
         try:
             dtype = np.dtype(dtype).name
         except TypeError:

@@ -117,7 +117,7 @@ class Workload:
             names = ", ".join(self.names[tensor] for tensor in self.inputs)
             raise InputError(f"expected {len(self.inputs)} inputs ({names}), got {len(arrays)}")
         return [
-            np.require(self.checked_array("input", tensor, array), tensor.dtype, "CAE")
+            np.require(self.checked_array("input", tensor, array), tensor.dtype, ["C", "A"])
             for tensor, array in zip(self.inputs, arrays, strict=True)
         ]
 

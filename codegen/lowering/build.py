@@ -34,6 +34,7 @@ from metaschedule.codegen.target import Target
 MAX_UNROLLED_STORES = 16384
 MAX_ACCUMULATORS = 64
 MAX_UNROLLED_VECTORS = 8  # a longer vectorized loop stays a loop, over vectors
+MAX_FOLD = 128  # neighbours that are reduced as one vector
 MAX_STACK_BYTES = 64 * 1024  # for all of a kernel's local buffers
 
 
@@ -269,19 +270,26 @@ class _Stage:
                 depth = loop
         return depth
 
+    def _folds(self, term: Expr) -> bool:
+        """Whether the innermost loop is a short unrolled reduction over neighbours in memory."""
+        if self.lane or not self.levels or term.op != "load" or len(term.args) > 1:
+            return False
+        var, kind, loop, depth = self.levels[-1]
+        return (
+            kind == UNROLL
+            and not loop.spatial
+            and var.extent.bit_count() == 1
+            and 4 <= var.extent <= MAX_FOLD
+            and term.args[0].value.stride(var) == 1
+            and not any(var in guard.vars for guard in self.guards)
+            and not any(guest.depth > depth for guest in self.guests)
+        )
+
     def _update(self, reducer: str, registers: Buffer, slot: Affine) -> Store:
-        term, old = self._term(), _load(registers, slot)
-        last = self.levels[-1] if self.levels else None
-        if (
-            last and last.kind == UNROLL and not last.loop.spatial and not self.lane
-            and term.op == "load" and len(term.args) == 1 and term.args[0].value.stride(last.var) == 1
-            and last.var.extent.bit_count() == 1 and 4 <= last.var.extent <= 128
-            and not any(last.var in guard.vars for guard in self.guards)
-            and not any(guest.depth > last.depth for guest in self.guests)
-        ):  # fmt: skip
-            self.levels.pop()  # a short unrolled run of neighbours is folded as a tree
-            term = Expr("fold", term.dtype, (term,), (reducer, last.var))
-        return Store(registers, slot, _combined(reducer, old, term))
+        term = self._term()
+        if self._folds(term):
+            term = Expr("fold", term.dtype, (term,), (reducer, self.levels.pop().var))
+        return Store(registers, slot, _combined(reducer, _load(registers, slot), term))
 
     def _reduction(self, reducer: str, result: View) -> Block:
         nest, stage = self.nest, self.nest.stage

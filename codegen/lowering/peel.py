@@ -21,6 +21,7 @@ from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.expr import Expr, rewrite, walk
 from metaschedule.codegen.lowering import tree
 from metaschedule.codegen.lowering.tree import Block, For, If, Registers, Statement, Store
+from metaschedule.codegen.schedule.stage import VECTOR
 
 MAX_TAILS = 2  # values of one `outer` that get a version each
 MAX_CODE = 3000  # unrolled stores in all the versions of one tile
@@ -157,7 +158,7 @@ def _within(block: Block, context: Context, in_tile: bool = True) -> Block:
     result: list[Statement] = []
     for statement in block:
         if isinstance(statement, For):
-            lane = statement.var if statement.kind == tree.VECTOR else context.lane
+            lane = statement.var if statement.kind == VECTOR else context.lane
             bound = context.bound if lane is statement.var else context.bound | {statement.var}
             inner = Context(bound, (*context.facts, *statement.limits), lane)
             body = _block(statement.body, inner, in_tile and statement.kind in tree.STATIC)

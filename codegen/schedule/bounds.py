@@ -71,7 +71,9 @@ class Nest:
             around = zip(host.vars[: self.depth], host.stage.loops, strict=False)
             self.outer = (*host.outer, *around)
         self.extents = extents = relations.loop_extents(stage, region.extents)
-        self.vars = tuple([Var(loop.name, extents[loop.name]) for loop in stage.loops])
+        self.vars: tuple[Var, ...] = tuple(
+            [Var(loop.name, extents[loop.name]) for loop in stage.loops]
+        )
         values = {var.name: affine.of(var) if var.hi else affine.ZERO for var in self.vars}
         self.overflows = relations.axis_values(stage, extents, values)
         self.point = {axis: values[axis.name] for axis in definition.reduce_axes}

@@ -61,7 +61,7 @@ class IndexMap:
             if isinstance(index, int):
                 return as_expr(index)
             if index[0] == "axis":
-                return point[index[1]]
+                return point[int(index[1])]
             return Expr(index[0], INDEX, (value(index[1]), value(index[2])))
 
         return [value(index) for index in self.indices]

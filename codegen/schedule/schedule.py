@@ -237,7 +237,8 @@ class StageHandle:
         for i in range(4): for j in range(6)    →    for i.j in range(24)
         """
         graph, fused = self._try(loops.fuse, names)
-        self._done(graph, "fuse", *names)
+        if len(names) != 1:
+            self._done(graph, "fuse", *names)
         return fused
 
     def reorder(self, *names: str) -> None:

@@ -22,7 +22,7 @@ def _convolution(
     first: bool,
     dtype: str,
 ) -> Workload:
-    """With channels `first`, the image is (n, c, spatial...) and the filter (out, in, spatial...)."""
+    """With channels `first`, the image is (n, c, ...) and the filter (out, in, ...)."""
     positive(n=n, ci=ci, co=co, groups=groups)
     if ci % groups or co % groups:
         raise InputError(f"groups={groups} must divide both ci={ci} and co={co}")
@@ -151,7 +151,7 @@ def _transposed(
 ) -> Workload:
     """Input i reaches output `i * stride + r - padding` through tap r.
 
-    So an output sees only every `stride`-th tap, and the sum runs over those: no zeros are inserted.
+    So an output sees every `stride`-th tap, and the sum runs over those: no zeros are inserted.
     """
     positive(n=n, ci=ci, co=co)
     kernels = each_dimension("kernel", kernel, len(size))

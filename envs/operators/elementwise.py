@@ -20,7 +20,7 @@ ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
     "silu": lambda x: x / (1.0 + expr.exp(-x)),
     "tanh": expr.tanh,
 }
-_UNARY = ACTIVATIONS | {
+_UNARY: dict[str, Callable[[Expr], Expr]] = ACTIVATIONS | {
     "exp": expr.exp,
     "log": expr.log,
     "sqrt": expr.sqrt,
@@ -34,7 +34,7 @@ _BINARY = ("add", "sub", "mul", "div", "max", "min")
 
 def mapped(name: str, function: Callable[..., Expr], *sources: Tensor) -> Tensor:
     """`function` of the sources' elements, under the axis names of the first."""
-    axes = [axis.name for axis in sources[0].axes]
+    axes = [axis.name for axis in sources[0].axes] or None
     return compute(sources[0].shape, lambda *i: function(*(s[i] for s in sources)), name, axes)
 
 

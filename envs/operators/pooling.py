@@ -18,7 +18,7 @@ def pool2d(
     h: int, w: int, c: int, kernel: Ints = 2, stride: Ints | None = None, padding: Ints = 0,
     kind: str = "max", n: int = 1, dtype: str = "float32",
 ) -> Workload:  # fmt: skip
-    """`kind` is max, sum or avg; an average counts the padding. The stride defaults to the kernel."""
+    """`kind` is max, sum or avg; an average counts the padding. The default stride is `kernel`."""
     positive(h=h, w=w, c=c, n=n)
     kind = one_of("kind of pooling", kind, ("max", "sum", "avg"))
     reducer = "max" if kind == "max" else "add"

@@ -30,7 +30,7 @@ def padded(
             inside += [at[dim] >= 0, at[dim] < x.shape[dim]]
         return if_then_else(functools.reduce(lambda a, b: a & b, inside), x[tuple(at)], fill)
 
-    return compute(shape, body, "pad")
+    return compute(shape, body, "pad", [f"i{dim}" for dim in range(len(shape))])
 
 
 class Window:

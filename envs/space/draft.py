@@ -41,7 +41,7 @@ class Effect(NamedTuple):
 
 
 class Decision(NamedTuple):
-    """A question to the search. Its answer is stored under `name`, which is unique in a schedule."""
+    """A question to the search. Its answer is stored under `name`, which is asked only once."""
 
     name: str
     kind: str  # one of KINDS, or any other word
@@ -62,6 +62,7 @@ Asking: TypeAlias = Generator[Decision, Any, T]
 class Tiling(NamedTuple):
     """What a tiled stage's register tile is, for the rules that follow."""
 
+    label: str  # what its decisions are named after: the stage, before any cache_write
     outer: tuple[str, ...]  # the loops outside it
     vector: str | None = None  # its vector loop
     rows: tuple[str, ...] = ()  # its unrolled loops

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule import legality, placement
 from metaschedule.codegen.schedule.bounds import Nest, needed
-from metaschedule.codegen.schedule.stage import SERIAL, PARALLEL, Attachment
+from metaschedule.codegen.schedule.stage import PARALLEL, SERIAL, Attachment
 from metaschedule.envs.space.analysis import iterations, points
 from metaschedule.envs.space.draft import Draft, Effect
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,8 @@ class Space:
         try:
             for rule in self.rules.rules:
                 questions, answer = rule(draft), None
+                if questions is not None and not isinstance(questions, Generator):
+                    raise InputError(f"{rule!r} must return None, or be a generator")
                 while questions is not None:
                     try:
                         decision = questions.send(answer)

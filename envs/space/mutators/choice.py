@@ -23,7 +23,9 @@ def other_choice(candidate: Candidate, decision: Decision, rng: np.random.Genera
     """Follows the rule's weights, but faintly, so that every choice is in reach."""
     weights = decision.weights or [1] * len(decision.choices)
     floor, now = 0.1 * max(weights), candidate.decisions[decision.name]
-    others = [(c, w + floor) for c, w in zip(decision.choices, weights, strict=True) if c != now]
+    others: list[tuple[Choice, float]] = [
+        (c, w + floor) for c, w in zip(decision.choices, weights, strict=True) if c != now
+    ]
     return pick([choice for choice, _ in others], [weight for _, weight in others], rng)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-
 from metaschedule.envs.space.mutators.choice import MutateChoice
 
 

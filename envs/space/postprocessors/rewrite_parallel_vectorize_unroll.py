@@ -66,10 +66,10 @@ def _unroll(draft: Draft, name: str, limit: int) -> None:
 def _apply(draft: Draft, name: str, plan: Plan) -> None:
     stage = draft.schedule[name]
     if run := _vector_run(draft, name, plan.vector_extent):
-        stage.vectorize(stage.fuse(*run) if run[1:] else run[0])
-    if not draft.schedule.graph.stages[name].attachment:
-        if run := _parallel_run(draft, name, plan.jobs):
-            stage.parallel(stage.fuse(*run) if run[1:] else run[0])
+        stage.vectorize(stage.fuse(*run))
+    is_root = not draft.schedule.graph.stages[name].attachment
+    if is_root and (run := _parallel_run(draft, name, plan.jobs)):
+        stage.parallel(stage.fuse(*run))
     _unroll(draft, name, plan.unroll_steps)
 
 

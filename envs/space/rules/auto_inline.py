@@ -58,9 +58,9 @@ class AutoInline:
             return False
         if self.disallow_if_then_else and "select" in definition.ops:
             return False
-        if self.disallow_recompute and definition.term.op != "load":
-            if evaluations(draft, name) > points(definition.axes):
-                return False
+        guarded = self.disallow_recompute and definition.term.op != "load"
+        if guarded and evaluations(draft, name) > points(definition.axes):
+            return False
         if not self.require_injective and not self.require_ordered:
             return True
         injective, ordered = _injective_and_ordered(definition)

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from metaschedule.codegen.language.expr import TRANSCENDENTAL
-from metaschedule.codegen.lowering.build import MAX_UNROLLED_VECTORS
+from metaschedule.codegen.lowering.build import MAX_FOLD, MAX_UNROLLED_VECTORS
 from metaschedule.codegen.schedule.stage import SERIAL
 from metaschedule.envs.space import places
 from metaschedule.envs.space.analysis import (
@@ -100,79 +100,80 @@ class _Stage:
         self.extents |= {outer: ceil_div(self.extents[loop], factor), inner: factor}
         return [outer], inner
 
-    def vector_loop(self) -> str | None:
+    def folds(self) -> bool:
+        """Whether it adds up partial results that lie side by side, which needs no other vector."""
+        if self.name not in self.draft.combiners or not self.summed:
+            return False
+        return self.accesses[1].strides.get(self.summed[-1]) == 1
+
+    def vector_loop(self) -> str:
         """Takes the innermost loop, joined with those before it if it is too ragged alone."""
-        reads = self.accesses[1:]
-        folds = (
-            self.name in self.draft.combiners and reads[0].strides.get(self.summed[-1]) == 1
-            if self.summed
-            else False
-        )
-        if not self.spatial or folds:
-            return None
         run = [self.spatial.pop()]
-        extent, region = self.extents[run[0]], self.draft.schedule.nests[self.name].region
-        whole = {
-            a.name
-            for a, n in zip(self.definition.axes, region.extents, strict=True)
-            if n == a.extent
-        }
-        while (
-            self.spatial and not self.summed and not self.has_producers and run[0] in whole
-            and fill(extent, self.lanes) < 0.9
-            and not any(each in self.draft.tilings for each in self.definition.sources)
-            and contiguous(self.accesses, self.spatial[-1], run[0], self.extents[run[0]])
-        ):  # fmt: skip
+        extent = self.extents[run[0]]
+        whole = {a.name for a in self.definition.axes if self.extents.get(a.name) == a.extent}
+        graph = self.draft.schedule.graph
+        # Another stage's buffer may yet shrink to a box, in which the run would be broken.
+        from_inputs = not any(source in graph.stages for source in self.definition.sources)
+        while self.spatial and from_inputs and not self.summed and fill(extent, self.lanes) < 0.9:
+            outer, inner = self.spatial[-1], run[0]
+            if inner not in whole or not contiguous(
+                self.accesses, outer, inner, self.extents[inner]
+            ):
+                break
             run.insert(0, self.spatial.pop())
-            extent *= self.extents[run[0]]
-        if len(run) == 1:
-            return run[0]
-        self.arrange([*self.spatial, *run])
+            extent *= self.extents[outer]
+        self.arrange([*self.spatial, *self.summed, *run])
         fused = self.stage.fuse(*run)
         self.extents[fused] = extent
         return fused
 
+    def transposing(self, vector: str, across: str) -> Asking[tuple[list[str], list[str]]]:
+        """Tiles a copy whose source runs along `across`. Returns the outer loops and the inner."""
+        packs, side = self.name in self.draft.packs, self.extents[across]
+        if self.is_root and not packs:
+            sides = [n for n in (16, 32, 64, 256) if n < side] + [side]
+            side = yield Decision(f"{self.name}.tile", "tile", sides, None, self.name, side)
+        tiles, rest = self.split(across, side)
+        columns, vector = self.split(vector, 4 * self.lanes if packs else max(self.lanes, 16))
+        steps, rows = self.split(rest, TRANSPOSE_ROWS)
+        self.stage.unroll(rows)
+        others = [loop for loop in self.spatial if loop != across]
+        return [*others, *tiles, *columns], [*steps, rows, vector]
+
+    def streaming(self, vector: str) -> Asking[tuple[list[str], list[str]]]:
+        """Cuts a long vector loop into steps of a few vectors."""
+        name, outer = self.name, list(self.spatial)
+        if name in self.draft.packs:  # read the source in its own order
+            outer.sort(key=lambda loop: -abs(self.accesses[1].strides.get(loop) or 0))
+        if self.extents[vector] <= MAX_UNROLLED_VECTORS * self.lanes:
+            return outer, [vector]
+        count = 4
+        if self.is_root or not self.definition.ops.isdisjoint(TRANSCENDENTAL):
+            count = yield Decision(
+                f"{name}.vectors", "vector", (1, 2, 4, 8), (1, 2, 2, 1), name,
+                effect=lambda n: Effect(vector_use=1, accumulators=n),
+            )  # fmt: skip
+        steps, vector = self.split(vector, count * self.lanes)
+        return [*outer, *steps], [vector]
+
     def schedule(self) -> Asking[None]:
-        name, lanes = self.name, self.lanes
-        vector = self.vector_loop()
-        outer, inner, rows = self.spatial, list[str](), None
-        if vector:
-            strided = [
-                e.strides for e in self.accesses[1:] if e.strides.get(vector, 0) not in (0, 1)
-            ]
-            across = [loop for loop in outer if strided and strided[0].get(loop) == 1]
-            if name in self.draft.packs and not across:  # read the source in its own order
-                outer.sort(key=lambda loop: -abs(self.accesses[1].strides.get(loop) or 0))
+        outer, inner = self.spatial, list[str]()
+        if self.spatial and not self.folds():
+            vector = self.vector_loop()
+            strided = (e.strides for e in self.accesses if e.strides.get(vector, 0) not in (0, 1))
+            across = [loop for strides in strided for loop in outer if strides.get(loop) == 1]
             if across and not self.summed:
-                outer.remove(across[0])
-                side = self.extents[across[0]]
-                if self.is_root and name not in self.draft.packs and side > 16:
-                    sides = [n for n in (16, 32, 64, 256) if n < side] + [side]
-                    side = yield Decision(f"{name}.tile", "tile", sides, None, name, side)
-                tiles, rest = self.split(across[0], side)
-                columns, vector = self.split(
-                    vector, max(2 * lanes, 32 * (name in self.draft.packs))
-                )
-                steps, rows = self.split(rest, TRANSPOSE_ROWS)
-                outer, inner = [*outer, *tiles, *columns], [*steps, rows]
-            elif self.extents[vector] > MAX_UNROLLED_VECTORS * lanes:
-                count = 4
-                if self.is_root or not self.definition.ops.isdisjoint(TRANSCENDENTAL):
-                    count = yield Decision(
-                        f"{name}.vectors", "vector", (1, 2, 4, 8), (1, 2, 2, 1), name,
-                        effect=lambda n: Effect(vector_use=1, accumulators=n),
-                    )  # fmt: skip
-                steps, vector = self.split(vector, count * lanes)
-                outer = [*outer, *steps]
-        self.arrange([*outer, *self.summed, *inner, *[vector] * bool(vector)])
+                outer, inner = yield from self.transposing(vector, across[0])
+            else:
+                outer, inner = yield from self.streaming(vector)
+        self.arrange([*outer, *self.summed, *inner])
         if self.is_root:
             yield from self.parallelize(outer)
-        if vector:
-            self.stage.vectorize(vector)
-        if rows:
-            self.stage.unroll(rows)
-        if self.summed and name in self.draft.combiners and self.extents[self.summed[-1]] <= 128:
-            self.stage.unroll(self.summed[-1])
+        if inner:
+            self.stage.vectorize(inner[-1])
+        last = self.summed[-1] if self.summed else None
+        if last and self.name in self.draft.combiners and self.extents[last] <= MAX_FOLD:
+            self.stage.unroll(last)
 
     def parallelize(self, outer: list[str]) -> Asking[None]:
         """Fuses outer loops until there are jobs enough, splitting the last if it has too many."""
@@ -191,7 +192,7 @@ class _Stage:
                 loop = self.split(loop, self.extents[loop] // ceil_div(2 * wanted, jobs))[0][0]
             loops.append(loop)
             jobs *= self.extents[loop]
-        self.stage.parallel(self.stage.fuse(*loops) if loops[1:] else loops[0])
+        self.stage.parallel(self.stage.fuse(*loops))
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ class MultiLevelTiling:
         if level and (consumer is None or draft.definition(consumer).reducer):
             tiled, consumer = s.cache_write(name, self.write_scope), name
         levels = yield from self._tile(draft, name, tiled)
-        draft.tilings[tiled] = Tiling(tuple(loop for loops in levels[:-2] for loop in loops))
+        draft.tilings[tiled] = Tiling(name, tuple(loop for loops in levels[:-2] for loop in loops))
         if level and consumer:
             at = Attachment(tiled, levels[level - 1][-1], after=True)
             if placement.is_legal(placement.attach, s.graph, s.graph.stages[consumer], at):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from metaschedule.codegen.affine import Affine, Var
-from metaschedule.codegen.schedule import caching, placement
 from metaschedule.codegen.schedule.bounds import Nest
 from metaschedule.codegen.schedule.layout import IndexMap
 from metaschedule.envs.space import places
@@ -54,59 +54,75 @@ def _layout(nest: Nest, indices: list[Affine], dim: int, width: int) -> IndexMap
     return _panels(tuple(d for d in depths if depths[d] < 0), dim, tuple(after), width)
 
 
+class _Operand(NamedTuple):
+    """A read that the register tile could take from panels, `var` wide along dimension `dim`."""
+
+    indices: list[Affine]
+    var: Var
+    dim: int
+    gathers: bool  # as it is stored, its lanes are not neighbours
+    streams: bool  # as it is stored, each row of the tile reads whole cache lines
+
+
+def _packable(draft: Draft, name: str, tensor: str) -> _Operand | None:
+    """None if the operand cannot be cut into panels, or is read in their order already."""
+    nest, tiling = draft.schedule.nests[name], draft.tilings[name]
+    first, *others = (read.indices for read in nest.reads if read.tensor == tensor)
+    indices = [index for index in first if index is not None]
+    used = {var.name: var for index in indices for var in index.vars}
+    var = next((used[e] for e in (tiling.vector, *tiling.rows[::-1]) if e in used), None)
+    if others or len(indices) < len(first) or var is None:
+        return None
+    dim = _panel_dimension(indices, var)
+    if dim is None:
+        return None
+    strides = next(each for each in accesses(draft, name)[1:] if each.tensor == tensor).strides
+    summed = [e.name for e in nest.stage.loops if e.reduces and e.name in strides]
+    step = strides[summed[-1]] if summed else 0
+    in_lanes = var.name == tiling.vector
+    gathers = in_lanes and strides[var.name] != 1
+    if not gathers and step in (0, var.extent):
+        return None
+    return _Operand(indices, var, dim, gathers, step == 1 and not in_lanes)
+
+
+def _pack(draft: Draft, name: str, tensor: str, operand: _Operand) -> Asking[None]:
+    s = draft.schedule
+    nest = s.nests[name]
+    size, work = math.prod(s.graph.tensor_type(tensor)[0]), iterations(nest.stage.definition)
+    everywhere = places.places_of_copy(draft, tensor, name, draft.tilings[name].outer)
+    copies = work / (size * (MIN_REUSE / 2 if operand.gathers else MIN_REUSE))
+    found = {label: place for label, place in everywhere.items() if place.recompute <= copies}
+    source = s.graph.stages.get(tensor)
+    if not found or (source and source.attachment) or nest.host:
+        return
+    weights = [places.appeal(draft, place, size, work) for place in found.values()]
+    unpacked = 0.3
+    if operand.gathers:
+        unpacked = 0.02 * sum(weights)
+    elif operand.streams or everywhere[places.ROOT].nbytes < draft.target.caches[0]:
+        unpacked = 5 * sum(weights) + 0.5
+    label = yield Decision(
+        f"{draft.tilings[name].label}.pack.{tensor}",
+        "pack",
+        [NONE, *found],
+        [unpacked, *weights],
+        name,
+        effect=lambda at: found[at].effect if at in found else Effect(),
+    )
+    if label != NONE:
+        cache = s.cache_read(tensor, "global", [name])
+        s[cache].transform_layout(_layout(nest, operand.indices, operand.dim, operand.var.extent))
+        places.move(draft, cache, label, found)
+        draft.packs.add(cache)
+
+
 @dataclass(frozen=True)
 class PackOperands:
     """Packing is `cache_read`, `transform_layout` and `compute_at`, at any level of the tiling."""
 
     def __call__(self, draft: Draft) -> Asking[None]:
-        for name in list(draft.tilings):
+        for name in [each for each in draft.tilings if each not in draft.lane_partials]:
             for tensor in draft.definition(name).sources:
-                yield from self._pack(draft, name, tensor)
-
-    def _pack(self, draft: Draft, name: str, tensor: str) -> Asking[None]:
-        s, tiling = draft.schedule, draft.tilings[name]
-        nest = s.nests[name]
-        reads = [read.indices for read in nest.reads if read.tensor == tensor]
-        indices = [index for index in reads[0] if index is not None]
-        if len(reads) > 1 or len(indices) < len(reads[0]) or name in draft.lane_partials:
-            return
-        used = {var.name: var for index in indices for var in index.vars}
-        var = next((used[e] for e in (tiling.vector, *tiling.rows[::-1]) if e in used), None)
-        dim = _panel_dimension(indices, var) if var else None
-        stage = s.graph.stages[name]
-        if var is None or dim is None:
-            return
-        strides = next(each for each in accesses(draft, name)[1:] if each.tensor == tensor).strides
-        step = next((strides.get(v.name) for v, e in zip(nest.vars[::-1], stage.loops[::-1], strict=True)
-                     if e.reduces and v.name in strides), 0)  # fmt: skip
-        in_lanes = var.name == tiling.vector
-        gathers = in_lanes and strides[var.name] != 1
-        if not gathers and step in (0, var.extent):
-            return  # it is read in order as it is
-
-        size, work = math.prod(s.graph.tensor_type(tensor)[0]), iterations(stage.definition)
-        found = {
-            label: place
-            for label, place in places.places_of_copy(draft, tensor, name, tiling.outer).items()
-            if work >= (1.5 if gathers else MIN_REUSE) * size * place.recompute
-        }
-        if not found or not placement.is_legal(
-            caching.cache_read, s.graph, tensor, "global", [stage]
-        ):
-            return
-        weights = [places.appeal(draft, place, size, work) for place in found.values()]
-        # An operand that streams through whole cache lines, or is small, seldom gains.
-        needless = (step == 1 and not in_lanes) or found.get(
-            places.ROOT, next(iter(found.values()))
-        ).nbytes < draft.target.caches[0]
-        unpacked = 0.02 * sum(weights) if gathers else 5 * sum(weights) + 0.5 if needless else 0.3
-        label = yield Decision(
-            f"{name.removesuffix('.global')}.pack.{tensor}", "pack", [NONE, *found], [unpacked, *weights],
-            name, effect=lambda at: found[at].effect if at in found else Effect(),
-        )  # fmt: skip
-        if label != NONE:
-            layout = _layout(nest, indices, dim, var.extent)
-            cache = s.cache_read(tensor, "global", [name])
-            s[cache].transform_layout(layout)
-            places.move(draft, cache, label, found)
-            draft.packs.add(cache)
+                if operand := _packable(draft, name, tensor):
+                    yield from _pack(draft, name, tensor, operand)

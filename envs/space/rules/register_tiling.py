@@ -86,9 +86,13 @@ class _Stage:
         else:
             merits = register_tiles.good_axes(draft, name)
             vector = yield Decision(
-                f"{name}.vector_axis", "axis", list(merits), [m**SHARPNESS for m in merits.values()],
-                name, effect=lambda loop: Effect(vector_use=merits[loop]),
-            )  # fmt: skip
+                f"{name}.vector_axis",
+                "axis",
+                list(merits),
+                [m**SHARPNESS for m in merits.values()],
+                name,
+                effect=lambda loop: Effect(vector_use=merits[loop]),
+            )
         order = [vector, *(loop for loop in reversed(self.spatial) if loop != vector)]
         tree = register_tiles.tiles(
             tuple(self.extents[loop] for loop in order),
@@ -134,9 +138,15 @@ class _Stage:
                 return Effect(self.footprint(block), jobs=jobs * ceil_div(counts[loop], size))
 
             size = yield Decision(
-                f"{self.name}.block.{loop}", "tile", sizes, [balance[n] ** SHARPNESS for n in sizes],
-                self.name, count, effect, f"{self.name}.{loop}",
-            )  # fmt: skip
+                f"{self.name}.block.{loop}",
+                "tile",
+                sizes,
+                [balance[n] ** SHARPNESS for n in sizes],
+                self.name,
+                count,
+                effect,
+                f"{self.name}.{loop}",
+            )
             self.block[loop] = min(size * self.tile[loop], count * self.tile[loop])
             jobs, real = jobs * ceil_div(count, size), real * fill(count, size)
         return jobs
@@ -158,10 +168,14 @@ class _Stage:
             )
         choices = sorted(sizes)
         self.block[loop] = yield Decision(
-            f"{self.name}.depth", "reduction_tile", choices,
-            [min(size * others, 1024) * (2 if size == extent else 1) for size in choices], self.name,
-            extent, lambda size: Effect(self.footprint(self.block | self.tile | {loop: size})),
-        )  # fmt: skip
+            f"{self.name}.depth",
+            "reduction_tile",
+            choices,
+            [min(size * others, 1024) * (2 if size == extent else 1) for size in choices],
+            self.name,
+            extent,
+            lambda size: Effect(self.footprint(self.block | self.tile | {loop: size})),
+        )
         return loop if self.block[loop] < extent else None
 
     def ask_unroll(self, loops: list[str], vector: str) -> Asking[None]:
@@ -232,7 +246,7 @@ class _Stage:
         for loop in lanes:
             stage.vectorize(loop)
         yield from self.ask_unroll(summed, vector)
-        tiling = Tiling((*outer, *passes, *middle), inner.get(vector), tuple(rows))
+        tiling = Tiling(name, (*outer, *passes, *middle), inner.get(vector), tuple(rows))
         places = {"block": outer} if cut else {"tile": middle, "block": outer}
         yield from self.ask_fusion(tiling, {k: v[-1] for k, v in places.items() if v}, bool(cut))
 

@@ -70,7 +70,7 @@ class SplitReduction:
             return name
         stage = draft.schedule[name]
         share = -(-extent // (parts * 4 * lanes)) * 4 * lanes
-        outer, _ = stage.split(stage.fuse(*loops) if loops[1:] else loops[0], share)
+        outer, _ = stage.split(stage.fuse(*loops), share)
         draft.combiners.add(name)
         return draft.schedule.rfactor(name, outer, factor_axis=0)
 
@@ -98,11 +98,16 @@ class SplitReduction:
         merits = {1: max(register_tiles.axis_merits(draft, name).values(), default=0.1), **merits}
         choices = [width for width, merit in merits.items() if merit > 0.4 * max(merits.values())]
         width = yield Decision(
-            f"{label}.lanes", "rfactor", choices, [merits[each] ** 4 for each in choices], name, extent,
+            f"{label}.lanes",
+            "rfactor",
+            choices,
+            [merits[each] ** 4 for each in choices],
+            name,
+            extent,
             lambda n: Effect(vector_use=fill(extent, n) * (n > 1), accumulators=n // lanes),
-        )  # fmt: skip
+        )
         if width > 1:
             stage = draft.schedule[name]
-            _, inner = stage.split(stage.fuse(*loops) if loops[1:] else loops[0], width)
+            _, inner = stage.split(stage.fuse(*loops), width)
             draft.lane_partials.add(draft.schedule.rfactor(name, inner, factor_axis=-1))
             draft.combiners.add(name)

@@ -1,0 +1,90 @@
+"""The agents search a made-up machine here, so that nothing depends on the real one's speed."""
+
+import math
+
+import numpy as np
+import pytest
+
+import metaschedule as ms
+from metaschedule.agents import PPO, Search, as_agent
+from metaschedule.agents.search import BudgetError
+
+TARGET = "x86-avx2"
+QUICK_PPO = PPO(updates=1, environments=2, steps=64, minibatch=64, epochs=2)
+
+
+def made_up_seconds(candidate):
+    """The analytic estimate, with a taste for an odd unroll step that must be learned."""
+    return ms.CostModel(TARGET).predict([candidate])[0] * (
+        1 + (candidate.decisions["unroll"] != 16)
+    )
+
+
+def run(agent, trials, seed=0, queries=None):
+    space = ms.Space("conv2d(h=30, w=30, ci=48, co=96)", TARGET, "legacy")
+    search = Search(space, ms.CostModel(TARGET), trials, queries, seed)
+    for candidate in as_agent(agent).propose(search):
+        search.add(
+            ms.Record.of(candidate, ms.Measurement("ok", made_up_seconds(candidate)), "legacy")
+        )
+        if not search.trials_left:
+            break
+    return search
+
+
+@pytest.mark.parametrize("agent", ["random", "evolution", QUICK_PPO])
+def test_a_seed_repeats_and_nothing_is_tried_twice(agent):
+    first, again, other = ([r.trace for r in run(agent, 20, seed).history] for seed in (0, 0, 1))
+    assert first == again != other
+    assert len({frozenset(r.decisions.items()) for r in run(agent, 40).history}) == 40
+
+
+@pytest.mark.parametrize("agent", ["evolution", QUICK_PPO])
+@pytest.mark.parametrize("queries", [0, 7, 100])
+def test_the_budget_of_queries_holds_and_the_trials_are_all_used(agent, queries):
+    search = run(agent, 24, queries=queries)
+    assert len(search.history) == 24
+    assert search.queries <= queries and (search.queries > 0 or queries < 100)
+
+
+def test_random_search_never_asks_the_model_and_overspending_raises():
+    search = run("random", 10, queries=3)
+    assert search.queries == 0
+    with pytest.raises(BudgetError, match="more than its 3 queries"):
+        search.predict([record.schedule for record in search.history])
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_evolution_beats_random_search(seed):
+    evolved, drawn = (
+        min(r.seconds for r in run(a, 48, seed).history) for a in ("evolution", "random")
+    )
+    assert evolved < 0.8 * drawn
+
+
+def test_ppo_learns_and_its_policy_loads(tmp_path):
+    import gymnasium as gym
+    import torch
+    from sb3_contrib import MaskablePPO
+
+    torch.set_num_threads(1)
+    env = gym.make(
+        "MetaSchedule-v0", workload="GMM:0", target=TARGET, reward="model", rules="legacy"
+    )
+
+    def mean_seconds(model):
+        logs = []
+        for seed in range(40):
+            (observation, info), done = env.reset(seed=seed), False
+            while not done:
+                action, _ = model.predict(
+                    observation, action_masks=info["action_mask"].astype(bool)
+                )
+                observation, _, done, _, info = env.step(action)
+            logs.append(math.log(info["predicted_seconds"]))
+        return math.exp(np.mean(logs))
+
+    model = PPO(steps=512).learner(env, seed=0)
+    before = mean_seconds(model)
+    model.learn(8192).save(tmp_path / "policy")
+    assert mean_seconds(MaskablePPO.load(tmp_path / "policy")) < 0.6 * before

@@ -1,0 +1,144 @@
+"""Schedules that have given wrong results in other compilers, each with its near relations."""
+
+import numpy as np
+import pytest
+
+import metaschedule as ms
+from support import assert_right
+
+
+def chain(length):
+    a = ms.placeholder(length, name="A")
+    c = ms.compute(length, lambda i: a[i], "C")
+    return ms.Schedule(ms.Workload(a, ms.compute(length, lambda i: c[i], "D")))
+
+
+@pytest.mark.parametrize("kind", [None, "vectorize", "unroll", "parallel"])
+@pytest.mark.parametrize(("length", "inner", "outer"), [(48, 10, 32), (48, 32, 10), (47, 5, 7)])
+def test_nested_tail_guards(length, inner, outer, kind):
+    s = chain(length)
+    _, tail = s["C"].split("i", factor=inner)
+    loop, _ = s["D"].split("i", factor=outer)
+    s["C"].compute_at("D", loop)
+    if kind:
+        getattr(s["C"], kind)(tail)
+    assert_right(s)
+
+
+@pytest.mark.parametrize("factor", [1, 7, 32, 200])
+@pytest.mark.parametrize("at", [0, 1])
+def test_reverse_compute_at_writes_all_of_the_output(factor, at):
+    a, b = ms.placeholder(100, name="A"), ms.placeholder(100, name="B")
+    c = ms.compute(100, lambda i: a[i] + b[i], "C")
+    d = ms.compute(100, lambda i: c[i] + c[i], "D")
+    s = ms.Schedule(ms.Workload([a, b], ms.compute(100, lambda i: d[i] + a[i], "E")))
+    loop = s["D"].split("i", factor=factor)[at]
+    s["E"].reverse_compute_at("D", loop)
+    assert_right(s)
+    s["C"].compute_at("D", loop)
+    assert_right(s)
+
+
+def doubled(outputs="C", side=127, offset=0):
+    a = ms.placeholder((128, 128), name="A")
+    b = ms.compute((128, 128), lambda i, j: 2 * a[i, j], "B")
+    c = ms.compute((side, side), lambda i, j: b[j + offset, i] + 1, "C")
+    return ms.Schedule(ms.Workload(a, [{"B": b, "C": c}[name] for name in outputs]))
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_reverse_inline_into_a_larger_producer(offset):
+    s = doubled(offset=offset)
+    s["B"].vectorize(s["B"].split("j", factor=16)[1])
+    s["C"].reverse_compute_inline()
+    assert s.stages == ["B"]
+    assert_right(s)
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_reverse_compute_at_in_a_larger_producer(offset):
+    s = doubled(offset=offset)
+    s["C"].reverse_compute_at("B", s["B"].tile("i", "j", 10, 24)[1])
+    assert_right(s)
+
+
+def test_no_output_vanishes():
+    s = doubled("BC", 128)
+    for attempt in (
+        s["B"].compute_inline,
+        s["C"].compute_inline,
+        s["C"].reverse_compute_inline,
+        lambda: s["B"].compute_at("C", "i"),
+    ):
+        with pytest.raises(ms.ScheduleError, match="is an output"):
+            attempt()
+    s["C"].reverse_compute_at("B", "i")
+    assert_right(s)
+
+
+@pytest.mark.parametrize("reducer", [ms.sum, ms.max, ms.min])
+@pytest.mark.parametrize("part", [0, 1])
+def test_rfactor_of_a_split_that_does_not_divide(reducer, part):
+    a, k = ms.placeholder((128, 128), name="A"), ms.reduce_axis(128, "k")
+    s = ms.Schedule(ms.Workload(a, ms.compute(128, lambda i: reducer(a[i, k] - 5, k), "B")))
+    loop = s["B"].split("k", factor=10)[part]
+    partial = s.rfactor("B", loop)
+    assert s[partial].extents[loop] == (13, 10)[part]
+    assert_right(s)
+    s[partial].vectorize(loop)
+    assert_right(s)
+
+
+@pytest.mark.parametrize("kind", ["vectorize", "parallel"])
+def test_a_reduction_loop_is_not_independent(kind):
+    s = ms.Schedule(ms.einsum("ik->i", (64, 64)))
+    outer, inner = s["C"].split("k", factor=8)
+    for loop in (inner, s["C"].fuse("i", outer)):
+        with pytest.raises(ms.ScheduleError, match="reduction loop"):
+            getattr(s["C"], kind)(loop)
+    assert_right(s)
+
+
+@pytest.mark.parametrize("vectorize", [False, True])
+def test_padding_computed_at_a_tile(vectorize):
+    s = ms.Schedule("pool2d(h=225, w=225, c=1, kernel=7, stride=1, padding=3, kind=sum)")
+    s["pad"].compute_at("pool", s["pool"].tile("h", "w", 80, 80)[1])
+    assert list(s["pad"].extents.values()) == [1, 86, 86, 1]
+    if vectorize:
+        s["pad"].vectorize(s["pad"].loops[2])
+    assert_right(s)
+
+
+@pytest.mark.parametrize("width", [8, 11, 16])
+def test_idle_lanes_do_not_win_a_maximum(width):
+    a, k = ms.placeholder((1024, 11), name="A"), ms.reduce_axis(11, "k")
+    s = ms.Schedule(ms.Workload(a, ms.compute(1024, lambda i: ms.max(a[i, k], k), "B")))
+    lanes = s["B"].split("k", factor=width)[1]
+    s[s.rfactor("B", lanes, -1)].vectorize(lanes)
+    s["B"].unroll(lanes)
+    negative = -1 - np.random.default_rng(0).random((1024, 11), np.float32)
+    np.testing.assert_array_equal(ms.build(s)(negative), negative.max(1))
+
+
+@pytest.mark.parametrize("factor", [4, 7, 13, 30])
+@pytest.mark.parametrize("direction", ["producer", "consumer"])
+def test_attachment_under_a_fusion_split_across_rows(factor, direction):
+    s = ms.Schedule("dense(m=9, n=13, k=5, bias=false)")
+    host = "relu" if direction == "producer" else "C"
+    outer, _ = s[host].split(s[host].fuse("i", "j"), factor=factor)
+    if direction == "producer":
+        s["C"].compute_at(host, outer)
+    else:
+        s["relu"].reverse_compute_at(host, outer)
+    s[host].parallel(outer)
+    assert_right(s)
+
+
+def test_a_buffer_is_read_again_after_threads_have_written_it():
+    s = ms.Schedule(ms.einsum("ij->j", (31, 19)))
+    cache = s.cache_read("A", "global", "C")
+    s[cache].compute_at("C", "j")
+    s[cache].parallel("ax0")
+    s["C"].unroll("j", factor=4)
+    s["C"].unroll("i")
+    assert_right(s)

@@ -1,0 +1,62 @@
+"""The check passes right kernels, however ill-conditioned, and fails the slightest wrong one."""
+
+import numpy as np
+import pytest
+
+import metaschedule as ms
+from metaschedule.cost_model.checking import Checker
+from support import assert_right
+
+
+def product(depth, terms, dtype="float32", finish=lambda x: x):
+    a, b = ms.placeholder((2, depth), dtype), ms.placeholder((depth, 3), dtype)
+    k = ms.reduce_axis(terms)
+    c = ms.compute((2, 3), lambda i, j: ms.sum(a[i, k] * b[k, j], k), "C")
+    return ms.Workload([a, b], ms.compute((2, 3), lambda i, j: finish(c[i, j]), "D"))
+
+
+@pytest.mark.parametrize(
+    ("depth", "dtype"), [(7, "float16"), (1000, "float16"), (100_000, "float32"), (999, "int32")]
+)
+def test_one_dropped_term_fails(depth, dtype):
+    checker = Checker(product(depth, depth, dtype))
+    assert checker.fault(ms.build(checker.workload)) is None
+    assert "elements are wrong" in checker.fault(ms.build(product(depth, depth - 1, dtype)))
+
+
+def test_one_dropped_term_fails_in_a_sum_of_squares_and_in_a_softmax():
+    def norm(terms):
+        x, k = ms.placeholder(65536), ms.reduce_axis(terms)
+        return ms.Workload(x, ms.compute(1, lambda i: ms.sqrt(ms.sum(x[k] * x[k], k))))
+
+    def softmax(terms):
+        x, k = ms.placeholder((4, 1000)), ms.reduce_axis(terms)
+        total = ms.compute(4, lambda i: ms.sum(ms.exp(x[i, k]), k))
+        return ms.Workload(x, ms.compute((4, 1000), lambda i, j: ms.exp(x[i, j]) / total[i]))
+
+    assert Checker(norm(65536)).fault(ms.build(norm(65535)))
+    assert Checker(softmax(1000)).fault(ms.build(softmax(999)))
+
+
+def test_cancellation_is_not_a_fault():
+    x, k = ms.placeholder((5, 3000)), ms.reduce_axis(3000)
+    shifted = ms.compute(x.shape, lambda i, j: x[i, j] / 3 + 100)
+    mean = ms.compute(5, lambda i: ms.sum(shifted[i, k], k) / 3000)
+    square = ms.compute(5, lambda i: ms.sum(shifted[i, k] * shifted[i, k], k) / 3000)
+    assert_right(ms.Schedule(ms.Workload(x, ms.compute(5, lambda i: square[i] - mean[i] ** 2))))
+
+
+def test_a_result_of_nan_does_not_make_the_check_blind():
+    checker = Checker(product(50, 50, finish=ms.sqrt))
+    assert np.isfinite(checker.expected[0]).all()
+    assert checker.fault(ms.build(product(50, 49, finish=ms.sqrt)))
+
+
+@pytest.mark.parametrize(("length", "message"), [(9, "is nan, not"), (11, "outside a buffer")])
+def test_unwritten_and_overwritten_memory(length, message):
+    def fill(n):
+        return ms.Workload([], ms.compute(n, lambda i: 1.0))
+
+    checker = Checker(fill(10))
+    assert message in checker.fault(ms.build(fill(length)))
+    assert checker.fault(ms.build(fill(10))) is None  # one bad kernel does not condemn the next

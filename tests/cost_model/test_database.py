@@ -1,0 +1,126 @@
+import json
+import math
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import metaschedule as ms
+from support import assert_right
+
+WORKLOAD = "matmul(m=40, n=56, k=24)"
+HOST = ms.target("cpu")
+DATA = Path(__file__).parents[1] / "data"
+
+
+def tuning(path, trials, *more):
+    command = [sys.executable, "-m", "metaschedule", "tune", WORKLOAD, "--agent=random", "--json"]
+    command += [f"--trials={trials}", f"--database={path}", *more]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+
+
+def stored(path):
+    return ms.Database(path).records(ms.workload(WORKLOAD), HOST)
+
+
+def test_records_come_back_by_workload_and_target(tmp_path):
+    database = ms.Database(tmp_path / "it's a; file?.db")
+    candidate = ms.Space(WORKLOAD).sample(np.random.default_rng(0))
+    good = ms.Record.of(candidate, ms.Measurement("ok", 1e-5), "default")
+    bad = replace(good, status="crash", seconds=math.inf, detail="'); DROP TABLE records; --")
+    elsewhere = replace(good, target=replace(HOST, cores=HOST.cores + 1))
+    for record in (good, elsewhere, bad, replace(good, workload=ms.workload("GMM:0"))):
+        database.add(record)
+    first, second = stored(database.path)
+    assert (first.seconds, first.decisions) == (1e-5, candidate.decisions)
+    assert str(first.schedule) == str(candidate.schedule)
+    assert (second.status, second.seconds, second.detail) == ("crash", math.inf, bad.detail)
+
+
+def test_every_finished_trial_survives_kill_9_and_the_run_resumes(tmp_path):
+    path = tmp_path / "run.db"
+    with tuning(path, 100_000) as process:
+        while len(seen := stored(path)) < 5:
+            assert process.poll() is None
+            time.sleep(0.02)
+        workers = psutil.Process(process.pid).children()
+        process.kill()
+    kept = stored(path)
+    assert [r.trace for r in kept[: len(seen)]] == [r.trace for r in seen]
+    summary = json.loads(tuning(path, len(kept) + 3).communicate()[0])
+    assert (summary["trials"], summary["new_trials"]) == (len(kept) + 3, 3)
+    assert len({json.dumps(r.decisions) for r in stored(path)}) == len(kept) + 3
+    assert workers
+    assert not [w for w in workers if w.is_running() and w.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_two_processes_share_one_file(tmp_path):
+    processes = [tuning(tmp_path / "shared.db", 12, f"--seed={seed}") for seed in (1, 2)]
+    summaries = [json.loads(process.communicate()[0]) for process in processes]
+    assert len(stored(tmp_path / "shared.db")) == sum(s["new_trials"] for s in summaries) >= 12
+
+
+def run_sql(path, script):
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript(script)
+
+
+def newer(path):
+    ms.Database(path)
+    run_sql(path, "PRAGMA user_version = 2")
+
+
+def truncated(path):
+    ms.Database(path)
+    path.write_bytes(path.read_bytes()[:150])
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda path: path.write_text("my thesis\n" * 100), "not a database"),
+        (lambda path: path.write_text("\n"), "not a database"),
+        (lambda path: run_sql(path, "CREATE TABLE notes (text)"), "another program's"),
+        (newer, "its format, 2, is from a newer release"),
+        (truncated, "malformed"),
+    ],
+)
+def test_other_files_are_refused_and_left_as_they_are(tmp_path, make, message):
+    path = tmp_path / "file.db"
+    make(path)
+    before = path.read_bytes()
+    with pytest.raises(ms.InputError, match=message):
+        ms.tune(WORKLOAD, trials=1, database=path)
+    assert path.read_bytes() == before
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_paths_that_cannot_be_files(tmp_path):
+    with pytest.raises(ms.InputError, match="there is no folder"):
+        ms.Database(tmp_path / "missing" / "a.db")
+    with pytest.raises(ms.InputError, match="unable to open"):
+        ms.Database(tmp_path)
+
+
+def test_format_1_opens_whole(tmp_path):
+    """The files under tests/data are never rewritten: a new format gets new ones beside them."""
+    path = tmp_path / "old.db"
+    run_sql(path, (DATA / "records-1.sql").read_text().replace("THIS MACHINE", HOST.key))
+    with closing(sqlite3.connect(path)) as db:
+        rows = db.execute("SELECT key, name, definition FROM workloads").fetchall()
+    assert len(rows) == 4
+    for key, name, definition in rows:
+        workload = ms.Workload.from_json(definition)
+        assert workload.key == key == ms.workload(name).key
+        records = ms.Database(path).records(workload, HOST)
+        assert [record.rules for record in records] == ["default"] * 2 + ["legacy"] * 2
+        for record in records:
+            assert_right(record.schedule)
+    assert len(ms.CostModel.load(DATA / "model-1.json").records) == 4
