@@ -16,8 +16,8 @@ Scored = tuple[Candidate, float]
 @dataclass(frozen=True)
 class Evolution:
     batch: int = 16  # trials in a round
-    population: int = 96  # candidates scored in a generation
-    generations: int = 3  # of mutation in a round, after one of fresh samples
+    population: int = 64  # candidates scored in a generation
+    generations: int = 2  # of mutation in a round, after one of fresh samples
     elite: int = 8  # measured candidates that breed
     survivors: int = 16  # scored candidates that breed
     random_share: float = 0.06  # of a round, which is measured whatever the model says

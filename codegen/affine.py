@@ -6,15 +6,18 @@ A condition is a form too, and holds where the form is at least 0.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
-from math import gcd
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from math import gcd, prod
+
+MAX_SIZE = 256  # nested quotients share their parts, so a form can double with each substitution
 
 
 class Atom:
     """A term of a form. It lies in [0, hi]."""
 
-    __slots__ = ("hi", "vars")
+    __slots__ = ("hi", "size", "vars")
     hi: int
+    size: int  # atoms, if it is written out in full
     vars: tuple[Var, ...]
 
 
@@ -25,6 +28,7 @@ class Var(Atom):
         self.name = name
         self.extent = extent
         self.hi = extent - 1
+        self.size = 1
         self.vars = (self,)
 
     def __repr__(self) -> str:
@@ -34,15 +38,24 @@ class Var(Atom):
 class Part(Atom):
     """`arg // by` or `arg % by`, where `arg` is never negative."""
 
-    __slots__ = ("_hash", "arg", "by", "is_quotient")
+    __slots__ = ("_hash", "_quotient", "arg", "by", "is_quotient")
 
     def __init__(self, arg: Affine, by: int, is_quotient: bool) -> None:
         self.arg = arg
         self.by = by
         self.is_quotient = is_quotient
         self.hi = arg.hi // by if is_quotient else by - 1
+        self.size = 1 + arg.size
         self.vars = arg.vars
         self._hash = hash((arg, by, is_quotient))
+        self._quotient: Affine | None = None
+
+    @property
+    def quotient(self) -> Affine:
+        """`arg // by`, simplified."""
+        if self._quotient is None:
+            self._quotient = self.arg // self.by
+        return self._quotient
 
     def __hash__(self) -> int:
         return self._hash
@@ -71,15 +84,35 @@ class Affine:
 
     @property
     def lo(self) -> int:
-        return self.const + sum([k * atom.hi for atom, k in self.terms.items() if k < 0])
+        total = self.const
+        for atom, k in self.terms.items():
+            if k < 0:
+                total += k * atom.hi
+        return total
 
     @property
     def hi(self) -> int:
-        return self.const + sum([k * atom.hi for atom, k in self.terms.items() if k > 0])
+        total = self.const
+        for atom, k in self.terms.items():
+            if k > 0:
+                total += k * atom.hi
+        return total
 
     @property
     def vars(self) -> tuple[Var, ...]:
-        return tuple({var: None for atom in self.terms for var in atom.vars})
+        found: tuple[Var, ...] = ()
+        for atom in self.terms:
+            found += atom.vars
+        return tuple(dict.fromkeys(found)) if len(found) > 1 else found
+
+    @property
+    def size(self) -> int:
+        return sum([atom.size for atom in self.terms])
+
+    def is_tame(self) -> bool:
+        """Whether it is safe from overflow in 64 bits, and small enough to work with quickly."""
+        reach = abs(self.const) + sum([abs(k) * max(atom.hi, 1) for atom, k in self.terms.items()])
+        return reach < 2**62 and self.size <= MAX_SIZE
 
     def as_var(self) -> Var | None:
         """The variable, if the form is nothing else."""
@@ -165,6 +198,10 @@ class Affine:
         return whole + of(Part(rest, by, True)), remainder
 
     def substitute(self, values: Mapping[Var, Affine]) -> Affine:
+        if not self.const and len(self.terms) == 1:
+            ((atom, k),) = self.terms.items()
+            if k == 1 and isinstance(atom, Var):
+                return values.get(atom, self)
         terms: dict[Atom, int] = {}
         const = self.const
         for atom, k in self.terms.items():
@@ -184,7 +221,7 @@ class Affine:
         """With every `n * (x // n) + x % n` put back together as `x`."""
         for atom, k in self.terms.items():
             if isinstance(atom, Part) and not atom.is_quotient:
-                quotient = atom.arg // atom.by
+                quotient = atom.quotient
                 scale = k * atom.by
                 if all(self.terms.get(a) == scale * q for a, q in quotient.terms.items()):
                     joined = self.plus(quotient, -scale).plus(of(atom), -k).plus(atom.arg, k)
@@ -251,12 +288,15 @@ def constant(value: int) -> Affine:
     return Affine({}, value)
 
 
-def flatten(indices: Iterable[Affine], extents: Iterable[int]) -> Affine:
+def flatten(indices: Iterable[Affine], extents: Sequence[int]) -> Affine:
     """The row-major offset of `indices`."""
-    offset = ZERO
+    terms: dict[Atom, int] = {}
+    const, stride = 0, prod(extents)
     for index, extent in zip(indices, extents, strict=True):
-        offset = index.plus(offset, extent) if offset.terms else index + offset.const * extent
-    return offset.recombined()
+        stride //= extent
+        const += stride * index.const
+        _accumulate(terms, index.terms, stride)
+    return Affine(terms, const).recombined()
 
 
 def below(value: Affine, limit: int) -> Affine:

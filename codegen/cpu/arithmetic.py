@@ -158,13 +158,17 @@ class Arithmetic:
         remainder = x._replace(text=self.f.value(f"frem {x}, {y.text}"))
         wraps = self._wraps(remainder, y)
         if op == "mod":
-            return apply("select", wraps, apply("add", remainder, y), remainder)
+            return self._intrinsic(
+                "copysign", apply("select", wraps, apply("add", remainder, y), remainder), y
+            )
         near = apply("div", apply("sub", x, remainder), y)
         near = apply("select", wraps, apply("sub", near, one), near)
         floor = self._intrinsic("floor", near)
         above = apply("lt", literal(0.5, x.dtype), apply("sub", near, floor))
         quotient = apply("select", above, apply("add", floor, one), floor)
-        return apply("select", apply("eq", y, literal(0, x.dtype)), apply("div", x, y), quotient)
+        plain = apply("div", x, y)
+        signed = self._intrinsic("copysign", quotient, plain)  # which matters for a zero
+        return apply("select", apply("eq", y, literal(0, x.dtype)), plain, signed)
 
     def _integer(self, op: str, x: Value, *rest: Value) -> Value:
         apply, signed = self.apply, x.dtype != "uint8"
@@ -198,12 +202,22 @@ class Arithmetic:
             self.f.value(f"{instruction} {x} to {type_of(dtype, x.lanes)}"), dtype, x.lanes
         )
 
+    def _rounded_to_odd(self, x: Value) -> Value:
+        """A float64 as a float32 that notes any bits lost, so that it rounds rightly again."""
+        low, bits = 2**29 - 1, self._convert("bitcast", x, "int64")
+        lost = self.apply(
+            "add", self.apply("and", bits, literal(low, "int64")), literal(low, "int64")
+        )
+        kept = self.apply("and", self.apply("or", bits, lost), literal(~low, "int64"))
+        return self.cast(self._convert("bitcast", kept, "float64"), "float32")
+
     def cast(self, x: Value, dtype: str) -> Value:
         source = x.dtype
         if ELEMENTS[source] == ELEMENTS[dtype]:
             return x._replace(dtype=dtype)
         if "float16" in (source, dtype) and "float32" not in (source, dtype):
-            return self.cast(self.cast(x, "float32"), dtype)
+            single = self._rounded_to_odd(x) if source == "float64" else self.cast(x, "float32")
+            return self.cast(single, dtype)
         unsigned = source in ("uint8", BOOL)
         grows = BYTES[dtype] > BYTES[source] or source == BOOL
         if dtype in FLOATS and source in FLOATS:

@@ -30,20 +30,32 @@ def test(form: Affine) -> Expr:
 
 
 def negated(condition: Expr) -> Expr:
-    if condition.op == "test":
-        return test(-condition.value - 1)
-    if condition.op == "const":
-        return FALSE if condition.value else TRUE
-    if condition.op in ("and", "or"):
-        flipped = "or" if condition.op == "and" else "and"
-        return Expr(flipped, BOOL, tuple(negated(arg) for arg in condition.args))
-    return condition.args[0] if condition.op == "not" else Expr("not", BOOL, (condition,))
+    done: dict[int, Expr] = {}
+
+    def flip(node: Expr) -> Expr:
+        if node.op == "test":
+            return test(-node.value - 1)
+        if node.op == "const":
+            return FALSE if node.value else TRUE
+        if node.op not in ("and", "or"):
+            return node.args[0] if node.op == "not" else Expr("not", BOOL, (node,))
+        if id(node) not in done:
+            done[id(node)] = Expr(
+                "or" if node.op == "and" else "and", BOOL, tuple(map(flip, node.args))
+            )
+        return done[id(node)]
+
+    return flip(condition)
 
 
 def conjuncts(condition: Expr) -> list[Expr]:
-    if condition.op != "and":
-        return [condition]
-    return [each for arg in condition.args for each in conjuncts(arg)]
+    nodes, stack = {id(condition): condition}, [condition]
+    while stack:
+        node = stack.pop()
+        new = [arg for arg in node.args if id(arg) not in nodes] if node.op == "and" else []
+        nodes |= {id(arg): arg for arg in new}
+        stack += new
+    return [node for node in nodes.values() if node.op != "and"]
 
 
 def _fold_indices(op: str, a: Affine, b: Affine) -> Expr | None:
@@ -84,7 +96,8 @@ def fold(node: Expr) -> Expr:
         return index(-args[0].value)
     elif op != "load" and len(args) == 2 and args[0].op == args[1].op == "index":
         folded = _fold_indices(op, args[0].value, args[1].value)
-        return node if folded is None else folded
+        if folded is not None and (folded.op not in ("index", "test") or folded.value.is_tame()):
+            return folded  # else it stays as it is, and wraps as 64-bit integers do
     return node
 
 
@@ -92,7 +105,7 @@ def normalise(root: Expr, axes: Mapping[Axis, Var], names: Mapping[Tensor, str])
     def convert(node: Expr) -> Expr:
         if node.op == "axis":
             return index(affine.of(axes[node.value]) + node.value.start)
-        if node.op == "const" and node.dtype == INDEX:
+        if node.op == "const" and node.dtype == INDEX and affine.constant(node.value).is_tame():
             return index(affine.constant(node.value))
         if node.op == "load":
             return Expr("load", node.dtype, node.args, names[node.value])

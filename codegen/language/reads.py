@@ -15,7 +15,7 @@ from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Var
 from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.expr import Expr, axes_in, walk
-from metaschedule.codegen.language.normal import conjuncts, normalise
+from metaschedule.codegen.language.normal import conjuncts, negated, normalise
 from metaschedule.codegen.language.reference import boxes, evaluate, whole_box
 from metaschedule.codegen.language.tensor import Tensor
 
@@ -29,11 +29,8 @@ def _reads_data(root: Expr) -> bool:
 
 def _facts(condition: Expr, holds: bool) -> list[Expr]:
     """What is known of the axes where `condition` has the value `holds`."""
-    if condition.op == "not":
-        return _facts(condition.args[0], not holds)
-    if condition.op == ("and" if holds else "or"):
-        return [fact for arg in condition.args for fact in _facts(arg, holds)]
-    return [] if _reads_data(condition) else [condition if holds else ~condition]
+    parts = conjuncts(condition if holds else negated(condition))
+    return [part for part in parts if not _reads_data(part)]
 
 
 def _guarded_loads(name: str, body: Expr) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from metaschedule.codegen.language.dtypes import FLOATS, Array, identity, numpy_type
-from metaschedule.codegen.language.expr import Axis, Expr, axes_in, walk
+from metaschedule.codegen.language.expr import TRANSCENDENTAL, Axis, Expr, axes_in, walk
 from metaschedule.codegen.language.tensor import Tensor
 
 BOX_ELEMENTS = 2**20
 Box = dict[Axis, range]
-Rounding = Callable[[Tensor, Array], Array]
+Rounding = Callable[[Expr, Array], Array]
 
 
 def _erf(x: Array) -> Array:
@@ -38,7 +38,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 
 
-def evaluate(root: Expr, box: Box, tensors: Mapping[Tensor, Array]) -> Array:
+def evaluate(
+    root: Expr, box: Box, tensors: Mapping[Tensor, Array], rounding: Rounding | None = None
+) -> Array:
     """`root` over `box`, with a dimension for each axis, of length 1 where it is not used."""
     grids = dict(zip(box, np.ix_(*(np.arange(r.start, r.stop) for r in box.values())), strict=True))
     values: dict[int, Array] = {}
@@ -55,6 +57,8 @@ def evaluate(root: Expr, box: Box, tensors: Mapping[Tensor, Array]) -> Array:
             value = args[0].astype(np.int32) if narrowing else args[0]
         else:
             value = _FUNCTIONS[node.op](*args)
+            if rounding and node.op in TRANSCENDENTAL:
+                value = rounding(node, np.asarray(value))
         values[id(node)] = np.asarray(value).astype(numpy_type(node.dtype), copy=False)
     result = values[id(root)]
     return result if result.ndim else result.reshape((1,) * len(box))
@@ -104,7 +108,9 @@ def _contract(left: Array, right: Array, rank: int, lengths: Sequence[int]) -> A
     return np.asarray(product.reshape(shape).transpose([order.index(d) for d in range(rank)]))
 
 
-def _stage(tensor: Tensor, body: Expr, tensors: Mapping[Tensor, Array]) -> Array:
+def _stage(
+    tensor: Tensor, body: Expr, tensors: Mapping[Tensor, Array], rounding: Rounding | None
+) -> Array:
     rank = len(tensor.axes)
     whole = whole_box(tensor.axes + tensor.reduce_axes)
 
@@ -114,7 +120,7 @@ def _stage(tensor: Tensor, body: Expr, tensors: Mapping[Tensor, Array]) -> Array
     if body.op != "reduce":
         result = np.empty(tensor.shape, tensor.dtype)
         for box in boxes(whole, [tensor.axes]):
-            result[place(box)] = evaluate(body, box, tensors)
+            result[place(box)] = evaluate(body, box, tensors, rounding)
         return result
 
     reducer, term = body.value[0], body.args[0]
@@ -129,24 +135,25 @@ def _stage(tensor: Tensor, body: Expr, tensors: Mapping[Tensor, Array]) -> Array
     for box in boxes(whole, spans):
         lengths = [len(each) for each in box.values()]
         if contracts:
-            left, right = (evaluate(factor, box, tensors).astype(wide) for factor in term.args)
+            left, right = (
+                evaluate(factor, box, tensors, rounding).astype(wide) for factor in term.args
+            )
             part = _contract(left, right, rank, lengths)
         else:
-            terms = np.broadcast_to(evaluate(term, box, tensors), lengths)
+            terms = np.broadcast_to(evaluate(term, box, tensors, rounding), lengths)
             part = combine.reduce(terms, axis=tuple(range(rank, len(box))), dtype=wide)
         result[place(box)] = combine(result[place(box)], part)
-    return result
+    return rounding(body, result) if rounding and reducer == "add" else result
 
 
 def run(
     stages: Sequence[Tensor], inputs: Mapping[Tensor, Array], rounding: Rounding | None = None
 ) -> dict[Tensor, Array]:
-    """Every tensor's value. `rounding` may alter a stage's result before it takes its type."""
+    """Every tensor's value. `rounding` may alter those of sums and transcendental functions."""
     tensors = dict(inputs)
     with np.errstate(all="ignore"):
         for tensor in stages:
             assert tensor.body is not None
-            value = _stage(tensor, tensor.body, tensors)
-            value = rounding(tensor, value) if rounding else value
+            value = _stage(tensor, tensor.body, tensors, rounding)
             tensors[tensor] = np.asarray(value).astype(tensor.dtype, copy=False)
     return tensors

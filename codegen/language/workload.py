@@ -82,6 +82,7 @@ class Workload:
         self.names: dict[Tensor, str] = {}
         for tensor in self.inputs + self.stages:
             self.names[tensor] = fresh_name(tensor.name, self.names.values())
+        self.tensors = {name: tensor for tensor, name in self.names.items()}
         for tensor in self.stages:
             check_reads(tensor)
         shapes = ", ".join(f"{t.name}{list(t.shape)}" for t in self.outputs)

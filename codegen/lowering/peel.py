@@ -21,10 +21,11 @@ from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.expr import Expr, rewrite, walk
 from metaschedule.codegen.lowering import tree
 from metaschedule.codegen.lowering.tree import Block, For, If, Registers, Statement, Store
-from metaschedule.codegen.schedule.stage import VECTOR
+from metaschedule.codegen.schedule.stage import SERIAL, UNROLL, VECTOR
 
 MAX_TAILS = 2  # values of one `outer` that get a version each
 MAX_CODE = 3000  # unrolled stores in all the versions of one tile
+RARE, MAX_RARE_CODE = 8, 32  # a tail after this many full tiles is unrolled this far at most
 MAX_LEVELS = 4  # conditions peeled one inside another
 
 
@@ -106,6 +107,24 @@ def _range(outer: Affine, context: Context) -> tuple[int, int]:
     return lo, hi
 
 
+def _rolled(block: Block, slots: frozenset[Var] | None = None) -> Block:
+    """With long unrolled reductions as loops again, which is good enough for a rare tail."""
+    result: list[Statement] = []
+    for statement in block:
+        if isinstance(statement, Registers):
+            stores = (each for each in tree.statements(statement.body) if isinstance(each, Store))
+            own = (each.offset for each in stores if each.buffer.space == tree.REGISTER)
+            inner = frozenset(var for offset in own for var in offset.vars)
+            statement = statement._replace(body=_rolled(statement.body, inner))
+        elif isinstance(statement, For) and slots is not None:
+            statement = statement._replace(body=_rolled(statement.body, slots))
+            long = statement.kind == UNROLL and tree.unrolled_size((statement,)) > MAX_RARE_CODE
+            if long and statement.var not in slots:
+                statement = statement._replace(kind=SERIAL)
+        result.append(statement)
+    return tuple(result)
+
+
 def _tails(block: Block, context: Context, code: int, levels: int, full: bool) -> Block:
     size = tree.unrolled_size(block)
     for guard, outer, scale in _guards(block, context) if levels else ():
@@ -123,6 +142,8 @@ def _tails(block: Block, context: Context, code: int, levels: int, full: bool) -
         result = _assuming(block, context.bound, outer, lo, rest) if rest >= lo else None
         for least, most in reversed(cases):
             version = _assuming(block, context.bound, outer, least, most)
+            if least < always and hi - lo >= RARE:
+                version = _rolled(version)
             version = _tails(
                 version, context, code // len(cases), levels - 1, full and least == always
             )

@@ -10,15 +10,15 @@ a form in the loops around it.
   the box around its host's tile. Where that tile is not a box, as under a fused loop that was split
   across rows, a condition keeps the points whose input this very iteration produced.
 
-Whatever may fall outside a tensor or a split gets a guard. Results are cached by stage, and reused
-while nothing that they depend on has changed.
+Whatever may fall outside a tensor or a split gets a guard. A stage's result is cached under all
+that it depends on, so schedules that differ in one stage share the work on the others.
 """
 
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from metaschedule.codegen import affine
@@ -43,6 +43,8 @@ def _clipped(spans: Sequence[tuple[Affine, int]], shape: tuple[int, ...]) -> Box
             first = min(max(start.const, 0), limit - 1)
             extent = max(min(start.const + extent, limit) - first, 1)
             start = affine.constant(first)
+        elif start.size > affine.MAX_SIZE:
+            extent = limit
         base.append(start if extent < limit else affine.ZERO)
         extents.append(min(extent, limit))
     return Box(tuple(base), tuple(extents))
@@ -90,6 +92,10 @@ class Nest:
             Read(tensor, tuple([index and index.substitute(self.point) for index in indices]))
             for tensor, indices in definition.reads
         ]
+
+    def lineage(self) -> dict[str, Stage]:
+        """Its stage and those that it is inside."""
+        return {self.stage.name: self.stage, **(self.host.lineage() if self.host else {})}
 
     def moving(self, depth: int) -> set[Var]:
         """The variables that run during one iteration of the `depth` outermost loops of all."""
@@ -166,11 +172,11 @@ def _is_box(host: Nest, depth: int, tile: Sequence[tuple[Affine, int]]) -> bool:
     )
 
 
-def _finished(graph: Graph, stage: Stage, host: Nest, depth: int) -> tuple[Box, list[Affine]]:
+def _finished(stage: Stage, host: Nest, depth: int) -> tuple[Box, list[Affine]]:
     """The box that a consumer runs over, and the conditions that leave exactly its points."""
     axes = host.stage.definition.axes
     tile = host.tile(depth)
-    tiled = legality.tiled_axes(graph, host.stage, depth)
+    tiled = legality.tiled_axes(host.lineage(), host.stage, depth)
     indices = next(r.indices for r in stage.definition.reads if r.tensor == host.stage.name)
     spans = {axis: (affine.ZERO, axis.extent) for axis in stage.definition.axes}
     conditions = list(host.domain)
@@ -194,48 +200,37 @@ def _finished(graph: Graph, stage: Stage, host: Nest, depth: int) -> tuple[Box, 
     return region, [condition.substitute(read_at) for condition in conditions]
 
 
-Cache = dict[str, tuple[tuple[object, ...], Nest]]
+@lru_cache(maxsize=1024)
+def _inferred(stage: Stage, host: Nest | None, consumers: tuple[Nest, ...]) -> Nest:
+    shape = stage.definition.shape
+    if host is None or stage.attachment is None:
+        return Nest(stage, _whole(shape))
+    depth = host.stage.position(stage.attachment.loop) + 1
+    if stage.attachment.after:
+        region, domain = _finished(stage, host, depth)
+        return Nest(stage, region, host, domain)
+    return Nest(stage, needed(stage.name, shape, len(host.outer) + depth, consumers), host)
 
 
 class LoopNest:
     """The bounds of a whole graph, worked out stage by stage as they are asked for."""
 
-    def __init__(self, graph: Graph, cache: Cache) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self._cache = cache
         self._nests: dict[str, Nest] = {}
 
     def __getitem__(self, name: str) -> Nest:
-        nest = self._nests.get(name)
-        if nest is None:
-            nest = self._nests[name] = self._infer(self.graph.stages[name])
-        return nest
+        if name not in self._nests:
+            stage = self.graph.stages[name]
+            place = stage.attachment
+            readers = self.graph.consumers(name) if place and not place.after else []
+            consumers = tuple([self[each.name] for each in reversed(readers)])
+            self._nests[name] = _inferred(stage, self[place.host] if place else None, consumers)
+        return self._nests[name]
 
     def all(self) -> list[Nest]:
         """In the graph's order. Consumers are worked out first, which keeps recursion shallow."""
         return [self[name] for name in reversed(self.graph.stages)][::-1]
-
-    def _infer(self, stage: Stage) -> Nest:
-        place = stage.attachment
-        host = self[place.host] if place else None
-        leads = place is not None and not place.after
-        consumers = [self[each.name] for each in self.graph.consumers(stage.name)] if leads else []
-        inputs = (stage, host, *consumers)
-        before, nest = self._cache.get(stage.name, ((), None))
-        if nest and len(before) == len(inputs) and all(map(operator.is_, before, inputs)):
-            return nest
-        if place is None or host is None:
-            nest = Nest(stage, _whole(stage.definition.shape))
-        else:
-            depth = host.stage.position(place.loop) + 1
-            if place.after:
-                region, domain = _finished(self.graph, stage, host, depth)
-                nest = Nest(stage, region, host, domain)
-            else:
-                shape, depth = stage.definition.shape, len(host.outer) + depth
-                nest = Nest(stage, needed(stage.name, shape, depth, consumers), host)
-        self._cache[stage.name] = (inputs, nest)
-        return nest
 
     def storage(self, name: str) -> Storage:
         """A buffer holds no more than is alive at once."""

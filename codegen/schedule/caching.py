@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from metaschedule.codegen import affine
-from metaschedule.codegen.affine import Affine, Var
+from metaschedule.codegen.affine import Var
 from metaschedule.codegen.errors import fresh_name
 from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.dtypes import identity
@@ -18,8 +18,8 @@ from metaschedule.codegen.schedule.placement import reading
 from metaschedule.codegen.schedule.stage import (
     Attachment,
     Definition,
+    Fuse,
     Graph,
-    Loop,
     Split,
     Stage,
     new_stage,
@@ -96,6 +96,55 @@ def cache_write(graph: Graph, stage: Stage, scope: str) -> tuple[Graph, str]:
     return _checked(_inserted(graph, cache, {stage.name: copy})), name
 
 
+def _spatial_relations(stage: Stage) -> tuple[Split | Fuse, ...]:
+    reducing = {axis.name for axis in stage.definition.reduce_axes}
+    kept = []
+    for relation in stage.relations:
+        if isinstance(relation, Split) and relation.parent in reducing:
+            reducing.update(relation.children)
+        elif isinstance(relation, Fuse) and not reducing.isdisjoint(relation.parts):
+            reducing.add(relation.fused)
+        else:
+            kept.append(relation)
+    return tuple(kept)
+
+
+@lru_cache(maxsize=4096)
+def _factored(stage: Stage, name: str, factor_axis: int, partial_name: str) -> tuple[Stage, Stage]:
+    """The stage of partial results, and the one that combines them."""
+    definition = stage.definition
+    assert definition.reducer
+    extents = relations.loop_extents(stage, definition.shape)
+    summed = {e.name: Var(e.name, extents[e.name]) for e in stage.loops if e.reduces}
+    values = {loop.name: affine.ZERO for loop in stage.loops}
+    values |= {each: affine.of(var) for each, var in summed.items()}
+    in_range = relations.axis_values(stage, extents, values)
+    term = normal.substitute(definition.term, {a: values[a.name] for a in definition.reduce_axes})
+    nothing = const(identity(definition.reducer, term.dtype), term.dtype)
+    for condition in affine.undecided(in_range.values()):
+        term = normal.fold(Expr("select", term.dtype, (normal.test(condition), term, nothing)))
+
+    kept, axes = summed.pop(name), list(definition.axes)
+    axes.insert(factor_axis % (len(axes) + 1), kept)
+    reducer = definition.reducer if summed else None
+    partial = Definition(
+        tuple(axes), term.dtype, term, reducer, tuple(summed.values()), definition.where
+    )
+    combined = replace(definition, term=_load(partial_name, term.dtype, axes), reduce_axes=(kept,))
+    final = stage._replace(
+        definition=combined,
+        loops=tuple(
+            loop._replace(feeds=frozenset([name])) if loop.name == name else loop
+            for loop in stage.loops
+            if loop.name not in summed
+        ),
+        relations=_spatial_relations(stage),
+        attachment=_leading(stage),
+        init_before=None,
+    )
+    return new_stage(partial_name, partial, stage.attachment), final
+
+
 def rfactor(graph: Graph, stage: Stage, name: str, factor_axis: int) -> tuple[Graph, str]:
     """A new stage reduces over the other reduction loops, with one result for each step of this."""
     definition = stage.definition
@@ -113,52 +162,6 @@ def rfactor(graph: Graph, stage: Stage, name: str, factor_axis: int) -> tuple[Gr
         raise refuse("a reduction loop has been fused with a data-parallel one")
     if not -rank - 1 <= factor_axis <= rank:
         raise refuse(f"factor_axis must be from {-rank - 1} to {rank}, got {factor_axis}")
-    assert definition.reducer
-
-    extents = relations.loop_extents(stage, definition.shape)
-    loop_vars = {loop.name: Var(loop.name, extents[loop.name]) for loop in reducing}
-    values = {loop.name: affine.ZERO for loop in stage.loops}
-    values |= {each: affine.of(var) for each, var in loop_vars.items()}
-    in_range = relations.axis_values(stage, extents, values)
-    point: dict[Var, Affine] = {axis: values[axis.name] for axis in definition.reduce_axes}
-    term = normal.substitute(definition.term, point)
-    nothing = const(identity(definition.reducer, term.dtype), term.dtype)
-    for condition in affine.undecided(in_range.values()):
-        term = normal.fold(Expr("select", term.dtype, (normal.test(condition), term, nothing)))
-
-    kept = loop_vars.pop(name)
-    axes = list(definition.axes)
-    axes.insert(factor_axis % (rank + 1), kept)
-    reducer = definition.reducer if loop_vars else None
-    partial = Definition(
-        tuple(axes), term.dtype, term, reducer, tuple(loop_vars.values()), definition.where
-    )
     partial_name = _unused_name(graph, f"{stage.name}.rf")
-
-    derived = {axis.name for axis in definition.reduce_axes}
-    spatial = []
-    for relation in stage.relations:
-        old, new = (
-            ([relation.parent], relation.children)
-            if isinstance(relation, Split)
-            else (relation.parts, (relation.fused,))
-        )
-        if derived.isdisjoint(old):
-            spatial.append(relation)
-        else:
-            derived.update(new)
-    final = stage._replace(
-        definition=replace(
-            definition, term=_load(partial_name, term.dtype, axes), reduce_axes=(kept,)
-        ),
-        loops=tuple(
-            Loop(name, frozenset([name]), False, True) if loop.name == name else loop
-            for loop in stage.loops
-            if loop.name not in loop_vars
-        ),
-        relations=tuple(spatial),
-        attachment=_leading(stage),
-        init_before=None,
-    )
-    new_one = new_stage(partial_name, partial, stage.attachment)
-    return _checked(_inserted(graph, new_one, {stage.name: final})), partial_name
+    partial, final = _factored(stage, name, factor_axis, partial_name)
+    return _checked(_inserted(graph, partial, {stage.name: final})), partial_name

@@ -102,7 +102,7 @@ def _inverse(forms: Sequence[Affine], axes: Sequence[Var]) -> dict[Atom, Affine]
         count = len(known)
         for atom in list(known):
             if isinstance(atom, Part) and not atom.is_quotient:
-                quotient = atom.arg // atom.by
+                quotient = atom.quotient
                 if all(each in known for each in quotient.terms):
                     whole = known[atom] + quotient.const * atom.by
                     for each, k in quotient.terms.items():

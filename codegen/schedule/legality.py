@@ -60,12 +60,12 @@ def enclosing(graph: Graph, stage: Stage) -> dict[str, int]:
     return depths
 
 
-def tiled_axes(graph: Graph, stage: Stage, depth: int) -> set[str]:
+def tiled_axes(stages: dict[str, Stage], stage: Stage, depth: int) -> set[str]:
     """The axes of which one iteration of the first `depth` loops covers only a part."""
     tiled = {axis for loop in stage.loops[:depth] for axis in loop.feeds}
     if stage.attachment:
-        host = graph.stages[stage.attachment.host]
-        outer = tiled_axes(graph, host, host.position(stage.attachment.loop) + 1)
+        host = stages[stage.attachment.host]
+        outer = tiled_axes(stages, host, host.position(stage.attachment.loop) + 1)
         for read in stage.definition.reads:
             if read.tensor == host.name:
                 for axis, index in zip(host.definition.axes, read.indices, strict=True):
@@ -89,7 +89,7 @@ def _check_follower(graph: Graph, stage: Stage, host: Stage, depth: int) -> None
     for loop in host.loops[:depth]:
         if loop.reduces:
             raise refuse(f"inside the reduction loop {loop.name}, the result is not finished")
-    tiled = tiled_axes(graph, host, depth)
+    tiled = tiled_axes(graph.stages, host, depth)
     for dim, axis in enumerate(host.definition.axes):
         if axis.name in tiled:
             index = reads[0][dim]

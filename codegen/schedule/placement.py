@@ -73,7 +73,10 @@ def _inlined(consumer: Definition, name: str, producer: Definition) -> Definitio
             values[key] = applied(producer.term, producer.axes, load.args)
         return values[key]
 
-    return with_loads(consumer, name, value_at)
+    result = with_loads(consumer, name, value_at)
+    if not all(node.value.is_tame() for node in result.nodes if node.op in ("index", "test")):
+        raise Illegal(f"cannot inline {name}: its indices would grow too complex", name)
+    return result
 
 
 def _check_removable(graph: Graph, stage: Stage, action: str) -> None:

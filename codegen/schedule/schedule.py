@@ -9,7 +9,7 @@ from metaschedule.codegen.errors import InputError, ScheduleError, one_of, whole
 from metaschedule.codegen.language.tensor import MAX_ELEMENTS, Tensor
 from metaschedule.codegen.language.workload import Workload, as_workload
 from metaschedule.codegen.schedule import caching, gemm, layout, loops, placement, printer
-from metaschedule.codegen.schedule.bounds import Cache, LoopNest
+from metaschedule.codegen.schedule.bounds import LoopNest
 from metaschedule.codegen.schedule.layout import IndexMap
 from metaschedule.codegen.schedule.legality import Illegal
 from metaschedule.codegen.schedule.stage import (
@@ -51,8 +51,7 @@ class Schedule:
         self.workload = as_workload(workload)
         self.graph = initial_graph(self.workload)
         self._steps: list[Step] = []
-        self._cache: Cache = {}
-        self._nests = LoopNest(self.graph, self._cache)
+        self._nests = LoopNest(self.graph)
 
     @property
     def stages(self) -> list[str]:
@@ -67,7 +66,7 @@ class Schedule:
     def nests(self) -> LoopNest:
         """The inferred bounds of the schedule as it is now."""
         if self._nests.graph is not self.graph:
-            self._nests = LoopNest(self.graph, self._cache)
+            self._nests = LoopNest(self.graph)
         return self._nests
 
     def __getitem__(self, stage: str | Tensor) -> StageHandle:
@@ -77,8 +76,7 @@ class Schedule:
         """An independent schedule in the same state. Nearly free."""
         twin = Schedule.__new__(Schedule)
         twin.workload, twin.graph, twin._steps = self.workload, self.graph, list(self._steps)
-        twin._cache = dict(self._cache)
-        twin._nests = LoopNest(twin.graph, twin._cache)
+        twin._nests = self._nests
         return twin
 
     def cache_read(self, tensor: str | Tensor, scope: str, readers: str | Sequence[str]) -> str:

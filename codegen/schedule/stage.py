@@ -139,7 +139,7 @@ class Graph(NamedTuple):
         if tensor in self.stages:
             definition = self.stages[tensor].definition
             return definition.shape, definition.dtype
-        source = self.workload.inputs[self.inputs.index(tensor)]
+        source = self.workload.tensors[tensor]
         return source.shape, source.dtype
 
     @property

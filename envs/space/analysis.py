@@ -8,7 +8,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from metaschedule.codegen import affine
-from metaschedule.codegen.affine import Affine, Var
+from metaschedule.codegen.affine import Var
+from metaschedule.codegen.schedule.bounds import Nest
 from metaschedule.codegen.schedule.stage import Definition
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
 
@@ -59,25 +60,24 @@ class Access(NamedTuple):
     strides: dict[str, int | None]
 
 
-def _access(tensor: str, indices: Iterable[Affine | None], shape: tuple[int, ...]) -> Access:
-    flat = affine.flatten([index or affine.ZERO for index in indices], shape)
-    return Access(tensor, {var.name: flat.stride(var) for var in flat.vars})
+@lru_cache(maxsize=1024)
+def _accesses(nest: Nest, shapes: tuple[tuple[int, ...], ...]) -> list[Access]:
+    definition, own = nest.stage.definition, set(nest.vars)
+    written = nest.stage.name, [nest.point[axis] for axis in definition.axes]
+    found = []
+    for (tensor, indices), shape in zip([written, *nest.reads], shapes, strict=True):
+        flat = affine.flatten([index or affine.ZERO for index in indices], shape)
+        found.append(
+            Access(tensor, {var.name: flat.stride(var) for var in flat.vars if var in own})
+        )
+    return found
 
 
 def accesses(draft: Draft, stage: str) -> list[Access]:
     """The write, then the reads, as if every tensor were stored whole."""
     graph, nest = draft.schedule.graph, draft.schedule.nests[stage]
-    definition = nest.stage.definition
-    own = {var: affine.ZERO for var, _ in nest.outer}  # a host's loops may have the same names
-    found = [(stage, tuple(nest.point[axis] for axis in definition.axes)), *nest.reads]
-    return [
-        _access(
-            tensor,
-            [index and index.substitute(own) for index in indices] if own else indices,
-            graph.tensor_type(tensor)[0],
-        )
-        for tensor, indices in found
-    ]
+    tensors = [stage, *[read.tensor for read in nest.reads]]
+    return _accesses(nest, tuple([graph.tensor_type(tensor)[0] for tensor in tensors]))
 
 
 def contiguous(found: Iterable[Access], outer: str, inner: str, inner_extent: int) -> bool:

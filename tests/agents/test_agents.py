@@ -14,10 +14,9 @@ QUICK_PPO = PPO(updates=1, environments=2, steps=64, minibatch=64, epochs=2)
 
 
 def made_up_seconds(candidate):
-    """The analytic estimate, with a taste for an odd unroll step that must be learned."""
-    return ms.CostModel(TARGET).predict([candidate])[0] * (
-        1 + (candidate.decisions["unroll"] != 16)
-    )
+    """The analytic estimate, with a dislike of one unroll step that must be learned."""
+    penalty = 2 if candidate.decisions["unroll"] == 512 else 1
+    return penalty * ms.CostModel(TARGET).predict([candidate])[0]
 
 
 def run(agent, trials, seed=0, queries=None):
@@ -56,10 +55,9 @@ def test_random_search_never_asks_the_model_and_overspending_raises():
 
 @pytest.mark.parametrize("seed", range(2))
 def test_evolution_beats_random_search(seed):
-    evolved, drawn = (
-        min(r.seconds for r in run(a, 48, seed).history) for a in ("evolution", "random")
-    )
-    assert evolved < 0.8 * drawn
+    evolved, drawn = ([r.seconds for r in run(a, 48, seed).history] for a in ("evolution", "random"))
+    assert min(evolved) < min(drawn)
+    assert np.median(evolved) < 0.3 * np.median(drawn)
 
 
 def test_ppo_learns_and_its_policy_loads(tmp_path):

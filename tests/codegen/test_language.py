@@ -60,6 +60,46 @@ def test_operations_mean_what_they_do_in_numpy(op, dtype):
     for result in results(workload, a, b):
         assert result.dtype == dtype
         np.testing.assert_array_equal(result, expected)
+        if op in ("floordiv", "mod"):
+            assert (np.signbit(result) == np.signbit(expected))[expected == 0].all()
+
+
+def test_float64_is_rounded_once_on_its_way_to_float16():
+    a = np.array(
+        [1 + 2**-11 + e for e in (2**-30, 0, -(2**-30), 2**-52)] + [1e300, 1e-300, *SPECIAL]
+    )
+    x = ms.placeholder(a.shape, "float64")
+    with np.errstate(over="ignore"):
+        expected = a.astype("float16")
+    for result in results(ms.Workload(x, ms.compute(a.shape, lambda i: x[i].astype("float16"))), a):
+        np.testing.assert_array_equal(result, expected)
+
+
+def test_index_arithmetic_wraps_at_64_bits():
+    def hashed(i):
+        for _ in range(3):
+            i = i * 1103515245 + 12345
+        return (i + 6364136223846793005) % 1000
+
+    for result in results(ms.Workload([], ms.compute(20, hashed))):
+        np.testing.assert_array_equal(result, hashed(np.arange(20)))
+
+
+def test_shared_conditions_and_nested_reshapes_stay_small():
+    def condition(i):
+        holds = X[i] > -100
+        for _ in range(40):
+            holds = (holds & (X[i] > 2)) | (holds & (X[i] < -2))
+        return ms.if_then_else(holds, 0.0, X[i])
+
+    a = np.arange(10, dtype="f")
+    assert ms.build(ms.Workload(X, ms.compute(10, condition)))(a).tolist() == [0, 1, 2] + [0] * 7
+    stage = X
+    for _ in range(40):
+        stage = ms.compute(10, lambda i, source=stage: source[i % 2 * 5 + i // 2] + 1)
+    workload = ms.Workload(X, stage)
+    schedule = ms.Space(workload).sample(np.random.default_rng(0)).schedule
+    np.testing.assert_array_equal(ms.build(schedule)(a), workload.reference(a))
 
 
 @pytest.mark.parametrize("source", ["float16", "float32", "float64", "int8", "uint8", "int64"])

@@ -60,3 +60,38 @@ def test_unwritten_and_overwritten_memory(length, message):
     checker = Checker(fill(10))
     assert message in checker.fault(ms.build(fill(length)))
     assert checker.fault(ms.build(fill(10))) is None  # one bad kernel does not condemn the next
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda a: ms.exp(a * 0.01) - 1,
+        lambda a: ms.log(1 + ms.exp(-abs(a) - 3)),
+        lambda a: 1 - ms.tanh(a + 5) ** 2,
+        lambda a: ms.exp(ms.exp(2 * a)),
+        lambda a: ms.exp(ms.log(abs(a))) - abs(a),
+        lambda a: ms.exp(ms.log(abs(a) * 256)) // 1,
+        lambda a: (ms.exp(a) * 100000).astype("int32"),
+    ],
+)
+def test_a_functions_last_bit_is_not_a_fault_however_it_is_magnified(formula):
+    x = ms.placeholder(5000)
+    assert_right(ms.Schedule(ms.Workload(x, ms.compute(5000, lambda i: formula(x[i])))))
+
+
+def test_a_workload_that_needs_probabilities_is_given_them():
+    def entropy(terms):
+        p, k = ms.placeholder((8, 64)), ms.reduce_axis(terms)
+        return ms.Workload(p, ms.compute(8, lambda i: ms.sum(ms.log(p[i, k] * (1 - p[i, k])), k)))
+
+    assert_right(ms.Schedule(entropy(64)))
+    assert Checker(entropy(64)).fault(ms.build(entropy(63)))
+
+
+def test_a_gather_is_checked_over_its_whole_table():
+    def lookup(last):
+        table, rows = ms.placeholder((1000, 8)), ms.placeholder(200, "int32")
+        out = ms.compute((200, 8), lambda i, j: table[ms.minimum(rows[i], last), j])
+        return ms.Workload([table, rows], out)
+
+    assert Checker(lookup(999)).fault(ms.build(lookup(900)))

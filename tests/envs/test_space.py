@@ -34,7 +34,7 @@ def test_random_schedules_match_the_reference(operator, rules):
     for text in AWKWARD[operator]:
         space = ms.Space(text, rules=rules)
         for n in range(math.ceil(SCHEDULES / len(AWKWARD[operator]))):
-            candidate = space.sample(rng, weighted=n % 2)
+            candidate = space.sample(rng, weighted=n % 2)  # which passes over rejected ones
             assert candidate.rejection is None
             assert_right(candidate.schedule)
 
