@@ -11,7 +11,7 @@ import numpy as np
 from metaschedule.codegen.errors import Error, InputError
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.cost_model.model import CostModel
+from metaschedule.cost_model.model import CostModel, teach
 from metaschedule.cost_model.records import Measurable, Record
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.space import Space
@@ -67,11 +67,11 @@ class Search:
             raise BudgetError(f"the agent asked for more than its {self._max_queries} queries")
         self.queries += len(candidates)
         self.teach_model()
-        return self._model.predict(candidates)
+        return np.asarray(self._model.predict(candidates))
 
     def teach_model(self) -> None:
         if self._learned < len(self.history):
-            self._model.update(self.history[self._learned :])
+            teach(self._model, self.history[self._learned :])
             self._learned = len(self.history)
 
     def add(self, record: Record) -> None:

@@ -50,8 +50,7 @@ class _Loaded:
             self.library["kernel"], self.scratch.ctypes.data, 0, len(workload.inputs),
             len(tensors), self.arguments.ctypes.data,
         )  # fmt: skip
-        self.call = runtime().call
-        self.address = ctypes.c_void_p(ctypes.addressof(self.header))
+        self.call = runtime().caller(ctypes.addressof(self.header))
 
 
 class Kernel:
@@ -99,12 +98,13 @@ class Kernel:
         return str(machine.compile_ir(self._code.ir, self.target, assembly=True))
 
     def __call__(self, *inputs: Array, out: Any = None) -> Any:
-        loaded = self._loaded
+        call = self._loaded.call
         if out is None:
             made = [aligned_empty(t.shape, t.dtype) for t in self.workload.outputs]
             out = made[0] if self._single else tuple(made)
-        outputs = tuple(out) if isinstance(out, (tuple, list)) else (out,)
-        if len(inputs) != self._arity or loaded.call(loaded.address, inputs + outputs):
+        several = type(out) is not np.ndarray and isinstance(out, tuple | list)
+        outputs = tuple(out) if several else (out,)
+        if len(inputs) != self._arity or not call(inputs + outputs):
             self._call_with_copies(inputs, outputs)
         return outputs[0] if self._single else outputs
 
@@ -119,7 +119,7 @@ class Kernel:
             if any(np.shares_memory(given, other) for other in outputs[:n]):
                 raise InputError(f"output {workload.names[tensor]} overlaps another output")
         results = [np.empty(tensor.shape, tensor.dtype) for tensor in workload.outputs]
-        if self._loaded.call(self._loaded.address, (*arrays, *results)):
+        if not self._loaded.call((*arrays, *results)):  # another thread has the scratch
             self.run_unchecked([*arrays, *results], aligned_bytes(self.scratch_bytes))
         for given, result in zip(outputs, results, strict=True):
             np.copyto(given, result)

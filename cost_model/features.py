@@ -10,7 +10,8 @@ from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule.bounds import Box
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target
-from metaschedule.cost_model.profile import Buffers, Profile, instructions, profile
+from metaschedule.cost_model.footprint import LINE
+from metaschedule.cost_model.profile import TRANSFER_CYCLES, Buffers, Profile, instructions, profile
 
 CALL_CYCLES = 1500  # of a call from Python
 OTHER_STAGES = 3  # beside the main one, the dearest that are described one by one
@@ -48,6 +49,13 @@ def extract(schedule: Schedule, target: Target) -> Features:
         buffers[name] = nests.storage(name).box, BYTES[stage.definition.dtype]
     profiles = [profile(nest, buffers, target) for nest in stages]
     total = CALL_CYCLES + sum([each.cycles for each in profiles])
+    shared = sum(
+        each.buffer_bytes
+        for each, nest in zip(profiles, stages, strict=True)
+        if nest.stage.name not in graph.outputs and not nests.storage(nest.stage.name).outer
+    )
+    if any(each.share < 1 for each in profiles):  # what one thread has written, another reads
+        total += shared / LINE * TRANSFER_CYCLES / target.cores
 
     # The main stage has the most arithmetic however it is scheduled, so it is the same each time.
     weights = [
@@ -63,7 +71,7 @@ def extract(schedule: Schedule, target: Target) -> Features:
         math.log2(limit),
         len(stages),
         sum([not nest.host for nest in stages]),
-        sum([each.buffer_bytes for each in profiles if not each.outer_loops]),
+        shared,
         sum([each.buffer_bytes for each in profiles if each.outer_loops]),
         sum([each.cycles for each in profiles if each.share == 1]) / total,
         *_whole(main, total),

@@ -17,9 +17,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import platformdirs
 import psutil
 from filelock import FileLock
 
@@ -175,7 +175,7 @@ class Measurer:
             "traces": [schedule.trace.to_json() for schedule in schedules],
         }
         # Compiling is under the lock too: a compiler on one core would slow a kernel on all.
-        path = platformdirs.user_cache_path("metaschedule", ensure_exists=True) / "measuring.lock"
+        path = Path(tempfile.gettempdir(), f"metaschedule-{os.getuid()}.lock")
         with self._mutex, FileLock(path).acquire(poll_interval=0.003):
             if not self._worker or workload.key not in self._worker.resident:
                 require_measurable(workload, target)

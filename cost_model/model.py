@@ -6,7 +6,7 @@ import json
 import math
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -147,7 +147,7 @@ ModelSource: TypeAlias = CostModel | str | os.PathLike[str]
 
 
 def as_cost_model(given: ModelSource, target: Target) -> CostModel:
-    """From `"cold"`, a path, or an object with `predict` and `update`, which is used as it is."""
+    """From `"cold"`, a path, or any object with `predict`, which is used as it is."""
     word = given.strip().lower() if isinstance(given, str) else None
     if word == "cold":
         return CostModel(target)
@@ -158,3 +158,9 @@ def as_cost_model(given: ModelSource, target: Target) -> CostModel:
     if not callable(getattr(given, "predict", None)):
         raise InputError(f'cost_model must be "cold", a path or a model, got {given!r}')
     return given
+
+
+def teach(model: CostModel, records: Sequence[Record]) -> None:
+    """A user's model need not learn."""
+    if hasattr(model, "update"):
+        model.update(records)

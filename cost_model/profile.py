@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from metaschedule.codegen import affine
-from metaschedule.codegen.affine import Affine, Var
+from metaschedule.codegen.affine import Affine, Part, Var
 from metaschedule.codegen.language.dtypes import BOOL, BYTES, INDEX
 from metaschedule.codegen.lowering.build import MAX_ACCUMULATORS, MAX_UNROLLED_VECTORS
 from metaschedule.codegen.schedule.bounds import Box, Nest
@@ -24,6 +24,7 @@ _INSTRUCTIONS = {
 }  # fmt: skip
 LATENCY, LOAD_PORTS, ISSUE_WIDTH = 4, 2, 4
 LAUNCH_CYCLES, LOOP_EXIT_CYCLES = 1800, 4
+TRANSFER_CYCLES = 20  # for a cache line to move between cores, with others in flight
 STREAMS_SHOWN = 3
 Buffers = dict[str, tuple[Box, int]]  # each tensor's stored box, and the bytes of an element
 
@@ -61,6 +62,7 @@ class Profile(NamedTuple):
     outer_loops: float
     buffer_bytes: float
     job_bytes: float
+    contested_lines: float  # of the result, which two threads write
     cache_cycles: tuple[float, float, float]  # to fill L1, L2 and the last level
     resident: tuple[float, float]  # in L1 and L2, over the capacity
     streams: tuple[float, ...]  # for the write and two reads: see `_stream_features`
@@ -227,6 +229,24 @@ def profile(nest: Nest, buffers: Buffers, target: Target) -> Profile:
     fills = [e.cost * real / target.bytes_per_cycle(n) for n, e in enumerate((l1, l2, l3), 1)]
     compute, memory = bodies * body, 0.5 * fills[0] + 0.7 * fills[1] + fills[2]
     cycles = share * (compute**1.5 + memory**1.5) ** (1 / 1.5) + launches * LAUNCH_CYCLES
+    # Threads take runs of the parallel loop. Each row that a run's end cuts has a shared line.
+    contested = 0.0
+    if steps_of_job := streams[0].steps.get(job_at - 1):
+        cut = max(
+            (a for a in written.terms if loops.all[job_at - 1][0] in a.vars),
+            key=lambda a: a.by if isinstance(a, Part) and a.is_quotient else 0,
+        )
+        stride = abs(written.terms[cut])
+        spans = [n for s, n in steps_of_job if s > stride]
+        spans += [
+            n
+            for at, each in streams[0].steps.items()
+            if at >= job_at
+            for s, n in each
+            if s > stride
+        ]
+        contested = launches * math.prod(spans)
+    cycles += contested * TRANSFER_CYCLES
 
     shown: tuple[float, ...] = ()
     for n in range(min(STREAMS_SHOWN, len(streams))):
@@ -263,6 +283,7 @@ def profile(nest: Nest, buffers: Buffers, target: Target) -> Profile:
         loops.first_own,
         math.prod(own_box.extents) * BYTES[definition.dtype],
         sum([table[job_at].nbytes for table in tables]),
+        contested,
         (fills[0], fills[1], fills[2]),
         (l1.resident / target.caches[0], l2.resident / target.caches[1]),
         shown + (0.0,) * (5 * STREAMS_SHOWN - len(shown)),

@@ -12,7 +12,7 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.cost_model.database import Database
 from metaschedule.cost_model.measure import measurer
-from metaschedule.cost_model.model import CostModel
+from metaschedule.cost_model.model import CostModel, teach
 from metaschedule.cost_model.records import OK, REJECTED, Measurement, Record
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.space import Space
@@ -81,7 +81,7 @@ class Scorer:
         if space.workload not in self._standings:
             self._standings[space.workload] = _Standing()
             if self.database and self.mode != "model":
-                self.model.update(self.database.records(space.workload, space.target))
+                teach(self.model, self.database.records(space.workload, space.target))
         return self._standings[space.workload]
 
     def _measure(self, space: Space, candidate: Candidate) -> Measurement:
@@ -90,7 +90,7 @@ class Scorer:
         self.measurements += 1
         if self.database:
             self.database.add(record)
-        self.model.update([record])
+        teach(self.model, [record])
         return measurement
 
     def _maybe_measure(

@@ -1,6 +1,6 @@
-; The quick way into a kernel: checks NumPy arrays through NumPy's C structure, then runs the
-; kernel with the GIL released. Returns 0 if it ran. For anything unusual it returns 1 with nothing
-; done, and Python converts the arguments or names the fault.
+; The quick way into a kernel, as a built-in function of a tuple of arrays. It checks them through
+; NumPy's C structure, runs the kernel with the GIL released, and returns True. For anything unusual
+; it returns False with nothing done, and Python converts the arguments or names the fault.
 
 ; entry, scratch, whether the scratch is in use, inputs, all arguments, a description of each
 %kernel = type { ptr, ptr, i64, i64, i64, ptr }
@@ -9,6 +9,8 @@
 ; PyArrayObject after the object header: data, rank, shape, strides, base, dtype, flags
 %array = type { ptr, i32, ptr, ptr, ptr, ptr, i32 }
 
+declare ptr @PyBool_FromLong(i64)
+declare ptr @PyLong_AsVoidPtr(ptr)
 declare i64 @PyTuple_Size(ptr)
 declare ptr @PyTuple_GetItem(ptr, i64)
 declare ptr @PyEval_SaveThread()
@@ -54,8 +56,9 @@ no:
   ret ptr null
 }
 
-define i32 @call(ptr %kernel.at, ptr %arrays) {
+define ptr @call(ptr %address, ptr %arrays) {
 entry:
+  %kernel.at = call ptr @PyLong_AsVoidPtr(ptr %address)
   %kernel = load %kernel, ptr %kernel.at
   %inputs = extractvalue %kernel %kernel, 3
   %count = extractvalue %kernel %kernel, 4
@@ -112,7 +115,9 @@ run:
   call void %function(ptr %starts, ptr %scratch, ptr @launch)
   store atomic i64 0, ptr %in_use.at release, align 8
   call void @PyEval_RestoreThread(ptr %thread)
-  ret i32 0
+  %ran = call ptr @PyBool_FromLong(i64 1)
+  ret ptr %ran
 refuse:
-  ret i32 1
+  %refused = call ptr @PyBool_FromLong(i64 0)
+  ret ptr %refused
 }

@@ -16,7 +16,14 @@ from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.cpu.arithmetic import Arithmetic, Value, literal
 from metaschedule.codegen.cpu.function import Function
-from metaschedule.codegen.cpu.memory import NOWHERE, Lanes, Memory, can_transpose
+from metaschedule.codegen.cpu.memory import (
+    LINE,
+    NOWHERE,
+    Lanes,
+    Memory,
+    can_transpose,
+    padded_bytes,
+)
 from metaschedule.codegen.language.dtypes import INDEX
 from metaschedule.codegen.language.expr import TRANSCENDENTAL, Expr, cast, rewrite
 from metaschedule.codegen.lowering import tree
@@ -25,7 +32,6 @@ from metaschedule.codegen.lowering.tree import Block, Buffer, For, If, Program, 
 from metaschedule.codegen.schedule.stage import PARALLEL, UNROLL, VECTOR
 from metaschedule.codegen.target import Target
 
-LINE = 64
 PAGE = 4096  # threads' blocks are whole pages, so that no prefetcher strays into another's
 Slots = dict[tuple[Buffer, int], Value]
 
@@ -54,7 +60,7 @@ class _Module:
         for buffer in program.temporaries:
             if buffer.space == tree.SCRATCH:
                 self.offsets[buffer] = sizes[buffer.private]
-                sizes[buffer.private] += -(-buffer.nbytes // LINE) * LINE
+                sizes[buffer.private] += padded_bytes(buffer)
         self.shared_bytes, self.thread_bytes = (-(-size // PAGE) * PAGE for size in sizes)
 
 
@@ -65,7 +71,7 @@ class _Emitter:
         self.module = module
         self.f = Function(module.declarations)
         self.a = Arithmetic(self.f, native_maximum=module.target.arch == "aarch64")
-        self.memory = Memory(self.a)
+        self.memory = Memory(self.a, masked_loads="avx" in module.target.features)
         self.unrolled: dict[Var, Affine] = {}
         self.quads: tuple[Var, ...] = ()  # unrolled loops whose steps all run, in whole fours
         self.lanes = Lanes()
@@ -78,7 +84,7 @@ class _Emitter:
         for buffer in self.module.program.temporaries:
             if buffer.private == private:
                 self.memory.bases[buffer] = self.top(
-                    f"alloca [{buffer.nbytes} x i8], align {LINE}"
+                    f"alloca [{padded_bytes(buffer)} x i8], align {LINE}"
                     if buffer.space == tree.STACK
                     else f"getelementptr i8, ptr {base}, i64 {self.module.offsets[buffer]}"
                 )

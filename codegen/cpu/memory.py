@@ -16,8 +16,9 @@ from metaschedule.codegen.cpu.arithmetic import (
     vector_literal,
 )
 from metaschedule.codegen.language.dtypes import BOOL, BYTES, INDEX
-from metaschedule.codegen.lowering.tree import Buffer
+from metaschedule.codegen.lowering.tree import ARGUMENT, Buffer
 
+LINE = 64
 # A load whose condition fails is pointed here instead. It holds 128 lanes of any type.
 NOWHERE = "@nowhere = internal constant [1024 x i8] zeroinitializer, align 64"
 
@@ -31,7 +32,8 @@ class Lanes(NamedTuple):
 
     @property
     def width(self) -> int:
-        return self.var.extent if self.var else 1
+        """A power of two, since processors have no others."""
+        return 1 << self.var.hi.bit_length() if self.var else 1
 
     def stride(self, form: Affine) -> int | None:
         return form.stride(self.var) if self.var else 0
@@ -46,6 +48,20 @@ class Lanes(NamedTuple):
         return Affine(terms, form.const + stride * lane)
 
 
+def _all_readable(buffer: Buffer, form: Affine, lanes: Lanes) -> bool:
+    """Whether no lane can fall outside the buffer and its slack, at work or not."""
+    stride = lanes.stride(form)
+    if stride not in (0, 1):
+        return False
+    last = form.hi + (lanes.width - lanes.var.extent if lanes.var and stride else 0)
+    return form.lo >= 0 and (last + 1) * BYTES[buffer.dtype] <= padded_bytes(buffer)
+
+
+def padded_bytes(buffer: Buffer) -> int:
+    """A temporary is whole cache lines, with one to spare for a vector that overhangs."""
+    return buffer.nbytes if buffer.space == ARGUMENT else (-(-buffer.nbytes // LINE) + 1) * LINE
+
+
 def can_transpose(buffer: Buffer, form: Affine, lanes: Lanes) -> bool:
     """Whether `Memory.load_transposed` applies, and would beat a load for each lane."""
     stride = lanes.stride(form)
@@ -54,7 +70,8 @@ def can_transpose(buffer: Buffer, form: Affine, lanes: Lanes) -> bool:
 
 
 class Memory:
-    def __init__(self, arithmetic: Arithmetic) -> None:
+    def __init__(self, arithmetic: Arithmetic, masked_loads: bool) -> None:
+        self.masked_loads = masked_loads  # whether the processor has them
         self.a = arithmetic
         self.f = arithmetic.f
         self.bases: dict[Buffer, str] = {}
@@ -121,16 +138,13 @@ class Memory:
     def load(self, buffer: Buffer, form: Affine, extra: Value | None, lanes: Lanes) -> Value:
         """The element at `form`, plus `extra` for a gather."""
         width, dtype = lanes.width, buffer.dtype
-        if (
-            extra is None
-            and form.lo >= 0
-            and form.hi < buffer.size
-            and lanes.stride(form) in (0, 1)
-        ):
-            lanes = Lanes(lanes.var, width)  # no lane can fall outside, at work or not
+        if extra is None and _all_readable(buffer, form, lanes):
+            lanes = Lanes(lanes.var, width)
         stride = None if extra and extra.lanes > 1 else lanes.stride(form)
         first = lanes.at(form, 0)
-        if stride == 0 or (stride == 1 and (lanes.mask is None or lanes.mask.lanes == 1)):
+        ragged = self.masked_loads and BYTES[dtype] >= 4 and lanes.active.bit_count() > 1
+        plain = not ragged and (lanes.mask is None or lanes.mask.lanes == 1)
+        if stride == 0 or (stride == 1 and plain):
             address = self._address(buffer, first, extra)
             if lanes.mask:
                 address = self.f.value(f"select {self._any(lanes)}, ptr {address}, ptr @nowhere")

@@ -46,23 +46,26 @@ define internal i64 @nanoseconds() {
   ret i64 %now
 }
 
-; Runs chunks, its own first, until none is left.
+; Runs chunks, its own first, until none is left. It reports before it looks at another's.
 define internal void @work(i64 %me, i64 %threads) {
 entry:
-  br label %look
-look:
-  %turn = phi i64 [0, %entry], [%turn, %run], [%turn.next, %move_on]
-  %ran = phi i64 [0, %entry], [%ran.next, %run], [%ran, %move_on]
+  br label %turn_to
+turn_to:
+  %turn = phi i64 [0, %entry], [%turn.next, %move_on]
   %place = add i64 %me, %turn
   %owner = urem i64 %place, %threads
   %left.at = getelementptr %pool, ptr @pool, i64 0, i32 17, i64 %owner
+  %own = icmp eq i64 %turn, 0
+  br i1 %own, label %claim, label %look
+look:
   %seen = load atomic i64, ptr %left.at monotonic, align 8
   %any = icmp sgt i64 %seen, 0
   br i1 %any, label %claim, label %move_on
 claim:
+  %ran = phi i64 [0, %turn_to], [0, %look], [%ran.next, %run]
   %left = atomicrmw sub ptr %left.at, i64 1 acquire
   %won = icmp sgt i64 %left, 0
-  br i1 %won, label %run, label %move_on
+  br i1 %won, label %run, label %report
 run:
   %task = load ptr, ptr getelementptr (%pool, ptr @pool, i64 0, i32 4)
   %context = load ptr, ptr getelementptr (%pool, ptr @pool, i64 0, i32 5)
@@ -77,13 +80,17 @@ run:
   %end = udiv i64 %high, %chunks
   call void %task(ptr %context, i64 %begin, i64 %end, i64 %me)
   %ran.next = add i64 %ran, 1
-  br label %look
+  %last = icmp eq i64 %left, 1
+  br i1 %last, label %report, label %claim
+report:
+  %count.ran = phi i64 [%ran, %claim], [%ran.next, %run]
+  atomicrmw add ptr getelementptr (%pool, ptr @pool, i64 0, i32 10), i64 %count.ran release
+  br label %move_on
 move_on:
   %turn.next = add i64 %turn, 1
   %more = icmp slt i64 %turn.next, %threads
-  br i1 %more, label %look, label %report
-report:
-  atomicrmw add ptr getelementptr (%pool, ptr @pool, i64 0, i32 10), i64 %ran release
+  br i1 %more, label %turn_to, label %done
+done:
   ret void
 }
 

@@ -20,16 +20,38 @@ from metaschedule.codegen.target import Target, host
 
 SPIN_NANOSECONDS = 500_000  # how long an idle thread stays awake for the next job
 CHUNKS_PER_THREAD = 8
+WORTH_ALIGNING = 256 * 1024  # bytes; for less, aligning costs more than it saves
 _RELAX = {  # (declaration, call): a hint that the thread is spinning
     "x86_64": ("declare void @llvm.x86.sse2.pause()", "call void @llvm.x86.sse2.pause()"),
     "aarch64": ("declare void @llvm.aarch64.isb(i32)", "call void @llvm.aarch64.isb(i32 15)"),
 }
 
 
+_METH_O = 8
+_new_builtin = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
 class Runtime(NamedTuple):
-    call: Callable[[object, tuple[object, ...]], int]
     launch: int  # an address
+    method: _MethodDef
     library: object  # kept for good: its threads run until the process ends
+
+    def caller(self, description: int) -> Callable[[tuple[object, ...]], bool]:
+        """The function of `call.ll`, for the kernel that is described at this address."""
+        function: Callable[[tuple[object, ...]], bool]
+        function = _new_builtin(ctypes.addressof(self.method), description, None)
+        return function
 
 
 def source(target: Target) -> str:
@@ -54,8 +76,9 @@ def runtime() -> Runtime:
         machine.compile_ir(source(host()), host()), "call", "launch", "forget_threads"
     )
     os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(library["forget_threads"]))
-    call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)(library["call"])
-    return Runtime(call, library["launch"], library)
+    method = _MethodDef(b"call", library["call"], _METH_O, None)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(method))  # built-ins point at it until the very end
+    return Runtime(library["launch"], method, library)
 
 
 def aligned_bytes(nbytes: int, alignment: int = 4096) -> Array:
@@ -67,4 +90,7 @@ def aligned_bytes(nbytes: int, alignment: int = 4096) -> Array:
 
 def aligned_empty(shape: tuple[int, ...], dtype: str) -> Array:
     """Like `numpy.empty`, but starting on a cache line, so that no vector straddles two."""
-    return aligned_bytes(math.prod(shape) * BYTES[dtype], 64).view(dtype).reshape(shape)
+    nbytes = math.prod(shape) * BYTES[dtype]
+    if nbytes < WORTH_ALIGNING:
+        return np.empty(shape, dtype)
+    return aligned_bytes(nbytes, 64).view(dtype).reshape(shape)

@@ -150,8 +150,7 @@ class _Stage:
         self.lane = next((program.lanes[var] for var in self.outer if var in program.lanes), None)
         self.levels: list[Level] = []
         tails = self._make_levels()
-        self.point = {axis: at.substitute(program.values) for axis, at in nest.point.items()}
-        self.indices = [self.point[axis] for axis in self.definition.axes]
+        self.indices = [nest.point[a].substitute(program.values) for a in self.definition.axes]
         guards = [guard.substitute(program.values) for guard in nest.guards] + tails
         self.guards = affine.undecided(map(self._for_lanes, guards))
         self.guests = [program.nests[g.name] for g in program.nests.graph.guests(nest.stage.name)]
@@ -243,7 +242,9 @@ class _Stage:
                 return normal.test(self._for_lanes(node.value))
             return self.program.flat_load(node) if node.op == "load" else node
 
-        return rewrite(normal.substitute(self.definition.term, self.point), convert)
+        # In two steps: indices simplify best by the loops' true extents, which a split rounds up.
+        term = normal.substitute(self.definition.term, self.nest.point)
+        return rewrite(normal.substitute(term, self.program.values), convert)
 
     def lower(self) -> Block:
         view = self.program.view(self.nest.stage.name)

@@ -55,7 +55,9 @@ def test_random_search_never_asks_the_model_and_overspending_raises():
 
 @pytest.mark.parametrize("seed", range(2))
 def test_evolution_beats_random_search(seed):
-    evolved, drawn = ([r.seconds for r in run(a, 48, seed).history] for a in ("evolution", "random"))
+    evolved, drawn = (
+        [r.seconds for r in run(a, 48, seed).history] for a in ("evolution", "random")
+    )
     assert min(evolved) < min(drawn)
     assert np.median(evolved) < 0.3 * np.median(drawn)
 

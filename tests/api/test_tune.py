@@ -32,6 +32,14 @@ def test_a_run_resumes_even_under_other_rules(tmp_path):
     assert (second.new_trials, third.new_trials, len(third.history)) == (5, 0, 9)
 
 
+def test_a_users_model_needs_only_predict():
+    class Shortest:
+        def predict(self, candidates):
+            return [1e-6 * len(candidate.schedule.trace) for candidate in candidates]
+
+    assert ms.tune(SMALL, trials=4, cost_model=Shortest(), queries=40).queries > 0
+
+
 class Scripted:
     def __init__(self, *marks):
         self.marks = marks

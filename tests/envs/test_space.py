@@ -1,6 +1,7 @@
 import math
 import os
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -37,6 +38,15 @@ def test_random_schedules_match_the_reference(operator, rules):
             candidate = space.sample(rng, weighted=n % 2)  # which passes over rejected ones
             assert candidate.rejection is None
             assert_right(candidate.schedule)
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+def test_other_processors_vector_widths_match_the_reference(vector_bytes):
+    target = replace(ms.target("cpu"), vector_bytes=vector_bytes, registers=32, cores=8)
+    rng = np.random.default_rng(0)
+    for workload in [*EVERY_SHAPE, *LARGER]:
+        for _ in range(SCHEDULES // 16):
+            assert_right(ms.Space(workload, target).sample(rng).schedule, target)
 
 
 LARGER = [

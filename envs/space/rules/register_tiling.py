@@ -22,6 +22,7 @@ from metaschedule.codegen.schedule.stage import Attachment, Definition
 from metaschedule.envs.space import register_tiles
 from metaschedule.envs.space.analysis import (
     ALWAYS_PARALLEL,
+    Access,
     accesses,
     ask_parallel,
     ceil_div,
@@ -33,7 +34,8 @@ from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect, Tilin
 from metaschedule.envs.space.rules.split_reduction import shares_operands
 
 MAX_UNROLLED = 320  # vector updates in one pass of the innermost loop
-MIN_DEPTH = 32  # steps of the reduction between loading the accumulators and storing them
+MIN_DEPTH, MAX_DEPTH = 32, 4096  # steps between loading the accumulators and storing them
+FEW_USES = 16
 SHARPNESS = 8  # how strongly sampling prefers the choices that look better
 
 
@@ -78,6 +80,9 @@ class _Stage:
     def footprint(self, sizes: dict[str, int]) -> float:
         counts = (math.prod([sizes.get(loop, 1) for loop in e.strides]) for e in self.accesses)
         return sum(counts) * BYTES[self.definition.dtype]
+
+    def reuse(self, read: Access) -> int:
+        return math.prod([n for loop, n in self.extents.items() if loop not in read.strides])
 
     def ask_register_tile(self) -> Asking[str]:
         draft, name, lanes = self.draft, self.name, self.lanes
@@ -158,20 +163,20 @@ class _Stage:
         loop = max(self.summed, key=self.extents.__getitem__)
         extent = self.extents[loop]
         others = math.prod(self.extents[each] for each in self.summed) // extent
-        sizes = {extent}
-        for parts in (2**n for n in range(1, extent.bit_length() + 1)):
-            size = ceil_div(extent, parts)
-            size = ceil_div(size, 8) * 8 if size > 8 else size
-            least = MIN_DEPTH if self.cycles > ALWAYS_PARALLEL else 4 * MIN_DEPTH
-            sizes |= (
-                {size} if least <= size * others <= 128 * MIN_DEPTH and size < extent else set()
-            )
-        choices = sorted(sizes)
+        # An operand that is used only a few times comes from far away, and is best read a few
+        # whole rows at a time. Otherwise short passes only cost more trips of the accumulators.
+        reuse = min(self.reuse(read) for read in self.accesses[1:] or self.accesses)
+        least = 4 if reuse <= FEW_USES else MIN_DEPTH if self.cycles > ALWAYS_PARALLEL else 128
+        halves = {ceil_div(extent, 2**n) for n in range(1, extent.bit_length())}
+        sizes = {ceil_div(size, 8) * 8 if size > 4 else size for size in halves}
+        choices = [n for n in sorted(sizes) if n < extent and least <= n * others <= MAX_DEPTH]
+        choices.append(extent)
+        typical = 16 if reuse <= FEW_USES else 1024
         self.block[loop] = yield Decision(
             f"{self.name}.depth",
             "reduction_tile",
             choices,
-            [min(size * others, 1024) * (2 if size == extent else 1) for size in choices],
+            [min(size * others, typical) * (2 if size == extent else 1) for size in choices],
             self.name,
             extent,
             lambda size: Effect(self.footprint(self.block | self.tile | {loop: size})),
