@@ -16,6 +16,7 @@ class Stream(NamedTuple):
     width: int  # bytes of an element
     steps: dict[int, list[tuple[int, int]]]
     writes: bool = False
+    held: int = 0  # innermost loops through which it stays in registers
 
 
 class Footprint(NamedTuple):
@@ -68,19 +69,26 @@ class Traffic(NamedTuple):
 def traffic(
     streams: Sequence[Stream],
     tables: Sequence[Sequence[Footprint]],
-    rooms: Sequence[float],
+    totals: Sequence[float],
     trips: Sequence[float],
     capacity: float,
 ) -> Traffic:
-    """What a cache fetches. `rooms[n]` is the room of all streams, and `trips[n]` how often loop
-    `n` starts. Data outlives an iteration of a loop only if that iteration's footprint fits."""
-    fits = next((n for n, room in enumerate(rooms) if room <= capacity), len(rooms) - 1)
-    if fits == 0:
-        return Traffic([0.0] * len(streams), 0, rooms[0])
+    """What a cache fetches. `totals[n]` is the footprint of all streams from loop `n` in, and
+    `trips[n]` how often that loop starts.
+
+    Data outlives an iteration of a loop only if that iteration's footprint fits. A stream that
+    crowds into a few sets evicts only itself.
+    """
     fetched, cost = [], 0.0
-    near = min(rooms[fits - 1] / capacity - 0.7, 1)  # a slight excess evicts only a part
     for stream, table in zip(streams, tables, strict=True):
-        outer = table[fits - 1]
-        fetched.append(outer.nbytes * trips[fits - 1] * near)
-        cost += fetched[-1] * (1 + 2 * LINE / max(outer.run, LINE)) * (1.5 if stream.writes else 1)
-    return Traffic(fetched, cost, rooms[fits])
+        level, deepest, excess = 0, len(totals) - 1 - stream.held, 0.0
+        while level < deepest:
+            need = (totals[level] + table[level].room - table[level].nbytes) / capacity
+            if need <= 1:
+                break
+            level, excess = level + 1, need
+        outer = table[max(level - 1, 0)]
+        part = min(excess - 0.7, 1)  # a slight excess evicts only some of it
+        fetched.append(outer.nbytes * trips[level - 1] * part if level else 0.0)
+        cost += fetched[-1] * (1 + LINE / max(outer.run, LINE)) * (1.5 if stream.writes else 1)
+    return Traffic(fetched, cost, next((each for each in totals if each <= capacity), 0))

@@ -26,9 +26,10 @@ GROWTH = 1.1  # a refit waits for this many times the records of the last, so re
 MIN_NEW_RECORDS = 4
 MAX_RECORDS = 4096  # beyond which a random half of the older ones is dropped
 ROUNDS = 60
-PARAMETERS = {
-    "objective": "reg:squarederror", "max_depth": 5, "eta": 0.15, "min_child_weight": 1.5,
-    "colsample_bynode": 0.4, "subsample": 0.85, "max_bin": 32, "seed": 0, "verbosity": 0,
+PARAMETERS = {  # cautious, so that a few noisy records do not spoil the estimate
+    "objective": "reg:pseudohubererror", "huber_slope": 0.3, "lambda": 10, "max_depth": 5,
+    "eta": 0.2, "min_child_weight": 0.5, "colsample_bynode": 0.25, "subsample": 0.85,
+    "max_bin": 32, "seed": 0, "verbosity": 0,
     "nthread": 1,  # a fork after OpenMP has started would hang
 }  # fmt: skip
 
@@ -88,13 +89,14 @@ class CostModel:
         best: dict[Workload, float] = {}
         for record in self.records:
             best[record.workload] = min(record.seconds, best.get(record.workload, math.inf))
-        weights = np.array([0.2 + best[r.workload] / r.seconds for r in self.records])
+        weights = np.array([0.5 + best[r.workload] / r.seconds for r in self.records])
         errors = np.log(
             [r.seconds / f.seconds for r, f in zip(self.records, self._features, strict=True)]
         )
         rows = np.array([each.row for each in self._features], np.float32)
+        weights /= weights.mean()
         data = xgboost.DMatrix(rows, errors, weight=weights, nthread=1)
-        start = {"base_score": float(np.average(errors, weights=weights))}
+        start = {"base_score": float(np.median(errors))}
         self._booster = xgboost.train(PARAMETERS | start, data, ROUNDS)
         self.refits += 1
 

@@ -108,9 +108,10 @@ class _Loops:
                 count = -(-count // step)
             if count > 1:
                 self.real.append(count)
-        self.accumulators, self.depth, count = 1, 1, 1
-        for var, loop in reversed(own):
+        self.accumulators, self.depth, self.held, count = 1, 1, 0, 1
+        for n, (var, loop) in enumerate(reversed(own)):
             if not loop.spatial:
+                self.held = n
                 self.accumulators, self.depth = count, self.depth * var.extent
                 continue
             count *= -(-var.extent // lanes) if var is self.vector else var.extent
@@ -125,7 +126,7 @@ class _Loops:
             if atom.hi:
                 at = max([self.position.get(var, 0) for var in atom.vars])
                 steps.setdefault(at, []).append((abs(k), atom.hi + 1))
-        return Stream(width, steps, writes)
+        return Stream(width, steps, writes, self.held * writes)
 
 
 def _offset(indices: tuple[Affine | None, ...], box: Box) -> Affine:
@@ -221,10 +222,10 @@ def profile(nest: Nest, buffers: Buffers, target: Target) -> Profile:
             break
 
     tables = [footprints(stream, len(loops.all)) for stream in streams]
-    rooms = [sum([each.room for each in level]) for level in zip(*tables, strict=True)]
-    rooms[0] *= share
+    totals = [sum([each.nbytes for each in level]) for level in zip(*tables, strict=True)]
+    totals[0] *= share
     l1, l2, l3 = (
-        traffic(streams, tables, rooms, loops.trips, 0.9 * size) for size in target.caches
+        traffic(streams, tables, totals, loops.trips, 0.9 * size) for size in target.caches
     )
     fills = [e.cost * real / target.bytes_per_cycle(n) for n, e in enumerate((l1, l2, l3), 1)]
     compute, memory = bodies * body, 0.5 * fills[0] + 0.7 * fills[1] + fills[2]

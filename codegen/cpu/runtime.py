@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import cache
 from importlib import resources
 from string import Template
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -49,9 +49,8 @@ class Runtime(NamedTuple):
 
     def caller(self, description: int) -> Callable[[tuple[object, ...]], bool]:
         """The function of `call.ll`, for the kernel that is described at this address."""
-        function: Callable[[tuple[object, ...]], bool]
         function = _new_builtin(ctypes.addressof(self.method), description, None)
-        return function
+        return cast(Callable[[tuple[object, ...]], bool], function)
 
 
 def source(target: Target) -> str:
