@@ -34,8 +34,8 @@ class _Loaded:
         require_memory(
             workload.name, kernel.scratch_bytes + sum(t.nbytes for t in workload.outputs)
         )
-        self.library = machine.load(kernel.image, "kernel")
-        self.entry = _Entry(self.library["kernel"])
+        self.mapped = machine.load(kernel.image, "kernel")
+        self.entry = _Entry(self.mapped["kernel"])
         self.scratch = aligned_bytes(kernel.scratch_bytes)
         self.scratch[:] = 0  # idle lanes read padding, and a denormal there would be slow
         tensors = workload.inputs + workload.outputs
@@ -47,7 +47,7 @@ class _Loaded:
         ]
         self.arguments = np.array(rows, np.uint64)
         self.header = (ctypes.c_uint64 * 6)(
-            self.library["kernel"], self.scratch.ctypes.data, 0, len(workload.inputs),
+            self.mapped["kernel"], self.scratch.ctypes.data, 0, len(workload.inputs),
             len(tensors), self.arguments.ctypes.data,
         )  # fmt: skip
         self.call = runtime().caller(ctypes.addressof(self.header))

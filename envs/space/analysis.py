@@ -101,6 +101,18 @@ def follower(draft: Draft, stage: str) -> str | None:
     return consumers[0].name if plain and free and once else None
 
 
+def arrange(draft: Draft, stage: str, order: list[str]) -> None:
+    """Puts loops in `order`. The rest have one iteration, and go where they get in nobody's way:
+    outermost, or next to the other reduction loops."""
+    loops = draft.schedule.graph.stages[stage].loops
+    summed = [loop.name for loop in loops if loop.reduces]
+    early = [loop.name for loop in loops if loop.name not in order and not loop.reduces]
+    cut = next((n for n, loop in enumerate(order) if loop in summed), len(order))
+    whole = [*early, *order[:cut], *[e for e in summed if e not in order], *order[cut:]]
+    if whole != [loop.name for loop in loops]:
+        draft.schedule[stage].reorder(*whole)
+
+
 def ask_parallel(draft: Draft, stage: str, cycles: float, jobs: int) -> Asking[bool]:
     """Whether to use threads. It is a question only where the work leaves room for doubt."""
     if draft.target.cores == 1 or jobs == 1 or cycles < NEVER_PARALLEL:

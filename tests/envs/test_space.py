@@ -149,6 +149,8 @@ def test_legacy_factors_a_reduction_only_where_there_is_little_parallel_work():
     candidate = decided("NRM:0", "legacy", squares_rfactor="inner", squares_rfactor_tile=64)
     assert max(questions(candidate)["squares.rfactor.tile"]) == 64
     assert candidate.schedule.graph.stages["squares.rf"].definition.shape == (1, 64)
+    narrow = decided("NRM:0", "legacy", squares_rfactor="inner", squares_rfactor_tile=32)
+    assert narrow.schedule.graph.stages["squares.rf"].loops[-1].kind == "vectorize"
 
 
 def test_a_prime_extent_gets_real_tiles_only_by_default():

@@ -34,5 +34,7 @@ class AddRFactor:
                 f"{name}.rfactor.tile", "tile", factors, stage=name, extent=depth
             )
             fused = s[name].fuse(*[loop.name for loop in stage.loops if loop.reduces])
-            s.rfactor(name, s[name].split(fused, factor)[part == "inner"], factor_axis=-1)
+            loops = s[name].split(fused, factor)
+            partial = s.rfactor(name, loops[part == "inner"], factor_axis=-1)
+            s[partial].reorder(*loops)  # as they were, so that an inner part can be vectorized
             draft.combiners.add(name)

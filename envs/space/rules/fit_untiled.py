@@ -11,6 +11,7 @@ from metaschedule.codegen.schedule.stage import SERIAL
 from metaschedule.envs.space import places
 from metaschedule.envs.space.analysis import (
     accesses,
+    arrange,
     ask_parallel,
     ceil_div,
     contiguous,
@@ -82,16 +83,6 @@ class _Stage:
             for each in self.definition.sources
         )
 
-    def arrange(self, loops: list[str]) -> None:
-        """Puts `loops` innermost, in this order. The others have one iteration."""
-        state = self.draft.schedule.graph.stages[self.name]
-        units = sorted((e for e in state.loops if e.name not in loops), key=lambda e: e.reduces)
-        early, late = ([e.name for e in units if e.reduces == flag] for flag in (False, True))
-        cut = next((n for n, loop in enumerate(loops) if loop in self.summed), len(loops))
-        order = [*early, *loops[:cut], *late, *loops[cut:]]
-        if order != self.stage.loops:
-            self.stage.reorder(*order)
-
     def split(self, loop: str, factor: int) -> tuple[list[str], str]:
         """The outer loop, if one is needed, and the inner."""
         if factor >= self.extents[loop]:
@@ -122,7 +113,7 @@ class _Stage:
                 break
             run.insert(0, self.spatial.pop())
             extent *= self.extents[outer]
-        self.arrange([*self.spatial, *self.summed, *run])
+        arrange(self.draft, self.name, [*self.spatial, *self.summed, *run])
         fused = self.stage.fuse(*run)
         self.extents[fused] = extent
         return fused
@@ -166,7 +157,7 @@ class _Stage:
                 outer, inner = yield from self.transposing(vector, across[0])
             else:
                 outer, inner = yield from self.streaming(vector)
-        self.arrange([*outer, *self.summed, *inner])
+        arrange(self.draft, self.name, [*outer, *self.summed, *inner])
         if self.is_root:
             yield from self.parallelize(outer)
         if inner:

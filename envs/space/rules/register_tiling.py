@@ -24,6 +24,7 @@ from metaschedule.envs.space.analysis import (
     ALWAYS_PARALLEL,
     Access,
     accesses,
+    arrange,
     ask_parallel,
     ceil_div,
     fill,
@@ -81,13 +82,16 @@ class _Stage:
         counts = (math.prod([sizes.get(loop, 1) for loop in e.strides]) for e in self.accesses)
         return sum(counts) * BYTES[self.definition.dtype]
 
+    def accumulators(self, tile: dict[str, int], vector: str) -> int:
+        return math.prod(tile.values()) // tile[vector] * ceil_div(tile[vector], self.lanes)
+
     def reuse(self, read: Access) -> int:
         return math.prod([n for loop, n in self.extents.items() if loop not in read.strides])
 
     def ask_register_tile(self) -> Asking[str]:
         draft, name, lanes = self.draft, self.name, self.lanes
         if name in draft.lane_partials:
-            vector, widths = self.spatial[-1], (self.extents[self.spatial[-1]],)
+            vector = self.spatial[-1]
         else:
             merits = register_tiles.good_axes(draft, name)
             vector = yield Decision(
@@ -103,7 +107,7 @@ class _Stage:
             tuple(self.extents[loop] for loop in order),
             tuple(tuple(loop in read.strides for loop in order) for read in self.accesses[1:]),
             tuple(loop in self.exact for loop in order),
-            widths if name in draft.lane_partials else (),
+            (self.extents[vector],) if name in draft.lane_partials else (),
             lanes,
             draft.target,
         )
@@ -111,7 +115,7 @@ class _Stage:
 
             def effect(size: int, loop: str = loop, tree: register_tiles.Tiles = tree) -> Effect:
                 tile = self.tile | {loop: size}
-                count = math.prod(tile.values()) // tile[vector] * ceil_div(tile[vector], lanes)
+                count = self.accumulators(tile, vector)
                 return Effect(self.footprint(tile), tree.branches[size].merit, count)
 
             self.tile[loop] = yield Decision(
@@ -152,7 +156,7 @@ class _Stage:
                 effect,
                 f"{self.name}.{loop}",
             )
-            self.block[loop] = min(size * self.tile[loop], count * self.tile[loop])
+            self.block[loop] = size * self.tile[loop]
             jobs, real = jobs * ceil_div(count, size), real * fill(count, size)
         return jobs
 
@@ -185,8 +189,7 @@ class _Stage:
 
     def ask_unroll(self, loops: list[str], vector: str) -> Asking[None]:
         """`loops` are the reduction loops around the register tile."""
-        count = math.prod(self.tile.values()) // self.tile[vector]
-        count *= ceil_div(self.tile[vector], self.lanes)
+        count = self.accumulators(self.tile, vector)
         extents = [self.block[loop] for loop in self.summed]
         steps, whole = {1}, 1
         for extent in reversed(extents):
@@ -237,12 +240,7 @@ class _Stage:
         middle = yield from self.ask_order("tile_order", tiles, vector)
         rows = [loop for axis, loop in inner.items() if axis != vector]
         lanes = [inner[vector]] if vector in inner else []
-        placed = [*outer, *passes, *middle, *summed, *rows, *lanes]
-        units = [
-            loop for loop in draft.schedule.graph.stages[name].loops if loop.name not in placed
-        ]
-        early, late = ([e.name for e in units if e.reduces == flag] for flag in (False, True))
-        stage.reorder(*early, *outer, *passes, *middle, *late, *summed, *rows, *lanes)
+        arrange(draft, name, [*outer, *passes, *middle, *summed, *rows, *lanes])
         outer = [stage.fuse(*outer)] if len(outer) > 1 else outer
         if (yield from ask_parallel(draft, name, self.cycles, jobs)):
             stage.parallel(outer[0])
