@@ -6,7 +6,7 @@ import ctypes
 import hashlib
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -136,9 +136,18 @@ class Kernel:
         return f"<Kernel of {self.workload} for {self.target}>"
 
 
-def build(schedule: Schedule | Workload | str, target: Target | str = "cpu") -> Kernel:
-    """Compiles a schedule, or a workload as it stands. Any target builds on any machine."""
-    given = schedule if isinstance(schedule, Schedule) else Schedule(schedule)
+class Scheduled(Protocol):
+    @property
+    def schedule(self) -> Schedule: ...
+
+
+def build(schedule: Schedule | Scheduled | Workload | str, target: Target | str = "cpu") -> Kernel:
+    """Compiles a schedule, that of a candidate or a record, or a workload as it stands.
+
+    Any target builds on any machine.
+    """
+    source: Any = getattr(schedule, "schedule", schedule)
+    given = source if isinstance(source, Schedule) else Schedule(source)
     kernel = Kernel(given, as_target(target))
     _ = kernel.image
     return kernel

@@ -76,6 +76,7 @@ def test_measured_rewards(tmp_path):
         assert rewards[-1] == max(0.01, 1 + math.log2(limit / times[-1]) / 12)
     assert env.unwrapped.measurements == 4 and env.unwrapped.best.seconds == min(times)
     assert_right(env.unwrapped.best.schedule)
+    assert ms.build(env.unwrapped.best).schedule.trace == env.unwrapped.best.schedule.trace
     records = ms.Database(tmp_path / "a.db").records(ms.workload(SMALL), ms.target("cpu"))
     assert [record.seconds for record in records] == times
     env.close()
