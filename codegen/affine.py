@@ -6,14 +6,16 @@ A condition is a form too, and holds where the form is at least 0.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
+from functools import lru_cache
 from math import gcd, prod
+from weakref import WeakValueDictionary
 
 MAX_SIZE = 256  # nested quotients share their parts, so a form can double with each substitution
 
 
 class Atom:
-    """A term of a form. It lies in [0, hi]."""
+    """A term of a form. It lies in [0, hi]. Atoms compare by identity, which is quickest."""
 
     __slots__ = ("hi", "size", "vars")
     hi: int
@@ -36,9 +38,9 @@ class Var(Atom):
 
 
 class Part(Atom):
-    """`arg // by` or `arg % by`, where `arg` is never negative."""
+    """`arg // by` or `arg % by`, where `arg` is never negative. Only `_part` makes them."""
 
-    __slots__ = ("_hash", "_quotient", "arg", "by", "is_quotient")
+    __slots__ = ("__weakref__", "_quotient", "arg", "by", "is_quotient")
 
     def __init__(self, arg: Affine, by: int, is_quotient: bool) -> None:
         self.arg = arg
@@ -47,7 +49,6 @@ class Part(Atom):
         self.hi = arg.hi // by if is_quotient else by - 1
         self.size = 1 + arg.size
         self.vars = arg.vars
-        self._hash = hash((arg, by, is_quotient))
         self._quotient: Affine | None = None
 
     @property
@@ -57,20 +58,18 @@ class Part(Atom):
             self._quotient = self.arg // self.by
         return self._quotient
 
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Part)
-            and self.by == other.by
-            and self.is_quotient == other.is_quotient
-            and self.arg == other.arg
-        )
-
     def __repr__(self) -> str:
         arg = str(self.arg) if self.arg.as_var() else f"({self.arg})"
         return f"{arg} {'//' if self.is_quotient else '%'} {self.by}"
+
+
+_parts: WeakValueDictionary[tuple[Affine, int, bool], Part] = WeakValueDictionary()
+
+
+def _part(arg: Affine, by: int, is_quotient: bool) -> Affine:
+    """Equal parts are one object."""
+    key = arg, by, is_quotient
+    return of(_parts.get(key) or _parts.setdefault(key, Part(*key)))
 
 
 class Affine:
@@ -130,7 +129,7 @@ class Affine:
         return self.terms.get(var, 0)
 
     def __hash__(self) -> int:
-        return hash((frozenset(self.terms.items()), self.const))
+        return hash(frozenset(self.terms.items())) ^ self.const if self.terms else self.const
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Affine) and self.const == other.const and self.terms == other.terms
@@ -167,6 +166,9 @@ class Affine:
 
     def divmod(self, by: int) -> tuple[Affine, Affine]:
         """The floor quotient and the remainder by a positive constant."""
+        return _divided(tuple(self.terms.items()), self.const, by)
+
+    def _divmod(self, by: int) -> tuple[Affine, Affine]:
         # (by*q + r) // by == q + r // by, and q takes whatever keeps r from being negative.
         rest = Affine({a: k for a, k in self.terms.items() if k % by and a.hi}, self.const)
         shift = rest.lo // by
@@ -188,14 +190,14 @@ class Affine:
                 quotient, remainder = big.divmod(by // g)
                 return whole + quotient, (small - carry * g).plus(remainder, g)
         atom, k = ordered[0]
-        remainder = of(Part(rest, by, False))
+        remainder = _part(rest, by, False)
         if len(ordered) == 1 and k == 1 and isinstance(atom, Part):
             if atom.is_quotient:  # (x // a + c) // by == (x + a*c) // (a*by)
                 return whole + (atom.arg + atom.by * rest.const) // (atom.by * by), remainder
             if not rest.const and not atom.by % by:  # x % (m*by) // by == x // by % m
                 quotient, remainder = atom.arg.divmod(by)
                 return whole + quotient % (atom.by // by), remainder
-        return whole + of(Part(rest, by, True)), remainder
+        return whole + _part(rest, by, True), remainder
 
     def substitute(self, values: Mapping[Var, Affine]) -> Affine:
         if not self.const and len(self.terms) == 1:
@@ -208,7 +210,7 @@ class Affine:
             value: Affine | None = None
             if isinstance(atom, Var):
                 value = values.get(atom)
-            elif isinstance(atom, Part) and any(var in values for var in atom.vars):
+            elif isinstance(atom, Part) and not values.keys().isdisjoint(atom.vars):
                 value = atom.arg.substitute(values).divmod(atom.by)[not atom.is_quotient]
             if value is None:
                 _accumulate(terms, {atom: 1}, k)
@@ -220,15 +222,28 @@ class Affine:
     def recombined(self) -> Affine:
         """With every `n * (x // n) + x % n` put back together as `x`."""
         for atom, k in self.terms.items():
-            if isinstance(atom, Part) and not atom.is_quotient:
+            if type(atom) is Part and not atom.is_quotient:
                 quotient = atom.quotient
                 scale = k * atom.by
-                if all(self.terms.get(a) == scale * q for a, q in quotient.terms.items()):
+                for each, q in quotient.terms.items():
+                    if self.terms.get(each) != scale * q:
+                        break
+                else:
                     joined = self.plus(quotient, -scale).plus(of(atom), -k).plus(atom.arg, k)
                     return joined.recombined()
         return self
 
-    def sweep(self, moving: Collection[Var]) -> tuple[Affine, int]:
+    def span(self, moving: Set[Var]) -> int:
+        """The extent that `sweep` gives, with no work on the base."""
+        extent = 1
+        for atom, k in self.terms.items():
+            if atom in moving:
+                extent += abs(k) * atom.hi
+            elif not moving.isdisjoint(atom.vars):
+                return self.sweep(moving)[1]
+        return extent
+
+    def sweep(self, moving: Set[Var]) -> tuple[Affine, int]:
         """(base, extent) of an interval that holds the form while `moving` run over their ranges.
 
         The base is a form in the other variables.
@@ -238,7 +253,7 @@ class Affine:
         for atom, k in self.terms.items():
             width = atom.hi
             if isinstance(atom, Part):
-                if not any(var in moving for var in atom.vars):
+                if moving.isdisjoint(atom.vars):
                     _accumulate(terms, {atom: 1}, k)
                     continue
                 start, extent = atom.arg.sweep(moving)
@@ -268,6 +283,11 @@ class Affine:
         return text[3:] if text[1] == "+" else "-" + text[3:]
 
 
+@lru_cache(maxsize=4096)
+def _divided(terms: tuple[tuple[Atom, int], ...], const: int, by: int) -> tuple[Affine, Affine]:
+    return Affine(dict(terms), const)._divmod(by)
+
+
 def _accumulate(into: dict[Atom, int], terms: dict[Atom, int], scale: int) -> None:
     for atom, k in terms.items():
         total = into.get(atom, 0) + k * scale
@@ -294,8 +314,9 @@ def flatten(indices: Iterable[Affine], extents: Sequence[int]) -> Affine:
     const, stride = 0, prod(extents)
     for index, extent in zip(indices, extents, strict=True):
         stride //= extent
-        const += stride * index.const
-        _accumulate(terms, index.terms, stride)
+        if index is not ZERO:
+            const += stride * index.const
+            _accumulate(terms, index.terms, stride)
     return Affine(terms, const).recombined()
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -40,6 +40,7 @@ class Target:
         """What one core can draw from L1 (level 0), L2, the last-level cache or memory."""
         return (2.0 * self.vector_bytes, 32.0, 16.0, 5.0)[level]
 
+    @lru_cache(maxsize=4096)  # noqa: B019
     def roofline_seconds(self, workload: Workload) -> float:
         """The least time that the workload's arithmetic, or the traffic of its arguments, needs."""
         lanes = self.lanes(max(workload.stages, key=lambda t: len(t.reduce_axes)).dtype)
@@ -64,6 +65,22 @@ class Target:
             raise InputError(
                 f"this machine cannot run code for {self.name}: it lacks {', '.join(missing)}"
             )
+
+    def narrowed(self, bits: int) -> Target:
+        """The same cores and caches with shorter vectors, as other processors have.
+
+        At 256 bits that is AVX2, with its 16 registers.
+        """
+        if bits >= 8 * self.vector_bytes:
+            return self
+        like = FROZEN["x86-avx2"] if bits == 256 else self
+        return replace(
+            self, name=f"{self.name}-{bits}", cpu=like.cpu, features=like.features,
+            vector_bytes=bits // 8, registers=like.registers,
+        )  # fmt: skip
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.vector_bytes, self.cores))
 
     def __str__(self) -> str:
         return self.name
@@ -121,8 +138,9 @@ def host() -> Target:
 
 
 def as_target(given: Target | str) -> Target:
-    """`"cpu"` is this machine; the other names are the same on every machine."""
+    """`"cpu"` is this machine, and `"cpu-256"` and `"cpu-128"` the same with vectors no longer than
+    that. The other names mean the same on every machine."""
     if isinstance(given, Target):
         return given
-    name = one_of("target", given, ["cpu", *FROZEN])
-    return host() if name == "cpu" else FROZEN[name]
+    name = one_of("target", given, ["cpu", "cpu-256", "cpu-128", *FROZEN])
+    return FROZEN[name] if name in FROZEN else host().narrowed(int(name[4:] or 512))

@@ -17,14 +17,15 @@ that it depends on, so schedules that differ in one stage share the work on the 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
+from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule import legality, relations
-from metaschedule.codegen.schedule.stage import Graph, Loop, Read, Stage
+from metaschedule.codegen.schedule.stage import Fuse, Graph, Loop, Read, Split, Stage
 
 
 class Box(NamedTuple):
@@ -32,14 +33,17 @@ class Box(NamedTuple):
     extents: tuple[int, ...]
 
 
-def _whole(shape: tuple[int, ...]) -> Box:
+@lru_cache(maxsize=1024)
+def whole(shape: tuple[int, ...]) -> Box:
     return Box((affine.ZERO,) * len(shape), shape)
 
 
 def _clipped(spans: Sequence[tuple[Affine, int]], shape: tuple[int, ...]) -> Box:
     base, extents = [], []
     for (start, extent), limit in zip(spans, shape, strict=True):
-        if not start.terms:
+        if extent >= limit and not start.const:
+            pass
+        elif not start.terms:
             first = min(max(start.const, 0), limit - 1)
             extent = max(min(start.const + extent, limit) - first, 1)
             start = affine.constant(first)
@@ -50,6 +54,39 @@ def _clipped(spans: Sequence[tuple[Affine, int]], shape: tuple[int, ...]) -> Box
     return Box(tuple(base), tuple(extents))
 
 
+@lru_cache(maxsize=8192)
+def _variable(stage: str, loop: str, extent: int) -> tuple[Var, Affine]:
+    """Schedules share their loops' variables, and so the work of simplifying forms in them."""
+    var = Var(loop, extent)
+    return var, affine.of(var) if extent > 1 else affine.ZERO
+
+
+class _Frame(NamedTuple):
+    """What follows from a stage's splits and fusions, wherever it is and whatever it reads."""
+
+    extents: dict[str, int]
+    variables: dict[str, Var]
+    values: dict[str, Affine]
+    overflows: dict[str, Affine]
+
+
+@lru_cache(maxsize=512)
+def _frame(
+    stage: str, axes: tuple[str, ...], sizes: tuple[int, ...], steps: tuple[Split | Fuse, ...]
+) -> _Frame:
+    extents = relations.extended(dict(zip(axes, sizes, strict=True)), steps)
+    gone = {
+        name
+        for step in steps
+        for name in ([step.parent] if isinstance(step, Split) else step.parts)
+    }
+    variables, values = {}, {}
+    for name, extent in extents.items():
+        if name not in gone:
+            variables[name], values[name] = _variable(stage, name, extent)
+    return _Frame(extents, variables, values, relations.axis_values(steps, extents, values))
+
+
 class Nest:
     """One stage's loops, with their extents, in their place.
 
@@ -57,6 +94,11 @@ class Nest:
     gives each axis as a form in those variables, `reads` each load's indices, and `guards` the
     conditions under which an iteration runs.
     """
+
+    __slots__ = (
+        "_guards", "_reads", "depth", "domain", "extents", "host", "outer", "overflows", "point",
+        "region", "stage", "vars",
+    )  # fmt: skip
 
     def __init__(
         self, stage: Stage, region: Box, host: Nest | None = None, domain: Sequence[Affine] = ()
@@ -72,26 +114,41 @@ class Nest:
             self.depth = host.stage.position(stage.attachment.loop) + 1
             around = zip(host.vars[: self.depth], host.stage.loops, strict=False)
             self.outer = (*host.outer, *around)
-        self.extents = extents = relations.loop_extents(stage, region.extents)
-        self.vars: tuple[Var, ...] = tuple(
-            [Var(loop.name, extents[loop.name]) for loop in stage.loops]
-        )
-        values = {var.name: affine.of(var) if var.hi else affine.ZERO for var in self.vars}
-        self.overflows = relations.axis_values(stage, extents, values)
+        sizes = region.extents + definition.reduce_shape
+        frame = _frame(stage.name, definition.axis_names, sizes, stage.relations)
+        self.extents, variables, values, self.overflows = frame
+        self.vars: tuple[Var, ...] = tuple([variables[loop.name] for loop in stage.loops])
         self.point = {axis: values[axis.name] for axis in definition.reduce_axes}
-        guards = list(self.overflows.values())
         for axis, base in zip(definition.axes, region.base, strict=True):
             value = values[axis.name]
-            if base.terms or base.const:
-                value = base + value
-                guards += [value, affine.below(value, axis.extent)]
-            self.point[axis] = value
-        guards += [each.substitute(self.point) for each in (*definition.where, *domain)]
-        self.guards = affine.undecided(guards)
-        self.reads = [
-            Read(tensor, tuple([index and index.substitute(self.point) for index in indices]))
-            for tensor, indices in definition.reads
-        ]
+            self.point[axis] = base + value if base.terms or base.const else value
+        self._guards: tuple[Affine, ...] | None = None
+        self._reads: list[Read] | None = None
+
+    @property
+    def guards(self) -> tuple[Affine, ...]:
+        if self._guards is None:
+            definition, guards = self.stage.definition, list(self.overflows.values())
+            for axis, base in zip(definition.axes, self.region.base, strict=True):
+                if base.terms or base.const:
+                    value = self.point[axis]
+                    if value.lo < 0:
+                        guards.append(value)
+                    if value.hi > axis.hi:
+                        guards.append(affine.below(value, axis.extent))
+            guards += [each.substitute(self.point) for each in (*definition.where, *self.domain)]
+            self._guards = affine.undecided(guards) if guards else ()
+        return self._guards
+
+    @property
+    def reads(self) -> list[Read]:
+        if self._reads is None:
+            point = self.point
+            self._reads = [
+                Read(tensor, tuple([index and index.substitute(point) for index in indices]))
+                for tensor, indices in self.stage.definition.reads
+            ]
+        return self._reads
 
     def lineage(self) -> dict[str, Stage]:
         """Its stage and those that it is inside."""
@@ -127,9 +184,7 @@ class Storage(NamedTuple):
     outer: tuple[tuple[Var, Loop], ...]
 
 
-def _hull(
-    reads: Sequence[tuple[Affine | None, Collection[Var]]], extent: int
-) -> tuple[Affine, int]:
+def _hull(reads: Sequence[tuple[Affine | None, set[Var]]], extent: int) -> tuple[Affine, int]:
     """One interval for several indices, each with the variables that run."""
     spans = []
     for index, moving in reads:
@@ -145,7 +200,8 @@ def _hull(
     return Affine(terms, first), max(start.const + size for start, size in spans) - first
 
 
-def needed(tensor: str, shape: tuple[int, ...], depth: int, consumers: Sequence[Nest]) -> Box:
+@lru_cache(maxsize=256)
+def needed(tensor: str, shape: tuple[int, ...], depth: int, consumers: tuple[Nest, ...]) -> Box:
     """What `consumers` read of a tensor in one iteration of the `depth` outermost loops."""
     reads = [
         (read.indices, moving)
@@ -155,7 +211,11 @@ def needed(tensor: str, shape: tuple[int, ...], depth: int, consumers: Sequence[
         if read.tensor == tensor
     ]
     if not reads:
-        return _whole(shape)
+        return whole(shape)
+    if len(reads) == 1:
+        ((indices, moving),) = reads
+        pairs = zip(indices, shape, strict=True)
+        return _clipped([at.sweep(moving) if at else (affine.ZERO, n) for at, n in pairs], shape)
     spans = [_hull([(at[dim], moving) for at, moving in reads], n) for dim, n in enumerate(shape)]
     return _clipped(spans, shape)
 
@@ -201,32 +261,44 @@ def _finished(stage: Stage, host: Nest, depth: int) -> tuple[Box, list[Affine]]:
 
 
 @lru_cache(maxsize=1024)
-def _inferred(stage: Stage, host: Nest | None, consumers: tuple[Nest, ...]) -> Nest:
-    shape = stage.definition.shape
+def _placed(stage: Stage, host: Nest | None, region: Box | None) -> Nest:
+    """`region` is that of an attached producer."""
     if host is None or stage.attachment is None:
-        return Nest(stage, _whole(shape))
-    depth = host.stage.position(stage.attachment.loop) + 1
-    if stage.attachment.after:
-        region, domain = _finished(stage, host, depth)
-        return Nest(stage, region, host, domain)
-    return Nest(stage, needed(stage.name, shape, len(host.outer) + depth, consumers), host)
+        return Nest(stage, whole(stage.definition.shape))
+    if region:
+        return Nest(stage, region, host)
+    region, domain = _finished(stage, host, host.stage.position(stage.attachment.loop) + 1)
+    return Nest(stage, region, host, domain)
 
 
 class LoopNest:
-    """The bounds of a whole graph, worked out stage by stage as they are asked for."""
+    """The bounds of a whole graph, worked out stage by stage as they are asked for.
+
+    Equal graphs share one, through `of`, and so share whatever else is noted in its `memo`.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        self.memo: dict[Any, Any] = {}
         self._nests: dict[str, Nest] = {}
 
+    @staticmethod
+    def of(graph: Graph) -> LoopNest:
+        return _shared(graph.workload, tuple(graph.stages.values()), graph.outputs)
+
     def __getitem__(self, name: str) -> Nest:
-        if name not in self._nests:
-            stage = self.graph.stages[name]
-            place = stage.attachment
-            readers = self.graph.consumers(name) if place and not place.after else []
+        if nest := self._nests.get(name):
+            return nest
+        stage, host, region = self.graph.stages[name], None, None
+        if place := stage.attachment:
+            readers = [] if place.after else self.graph.consumers(name)
             consumers = tuple([self[each.name] for each in reversed(readers)])
-            self._nests[name] = _inferred(stage, self[place.host] if place else None, consumers)
-        return self._nests[name]
+            host = self[place.host]
+            if not place.after:
+                depth = len(host.outer) + host.stage.position(place.loop) + 1
+                region = needed(name, stage.definition.shape, depth, consumers)
+        # If another thread was quicker, its guests already use that one's variables.
+        return self._nests.setdefault(name, _placed(stage, host, region))
 
     def all(self) -> list[Nest]:
         """In the graph's order. Consumers are worked out first, which keeps recursion shallow."""
@@ -241,7 +313,12 @@ class LoopNest:
         places = [consumer.attachment for consumer in self.graph.consumers(name)]
         followers = [place for place in places if place and place.after and place.host == name]
         if name in self.graph.outputs or not places or len(followers) < len(places):
-            return Storage(_whole(stage.definition.shape), ())
+            return Storage(whole(stage.definition.shape), ())
         depth = min(nest.init_depth(), *[stage.position(place.loop) + 1 for place in followers])
         around = zip(nest.vars[:depth], stage.loops, strict=False)
         return Storage(nest.box(depth), (*nest.outer, *around))
+
+
+@lru_cache(maxsize=1024)
+def _shared(workload: Workload, stages: tuple[Stage, ...], outputs: tuple[str, ...]) -> LoopNest:
+    return LoopNest(Graph(workload, {stage.name: stage for stage in stages}, outputs))

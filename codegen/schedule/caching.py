@@ -118,7 +118,7 @@ def _factored(stage: Stage, name: str, factor_axis: int, partial_name: str) -> t
     summed = {e.name: Var(e.name, extents[e.name]) for e in stage.loops if e.reduces}
     values = {loop.name: affine.ZERO for loop in stage.loops}
     values |= {each: affine.of(var) for each, var in summed.items()}
-    in_range = relations.axis_values(stage, extents, values)
+    in_range = relations.axis_values(stage.relations, extents, values)
     term = normal.substitute(definition.term, {a: values[a.name] for a in definition.reduce_axes})
     nothing = const(identity(definition.reducer, term.dtype), term.dtype)
     for condition in affine.undecided(in_range.values()):

@@ -103,16 +103,15 @@ def _check_follower(graph: Graph, stage: Stage, host: Stage, depth: int) -> None
                 raise refuse(f"along {axis.name} it reads what other iterations compute")
 
 
-def _check_initialisation(stage: Stage) -> None:
-    if stage.init_before is not None:
-        for loop in stage.loops[: stage.position(stage.init_before)]:
-            if loop.reduces:
-                raise Illegal(
-                    f"{stage.name} cannot be initialised in front of {stage.init_before}: that is "
-                    f"inside the reduction loop {loop.name}",
-                    stage.name,
-                    stage.init_before,
-                )
+def _check_initialisation(stage: Stage, before: str) -> None:
+    for loop in stage.loops[: stage.position(before)]:
+        if loop.reduces:
+            raise Illegal(
+                f"{stage.name} cannot be initialised in front of {before}: that is inside the "
+                f"reduction loop {loop.name}",
+                stage.name,
+                before,
+            )
 
 
 def _tree_of(graph: Graph) -> dict[str, str]:
@@ -140,10 +139,13 @@ def root_order(graph: Graph) -> list[str]:
 def check(graph: Graph) -> None:
     """Raises `Illegal` unless the graph keeps the rules at the top of this file."""
     around = {name: enclosing(graph, stage) for name, stage in graph.stages.items()}
+    follows = False
     for name, stage in graph.stages.items():
-        _check_initialisation(stage)
+        if stage.init_before is not None:
+            _check_initialisation(stage, stage.init_before)
         place = stage.attachment
         if place and place.after:
+            follows = True
             _check_follower(graph, stage, graph.stages[place.host], around[name][place.host])
         elif place and name in graph.outputs:
             raise Illegal(
@@ -167,4 +169,5 @@ def check(graph: Graph) -> None:
                         f"{name} would read {source} inside the loops of {root}, where it is not "
                         "finished", place.host, place.loop
                     )  # fmt: skip
-    root_order(graph)
+    if follows:  # otherwise the graph's own order will do
+        root_order(graph)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from metaschedule.codegen.errors import fresh_name
 from metaschedule.codegen.schedule import legality
@@ -63,15 +64,19 @@ def _replace_loops(
     return graph
 
 
+@lru_cache(maxsize=4096)
+def _pieces(loop: Loop, count: int, taken: frozenset[str]) -> tuple[tuple[str, ...], list[Loop]]:
+    names = tuple([f"{loop.name}_{n}" for n in range(count)])
+    while not taken.isdisjoint(names):
+        names = tuple(f"{each}_" for each in names)
+    return names, [Loop(each, loop.feeds, loop.spatial, loop.reduces) for each in names]
+
+
 def split(
     graph: Graph, stage: Stage, name: str, extents: tuple[int, ...]
 ) -> tuple[Graph, tuple[str, ...]]:
     position = _plain_loop(stage, name, "split")
-    _, feeds, spatial, reduces, *_ = stage.loops[position]
-    names = tuple([f"{name}_{n}" for n in range(len(extents))])
-    while not stage.loop_names.isdisjoint(names):
-        names = tuple(f"{each}_" for each in names)
-    new = [Loop(each, feeds, spatial, reduces) for each in names]
+    names, new = _pieces(stage.loops[position], len(extents), stage.loop_names)
     return _replace_loops(graph, stage, position, 1, new, Split(name, names, extents)), names
 
 
@@ -102,7 +107,7 @@ def reorder(graph: Graph, stage: Stage, names: Sequence[str]) -> Graph:
     loops = list(stage.loops)
     for slot, position in zip(sorted(positions), positions, strict=True):
         loops[slot] = stage.loops[position]
-    graph = graph.with_stage(stage._replace(loops=tuple(loops)))
+    graph = graph.with_stage(Stage(stage.name, stage.definition, tuple(loops), *stage[3:]))
     if stage.init_before or graph.guests(stage.name):
         legality.check(graph)
     return graph

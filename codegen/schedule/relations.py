@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine
-from metaschedule.codegen.schedule.stage import Split, Stage
+from metaschedule.codegen.schedule.stage import Fuse, Split, Stage
 
 
 def loop_extents(stage: Stage, region: tuple[int, ...]) -> dict[str, int]:
     """The extent of every loop, past and present, when the stage computes a box of this size."""
-    definition = stage.definition
-    extents = {axis.name: n for axis, n in zip(definition.axes, region, strict=True)}
-    for axis in definition.reduce_axes:
-        extents[axis.name] = axis.extent
-    for relation in stage.relations:
+    sizes = zip(stage.definition.axis_names, region + stage.definition.reduce_shape, strict=True)
+    return extended(dict(sizes), stage.relations)
+
+
+def extended(extents: dict[str, int], relations: Sequence[Split | Fuse]) -> dict[str, int]:
+    """Adds, to the extents of the axes, those of the loops that `relations` make."""
+    for relation in relations:
         if isinstance(relation, Split):
             rest = -(-extents[relation.parent] // math.prod(filter(None, relation.extents)))
             for child, extent in zip(relation.children, relation.extents, strict=True):
@@ -26,7 +29,7 @@ def loop_extents(stage: Stage, region: tuple[int, ...]) -> dict[str, int]:
 
 
 def axis_values(
-    stage: Stage, extents: dict[str, int], values: dict[str, Affine]
+    relations: Sequence[Split | Fuse], extents: dict[str, int], values: dict[str, Affine]
 ) -> dict[str, Affine]:
     """Extends `values` from the present loops back to the axes.
 
@@ -35,7 +38,7 @@ def axis_values(
     overflows, so does what was split.
     """
     overflowing: dict[str, None] = {}
-    for relation in reversed(stage.relations):
+    for relation in reversed(relations):
         if isinstance(relation, Split):
             terms: dict[affine.Atom, int] = {}
             const, stride = 0, 1

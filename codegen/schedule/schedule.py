@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -51,7 +52,7 @@ class Schedule:
         self.workload = as_workload(workload)
         self.graph = initial_graph(self.workload)
         self._steps: list[Step] = []
-        self._nests = LoopNest(self.graph)
+        self._nests: Callable[[], LoopNest | None] = lambda: None
 
     @property
     def stages(self) -> list[str]:
@@ -65,9 +66,12 @@ class Schedule:
     @property
     def nests(self) -> LoopNest:
         """The inferred bounds of the schedule as it is now."""
-        if self._nests.graph is not self.graph:
-            self._nests = LoopNest(self.graph)
-        return self._nests
+        nests = self._nests()
+        if nests is None or nests.graph is not self.graph:
+            nests = LoopNest.of(self.graph)
+            # Weakly, since bounds are large, and a search holds thousands of schedules.
+            self.graph, self._nests = nests.graph, weakref.ref(nests)
+        return nests
 
     def __getitem__(self, stage: str | Tensor) -> StageHandle:
         return StageHandle(self, self._stage(stage).name)
@@ -145,6 +149,8 @@ class Schedule:
         raise ScheduleError(f"expected the name of a stage or a tensor, got {given!r}")
 
     def _stage(self, given: object) -> Stage:
+        if type(given) is str and given in self.graph.stages:
+            return self.graph.stages[given]
         name = self._name(given)
         if name not in self.graph.stages:
             why = f"there is no stage {name!r}"
@@ -153,14 +159,17 @@ class Schedule:
             raise ScheduleError(f"{why}; the stages are: {', '.join(self.graph.stages)}")
         return self.graph.stages[name]
 
-    def _try(self, primitive: Callable[..., T], *args: Any, hint: Callable[[], str] = str) -> T:
+    def _try(self, primitive: Callable[..., T], *args: Any) -> T:
         try:
             return primitive(self.graph, *args)
         except Illegal as error:
-            nests, stage, loop = self.nests, error.stage, error.loop
-            raise ScheduleError(
-                error.reason, lambda: f"\n{printer.render(nests, stage, loop)}\n{hint()}".rstrip()
-            ) from None
+            raise self._refusal(error, str) from None
+
+    def _refusal(self, error: Illegal, hint: Callable[[], str]) -> ScheduleError:
+        nests, stage, loop = LoopNest(self.graph), error.stage, error.loop
+        return ScheduleError(
+            error.reason, lambda: f"\n{printer.render(nests, stage, loop)}\n{hint()}".rstrip()
+        )
 
 
 class StageHandle:
@@ -192,7 +201,11 @@ class StageHandle:
         return gemm.loop_kinds(stage, view)
 
     def _try(self, primitive: Callable[..., T], *args: Any, hint: Callable[[], str] = str) -> T:
-        return self._schedule._try(primitive, self._schedule._stage(self.name), *args, hint=hint)
+        schedule = self._schedule
+        try:
+            return primitive(schedule.graph, schedule._stage(self.name), *args)
+        except Illegal as error:
+            raise schedule._refusal(error, hint) from None
 
     def _done(self, graph: Any, primitive: str, *args: Any, **keywords: Any) -> None:
         self._schedule.graph = graph

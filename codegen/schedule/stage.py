@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -36,6 +37,18 @@ class Definition:
     @cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(axis.extent for axis in self.axes)
+
+    @cached_property
+    def reduce_shape(self) -> tuple[int, ...]:
+        return tuple(axis.extent for axis in self.reduce_axes)
+
+    @cached_property
+    def axis_names(self) -> tuple[str, ...]:
+        return tuple(axis.name for axis in self.axes + self.reduce_axes)
+
+    @cached_property
+    def iterations(self) -> int:
+        return math.prod(self.shape + self.reduce_shape)
 
     @cached_property
     def nodes(self) -> tuple[Expr, ...]:
@@ -104,6 +117,7 @@ class Stage(NamedTuple):
         return -1
 
 
+@lru_cache(maxsize=1024)
 def new_stage(
     name: str, definition: Definition, attachment: Attachment | None = None, scope: str = "global"
 ) -> Stage:

@@ -42,7 +42,8 @@ def test_values_ranges_and_sweeps(seed):
     for _ in range(150):
         variables = [Var(name, rng.choice([1, 2, 3, 4, 6])) for name in "abc"]
         form, function = random_form(rng, variables)
-        base, extent = form.sweep(variables[1:])
+        base, extent = form.sweep(set(variables[1:]))
+        assert form.span(set(variables[1:])) == extent
         for values in itertools.product(*(range(var.extent) for var in variables)):
             point = dict(zip(variables, values, strict=True))
             assert form.lo <= value(form, point) == function(point) <= form.hi

@@ -51,11 +51,11 @@ def random_primitive(s, rng):
     if definition.axes:
         weighted.append((1.5, lambda: stage.transform_layout(_layout(rng, len(definition.axes)))))
     (action,) = rng.choices([a for _, a in weighted], [weight for weight, _ in weighted])
-    before = s.graph, len(s.trace)
+    before = s.graph, s.stages, len(s.trace)
     try:
         action()
     except ms.ScheduleError:
-        assert s.graph is before[0] and len(s.trace) == before[1]
+        assert (s.graph, s.stages, len(s.trace)) == before
 
 
 def scrambled(workload, rng):
