@@ -2,24 +2,36 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 
+from metaschedule.agents.annealing import Annealing
 from metaschedule.agents.evolution import Evolution
+from metaschedule.agents.mcts import MCTS
+from metaschedule.agents.policy import Policy
 from metaschedule.agents.ppo import PPO
 from metaschedule.agents.random_search import RandomSearch
 from metaschedule.agents.search import Agent, Search
 from metaschedule.codegen.errors import InputError, one_of
 
-__all__ = ["AGENTS", "PPO", "Agent", "Evolution", "RandomSearch", "Search", "as_agent"]
+__all__ = [
+    "AGENTS", "MCTS", "PPO", "Agent", "Annealing", "Evolution", "Policy", "RandomSearch", "Search",
+    "as_agent",
+]  # fmt: skip
 
 AGENTS: dict[str, Callable[[], Agent]] = {
     "random": RandomSearch,
     "evolution": Evolution,
+    "annealing": Annealing,
+    "mcts": MCTS,
     "ppo": PPO,
 }
 
 
-def as_agent(given: Agent | str) -> Agent:
+def as_agent(given: Agent | str | os.PathLike[str]) -> Agent:
+    """From a name, a policy file's path, or any object with `propose`, which is used as it is."""
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and {".", os.sep} & set(given)):
+        return PPO(policy=Policy.load(given))
     if isinstance(given, str):
         return AGENTS[one_of("agent", given, AGENTS)]()
     if isinstance(given, type) or not callable(getattr(given, "propose", None)):

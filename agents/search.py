@@ -47,10 +47,11 @@ class Search:
         self.trials = trials
         self.history: list[Record] = []
         self.queries = 0
+        self.overspent = False  # it has asked for more queries than it had
+        self.tried: dict[object, float] = {}  # seconds, by a candidate's `key`
         self._model = model
         self._max_queries = math.inf if queries is None else queries
         self._learned = 0
-        self._tried: set[frozenset[tuple[str, object]]] = set()
         self._candidates: dict[Record, Candidate | None] = {}
 
     @property
@@ -64,6 +65,7 @@ class Search:
     def predict(self, candidates: Sequence[Measurable | Schedule]) -> Array:
         """The model's seconds, once it has learned from the latest trials. Each is a query."""
         if len(candidates) > self.queries_left:
+            self.overspent = True
             raise BudgetError(f"the agent asked for more than its {self._max_queries} queries")
         self.queries += len(candidates)
         self.teach_model()
@@ -77,26 +79,27 @@ class Search:
     def add(self, record: Record) -> None:
         self.history.append(record)
         if record.rules == self.space.rules.name:
-            self._tried.add(frozenset(record.decisions.items()))
+            self.tried[frozenset(record.decisions.items())] = record.seconds
 
     def is_new(self, candidate: Candidate) -> bool:
-        return candidate.key not in self._tried
+        return candidate.key not in self.tried
 
-    def fresh_samples(self) -> Iterator[Candidate]:
-        """Random candidates that have not been tried, for as long as any can be found.
+    def fresh_samples(
+        self, besides: Iterable[Candidate] = (), weighted: bool = True
+    ) -> Iterator[Candidate]:
+        """Distinct random candidates that have not been tried, for as long as any can be found.
 
         Where the rules' weights give only known ones, all choices are taken to be equal.
         """
-        misses = 0
+        misses, given = 0, {candidate.key for candidate in besides}
         while misses < PATIENCE:
-            candidate = self.space.sample(self.rng, weighted=misses < PATIENCE // 20)
-            misses = (
-                0
-                if self.is_new(candidate)
-                else misses + (PATIENCE // 8 if candidate.rejection else 1)
-            )
-            if not misses:
+            candidate = self.space.sample(self.rng, weighted and misses < PATIENCE // 20)
+            if self.is_new(candidate) and candidate.key not in given:
+                given.add(candidate.key)
+                misses = 0
                 yield candidate
+            else:
+                misses += PATIENCE // 8 if candidate.rejection else 1
 
     def fastest(self, count: int) -> list[tuple[Candidate, float]]:
         """The best trials that this space's rules can still make, with their seconds."""

@@ -23,10 +23,14 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target
 from metaschedule.codegen.target import as_target as target
+from metaschedule.collection import collect
+from metaschedule.comparison import compare
+from metaschedule.cost_model.archive import load_records, save_records
 from metaschedule.cost_model.database import Database
 from metaschedule.cost_model.measure import MeasurementError, measure
 from metaschedule.cost_model.model import CostModel
 from metaschedule.cost_model.records import Measurement, Record
+from metaschedule.entrants import Entrant
 from metaschedule.envs.operators.linear import einsum
 from metaschedule.envs.operators.registry import operator
 from metaschedule.envs.space.candidate import Candidate
@@ -36,11 +40,16 @@ from metaschedule.envs.workloads import dataset, workload
 from metaschedule.tuning import TuneResult, tune
 
 __all__ = [
-    "Candidate", "CostModel", "Database", "Decision", "Error", "InputError", "Kernel",
+    "Candidate", "CostModel", "Database", "Decision", "Entrant", "Error", "InputError", "Kernel",
     "Measurement", "MeasurementError", "Record", "Schedule", "ScheduleError", "Space", "Target",
-    "Tensor", "TuneResult", "Workload", "build", "compute", "dataset", "einsum", "erf", "exp",
-    "if_then_else", "log", "max", "maximum", "measure", "min", "minimum", "operator", "placeholder",
-    "reduce_axis", "rules", "sqrt", "sum", "tanh", "target", "tune", "workload",
+    "Tensor", "TuneResult", "Workload", "build", "collect", "compare", "compute", "dataset",
+    "einsum", "erf", "exp", "if_then_else", "load_records", "log", "max", "maximum", "measure",
+    "min", "minimum", "operator", "placeholder", "reduce_axis", "rules", "save_records", "sqrt",
+    "sum", "tanh", "target", "tune", "workload",
 ]  # fmt: skip
 
-gymnasium.register("MetaSchedule-v0", "metaschedule.envs.schedule_env:MetaScheduleEnv")
+gymnasium.register(
+    "MetaSchedule-v0",
+    "metaschedule.envs.schedule_env:MetaScheduleEnv",
+    vector_entry_point="metaschedule.envs.vector_env:MetaScheduleVectorEnv",
+)

@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import inspect
 import json
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Never
 
 import typer
 from tqdm import tqdm
 
-from metaschedule import tuning
+from metaschedule import collection, comparison, tuning
 from metaschedule.agents import AGENTS
-from metaschedule.codegen.errors import Error
+from metaschedule.codegen.errors import Error, InputError
 from metaschedule.codegen.target import FROZEN
+from metaschedule.cost_model.archive import ARCHIVE, load_records, save_records
+from metaschedule.cost_model.model import MODEL, CostModel
+from metaschedule.cost_model.prior import Prior
 from metaschedule.cost_model.records import Record
 from metaschedule.envs.operators.registry import OPERATORS
-from metaschedule.envs.workloads import SUITE
+from metaschedule.envs.workloads import SUITE, networks
 
 app = typer.Typer(
     help="Finds fast kernels for tensor programs.",
@@ -29,36 +35,54 @@ app = typer.Typer(
 )
 
 
+_TARGETS = f"cpu, cpu-256 or cpu-128 (with shorter vectors), or one of {', '.join(FROZEN)}."
+Dataset = Annotated[str, typer.Argument(help="train, validation, test, suite, or one workload.")]
+TargetName = Annotated[str, typer.Option(help=_TARGETS)]
+RuleSetName = Annotated[str, typer.Option(help="default or legacy.")]
+Model = Annotated[str, typer.Option(help="pretrained, cold, or a saved model's path.")]
+Queries = Annotated[int | None, typer.Option(help="The most that the model may score.")]
+Folder = Annotated[Path, typer.Option(help="Gets the results. Run again, it resumes from there.")]
+
+
+@contextmanager
+def _progress(unit: str) -> Iterator[Callable[..., None]]:
+    """The bar appears at the first report, when the arguments are known to be good."""
+    bars: list[tqdm[Never]] = []
+    with ExitStack() as stack:
+
+        def show(done: int, total: int, note: str = "") -> None:
+            if not bars:
+                bars.append(stack.enter_context(tqdm(total=total, initial=done, unit=unit)))
+            bars[0].set_postfix_str(note, refresh=False)
+            bars[0].update(min(done, total) - bars[0].n)
+
+        yield show
+
+
 @app.command()
 def tune(
     workload: Annotated[str, typer.Argument(help='As in "matmul(m=512, n=512, k=512)" or C2D:0.')],
     trials: Annotated[int, typer.Option(help="Candidates to time, the database's included.")] = 256,
-    agent: Annotated[str, typer.Option(help=f"One of {', '.join(AGENTS)}.")] = "evolution",
-    target: Annotated[str, typer.Option(help=f"cpu, or one of {', '.join(FROZEN)}.")] = "cpu",
-    rules: Annotated[str, typer.Option(help="default or legacy.")] = "default",
-    cost_model: Annotated[str, typer.Option(help="cold, or a saved model's path.")] = "cold",
-    queries: Annotated[int | None, typer.Option(help="The most that the model may score.")] = None,
+    agent: Annotated[str, typer.Option(help=f"{', '.join(AGENTS)} or a policy.")] = "evolution",
+    target: TargetName = "cpu",
+    rules: RuleSetName = "default",
+    cost_model: Model = "pretrained",
+    queries: Queries = None,
     seed: int = 0,
     database: Annotated[Path | None, typer.Option(help="Keeps trials, and resumes.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Search for a fast schedule, and print it."""
-    bars: list[tqdm[Never]] = []
+    with _progress("trial") as show:
 
-    def show(history: Sequence[Record]) -> None:
-        if not bars:  # only now are the arguments known to be good
-            bars.append(tqdm(total=max(trials, len(history)), initial=len(history), unit="trial"))
-        if times := [record.seconds for record in history if record.ok]:
-            bars[0].set_postfix_str(f"best {min(times) * 1e6:,.1f} µs", refresh=False)
-        bars[0].update(len(history) - bars[0].n)
+        def report(history: Sequence[Record]) -> None:
+            times = [record.seconds for record in history if record.ok]
+            note = f"best {min(times) * 1e6:,.1f} µs" if times else ""
+            show(len(history), max(trials, len(history)), note)
 
-    try:
         result = tuning.tune(
-            workload, trials, agent, target, seed, rules, cost_model, queries, database, show
+            workload, trials, agent, target, seed, rules, cost_model, queries, database, report
         )
-    finally:
-        for bar in bars:
-            bar.close()
     summary = {
         "workload": result.workload.name,
         "target": result.best.target.key,
@@ -73,8 +97,110 @@ def tune(
 
 
 @app.command()
-def workloads() -> None:
+def collect(
+    dataset: Dataset = "train",
+    database: Annotated[Path, typer.Option(help="Gets the records.")] = Path("records.db"),
+    trials: Annotated[int, typer.Option(help="For each workload, those kept included.")] = 128,
+    target: TargetName = "cpu",
+    rules: RuleSetName = "default",
+    cost_model: Model = "cold",
+    seed: int = 0,
+    archive: Annotated[Path | None, typer.Option(help="Then add them all to this file.")] = None,
+) -> None:
+    """Measure random and searched schedules, to fit a cost model to. Run again, it resumes."""
+    if archive:
+        ARCHIVE.require_writable(archive)
+        if archive.expanduser().resolve() == database.expanduser().resolve():
+            raise InputError("the archive and the database must be different files")
+    archived = load_records(archive) if archive and archive.expanduser().exists() else []
+    with _progress("trial") as show:
+        new = collection.collect(dataset, database, trials, target, rules, cost_model, seed, show)
+    records = load_records(database)
+    if archive:
+        both = {(r.workload, r.target, r.trace, r.seconds): r for r in archived + records}
+        save_records(archive, list(both.values()))
+    failed = sum(not record.ok for record in records)
+    print(f"{database} holds {len(records):,} records: {new:,} are new, and {failed:,} failed")
+
+
+@app.command()
+def fit(
+    sources: Annotated[list[Path], typer.Argument(help="Databases and archives of records.")],
+    output: Annotated[Path, typer.Option(help="The model's file.")] = Path("model.json"),
+    shipped: Annotated[bool, typer.Option(help="For a release: leave the records out.")] = False,
+) -> None:
+    """Fit a cost model, like the shipped one, to measured records."""
+    MODEL.require_writable(output)
+    records = [record for source in sources for record in load_records(source) if record.ok]
+    with _progress("record") as show:
+        prior = Prior.fit(records, show)
+    model = CostModel(records[0].target, replace(prior, records=None) if shipped else prior)
+    model.save(output)
+    print(f"{output} is fitted to {len(records):,} records")
+
+
+@app.command()
+def train(
+    dataset: Dataset = "train",
+    output: Folder = Path("policy"),
+    steps: Annotated[int, typer.Option(help="Of the environment, in all.")] = 4_000_000,
+    target: Annotated[list[str] | None, typer.Option(help=f"{_TARGETS} May be repeated.")] = None,
+    rules: RuleSetName = "default",
+    cost_model: Model = "pretrained",
+    seed: int = 0,
+) -> None:
+    """Train a policy with PPO, on the cost model's reward. Needs the rl extra."""
+    try:
+        import tensorboard  # noqa: F401
+
+        from metaschedule.agents import training
+    except ImportError as error:
+        raise InputError(f"{error}; train needs: pip install 'metaschedule-gym[rl]'") from None
+    with _progress("step") as show:
+        training.train(
+            dataset, output, steps, target or ["cpu"], rules, cost_model, seed,
+            on_update=lambda done, reward: show(done, steps, f"reward {reward:.4f}"),
+        )  # fmt: skip
+    print(f"The policy is {output / 'policy.json'}; give that path as an --agent.")
+
+
+@app.command()
+def compare(
+    dataset: Dataset = "test",
+    agent: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A name, a policy's path, module:Class or file.py:Class, with @MODEL for a cost "
+            "model of its own. Repeat it. By default, all the built-in agents."
+        ),
+    ] = None,
+    trials: Annotated[int, typer.Option(help="Of each run.")] = 16,
+    queries: Annotated[int, typer.Option(help="Of the model, in each run.")] = 256,
+    seeds: Annotated[int, typer.Option(help="Runs of each agent on each workload.")] = 3,
+    output: Folder = Path("comparison"),
+    target: TargetName = "cpu",
+    rules: RuleSetName = "default",
+    cost_model: Model = "pretrained",
+) -> None:
+    """Compare agents at equal budgets, and print the leaderboard."""
+    sys.path.append(os.getcwd())  # for a user's module
+    with _progress("run") as show:
+        board = comparison.compare(
+            agent or list(AGENTS), dataset, trials, queries, seeds, output, target, rules,
+            cost_model, show,
+        )  # fmt: skip
+    print(board)
+
+
+@app.command()
+def workloads(
+    dataset: Annotated[str | None, typer.Argument(help="List this dataset instead.")] = None,
+) -> None:
     """List the operators and the cases of the suite."""
+    if dataset:
+        for network, texts in networks(dataset).items():
+            print(network, *texts, sep="\n    ")
+        return
     for name, function in sorted(OPERATORS.items()):
         parameters = inspect.signature(function).parameters.values()
         print(f"{name}({', '.join(str(p.replace(annotation=p.empty)) for p in parameters)})")

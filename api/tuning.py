@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 from collections import Counter
@@ -16,7 +17,7 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target
 from metaschedule.cost_model.database import Database
-from metaschedule.cost_model.measure import MeasurementError, measurer, require_measurable
+from metaschedule.cost_model.measure import NoKernelError, measurer, require_measurable
 from metaschedule.cost_model.model import ModelSource, as_cost_model
 from metaschedule.cost_model.records import Record
 from metaschedule.envs.space.candidate import Candidate
@@ -78,12 +79,37 @@ def _causes(history: Sequence[Record]) -> str:
     return "; ".join(f"{count} {status} ({examples[status]})" for status, count in counts)
 
 
-def _retime(history: Sequence[Record], target: Target, database: Database | None) -> Record:
+def run_trials(
+    search: Search, agent: Agent, database: Database | None, on_trial: Callable[[], object]
+) -> None:
+    """Measures what the agent proposes, until the trials are spent or it has no more."""
+    space, left = search.space, search.trials_left
+    best = min((record.seconds for record in search.history), default=math.inf)
+    for candidate in itertools.islice(agent.propose(search) if left else (), left):
+        if not isinstance(candidate, Candidate) or candidate.schedule.workload != space.workload:
+            raise InputError(f"an agent must yield candidates of its space, got {candidate!r}")
+        if candidate.target != space.target:
+            raise InputError(f"a candidate is for {candidate.target}, and not for {space.target}")
+        record = Record.of(candidate, measurer().measure(candidate, best), space.rules.name)
+        if database:
+            database.add(record)
+        search.add(record)
+        best = min(best, record.seconds)
+        on_trial()
+
+
+def winner_of(
+    history: Sequence[Record],
+    target: Target,
+    database: Database | None = None,
+    finalists: int = FINALISTS,
+    seconds_each: float = 0.1,
+) -> Record:
     """The best of many noisy times is partly luck, so the leaders run again, longer."""
     left = sorted((r for r in history if r.ok), key=lambda r: min(r.seconds, r.retimed or math.inf))
     while left:
-        close = [r for r in left[:FINALISTS] if r.seconds <= FINALIST_MARGIN * left[0].seconds]
-        times = measurer().compare([record.schedule for record in close], target)
+        close = [r for r in left[:finalists] if r.seconds <= FINALIST_MARGIN * left[0].seconds]
+        times = measurer().compare([record.schedule for record in close], target, seconds_each)
         passed = [(record, time) for record, time in zip(close, times, strict=True) if time.ok]
         for record, time in passed:
             record.retimed = time.seconds
@@ -93,7 +119,7 @@ def _retime(history: Sequence[Record], target: Target, database: Database | None
             return min(passed, key=lambda each: each[1].seconds)[0]
         left = [record for record in left if record not in close]
     causes = _causes(history) or "the kernels failed when they were timed again"
-    raise MeasurementError(f"none of {len(history)} trials gave a working kernel: {causes}")
+    raise NoKernelError(f"none of {len(history)} trials gave a working kernel: {causes}")
 
 
 def tune(
@@ -103,7 +129,7 @@ def tune(
     target: Target | str = "cpu",
     seed: int = 0,
     rules: Rules = "default",
-    cost_model: ModelSource = "cold",
+    cost_model: ModelSource = "pretrained",
     queries: int | None = None,
     database: str | os.PathLike[str] | None = None,
     on_trial: Callable[[Sequence[Record]], object] | None = None,
@@ -113,7 +139,9 @@ def tune(
     Args:
         trials: how many candidates go to the hardware, whatever comes of them. Those already in
             `database` count. The search ends sooner if the space has no more.
-        agent: `"random"`, `"evolution"`, `"ppo"`, or an object with `propose(search)`.
+        agent: `"random"`, `"evolution"`, `"annealing"`, `"mcts"`, `"ppo"`, a policy file's path,
+            or an object with `propose(search)`.
+        cost_model: `"pretrained"`, `"cold"`, a path, or a model object.
         queries: the most candidates that the model may score.
         database: an SQLite file that gets each trial as it finishes, and that a run resumes from.
         on_trial: called with the history, at the start and after each trial.
@@ -128,25 +156,11 @@ def tune(
     search = Search(space, model, trials, queries, [seed, len(earlier)])
     for record in earlier:
         search.add(record)
-    best = min((record.seconds for record in earlier), default=math.inf)
     report = on_trial or (lambda _: None)
     report(search.history)
     try:
-        for candidate in searcher.propose(search) if search.trials_left else ():
-            if (
-                not isinstance(candidate, Candidate)
-                or candidate.schedule.workload != space.workload
-            ):
-                raise InputError(f"an agent must yield candidates of its space, got {candidate!r}")
-            record = Record.of(candidate, measurer().measure(candidate, best), space.rules.name)
-            if store:
-                store.add(record)
-            search.add(record)
-            best = min(best, record.seconds)
-            report(search.history)
-            if not search.trials_left:
-                break
-        winner = _retime(search.history, space.target, store)
+        run_trials(search, searcher, store, lambda: report(search.history))
+        winner = winner_of(search.history, space.target, store)
     finally:
         measurer().close()
     if model is cost_model:  # the caller keeps it, so it should have the last trials too

@@ -15,7 +15,6 @@ import numpy as np
 import typer
 
 import metaschedule as ms
-from metaschedule.agents import PPO
 from metaschedule.cost_model.measure import measurer
 
 app = typer.Typer(add_completion=False)
@@ -42,6 +41,7 @@ def ppo(
 ) -> None:
     """Trains on the hybrid reward. Both players' kernels are then timed in turns."""
     import torch
+    from sb3_contrib import MaskablePPO
 
     torch.set_num_threads(1)
     print(
@@ -49,8 +49,10 @@ def ppo(
         + " ---: |" * 4
     )
     for seed in range(3):
-        env = gym.make("MetaSchedule-v0", workload=workload, rules=rules)
-        model = PPO(steps=512).learner(env, seed).learn(steps)
+        env = gym.make("MetaSchedule-v0", workload=workload, rules=rules, cost_model="cold")
+        model = MaskablePPO(
+            "MultiInputPolicy", env, 1e-3, 512, 128, 4, gamma=1.0, ent_coef=0.01, seed=seed
+        ).learn(steps)
         stage = gym.make("MetaSchedule-v0", workload=workload, rules=rules, reward="model")
 
         def trained(observation: Any, mask: Any, model: Any = model) -> Any:
@@ -78,7 +80,7 @@ def ranking(workloads: list[str], unseen: int = 100) -> None:
             {each.key: each for each in (play(source, policy) for _ in range(unseen))}.values()
         )
         timed = measurer().compare([each.schedule for each in held_out], ms.target("cpu"), 0.02)
-        env = gym.make("MetaSchedule-v0", workload=workload, reward="hybrid")
+        env = gym.make("MetaSchedule-v0", workload=workload, reward="hybrid", cost_model="cold")
         env.reset(seed=0)
         model, policy, shares = env.get_wrapper_attr("cost_model"), random_play(env, 2), []
         for mark in marks:

@@ -28,9 +28,9 @@ from peak import peak_flops
 
 import metaschedule as ms
 
-TRIALS = {"C3D:0": 64}  # its trials are slow; every other case gets --trials
-ROUNDS, BURSTS, BURST_SECONDS = 5, 3, 0.04
-REST_SECONDS = 0.3  # for the idle threads of whoever ran last to stop spinning
+TRIALS = {"C3D:0": 32}  # its trials are slow; every other case gets --trials
+ROUNDS, BURSTS, BURST_SECONDS = 11, 2, 0.04
+REST_SECONDS = 0.25  # for the idle threads of whoever ran last to stop spinning
 DRIVER = str(Path(__file__).with_name("tvm_driver.py"))
 Timer = Callable[[], list[float]]
 Run = dict[str, Any]  # wall, and for each trial its time and the clock when it ended

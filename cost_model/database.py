@@ -13,7 +13,7 @@ from pathlib import Path
 from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target, host
-from metaschedule.cost_model.records import Record, target_to_json
+from metaschedule.cost_model.records import Record, target_from_json, target_to_json
 
 APPLICATION_ID = int.from_bytes(b"MSGY")
 FORMAT = 1
@@ -43,6 +43,19 @@ _SCHEMA = (
 def _target_key(target: Target) -> str:
     """A frozen target's times belong to the machine that took them."""
     return target.key if target.key == host().key else f"{target.key} on {host().key}"
+
+
+def _select(db: sqlite3.Connection, workload: Workload, target: Target, key: str) -> list[Record]:
+    rows = db.execute(
+        "SELECT trace, status, seconds, detail, rules, decisions, retimed, id FROM records "
+        "WHERE workload = ? AND target = ? ORDER BY id",
+        (workload.key, key),
+    )
+    return [
+        Record(workload, target, trace, status, math.inf if seconds is None else seconds,
+               detail, rules, json.loads(decisions), *rest)
+        for trace, status, seconds, detail, rules, decisions, *rest in rows
+    ]  # fmt: skip
 
 
 class Database:
@@ -86,23 +99,35 @@ class Database:
         except (sqlite3.Error, json.JSONDecodeError) as error:
             raise InputError(f"cannot use the database {self.path}: {error}") from None
 
-    def add(self, record: Record) -> None:
-        workload, target = record.workload, _target_key(record.target)
+    @staticmethod
+    def is_sqlite(path: Path) -> bool:
+        if not os.access(path, os.R_OK) or not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return file.read(16) == b"SQLite format 3\0"
+
+    def add(self, *records: Record) -> None:
+        """In one transaction."""
         with self._connect() as db:
-            db.execute(
-                "INSERT OR IGNORE INTO workloads VALUES (?, ?, ?)",
-                (workload.key, workload.name, workload.to_json()),
-            )
-            db.execute(
-                "INSERT OR IGNORE INTO targets VALUES (?, ?)",
-                (target, target_to_json(record.target)),
-            )
-            record.id = db.execute(
-                "INSERT INTO records (workload, target, rules, decisions, trace, status, seconds, "
-                "detail) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-                (workload.key, target, record.rules, json.dumps(record.decisions), record.trace,
-                 record.status, record.seconds if record.ok else None, record.detail),
-            ).lastrowid  # fmt: skip
+            for record in records:
+                self._insert(db, record)
+
+    @staticmethod
+    def _insert(db: sqlite3.Connection, record: Record) -> None:
+        workload, target = record.workload, _target_key(record.target)
+        db.execute(
+            "INSERT OR IGNORE INTO workloads VALUES (?, ?, ?)",
+            (workload.key, workload.name, workload.to_json()),
+        )
+        db.execute(
+            "INSERT OR IGNORE INTO targets VALUES (?, ?)", (target, target_to_json(record.target))
+        )
+        record.id = db.execute(
+            "INSERT INTO records (workload, target, rules, decisions, trace, status, seconds, "
+            "detail) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            (workload.key, target, record.rules, json.dumps(record.decisions), record.trace,
+             record.status, record.seconds if record.ok else None, record.detail),
+        ).lastrowid  # fmt: skip
 
     def save_retimed(self, record: Record) -> None:
         with self._connect() as db:
@@ -111,13 +136,20 @@ class Database:
     def records(self, workload: Workload, target: Target) -> list[Record]:
         """The trials of a workload on a target, as timed by this kind of machine, oldest first."""
         with self._connect() as db:
-            rows = db.execute(
-                "SELECT trace, status, seconds, detail, rules, decisions, retimed, id FROM records "
-                "WHERE workload = ? AND target = ? ORDER BY id",
-                (workload.key, _target_key(target)),
-            )
+            return _select(db, workload, target, _target_key(target))
+
+    def everything(self) -> list[Record]:
+        """All the trials, by workload and target."""
+        with self._connect() as db:
+            tasks = db.execute(
+                "SELECT name, definition, description, target FROM records "
+                "JOIN workloads ON workload = workloads.key JOIN targets ON target = targets.key "
+                "GROUP BY workload, target ORDER BY min(id)"
+            ).fetchall()
             return [
-                Record(workload, target, trace, status, math.inf if seconds is None else seconds,
-                       detail, rules, json.loads(decisions), *rest)
-                for trace, status, seconds, detail, rules, decisions, *rest in rows
-            ]  # fmt: skip
+                record
+                for name, definition, description, key in tasks
+                for record in _select(
+                    db, Workload.from_json(definition, name), target_from_json(description), key
+                )
+            ]

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from metaschedule.codegen import affine
 from metaschedule.codegen.language.dtypes import BYTES
-from metaschedule.codegen.schedule.bounds import Box
+from metaschedule.codegen.schedule.bounds import LoopNest, whole
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target
 from metaschedule.cost_model.footprint import LINE
-from metaschedule.cost_model.profile import TRANSFER_CYCLES, Buffers, Profile, instructions, profile
+from metaschedule.cost_model.profile import TRANSFER_CYCLES, Buffer, Profile, instructions, profile
 
+VERSION, WIDTH = 1, 95  # of a row. Any change to a feature or to the estimate is a new version
 CALL_CYCLES = 1500  # of a call from Python
 OTHER_STAGES = 3  # beside the main one, the dearest that are described one by one
 _BRIEF = 12
@@ -23,7 +23,7 @@ class Features(NamedTuple):
     row: list[float]
 
 
-def _whole(profile: Profile, total: float) -> list[float]:
+def _in_full(profile: Profile, total: float) -> list[float]:
     cycles, compute, memory, points, *plain, caches, resident, streams = profile
     ratios = [cycles / total, cycles / points, compute / points, memory / compute]
     return [*ratios, points, *plain, *[each / compute for each in caches], *resident, *streams]
@@ -39,20 +39,28 @@ def _brief(profile: Profile, total: float) -> list[float]:
 
 
 def extract(schedule: Schedule, target: Target) -> Features:
-    graph, nests = schedule.graph, schedule.nests
-    stages = nests.all()
-    buffers: Buffers = {
-        name: (Box((affine.ZERO,) * len(tensor.shape), tensor.shape), BYTES[tensor.dtype])
-        for name, tensor in zip(graph.inputs, schedule.workload.inputs, strict=True)
-    }
-    for name, stage in graph.stages.items():
-        buffers[name] = nests.storage(name).box, BYTES[stage.definition.dtype]
-    profiles = [profile(nest, buffers, target) for nest in stages]
+    nests, key = schedule.nests, (extract, target)
+    found: Features = nests.memo.get(key) or nests.memo.setdefault(key, _extract(nests, target))
+    return found
+
+
+def _extract(nests: LoopNest, target: Target) -> Features:
+    graph, stages = nests.graph, nests.all()
+    stored = {name: nests.storage(name) for name in graph.stages}
+
+    def buffer(tensor: str) -> Buffer:
+        shape, dtype = graph.tensor_type(tensor)
+        return stored[tensor].box if tensor in stored else whole(shape), BYTES[dtype]
+
+    profiles = []
+    for nest in stages:
+        tensors = [nest.stage.name, *[read.tensor for read in nest.stage.definition.reads]]
+        profiles.append(profile(nest, tuple(map(buffer, tensors)), target))
     total = CALL_CYCLES + sum([each.cycles for each in profiles])
     shared = sum(
         each.buffer_bytes
         for each, nest in zip(profiles, stages, strict=True)
-        if nest.stage.name not in graph.outputs and not nests.storage(nest.stage.name).outer
+        if nest.stage.name not in graph.outputs and not stored[nest.stage.name].outer
     )
     if any(each.share < 1 for each in profiles):  # what one thread has written, another reads
         total += shared / LINE * TRANSFER_CYCLES / target.cores
@@ -65,7 +73,7 @@ def extract(schedule: Schedule, target: Target) -> Features:
     main = profiles.pop(weights.index(max(weights)))
     profiles.sort(reverse=True)
     seconds = total / target.hertz
-    limit = target.roofline_seconds(schedule.workload)
+    limit = target.roofline_seconds(graph.workload)
     row = [
         math.log2(seconds / limit),
         math.log2(limit),
@@ -74,7 +82,7 @@ def extract(schedule: Schedule, target: Target) -> Features:
         shared,
         sum([each.buffer_bytes for each in profiles if each.outer_loops]),
         sum([each.cycles for each in profiles if each.share == 1]) / total,
-        *_whole(main, total),
+        *_in_full(main, total),
     ]
     for each in profiles[:OTHER_STAGES]:
         row += _brief(each, total)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from bisect import insort
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 LINE, PAGE, WAYS = 64, 4096, 8
@@ -25,7 +26,8 @@ class Footprint(NamedTuple):
     run: int  # bytes that are contiguous
 
 
-def _footprint(width: int, steps: Sequence[tuple[int, int]]) -> Footprint:
+@lru_cache(maxsize=16384)
+def _footprint(width: int, steps: tuple[tuple[int, int], ...]) -> Footprint:
     """`steps` are sorted by stride. Those that overlap, as a window does, extend one another."""
     unit, count, rows, run, pitch = 1, 1, 1, 0, 0
     for stride, extent in steps:
@@ -49,12 +51,12 @@ def _footprint(width: int, steps: Sequence[tuple[int, int]]) -> Footprint:
 def footprints(stream: Stream, depth: int) -> list[Footprint]:
     """Entry `n` is what one pass through loops `n` and inward touches; entry `depth`, one point."""
     steps: list[tuple[int, int]] = []
-    found = [Footprint(LINE, LINE, stream.width)]
+    found = [_footprint(stream.width, ())]
     for position in range(depth - 1, -1, -1):
         if position in stream.steps:
             for step in stream.steps[position]:
                 insort(steps, step)
-            found.append(_footprint(stream.width, steps))
+            found.append(_footprint(stream.width, tuple(steps)))
         else:
             found.append(found[-1])
     return found[::-1]
@@ -87,8 +89,14 @@ def traffic(
             if need <= 1:
                 break
             level, excess = level + 1, need
-        outer = table[max(level - 1, 0)]
+        if not level:
+            fetched.append(0.0)
+            continue
+        nbytes, _, run = table[level - 1]
         part = min(excess - 0.7, 1)  # a slight excess evicts only some of it
-        fetched.append(outer.nbytes * trips[level - 1] * part if level else 0.0)
-        cost += fetched[-1] * (1 + LINE / max(outer.run, LINE)) * (1.5 if stream.writes else 1)
-    return Traffic(fetched, cost, next((each for each in totals if each <= capacity), 0))
+        fetched.append(nbytes * trips[level - 1] * part)
+        cost += fetched[-1] * (1 + LINE / max(run, LINE)) * (1.5 if stream.writes else 1)
+    for each in totals:
+        if each <= capacity:
+            return Traffic(fetched, cost, each)
+    return Traffic(fetched, cost, 0)

@@ -14,8 +14,8 @@ import sys
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -51,6 +51,10 @@ class MeasurementError(Error, RuntimeError):
     """Nothing can be measured: the set-up is broken, or every candidate has failed."""
 
 
+class NoKernelError(MeasurementError):
+    """The second of those."""
+
+
 class _Bare(NamedTuple):
     schedule: Schedule
     target: Target
@@ -61,6 +65,12 @@ class _Bare(NamedTuple):
 def require_measurable(workload: Workload, target: Target) -> None:
     target.require_runnable()
     require_checkable(workload)
+
+
+def machine_lock() -> AbstractContextManager[object]:
+    """Compiling is under it too: a compiler on one core would slow a kernel on all."""
+    path = Path(tempfile.gettempdir(), f"metaschedule-{os.getuid()}.lock")
+    return FileLock(path).acquire(poll_interval=0.003)
 
 
 class _Worker:
@@ -125,8 +135,11 @@ class _Worker:
 class Measurer:
     """Measures one candidate at a time on the machine, whichever process or thread asks."""
 
-    def __init__(self) -> None:
+    def __init__(self, lock: Callable[[], AbstractContextManager[object]] = machine_lock) -> None:
         self._worker: _Worker | None = None
+        self._lock = lock
+        self._run = 0
+        self.kernels = 0  # how many have been sent to the hardware
         self._mutex = threading.RLock()
         self.phases: Counter[str] = Counter()  # seconds in each phase of all the trials so far
 
@@ -173,10 +186,10 @@ class Measurer:
             "workload": workload.to_json(),
             "target": target_to_json(target),
             "traces": [schedule.trace.to_json() for schedule in schedules],
+            "run": self._run,
         }
-        # Compiling is under the lock too: a compiler on one core would slow a kernel on all.
-        path = Path(tempfile.gettempdir(), f"metaschedule-{os.getuid()}.lock")
-        with self._mutex, FileLock(path).acquire(poll_interval=0.003):
+        with self._mutex, self._lock():
+            self.kernels += len(schedules)
             if not self._worker or workload.key not in self._worker.resident:
                 require_measurable(workload, target)
             target.require_runnable()
@@ -189,9 +202,21 @@ class Measurer:
         self, candidate: Measurable, rival: float | None = None, timeout: float | None = None
     ) -> Measurement:
         """With `rival`, the best time so far, a clear loser is timed only briefly."""
+        return self._one(candidate, timeout, {} if rival is None else {"rival": rival})
+
+    def prepare(self, candidate: Measurable) -> Measurement:
+        """Compiles and checks, with no timing. The worker keeps the kernel for `compare`."""
+        return self._one(candidate, None, {"keep": True})
+
+    def forget(self) -> None:
+        """Makes the worker drop the kernels that it keeps and the times that it remembers."""
+        self._run += 1
+
+    def _one(
+        self, candidate: Measurable, timeout: float | None, options: dict[str, float]
+    ) -> Measurement:
         if candidate.rejection is not None:
             return Measurement(REJECTED, detail=candidate.rejection)
-        options = {} if rival is None else {"rival": rival}
         reply = self._request([candidate.schedule], candidate.target, timeout, **options)
         return Measurement(
             reply["status"], reply.get("seconds", [math.inf])[0], reply.get("detail", "")
@@ -200,7 +225,7 @@ class Measurer:
     def compare(
         self, schedules: Sequence[Schedule], target: Target, seconds_each: float = 0.1
     ) -> list[Measurement]:
-        """Checks schedules of one workload, and times them in turns."""
+        """Checks schedules of one workload, and times them in turns; with 0 seconds, once each."""
         reply = self._request(schedules, target, None, seconds_each=seconds_each)
         if reply["status"] == OK:
             return [Measurement(OK, seconds) for seconds in reply["seconds"]]

@@ -2,87 +2,128 @@
 
 from __future__ import annotations
 
-import json
+import hashlib
 import math
 import os
-import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-from metaschedule.codegen.errors import Error, InputError
+from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target, as_target
-from metaschedule.cost_model.features import Features, extract
-from metaschedule.cost_model.records import OK, Measurable, Record, target_from_json, target_to_json
+from metaschedule.cost_model.archive import records_from_data, records_to_data
+from metaschedule.cost_model.features import VERSION, WIDTH, extract
+from metaschedule.cost_model.files import Kind, PathLike
+from metaschedule.cost_model.forest import Forest
+from metaschedule.cost_model.prior import Prior
+from metaschedule.cost_model.records import Measurable, Record, target_from_json
 
-KIND, FORMAT = "metaschedule cost model", 1
+MODEL = Kind("cost model", 1)
+SHIPPED = Path(__file__).with_name("pretrained-cpu.json")
 GROWTH = 1.1  # a refit waits for this many times the records of the last, so refits get ever rarer
 MIN_NEW_RECORDS = 4
 MAX_RECORDS = 4096  # beyond which a random half of the older ones is dropped
 ROUNDS = 60
 PARAMETERS = {  # cautious, so that a few noisy records do not spoil the estimate
     "objective": "reg:pseudohubererror", "huber_slope": 0.3, "lambda": 10, "max_depth": 5,
-    "eta": 0.2, "min_child_weight": 0.5, "colsample_bynode": 0.25, "subsample": 0.85,
-    "max_bin": 32, "seed": 0, "verbosity": 0,
-    "nthread": 1,  # a fork after OpenMP has started would hang
+    "eta": 0.2, "min_child_weight": 0.5, "colsample_bynode": 0.25, "subsample": 0.85, "max_bin": 32,
 }  # fmt: skip
+COLD_UNCERTAINTY, LEAST_UNCERTAINTY = 0.3, 0.01
+Scorable: TypeAlias = Measurable | Schedule
+
+
+@cache
+def _shipped() -> Prior:
+    with MODEL.read(SHIPPED) as data:
+        if prior := Prior.from_data(data["prior"]):
+            return prior
+        raise InputError("it was not fitted again when the features changed")
 
 
 class CostModel:
-    """Predicts seconds. With no records it is the analytic estimate alone, which needs no data and
-    is the same on every machine. Trees then learn the logarithm of that estimate's error."""
+    """Predicts seconds, as the product of three factors.
 
-    def __init__(self, target: Target | str = "cpu") -> None:
+    The first is an analytic estimate, which needs no data. The second, in a pretrained or fitted
+    model, is the `prior`: that estimate's error, as learned from many workloads. The third is
+    learned from the records that `update` is given.
+    """
+
+    def __init__(self, target: Target | str = "cpu", prior: Prior | None = None) -> None:
         self.target = as_target(target)
+        self.prior = prior
         self.records: list[Record] = []
         self.refits = 0
-        self._features: list[Features] = []
+        self._examples: list[tuple[Array, float]] = []  # a record's row, and the error to learn
         self._seen = self._fitted = 0
-        self._booster: Any = None
+        self._correction: Forest | None = None
 
-    def predict(self, candidates: Iterable[Measurable | Schedule]) -> Array:
+    @staticmethod
+    def pretrained(target: Target | str = "cpu") -> CostModel:
+        """The shipped model. Each call gives a new one, which has learned nothing since."""
+        return CostModel(target, _shipped())
+
+    @staticmethod
+    def fit(records: Sequence[Record], target: Target | str = "cpu") -> CostModel:
+        """A model like the shipped one, from records of any workloads and targets."""
+        return CostModel(target, Prior.fit(records))
+
+    def _start(self, given: Sequence[Scorable | Record]) -> tuple[Array, Array]:
+        """Rows of features, and the seconds before any correction."""
+        rows, seconds = np.empty((len(given), WIDTH), np.float32), np.empty(len(given))
+        for n, each in enumerate(given):
+            if isinstance(each, Schedule):
+                seconds[n], rows[n] = extract(each, self.target)
+            elif getattr(each, "rejection", None) is None:
+                seconds[n], rows[n] = extract(each.schedule, each.target)
+            else:
+                seconds[n], rows[n] = math.inf, 0
+        if self.prior:
+            seconds *= np.exp(self.prior.errors(rows))
+        return rows, seconds
+
+    def _corrected(self, candidates: Iterable[Scorable]) -> tuple[Array, Array]:
+        rows, seconds = self._start(list(candidates))
+        if self._correction:
+            seconds *= np.exp(self._correction(rows))
+        return rows, seconds
+
+    def predict(self, candidates: Iterable[Scorable]) -> Array:
         """Seconds for each, in one batch. A rejected candidate gets infinity."""
-        given = list(candidates)
-        seconds = np.full(len(given), np.inf)
-        scored = {
-            n: extract(each, self.target) if isinstance(each, Schedule)
-            else extract(each.schedule, each.target)
-            for n, each in enumerate(given)
-            if isinstance(each, Schedule) or each.rejection is None
-        }  # fmt: skip
-        estimates = np.array([each.seconds for each in scored.values()])
-        if self._booster is not None and scored:
-            rows = np.array([each.row for each in scored.values()], np.float32)
-            estimates *= np.exp(self._booster.inplace_predict(rows, validate_features=False))
-        seconds[list(scored)] = estimates
-        return seconds
+        return self._corrected(candidates)[1]
+
+    def predict_with_uncertainty(self, candidates: Iterable[Scorable]) -> tuple[Array, Array]:
+        """Seconds, and the expected size of their logarithm's error, apart from any that all of a
+        workload's schedules share: 0.1 is about 10%. With no prior it is the same for all."""
+        rows, seconds = self._corrected(candidates)
+        if not self.prior:
+            return seconds, np.full(len(rows), COLD_UNCERTAINTY)
+        return seconds, np.maximum(self.prior.spread(rows), LEAST_UNCERTAINTY)
 
     def update(self, records: Iterable[Record]) -> None:
         """Learns from the trials that succeeded, and refits if enough of them are new."""
-        for record in records:
-            if record.ok:
-                self._features.append(extract(record.schedule, record.target))
-                self.records.append(replace(record))  # without its schedule, which is large
-                self._seen += 1
+        timed = [record for record in records if record.ok]
+        for record, row, seconds in zip(timed, *self._start(timed), strict=True):
+            self._examples.append((row.copy(), math.log(record.seconds / seconds)))
+            self.records.append(replace(record))  # without its schedule, which is large
+        self._seen += len(timed)
         if len(self.records) > MAX_RECORDS:
             newest = len(self.records) - MAX_RECORDS // 2
             older = np.random.default_rng(self._seen).permutation(newest)[: MAX_RECORDS // 4]
             kept = [*sorted(older), *range(newest, len(self.records))]
             self.records = [self.records[n] for n in kept]
-            self._features = [self._features[n] for n in kept]
+            self._examples = [self._examples[n] for n in kept]
         if self._seen >= max(self._fitted * GROWTH, self._fitted + MIN_NEW_RECORDS):
             self.refit()
 
     def refit(self) -> None:
-        """Trains anew on all the records. Each workload's fastest count most."""
-        import xgboost  # half a second, which a search that never measures does not pay
-
+        """Trains the correction anew on all the records. Each workload's fastest count most."""
         self._fitted = self._seen
         if not self.records:
             return
@@ -90,76 +131,52 @@ class CostModel:
         for record in self.records:
             best[record.workload] = min(record.seconds, best.get(record.workload, math.inf))
         weights = np.array([0.5 + best[r.workload] / r.seconds for r in self.records])
-        errors = np.log(
-            [r.seconds / f.seconds for r, f in zip(self.records, self._features, strict=True)]
+        rows, errors = map(np.array, zip(*self._examples, strict=True))
+        self._correction = Forest.train(
+            rows, errors, weights / weights.mean(), ROUNDS, **PARAMETERS
         )
-        rows = np.array([each.row for each in self._features], np.float32)
-        weights /= weights.mean()
-        data = xgboost.DMatrix(rows, errors, weight=weights, nthread=1)
-        start = {"base_score": float(np.median(errors))}
-        self._booster = xgboost.train(PARAMETERS | start, data, ROUNDS)
         self.refits += 1
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the records as JSON. Loading refits, so the file outlives a change of features."""
-        workloads = list(dict.fromkeys(record.workload for record in self.records))
-        targets = list(dict.fromkeys([self.target, *(record.target for record in self.records)]))
-        data = {
-            "kind": KIND,
-            "format": FORMAT,
-            "targets": [target_to_json(each) for each in targets],
-            "workloads": [[each.name, each.to_json()] for each in workloads],
-            "records": [
-                [workloads.index(r.workload), targets.index(r.target), r.trace, r.seconds]
-                for r in self.records
-            ],
-        }
-        try:
-            with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
-                Path(folder, "model").write_text(json.dumps(data))
-                Path(folder, "model").replace(path)
-        except OSError as error:
-            raise InputError(f"cannot save the cost model to {path}: {error.strerror}") from None
+    def save(self, path: PathLike) -> None:
+        """Writes JSON, which holds the records, so that the file outlives a change of features."""
+        prior = {"prior": self.prior.to_data()} if self.prior else {}
+        MODEL.write(path, prior | records_to_data(self.records, self.target))
 
     @staticmethod
-    def load(path: str | os.PathLike[str]) -> CostModel:
-        try:
-            data = json.loads(Path(path).expanduser().read_bytes())
-            if not isinstance(data, dict) or data.get("kind") != KIND:
-                raise ValueError("it is a file of another kind")
-            if data["format"] > FORMAT:
-                raise ValueError(f"its format, {data['format']}, is from a newer release")
-            targets = [target_from_json(each) for each in data["targets"]]
-            workloads = [Workload.from_json(text, name) for name, text in data["workloads"]]
-            if not all(0 < seconds < math.inf for *_, seconds in data["records"]):
-                raise ValueError("a time is not a positive number")
-            model = CostModel(targets[0])
-            model.update(
-                Record(workloads[w], targets[t], trace, OK, seconds)
-                for w, t, trace, seconds in data["records"]
-            )
-        except (OSError, ValueError, LookupError, TypeError, RecursionError, Error) as error:
-            raise InputError(f"cannot load the cost model {path}: {error}") from None
+    def load(path: PathLike) -> CostModel:
+        with MODEL.read(path) as data:
+            prior = (Prior.from_data(data["prior"]) or _shipped()) if "prior" in data else None
+            model = CostModel(target_from_json(data["targets"][0]), prior)
+            model.update(records_from_data(data))
         if model._fitted < model._seen:
             model.refit()
         return model
 
 
-ModelSource: TypeAlias = CostModel | str | os.PathLike[str]
+ModelSource: TypeAlias = CostModel | PathLike
 
 
 def as_cost_model(given: ModelSource, target: Target) -> CostModel:
-    """From `"cold"`, a path, or any object with `predict`, which is used as it is."""
+    """From `"pretrained"`, `"cold"`, a path, or any object with `predict`, used as it is."""
     word = given.strip().lower() if isinstance(given, str) else None
+    if word == "pretrained":
+        return CostModel.pretrained(target)
     if word == "cold":
         return CostModel(target)
-    if word == "pretrained":
-        raise InputError('this release ships no pretrained cost model; use "cold" or a saved one')
     if isinstance(given, str | os.PathLike):
         return CostModel.load(given)
     if not callable(getattr(given, "predict", None)):
-        raise InputError(f'cost_model must be "cold", a path or a model, got {given!r}')
+        raise InputError(f'cost_model must be "pretrained", "cold", a path or a model: {given!r}')
     return given
+
+
+def model_digest(model: CostModel) -> str:
+    """Tells apart models that would predict differently. A user's goes by its class alone."""
+    parts: list[object] = [type(model).__qualname__]
+    if isinstance(model, CostModel):
+        parts += [VERSION, model.prior and model.prior.errors.leaves.tobytes()]
+        parts += [(record.trace, record.seconds) for record in model.records]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def teach(model: CostModel, records: Sequence[Record]) -> None:

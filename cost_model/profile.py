@@ -26,7 +26,7 @@ LATENCY, LOAD_PORTS, ISSUE_WIDTH = 4, 2, 4
 LAUNCH_CYCLES, LOOP_EXIT_CYCLES = 1800, 4
 TRANSFER_CYCLES = 20  # for a cache line to move between cores, with others in flight
 STREAMS_SHOWN = 3
-Buffers = dict[str, tuple[Box, int]]  # each tensor's stored box, and the bytes of an element
+Buffer = tuple[Box, int]  # a tensor's stored box, and the bytes of an element
 
 
 class Profile(NamedTuple):
@@ -124,14 +124,16 @@ class _Loops:
         steps: dict[int, list[tuple[int, int]]] = {}
         for atom, k in offset.terms.items():
             if atom.hi:
-                at = max([self.position.get(var, 0) for var in atom.vars])
+                at = self.position.get(atom.vars[0], 0)
+                for var in atom.vars[1:]:
+                    at = max(at, self.position.get(var, 0))
                 steps.setdefault(at, []).append((abs(k), atom.hi + 1))
         return Stream(width, steps, writes, self.held * writes)
 
 
 def _offset(indices: tuple[Affine | None, ...], box: Box) -> Affine:
     local = [
-        (index - base if base.terms else index) if index else affine.ZERO
+        (index.plus(base, -1) if base.terms else index) if index else affine.ZERO
         for index, base in zip(indices, box.base, strict=True)
     ]
     return affine.flatten(local, box.extents)
@@ -142,14 +144,15 @@ def _stream_features(
 ) -> tuple[float, ...]:
     """Reuse against L1 and L2, the stride of the innermost loop that moves it past a cache line's
     run, that stride's power of two, and the contiguous run of a whole job."""
-    jumps = (
-        s * stream.width for at in sorted(stream.steps, reverse=True) for s, _ in stream.steps[at]
-    )
-    jump = next((each for each in jumps if each > stream.width), 0)
+    steps, width = stream.steps, stream.width
+    jumps = [s * width for at in sorted(steps, reverse=True) for s, _ in steps[at] if s > 1]
+    jump = jumps[0] if jumps else 0
     return l1 / points, l2 / points, jump, jump & -jump, table[min(1, len(table) - 1)].run
 
 
-def profile(nest: Nest, buffers: Buffers, target: Target) -> Profile:
+@lru_cache(maxsize=1024)
+def profile(nest: Nest, buffers: tuple[Buffer, ...], target: Target) -> Profile:
+    """`buffers` are those of the write, and then of each read."""
     definition = nest.stage.definition
     full = target.lanes(definition.dtype)
     loops = _Loops(nest, full)
@@ -168,14 +171,13 @@ def profile(nest: Nest, buffers: Buffers, target: Target) -> Profile:
     steps = math.prod([n for var, n in copies.items() if var in loops.reducing])
     bodies = points * math.sqrt(tail_waste) / (lanes * unrolled)
 
-    own_box, own_width = buffers[nest.stage.name]
+    own_box, own_width = buffers[0]
     written = _offset(tuple([nest.point[axis] for axis in definition.axes]), own_box)
     streams = [loops.stream(written, own_width, True)]
     loads = gathers = live = 0.0
     divisions = 0
     innermost = loops.all[max(len(loops.all) - len(copies) - 1, 0)][0] if loops.all else None
-    for tensor, indices in nest.reads:
-        box, width = buffers[tensor]
+    for (_, indices), (box, width) in zip(nest.reads, buffers[1:], strict=True):
         offset = _offset(indices, box)
         streams.append(loops.stream(offset, width, False))
         used = offset.vars
@@ -222,7 +224,8 @@ def profile(nest: Nest, buffers: Buffers, target: Target) -> Profile:
             break
 
     tables = [footprints(stream, len(loops.all)) for stream in streams]
-    totals = [sum([each.nbytes for each in level]) for level in zip(*tables, strict=True)]
+    sizes = [[each.nbytes for each in table] for table in tables]
+    totals: list[float] = list(map(sum, zip(*sizes, strict=True)))
     totals[0] *= share
     l1, l2, l3 = (
         traffic(streams, tables, totals, loops.trips, 0.9 * size) for size in target.caches
@@ -252,7 +255,7 @@ def profile(nest: Nest, buffers: Buffers, target: Target) -> Profile:
     shown: tuple[float, ...] = ()
     for n in range(min(STREAMS_SHOWN, len(streams))):
         shown += _stream_features(streams[n], tables[n], l1.fetched[n], l2.fetched[n], points)
-    needed = math.prod(definition.shape) * math.prod([a.extent for a in definition.reduce_axes])
+    needed = definition.iterations
     return Profile(
         cycles,
         compute,

@@ -48,6 +48,15 @@ def time_call(call: Call, rival: float = math.inf) -> float:
     return statistics.median(times)
 
 
+def time_briefly(call: Call) -> float:
+    """One of several passes over kernels that share their arrays, which are therefore warm."""
+    estimate = _warm_up(call, BURST_SECONDS / 2)
+    if estimate > 4 * BURST_SECONDS:
+        return estimate
+    count = math.ceil(BURST_SECONDS / 3 / estimate)
+    return min(_burst(call, count), _burst(call, count))
+
+
 def time_interleaved(calls: Sequence[Call], seconds_each: float) -> list[float]:
     """Takes turns among `calls`, so that a disturbance falls on all alike."""
     estimates = [_warm_up(call, WARM_UP_SECONDS) for call in calls]

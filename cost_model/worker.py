@@ -34,13 +34,20 @@ class _Task:
     def __init__(self, definition: str) -> None:
         self.workload = Workload.from_json(definition)
         self.checker = Checker(self.workload)
-        self.timed: dict[tuple[str, str], float] = {}
 
     def call(self, kernel: Kernel) -> timing.Call:
         return partial(kernel, *self.checker.inputs, out=tuple(self.checker.outputs))
 
 
-_task = lru_cache(maxsize=4)(_Task)
+class _Run:
+    """What is remembered until a request comes with another run's number."""
+
+    def __init__(self, number: int) -> None:
+        self.timed: dict[tuple[object, ...], float] = {}  # by the code
+        self.kept: dict[tuple[object, ...], Kernel] = {}  # by the trace; they have been checked
+
+
+_task, _run = lru_cache(maxsize=4)(_Task), lru_cache(maxsize=1)(_Run)
 
 
 def handle(request: Message, begin: Callable[[str], None]) -> Message:
@@ -51,14 +58,18 @@ def handle(request: Message, begin: Callable[[str], None]) -> Message:
     except (Error, MemoryError) as error:
         return {"error": str(error) or "the workload is too large for memory"}
     rival = request.get("rival", math.inf)
+    run, where = _run(request["run"]), (task.workload.key, request["target"])
     kernels = []
     for trace in request["traces"]:
+        if kept := run.kept.get((where, trace)):
+            kernels.append(kept)
+            continue
         begin("lower")
         try:
             kernel = Kernel(Schedule.from_json(task.workload, trace), target)
-            key = kernel.fingerprint, request["target"]
-            if "rival" in request and key in task.timed:
-                return {"status": OK, "seconds": [task.timed[key]]}
+            key = where, kernel.fingerprint
+            if "rival" in request and key in run.timed:
+                return {"status": OK, "seconds": [run.timed[key]]}
             begin("compile")
             kernel.load()
         except Exception as error:
@@ -66,16 +77,22 @@ def handle(request: Message, begin: Callable[[str], None]) -> Message:
         begin("check")
         if fault := task.checker.fault(kernel):
             return {"status": WRONG, "detail": fault}
+        if "keep" in request:
+            run.kept[where, trace] = kernel
         kernels.append(kernel)
+    if "keep" in request:
+        return {"status": OK}
     begin("time")
+    calls = list(map(task.call, kernels))
+    if request.get("seconds_each"):
+        return {"status": OK, "seconds": timing.time_interleaved(calls, request["seconds_each"])}
     if "seconds_each" in request:
-        seconds = timing.time_interleaved(list(map(task.call, kernels)), request["seconds_each"])
-    elif task.checker.run_seconds > max(HOPELESS * rival, timing.TRIAL_SECONDS):
-        seconds = [task.checker.run_seconds]
-    else:
-        seconds = [timing.time_call(task.call(kernel), rival)]
-    task.timed[key] = seconds[0]
-    return {"status": OK, "seconds": seconds}
+        return {"status": OK, "seconds": list(map(timing.time_briefly, calls))}
+    seconds = task.checker.run_seconds
+    if seconds <= max(HOPELESS * rival, timing.TRIAL_SECONDS):
+        seconds = timing.time_call(calls[0], rival)
+    run.timed[key] = seconds
+    return {"status": OK, "seconds": [seconds]}
 
 
 def main() -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 from metaschedule.envs.space.candidate import Candidate
@@ -12,6 +13,12 @@ from metaschedule.envs.space.space import Space
 
 ACTIONS = 32
 NOTHING_TO_DECIDE = Decision("finish", "finish", ("finish",))
+
+
+@lru_cache(maxsize=1024)
+def _runs(whole: range) -> tuple[range, ...]:
+    size = -(-len(whole) // ACTIONS)
+    return tuple(whole[start : start + size] for start in range(0, len(whole), size))
 
 
 class Episode:
@@ -29,7 +36,7 @@ class Episode:
         self.done = False
         self.candidate: Candidate | None = None
         self.asked = NOTHING_TO_DECIDE
-        self.options: Sequence[range] = [range(1)]
+        self.options: tuple[range, ...] = (range(1),)
         self._questions = space.decide(self.draft)
         self._answer(None)
         for action in actions:
@@ -41,11 +48,7 @@ class Episode:
         except StopIteration as stop:
             self.candidate = stop.value
         else:
-            self._offer(range(len(self.asked.choices)))
-
-    def _offer(self, run: range) -> None:
-        size = -(-len(run) // ACTIONS)
-        self.options = [run[start : start + size] for start in range(0, len(run), size)]
+            self.options = _runs(range(len(self.asked.choices)))
 
     @property
     def decision(self) -> Decision | None:
@@ -69,16 +72,22 @@ class Episode:
             return action
         return (action + zlib.crc32(self.asked.name.encode())) % len(self.options)
 
+    def action_for(self, choice: object) -> int | None:
+        """The action that leads to this answer of the pending decision, if one does."""
+        choices = self.asked.choices
+        at = choices.index(choice) if choice in choices else -1
+        return next((action for action, run in enumerate(self.options) if at in run), None)
+
     def step(self, action: int) -> None:
         run = self.options[action]
         self.actions.append(action)
         if len(run) > 1:
-            self._offer(run)
+            self.options = _runs(run)
         elif self.candidate is None:
             self.answers[self.asked.name] = self.asked.choices[run[0]]
             self._answer(self.answers[self.asked.name])
         if self.candidate is not None:
-            self.done, self.options = True, []
+            self.done, self.options = True, ()
 
     def __reduce__(self) -> tuple[type[Episode], tuple[Space, list[int]]]:
         """A paused generator cannot be copied, so a copy replays the actions."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,16 +19,18 @@ from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.space import Space
 
 MODES = ("model", "measure", "hybrid")
-# The hybrid mode measures an episode whose prediction beats all but PROMISING of its workload's
-# last RECENT, and any other with the probability CURIOSITY.
-PROMISING, RECENT, CURIOSITY = 0.05, 200, 0.02
-FIRST = 8  # episodes of each workload, which are all measured
+DOUBLINGS = 12  # of the time, which take the reward from 1 to 0
+# The hybrid mode measures an episode that, given the benefit of the model's doubt, beats all but
+# PROMISING of its workload's last RECENT. It measures any other with a probability that grows with
+# that doubt: CURIOSITY where it is USUAL_DOUBT.
+PROMISING, RECENT, CURIOSITY, USUAL_DOUBT = 0.05, 200, 0.02, 0.15
+FIRST = 8  # episodes, which are all measured
 REMEMBERED = 4096  # measured schedules of each workload, which are not measured again
 
 
 def reward_of(limit: float, seconds: float) -> float:
     """1 at the roofline, less by 1/12 for each doubling of the time, and 0 for a failure."""
-    return max(0.01, 1 + math.log2(limit / seconds) / 12) if math.isfinite(seconds) else 0.0
+    return max(0.01, 1 + math.log2(limit / seconds) / DOUBLINGS) if math.isfinite(seconds) else 0.0
 
 
 class Outcome(NamedTuple):
@@ -55,6 +58,14 @@ class Outcome(NamedTuple):
     @property
     def decisions(self) -> dict[str, int | str]:
         return self.candidate.decisions
+
+
+class Ending(NamedTuple):
+    """An episode that waits for its reward."""
+
+    space: Space
+    candidate: Candidate
+    rng: np.random.Generator
 
 
 class _Standing:
@@ -93,29 +104,34 @@ class Scorer:
         teach(self.model, [record])
         return measurement
 
-    def _maybe_measure(
-        self, space: Space, candidate: Candidate, predicted: float, rng: np.random.Generator
-    ) -> Measurement | None:
+    def _maybe_measure(self, ending: Ending, predicted: float, doubt: float) -> Measurement | None:
+        space, candidate, rng = ending
         standing, key = self._standing(space), candidate.schedule.trace.to_json()
-        better = sum(each <= predicted for each in standing.recent)
-        wanted = len(standing.recent) < FIRST or better <= PROMISING * len(standing.recent)
-        standing.recent.append(predicted)
-        if key not in standing.measured and (rng.random() < CURIOSITY or wanted):
+        hope = predicted * math.exp(-doubt)
+        better = sum(each <= hope for each in standing.recent)
+        wanted = self.measurements < FIRST or better <= PROMISING * len(standing.recent)
+        standing.recent.append(hope)
+        curious = rng.random() < CURIOSITY * min(doubt / USUAL_DOUBT, 2)
+        if key not in standing.measured and (curious or wanted):
             if len(standing.measured) >= REMEMBERED:
                 del standing.measured[next(iter(standing.measured))]
             standing.measured[key] = self._measure(space, candidate)
         return standing.measured.get(key)
 
-    def score(self, space: Space, candidate: Candidate, rng: np.random.Generator) -> Outcome:
-        if candidate.rejection is not None:
-            return Outcome(candidate, REJECTED, math.inf)
-        standing = self._standing(space)
-        outcome = Outcome(candidate, OK, float(self.model.predict([candidate])[0]))
+    def _predict(self, candidates: list[Candidate]) -> list[tuple[float, float]]:
+        """Seconds and doubt. A user's model need not have any doubt."""
+        if self.mode == "hybrid" and hasattr(self.model, "predict_with_uncertainty"):
+            pairs = zip(*self.model.predict_with_uncertainty(candidates), strict=True)
+            return [(float(seconds), float(doubt)) for seconds, doubt in pairs]
+        return [(float(seconds), USUAL_DOUBT) for seconds in self.model.predict(candidates)]
+
+    def _settle(self, ending: Ending, predicted: float, doubt: float) -> Outcome:
+        standing, outcome = self._standing(ending.space), Outcome(ending.candidate, OK, predicted)
         measurement = None
         if self.mode == "measure":
-            measurement = self._measure(space, candidate)
+            measurement = self._measure(ending.space, ending.candidate)
         elif self.mode == "hybrid":
-            measurement = self._maybe_measure(space, candidate, outcome.predicted_seconds, rng)
+            measurement = self._maybe_measure(ending, predicted, doubt)
         if measurement:
             seconds = measurement.seconds if measurement.ok else math.nan
             outcome = outcome._replace(status=measurement.status, measured_seconds=seconds)
@@ -126,3 +142,16 @@ class Scorer:
         ):
             standing.best = outcome
         return outcome
+
+    def score(self, endings: Sequence[Ending]) -> list[Outcome]:
+        """The model is asked once for all."""
+        legal = [each for each in endings if each.candidate.rejection is None]
+        for each in legal:
+            self._standing(each.space)  # the model may have records of it to learn first
+        guesses = iter(self._predict([each.candidate for each in legal]) if legal else ())
+        return [
+            self._settle(each, *next(guesses))
+            if each.candidate.rejection is None
+            else Outcome(each.candidate, REJECTED, math.inf)
+            for each in endings
+        ]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -21,14 +20,15 @@ from metaschedule.cost_model.model import CostModel, ModelSource, as_cost_model
 from metaschedule.envs import render
 from metaschedule.envs.episode import ACTIONS, Episode
 from metaschedule.envs.observation import Observer, observation_space
-from metaschedule.envs.reward import MODES, Outcome, Scorer, reward_of
+from metaschedule.envs.reward import MODES, Ending, Outcome, Scorer, reward_of
 from metaschedule.envs.space.draft import Decision
 from metaschedule.envs.space.presets import Rules, as_rule_set
 from metaschedule.envs.space.space import Space
-from metaschedule.envs.workloads import dataset
+from metaschedule.envs.workloads import Workloads, dataset
 
 Observation = dict[str, Array]
-_MASKS: Array = np.tril(np.ones((ACTIONS + 1, ACTIONS), np.int8), -1)  # row n has n legal actions
+# Row n has n legal actions. With none, action 0 is marked, so that sampling under the mask works.
+MASKS: Array = (np.arange(ACTIONS) < np.arange(ACTIONS + 1).clip(1)[:, None]).astype(np.int8)
 
 
 class EpisodeError(Error, RuntimeError, gym.error.ResetNeeded):
@@ -57,7 +57,7 @@ class MetaScheduleEnv(gym.Env[Observation, Any]):
         reward: `"model"` (predicted), `"measure"` (compiled, checked and timed), or `"hybrid"`
             (promising episodes and some others are measured, and refit the model).
         rules: `"default"`, `"legacy"`, a list of rules or a `RuleSet`.
-        cost_model: `"cold"`, a path, or a model object.
+        cost_model: `"pretrained"`, `"cold"`, a path, or a model object.
         database: a path for the measurements. By default nothing is read or kept.
         render_mode: `"ansi"` or `"rgb_array"`.
     """
@@ -66,11 +66,11 @@ class MetaScheduleEnv(gym.Env[Observation, Any]):
 
     def __init__(
         self,
-        workload: Workload | str | Sequence[Workload | str] = "matmul(m=512, n=512, k=512)",
+        workload: Workloads = "matmul(m=512, n=512, k=512)",
         target: Target | str = "cpu",
         reward: str = "hybrid",
         rules: Rules = "default",
-        cost_model: ModelSource = "cold",
+        cost_model: ModelSource = "pretrained",
         database: str | os.PathLike[str] | None = None,
         render_mode: str | None = None,
     ) -> None:
@@ -83,7 +83,7 @@ class MetaScheduleEnv(gym.Env[Observation, Any]):
         for each in self.workloads:
             self._require_usable(each)
         model = as_cost_model(cost_model, self.target)
-        self._scorer = Scorer(
+        self.scorer = Scorer(
             self.reward_mode, model, None if database is None else Database(database)
         )
         self.action_space = gym.spaces.Discrete(ACTIONS)
@@ -95,10 +95,38 @@ class MetaScheduleEnv(gym.Env[Observation, Any]):
         if self.reward_mode != "model":
             require_measurable(workload, self.target)
 
+    @property
+    def has_begun(self) -> bool:
+        return self._observer is not None
+
     def _current(self, action: str) -> Observer:
         if self._observer is None:
             raise EpisodeError(f"call reset() before {action}")
         return self._observer
+
+    @property
+    def observer(self) -> Observer:
+        return self._current("looking at the episode")
+
+    def begin(self, workload: Workload | None = None) -> Workload:
+        """Starts an episode. The vector environment uses this too, with the next two."""
+        workload = workload or self.workloads[int(self.np_random.random() * len(self.workloads))]
+        self._observer = Observer(Episode(Space(workload, self.target, self.rules)))
+        return workload
+
+    def ending(self) -> Ending:
+        episode = self.observer.episode
+        assert episode.candidate
+        return Ending(episode.space, episode.candidate, self.np_random)
+
+    def conclude(self, outcome: Outcome) -> tuple[float, dict[str, Any]]:
+        """The reward, and what the last `info` adds."""
+        self._outcome = outcome
+        return reward_of(self.target.roofline_seconds(self.workload), outcome.seconds), {
+            "predicted_seconds": outcome.predicted_seconds,
+            "measured_seconds": outcome.measured_seconds,
+            "status": outcome.status,
+        }
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -106,20 +134,20 @@ class MetaScheduleEnv(gym.Env[Observation, Any]):
         super().reset(seed=seed)
         for option in options or ():
             one_of("option", option, ["workload"])
-        if options:
-            workload = as_workload(*options.values())
+        workload = as_workload(*options.values()) if options else None
+        if workload:
             self._require_usable(workload)
-        else:
-            workload = self.workloads[int(self.np_random.random() * len(self.workloads))]
-        self._observer = Observer(Episode(Space(workload, self.target, self.rules)))
-        return self._observer.observe(), {"action_mask": self._mask(), "workload": workload.name}
+        name = self.begin(workload).name
+        return self.observer.observe(), {"action_mask": self._mask(), "workload": name}
 
     def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         observer = self._current("step()")
         episode = observer.episode
         if episode.done:
             raise EpisodeError("the episode has ended; call reset() before another step()")
-        if type(action) is not int and np.size(action) == 1:
+        if type(action) is np.int64:
+            action = int(action)
+        elif type(action) is not int and np.size(action) == 1:
             action = np.asarray(action).item()
         if type(action) is not int or not 0 <= action < ACTIONS:
             raise InputError(
@@ -133,21 +161,14 @@ class MetaScheduleEnv(gym.Env[Observation, Any]):
             "masked": taken != action,
         }
         reward = 0.0
-        if episode.done and episode.candidate:
-            outcome = self._scorer.score(episode.space, episode.candidate, self.np_random)
-            self._outcome = outcome
-            reward = reward_of(
-                self.target.roofline_seconds(episode.space.workload), outcome.seconds
-            )
-            info["predicted_seconds"] = outcome.predicted_seconds
-            info["measured_seconds"] = outcome.measured_seconds
-            info["status"] = outcome.status
+        if episode.done:
+            reward, last = self.conclude(*self.scorer.score([self.ending()]))
+            info |= last
         return observer.observe(), reward, episode.done, False, info
 
     def _mask(self) -> Array:
-        """With no decision pending, action 0 is marked, so that sampling under the mask works."""
-        count = len(self._observer.episode.options) if self._observer else 0
-        return np.array(_MASKS[max(count, 1)])
+        mask: Array = MASKS[len(self._observer.episode.options) if self._observer else 0]
+        return mask.copy()
 
     def action_masks(self) -> Array:
         """Which actions are legal, as booleans, which is what sb3-contrib asks for."""
@@ -176,16 +197,16 @@ class MetaScheduleEnv(gym.Env[Observation, Any]):
     @property
     def best(self) -> Outcome | None:
         """The fastest episode of this workload: among the measured ones, if there are any."""
-        return self._scorer.best(self.workload)
+        return self.scorer.best(self.workload)
 
     @property
     def measurements(self) -> int:
         """How many candidates have been sent to the hardware."""
-        return self._scorer.measurements
+        return self.scorer.measurements
 
     @property
     def cost_model(self) -> CostModel:
-        return self._scorer.model
+        return self.scorer.model
 
     def fork(self) -> MetaScheduleEnv:
         """An environment at the same point of the same episode, which goes its own way.

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import ast
 import inspect
+import re
+import tomllib
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any, TypeAlias
 
 from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.language.workload import Workload, as_workload, register_parser
@@ -31,7 +34,9 @@ SUITE = {  # the shapes of Apache TVM's MetaSchedule benchmarks, under its names
     "T2D:0": "conv2d_transpose(h=4, w=4, ci=512, co=256, kernel=4, stride=2, padding=1)",
     "TBG:0": "attention_scores(b=1, length=128, heads=12, d=64)",
 }
-DATASETS = {"suite": tuple(SUITE)}
+SPLITS, VERSION = ("train", "validation", "test"), 1  # a bare name means the latest version
+DATASETS = ("suite", *SPLITS, *(f"{split}-v{n + 1}" for n in range(VERSION) for split in SPLITS))
+Workloads: TypeAlias = Workload | str | Sequence[Workload | str]
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -112,12 +117,22 @@ def workload(given: Workload | str) -> Workload:
     return as_workload(given)
 
 
-def dataset(given: Workload | str | Sequence[Workload | str]) -> list[Workload]:
+@cache
+def networks(name: str) -> dict[str, list[str]]:
+    """The workload strings of a dataset, by the network that they come from."""
+    split, _, version = one_of("dataset", name, DATASETS).partition("-v")
+    if split == "suite":
+        return {"suite": list(SUITE)}
+    text = Path(__file__).with_name(f"datasets-v{version or VERSION}.toml").read_text("utf-8")
+    return dict(tomllib.loads(text)[split])
+
+
+def dataset(given: Workloads) -> list[Workload]:
     """The workloads of a dataset's name, of a list, or of one workload."""
     if isinstance(given, str):
         word = given.strip().lower()
-        if word.isalpha() and word not in OPERATORS:
-            given = DATASETS[one_of("dataset", word, DATASETS)]
+        if re.fullmatch(r"[a-z]+(-v\d+)?", word) and word not in OPERATORS:
+            given = [text for texts in networks(word).values() for text in texts]
     members: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
     if not members:
         raise InputError("the list of workloads is empty")

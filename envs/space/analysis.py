@@ -3,18 +3,34 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence, Set
+from functools import lru_cache, wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 from metaschedule.codegen import affine
-from metaschedule.codegen.affine import Var
+from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.schedule.bounds import Nest
 from metaschedule.codegen.schedule.stage import Definition
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
 
 # Rough cycles of work below which threads cannot pay for their start, and above which they must.
 NEVER_PARALLEL, ALWAYS_PARALLEL = 1_000, 100_000
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def per_graph(function: F) -> F:
+    """Remembers `function(draft, ...)`, which reads only the draft's graph and target."""
+
+    @wraps(function)
+    def remembered(draft: Draft, *args: Any) -> Any:
+        memo, key = draft.schedule.nests.memo, (function, draft.target, args)
+        found = memo.get(key, memo)
+        if found is memo:
+            found = memo[key] = function(draft, *args)
+        return found
+
+    return cast(F, remembered)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -37,7 +53,7 @@ def points(axes: Iterable[Var]) -> int:
 
 
 def iterations(definition: Definition) -> int:
-    return points(definition.axes) * points(definition.reduce_axes)
+    return definition.iterations
 
 
 @lru_cache(maxsize=4096)
@@ -60,17 +76,31 @@ class Access(NamedTuple):
     strides: dict[str, int | None]
 
 
+def strides(
+    indices: Sequence[Affine | None], shape: Sequence[int], wanted: Set[Var]
+) -> dict[str, int | None]:
+    """Those of an `Access`, for the loops in `wanted`."""
+    found, pitch = dict[str, int](), math.prod(shape)
+    for index, extent in zip(indices, shape, strict=True):
+        pitch //= extent
+        for atom, k in index.terms.items() if index else ():
+            if isinstance(atom, Var):
+                if atom in wanted:
+                    found[atom.name] = found.get(atom.name, 0) + k * pitch
+            elif not wanted.isdisjoint(atom.vars):  # a quotient and a remainder may yet join up
+                flat = affine.flatten([each or affine.ZERO for each in indices], shape)
+                return {var.name: flat.stride(var) for var in flat.vars if var in wanted}
+    return {name: step for name, step in found.items() if step}
+
+
 @lru_cache(maxsize=1024)
 def _accesses(nest: Nest, shapes: tuple[tuple[int, ...], ...]) -> list[Access]:
-    definition, own = nest.stage.definition, set(nest.vars)
-    written = nest.stage.name, [nest.point[axis] for axis in definition.axes]
-    found = []
-    for (tensor, indices), shape in zip([written, *nest.reads], shapes, strict=True):
-        flat = affine.flatten([index or affine.ZERO for index in indices], shape)
-        found.append(
-            Access(tensor, {var.name: flat.stride(var) for var in flat.vars if var in own})
-        )
-    return found
+    own = set(nest.vars)
+    written = nest.stage.name, [nest.point[axis] for axis in nest.stage.definition.axes]
+    return [
+        Access(tensor, strides(indices, shape, own))
+        for (tensor, indices), shape in zip([written, *nest.reads], shapes, strict=True)
+    ]
 
 
 def accesses(draft: Draft, stage: str) -> list[Access]:

@@ -6,6 +6,7 @@ import bisect
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,14 +28,13 @@ class Candidate:
     rejection: str | None = None
     asked: Sequence[Decision] = field(default=(), repr=False)  # those that had a choice
 
-    @property
+    @cached_property
     def key(self) -> frozenset[tuple[str, Choice]]:
         """The same for two candidates of a space that made the same decisions."""
         return frozenset(self.decisions.items())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        asked = [each._replace(effect=None) for each in self.asked]
-        return Candidate, (self.schedule, self.target, self.decisions, self.rejection, asked)
+        return Candidate, (self.schedule, self.target, self.decisions, self.rejection, self.asked)
 
 
 def pick(choices: Sequence[T], weights: Sequence[float] | None, rng: np.random.Generator) -> T:

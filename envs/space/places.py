@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from metaschedule.codegen.affine import Affine
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule import legality, placement
 from metaschedule.codegen.schedule.bounds import Nest, needed
@@ -57,7 +58,7 @@ def legal_places(draft: Draft, stage: str) -> dict[str, Place]:
     own = graph.stages[stage]
     size, width = points(own.definition.axes), BYTES[own.definition.dtype]
     places = {ROOT: Place(None, size, 1, size * width)}
-    consumers = [nests[each.name] for each in graph.consumers(stage)]
+    consumers = tuple([nests[each.name] for each in reversed(graph.consumers(stage))])
     around = [
         legality.enclosing(graph, each.stage) | {each.stage.name: len(each.vars)}
         for each in consumers
@@ -65,7 +66,10 @@ def legal_places(draft: Draft, stage: str) -> dict[str, Place]:
     if not consumers:
         return places
     trips = 1
-    for name in [*reversed(legality.enclosing(graph, consumers[0].stage)), consumers[0].stage.name]:
+    for name in [
+        *reversed(legality.enclosing(graph, consumers[-1].stage)),
+        consumers[-1].stage.name,
+    ]:
         host, depth = nests[name], min([each.get(name, 0) for each in around])
         if depth and not placement.is_legal(
             placement.attach, graph, own, Attachment(name, host.vars[0].name, False)
@@ -91,21 +95,19 @@ def legal_places(draft: Draft, stage: str) -> dict[str, Place]:
 
 
 def places_of_copy(
-    draft: Draft, tensor: str, reader: str, loops: Sequence[str]
+    draft: Draft, tensor: str, nest: Nest, indices: Sequence[Affine], loops: Sequence[str]
 ) -> dict[str, Place]:
-    """The root and the outermost `loops` of `reader`, as places for its own copy of `tensor`."""
-    nest = draft.schedule.nests[reader]
+    """The root and the outermost `loops` of a reader, as places for a copy of what it reads."""
     shape, dtype = draft.schedule.graph.tensor_type(tensor)
-    size, trips = math.prod(shape), 1
-    places = {ROOT: Place(None, size, 1, size * BYTES[dtype])}
+    size, trips, width = math.prod(shape), 1, BYTES[dtype]
+    places = {ROOT: Place(None, size, 1, size * width)}
     for loop in loops:
         position = nest.stage.position(loop)
         trips *= nest.vars[position].extent
-        count = math.prod(needed(tensor, shape, position + 1, [nest]).extents)
-        place = Place(
-            Attachment(reader, loop, False), count, trips * count / size, count * BYTES[dtype]
-        )
-        places[_label(nest, position)] = place
+        moving = set(nest.vars[position + 1 :])
+        count = math.prod([min(at.span(moving), n) for at, n in zip(indices, shape, strict=True)])
+        at = Attachment(nest.stage.name, loop, False)
+        places[_label(nest, position)] = Place(at, count, trips * count / size, count * width)
     return places
 
 

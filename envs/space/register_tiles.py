@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from metaschedule.codegen.lowering.build import MAX_UNROLLED_VECTORS
 from metaschedule.codegen.target import Target
-from metaschedule.envs.space.analysis import accesses, ceil_div, fill, points
+from metaschedule.envs.space.analysis import accesses, ceil_div, fill, per_graph, points
 from metaschedule.envs.space.draft import Draft
 
 LATENCY = 4  # cycles of a multiply-add, and so the least that a step of a tile can take
@@ -24,6 +24,7 @@ class Tiles(NamedTuple):
     branches: dict[int, Tiles]
 
 
+@per_graph
 def axis_merits(draft: Draft, name: str) -> dict[str, float]:
     """How well each data-parallel loop would fill vectors, less what strided access would cost."""
     definition, nest = draft.definition(name), draft.schedule.nests[name]

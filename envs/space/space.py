@@ -62,11 +62,13 @@ class Space:
                     if decision.name in decisions:
                         raise InputError(f"{rule!r} asks for {decision.name!r} a second time")
                     if len(decision.choices) > 1:
-                        asked.append(decision)
+                        # Without its effect, which would keep the whole draft alive.
+                        asked.append(Decision(*decision[:6], None, decision.group))
                         answer = yield decision
                     else:
                         answer = decision.choices[0]
-                    decisions[decision.name] = _plain(decision, answer)
+                    plain = type(answer) is int or type(answer) is str
+                    decisions[decision.name] = answer if plain else _plain(decision, answer)
             for postprocessor in self.rules.postprocessors:
                 postprocessor(draft)
         except (Rejected, ScheduleError) as error:

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import metaschedule as ms
-from metaschedule.agents import PPO, Search, as_agent
+from metaschedule.agents import Search, as_agent
 from metaschedule.agents.search import BudgetError
 
 TARGET = "x86-avx2"
-QUICK_PPO = PPO(updates=1, environments=2, steps=64, minibatch=64, epochs=2)
+GUIDED = ["evolution", "annealing", "mcts", "ppo"]
 
 
 def made_up_seconds(candidate):
@@ -19,7 +19,7 @@ def made_up_seconds(candidate):
     return penalty * ms.CostModel(TARGET).predict([candidate])[0]
 
 
-def run(agent, trials, seed=0, queries=None):
+def run(agent, trials, seed=0, queries=100):
     space = ms.Space("conv2d(h=30, w=30, ci=48, co=96)", TARGET, "legacy")
     search = Search(space, ms.CostModel(TARGET), trials, queries, seed)
     for candidate in as_agent(agent).propose(search):
@@ -31,14 +31,14 @@ def run(agent, trials, seed=0, queries=None):
     return search
 
 
-@pytest.mark.parametrize("agent", ["random", "evolution", QUICK_PPO])
+@pytest.mark.parametrize("agent", ["random", *GUIDED])
 def test_a_seed_repeats_and_nothing_is_tried_twice(agent):
     first, again, other = ([r.trace for r in run(agent, 20, seed).history] for seed in (0, 0, 1))
     assert first == again != other
     assert len({frozenset(r.decisions.items()) for r in run(agent, 40).history}) == 40
 
 
-@pytest.mark.parametrize("agent", ["evolution", QUICK_PPO])
+@pytest.mark.parametrize("agent", GUIDED)
 @pytest.mark.parametrize("queries", [0, 7, 100])
 def test_the_budget_of_queries_holds_and_the_trials_are_all_used(agent, queries):
     search = run(agent, 24, queries=queries)
@@ -53,16 +53,14 @@ def test_random_search_never_asks_the_model_and_overspending_raises():
         search.predict([record.schedule for record in search.history])
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_evolution_beats_random_search(seed):
-    evolved, drawn = (
-        [r.seconds for r in run(a, 48, seed).history] for a in ("evolution", "random")
-    )
-    assert min(evolved) < min(drawn)
-    assert np.median(evolved) < 0.3 * np.median(drawn)
+@pytest.mark.parametrize("agent", GUIDED)
+def test_a_guided_agent_beats_random_search(agent):
+    guided, drawn = ([r.seconds for r in run(a, 32, 0, 500).history] for a in (agent, "random"))
+    assert min(guided) < min(drawn)
+    assert np.median(guided) < 0.3 * np.median(drawn)
 
 
-def test_ppo_learns_and_its_policy_loads(tmp_path):
+def test_stock_masked_ppo_learns_and_its_policy_loads(tmp_path):
     import gymnasium as gym
     import torch
     from sb3_contrib import MaskablePPO
@@ -84,7 +82,7 @@ def test_ppo_learns_and_its_policy_loads(tmp_path):
             logs.append(math.log(info["predicted_seconds"]))
         return math.exp(np.mean(logs))
 
-    model = PPO(steps=512).learner(env, seed=0)
+    model = MaskablePPO("MultiInputPolicy", env, 1e-3, 512, 128, 4, gamma=1.0, seed=0)
     before = mean_seconds(model)
     model.learn(8192).save(tmp_path / "policy")
     assert mean_seconds(MaskablePPO.load(tmp_path / "policy")) < 0.6 * before

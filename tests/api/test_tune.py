@@ -1,7 +1,5 @@
 import json
 import math
-import subprocess
-import sys
 
 import numpy as np
 import psutil
@@ -9,12 +7,13 @@ import pytest
 
 import metaschedule as ms
 from metaschedule import rules as R
-from support import faults, random_inputs
+from metaschedule.agents import AGENTS
+from support import command, faults, random_inputs
 
 SMALL = "dense(m=24, n=40, k=56)"
 
 
-@pytest.mark.parametrize("agent", ["random", " Evolution ", "ppo"])
+@pytest.mark.parametrize("agent", ["random", " Evolution ", "annealing", "mcts", "ppo"])
 def test_tuning_gives_a_right_kernel_and_leaves_no_worker(agent):
     result = ms.tune(SMALL, trials=6, agent=agent, queries=60)
     a, b, bias = random_inputs(result.workload)
@@ -59,7 +58,7 @@ def test_the_search_outlives_failures_and_reports_them_by_cause(faulty_worker):
         ms.tune(SMALL, 10, Scripted(faults.IS_WRONG))
 
 
-@pytest.mark.parametrize("agent", ["random", "evolution"])
+@pytest.mark.parametrize("agent", AGENTS)
 def test_a_space_that_is_tiny_or_all_rejected_ends_the_search(agent):
     def three(draft):
         draft.schedule["C"].split("i", (yield ms.Decision("rows", "tile", (1, 2, 3))))
@@ -70,12 +69,6 @@ def test_a_space_that_is_tiny_or_all_rejected_ends_the_search(agent):
     assert len(ms.tune(SMALL, 100, agent, rules=[three]).history) == 3
     with pytest.raises(ms.MeasurementError, match=r"rejected \(not today\)"):
         ms.tune(SMALL, 100, agent, rules=R.RuleSet([three], [never]))
-
-
-def command(*args, cwd):
-    return subprocess.run(
-        [sys.executable, "-m", "metaschedule", *args], capture_output=True, text=True, cwd=cwd
-    )
 
 
 def test_the_command_prints_a_summary_and_resumes(tmp_path):

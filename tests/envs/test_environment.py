@@ -2,6 +2,7 @@ import copy
 import math
 import pickle
 import warnings
+import zlib
 from collections import Counter
 
 import gymnasium as gym
@@ -10,6 +11,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env, data_equivalence
 
 import metaschedule as ms
+from metaschedule.cost_model.measure import Measurer
 from support import assert_right, faults
 
 ID, SMALL = "MetaSchedule-v0", "matmul(m=48, n=40, k=56)"
@@ -92,6 +94,26 @@ def test_hybrid_measures_some_episodes_and_refits(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
     assert not gym.make(ID, workload=SMALL).unwrapped.cost_model.records
     env.close()
+
+
+def test_hybrid_measures_what_the_model_is_unsure_of(monkeypatch):
+    monkeypatch.setattr(Measurer, "measure", lambda *_: ms.Measurement("ok", 1.0))
+
+    class Unsure:
+        """It expects about the same of all, and doubts those with no unrolling."""
+
+        def predict(self, candidates):
+            return [1 + zlib.crc32(str(each.decisions).encode()) % 97 / 999 for each in candidates]
+
+        def predict_with_uncertainty(self, candidates):
+            doubts = [0.5 if each.decisions["C.unroll"] == 1 else 0.01 for each in candidates]
+            return self.predict(candidates), doubts
+
+    env, counts = gym.make(ID, cost_model=Unsure()).unwrapped, Counter()
+    for seed in range(400):
+        play(env, seed)
+        counts[env.outcome.decisions["C.unroll"] == 1] += seed >= 20 and env.outcome.measured
+    assert counts[True] > 10 and counts[False] < 3
 
 
 def test_a_failure_earns_nothing_and_is_never_the_best(faulty_worker):
@@ -180,7 +202,7 @@ def test_rendering():
 
 
 @pytest.mark.parametrize("reward", ["model", "measure"])
-@pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.parametrize("mode", ["sync", "async", None])
 def test_gymnasiums_vector_environments(mode, reward):
     envs = gym.make_vec(ID, 2, mode, workload=SMALL, reward=reward)
     _, info = envs.reset(seed=0)

@@ -1,6 +1,8 @@
 """What several tests share."""
 
 import functools
+import subprocess
+import sys
 
 import numpy as np
 
@@ -24,3 +26,9 @@ def random_inputs(workload, seed=0):
         .astype(t.dtype)
         for t in workload.inputs
     ]
+
+
+def command(*args, cwd):
+    return subprocess.run(
+        [sys.executable, "-m", "metaschedule", *args], capture_output=True, text=True, cwd=cwd
+    )

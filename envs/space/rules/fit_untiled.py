@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 from metaschedule.codegen.language.expr import TRANSCENDENTAL
 from metaschedule.codegen.lowering.build import MAX_FOLD, MAX_UNROLLED_VECTORS
-from metaschedule.codegen.schedule.stage import SERIAL
+from metaschedule.codegen.schedule.stage import SERIAL, Definition
+from metaschedule.codegen.target import Target
 from metaschedule.envs.space import places
 from metaschedule.envs.space.analysis import (
     accesses,
@@ -17,37 +19,39 @@ from metaschedule.envs.space.analysis import (
     contiguous,
     fill,
     iterations,
+    per_graph,
     points,
 )
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
+from metaschedule.envs.space.places import Place
 from metaschedule.envs.space.rules.random_compute_location import all_places, is_movable
 
 JOBS_PER_CORE = 8
 TRANSPOSE_ROWS = 4  # the back end transposes this many neighbours at a time in registers
 
 
-def _cycles(draft: Draft, name: str) -> float:
-    definition = draft.definition(name)
+@lru_cache(maxsize=4096)
+def _cycles(definition: Definition, target: Target) -> float:
     cost = 1 if definition.ops.isdisjoint(TRANSCENDENTAL) else 10
-    return cost * iterations(definition) / draft.target.lanes(definition.dtype)
+    return cost * iterations(definition) / target.lanes(definition.dtype)
 
 
 def _cycles_with_producers(draft: Draft, name: str) -> float:
     """Its own work, and that of the producers that may yet be placed inside it."""
-    graph, inside = draft.schedule.graph, {name}
-    for each in draft.consumers_first():
+    stages, inside = draft.schedule.graph.stages, {name}
+    for each in reversed(stages):
         if each in inside:
-            sources = draft.definition(each).sources
-            inside.update(s for s in sources if s in graph.stages and s not in draft.tilings)
-    return sum(_cycles(draft, each) for each in graph.stages if each in inside)
+            inside.update([s for s in stages[each].definition.sources if s not in draft.tilings])
+    return sum([_cycles(e.definition, draft.target) for e in stages.values() if e.name in inside])
 
 
-def _place(draft: Draft, name: str) -> Asking[None]:
-    """Places that would multiply the work are left out."""
+@per_graph
+def _where(draft: Draft, name: str, tiled: tuple[str, ...]) -> tuple[Decision, dict[str, Place]]:
+    """Places that would multiply the work are left out. The answer depends on which are `tiled`."""
     found, graph = all_places(draft, name), draft.schedule.graph
     definition = draft.definition(name)
     own = _cycles_with_producers(draft, name)
-    work = sum(_cycles(draft, each) for each in graph.stages)
+    work = sum([_cycles(each.definition, draft.target) for each in graph.stages.values()])
     light = definition.ops <= {"load", "index", "select", "test", "and", "const", "cast"}
     weights = {}
     for label, place in found.items():
@@ -59,11 +63,11 @@ def _place(draft: Draft, name: str) -> Asking[None]:
             extra = 0.5 * own + 500
         weights[label] = 1 / (1 + 2 * max(extra, 0) / work) ** 6
     labels = [label for label in found if weights[label] >= 0.01 * max(weights.values())]
-    label = yield Decision(
+    decision = Decision(
         f"{name}.location", "location", labels, [weights[each] for each in labels], name,
         effect=lambda at: found[at].effect,
     )  # fmt: skip
-    places.move(draft, name, label, found)
+    return decision, found
 
 
 class _Stage:
@@ -195,7 +199,8 @@ class FitUntiledStages:
             if name in draft.tilings:
                 continue
             if is_movable(draft, name) and name not in draft.packs:
-                yield from _place(draft, name)
+                decision, found = _where(draft, name, tuple(draft.tilings))
+                places.move(draft, name, (yield decision), found)
             stage = draft.schedule.graph.stages.get(name)
             if stage and all(loop.kind == SERIAL for loop in stage.loops):
                 yield from _Stage(draft, name).schedule()

@@ -11,7 +11,7 @@ from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.schedule.bounds import Nest
 from metaschedule.codegen.schedule.layout import IndexMap
 from metaschedule.envs.space import places
-from metaschedule.envs.space.analysis import accesses, iterations
+from metaschedule.envs.space.analysis import iterations, strides
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
 
 NONE = "none"
@@ -64,9 +64,9 @@ class _Operand(NamedTuple):
     streams: bool  # as it is stored, each row of the tile reads whole cache lines
 
 
-def _packable(draft: Draft, name: str, tensor: str) -> _Operand | None:
+def _packable(draft: Draft, nest: Nest, tensor: str) -> _Operand | None:
     """None if the operand cannot be cut into panels, or is read in their order already."""
-    nest, tiling = draft.schedule.nests[name], draft.tilings[name]
+    tiling = draft.tilings[nest.stage.name]
     first, *others = (read.indices for read in nest.reads if read.tensor == tensor)
     indices = [index for index in first if index is not None]
     used = {var.name: var for index in indices for var in index.vars}
@@ -76,21 +76,22 @@ def _packable(draft: Draft, name: str, tensor: str) -> _Operand | None:
     dim = _panel_dimension(indices, var)
     if dim is None:
         return None
-    strides = next(each for each in accesses(draft, name)[1:] if each.tensor == tensor).strides
-    summed = [e.name for e in nest.stage.loops if e.reduces and e.name in strides]
-    step = strides[summed[-1]] if summed else 0
+    summed = [v for v, loop in zip(nest.vars, nest.stage.loops, strict=True) if loop.reduces]
+    steps = strides(indices, draft.schedule.graph.tensor_type(tensor)[0], {var, *summed})
+    step = next((steps[each.name] for each in reversed(summed) if each.name in steps), 0)
     in_lanes = var.name == tiling.vector
-    gathers = in_lanes and strides[var.name] != 1
+    gathers = in_lanes and steps[var.name] != 1
     if not gathers and step in (0, var.extent):
         return None
     return _Operand(indices, var, dim, gathers, step == 1 and not in_lanes)
 
 
-def _pack(draft: Draft, name: str, tensor: str, operand: _Operand) -> Asking[None]:
-    s = draft.schedule
-    nest = s.nests[name]
+def _pack(draft: Draft, nest: Nest, tensor: str, operand: _Operand) -> Asking[None]:
+    s, name = draft.schedule, nest.stage.name
     size, work = math.prod(s.graph.tensor_type(tensor)[0]), iterations(nest.stage.definition)
-    everywhere = places.places_of_copy(draft, tensor, name, draft.tilings[name].outer)
+    everywhere = places.places_of_copy(
+        draft, tensor, nest, operand.indices, draft.tilings[name].outer
+    )
     copies = work / (size * (MIN_REUSE / 2 if operand.gathers else MIN_REUSE))
     found = {label: place for label, place in everywhere.items() if place.recompute <= copies}
     source = s.graph.stages.get(tensor)
@@ -123,6 +124,7 @@ class PackOperands:
 
     def __call__(self, draft: Draft) -> Asking[None]:
         for name in [each for each in draft.tilings if each not in draft.lane_partials]:
+            nest = draft.schedule.nests[name]  # packing one operand changes nothing for another
             for tensor in draft.definition(name).sources:
-                if operand := _packable(draft, name, tensor):
-                    yield from _pack(draft, name, tensor, operand)
+                if operand := _packable(draft, nest, tensor):
+                    yield from _pack(draft, nest, tensor, operand)

@@ -62,6 +62,21 @@ def _block_sizes(count: int, cores: int, exact: bool) -> tuple[int, ...]:
     )
 
 
+@lru_cache(maxsize=4096)
+def _balanced(
+    sizes: tuple[int, ...], count: int, cores: int, others: int, real: float
+) -> tuple[tuple[int, ...], tuple[float, ...]]:
+    """The sizes that keep the cores busy, with their weights. The other axes can give `others`
+    jobs, whose share of real work is `real`."""
+    balance = {}
+    for size in sizes:
+        most = others * ceil_div(count, size)
+        even = (real * fill(count, size)) ** (1 / ceil_div(most, cores))
+        balance[size] = even * fill(most, cores)
+    kept = tuple([n for n, each in balance.items() if each >= 0.7 * max(balance.values())])
+    return kept, tuple([balance[n] ** SHARPNESS for n in kept])
+
+
 class _Stage:
     def __init__(self, draft: Draft, name: str) -> None:
         self.draft, self.name = draft, name
@@ -79,8 +94,13 @@ class _Stage:
         self.block = dict(self.extents)  # what one block covers of each loop
 
     def footprint(self, sizes: dict[str, int]) -> float:
-        counts = (math.prod([sizes.get(loop, 1) for loop in e.strides]) for e in self.accesses)
-        return sum(counts) * BYTES[self.definition.dtype]
+        total = 0
+        for access in self.accesses:
+            count = 1
+            for loop in access.strides:
+                count *= sizes.get(loop, 1)
+            total += count
+        return total * BYTES[self.definition.dtype]
 
     def accumulators(self, tile: dict[str, int], vector: str) -> int:
         return math.prod(tile.values()) // tile[vector] * ceil_div(tile[vector], self.lanes)
@@ -135,12 +155,8 @@ class _Stage:
             later //= count
             if count == 1:
                 continue
-            balance = {}
-            for size in _block_sizes(count, self.draft.target.cores, loop in self.exact):
-                most = jobs * ceil_div(count, size) * later
-                even = (real * fill(count, size)) ** (1 / ceil_div(most, cores))
-                balance[size] = even * fill(most, cores)
-            sizes = [n for n, each in balance.items() if each >= 0.7 * max(balance.values())]
+            every = _block_sizes(count, self.draft.target.cores, loop in self.exact)
+            sizes, weights = _balanced(every, count, cores, jobs * later, real)
 
             def effect(size: int, loop: str = loop, jobs: int = jobs) -> Effect:
                 block = self.block | {loop: size * self.tile[loop]}
@@ -150,7 +166,7 @@ class _Stage:
                 f"{self.name}.block.{loop}",
                 "tile",
                 sizes,
-                [balance[n] ** SHARPNESS for n in sizes],
+                weights,
                 self.name,
                 count,
                 effect,

@@ -12,6 +12,7 @@ from metaschedule.envs.space.analysis import (
     contiguous,
     fill,
     iterations,
+    per_graph,
     points,
 )
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
@@ -22,6 +23,57 @@ FEW_RESULTS_PER_CORE = 8
 def shares_operands(draft: Draft, name: str) -> bool:
     view = gemm_view(draft.definition(name))
     return view is not None and view.sizes["M"] * view.sizes["N"] > 1
+
+
+@per_graph
+def _runs(draft: Draft, name: str) -> list[tuple[list[str], int]]:
+    """The reduction loops in groups that every access sees as one, with each group's extent."""
+    found, runs = accesses(draft, name), list[tuple[list[str], int]]()
+    loops = draft.schedule.graph.stages[name].loops
+    extents = draft.schedule[name].extents
+    for loop in (each.name for each in loops if each.reduces):
+        if runs and contiguous(found, runs[-1][0][-1], loop, extents[loop]):
+            runs[-1] = ([*runs[-1][0], loop], runs[-1][1] * extents[loop])
+        else:
+            runs.append(([loop], extents[loop]))
+    return runs
+
+
+@per_graph
+def _lanes(draft: Draft, name: str, label: str) -> tuple[Decision, list[str]] | None:
+    """How many lanes to sum in, and the loops to take them from."""
+    definition = draft.definition(name)
+    lanes, reads = draft.target.lanes(definition.dtype), accesses(draft, name)[1:]
+    runs = [
+        (extent, loops)
+        for loops, extent in _runs(draft, name)
+        if {each.strides.get(loops[-1], 0) for each in reads} - {0} == {1} and extent >= lanes
+    ]
+    if not runs:
+        return None
+    extent, loops = max(runs)
+    depth = points(definition.reduce_axes)
+    shared = shares_operands(draft, name)
+    widths = [n * lanes for n in ((1, 2) if shared else (1, 2, 4, 8)) if n * lanes <= extent]
+    # Adding up the lanes costs about as much as a dozen steps; one accumulator waits on itself.
+    merits = {
+        width: fill(extent, width) ** 0.5
+        * depth / (depth + 12 * lanes + width)
+        * (lanes / width if shared else min(width / (4 * lanes), 1)) ** 0.25
+        for width in widths
+    }  # fmt: skip
+    merits = {1: max(register_tiles.axis_merits(draft, name).values(), default=0.1), **merits}
+    choices = [width for width, merit in merits.items() if merit > 0.4 * max(merits.values())]
+    decision = Decision(
+        f"{label}.lanes",
+        "rfactor",
+        choices,
+        [merits[each] ** 4 for each in choices],
+        name,
+        extent,
+        lambda n: Effect(vector_use=fill(extent, n) * (n > 1), accumulators=n // lanes),
+    )
+    return decision, loops
 
 
 @dataclass(frozen=True)
@@ -35,18 +87,6 @@ class SplitReduction:
                 partial = yield from self._over_threads(draft, name)
                 yield from self._over_lanes(draft, partial, name)
 
-    def _runs(self, draft: Draft, name: str) -> list[tuple[list[str], int]]:
-        """The reduction loops in groups that every access sees as one, with each group's extent."""
-        found, runs = accesses(draft, name), list[tuple[list[str], int]]()
-        loops = draft.schedule.graph.stages[name].loops
-        extents = draft.schedule[name].extents
-        for loop in (each.name for each in loops if each.reduces):
-            if runs and contiguous(found, runs[-1][0][-1], loop, extents[loop]):
-                runs[-1] = ([*runs[-1][0], loop], runs[-1][1] * extents[loop])
-            else:
-                runs.append(([loop], extents[loop]))
-        return runs
-
     def _over_threads(self, draft: Draft, name: str) -> Asking[str]:
         definition, cores = draft.definition(name), draft.target.cores
         lanes, results = draft.target.lanes(definition.dtype), points(definition.axes)
@@ -59,7 +99,7 @@ class SplitReduction:
             or (results >= FEW_RESULTS_PER_CORE * cores * lanes and not streams)
         ):
             return name
-        loops, extent = max(self._runs(draft, name), key=lambda run: run[1])
+        loops, extent = max(_runs(draft, name), key=lambda run: run[1])
         choices = [1] + [n * cores for n in (1, 4) if extent >= 4 * lanes * n * cores]
         scarce = results < FEW_RESULTS_PER_CORE * cores
         parts = yield Decision(
@@ -75,39 +115,8 @@ class SplitReduction:
         return draft.schedule.rfactor(name, outer, factor_axis=0)
 
     def _over_lanes(self, draft: Draft, name: str, label: str) -> Asking[None]:
-        definition = draft.definition(name)
-        lanes, reads = draft.target.lanes(definition.dtype), accesses(draft, name)[1:]
-        runs = [
-            (extent, loops)
-            for loops, extent in self._runs(draft, name)
-            if {each.strides.get(loops[-1], 0) for each in reads} - {0} == {1} and extent >= lanes
-        ]
-        if not runs:
-            return
-        extent, loops = max(runs)
-        depth = points(definition.reduce_axes)
-        shared = shares_operands(draft, name)
-        widths = [n * lanes for n in ((1, 2) if shared else (1, 2, 4, 8)) if n * lanes <= extent]
-        # Adding up the lanes costs about as much as a dozen steps; one accumulator waits on itself.
-        merits = {
-            width: fill(extent, width) ** 0.5
-            * depth / (depth + 12 * lanes + width)
-            * (lanes / width if shared else min(width / (4 * lanes), 1)) ** 0.25
-            for width in widths
-        }  # fmt: skip
-        merits = {1: max(register_tiles.axis_merits(draft, name).values(), default=0.1), **merits}
-        choices = [width for width, merit in merits.items() if merit > 0.4 * max(merits.values())]
-        width = yield Decision(
-            f"{label}.lanes",
-            "rfactor",
-            choices,
-            [merits[each] ** 4 for each in choices],
-            name,
-            extent,
-            lambda n: Effect(vector_use=fill(extent, n) * (n > 1), accumulators=n // lanes),
-        )
-        if width > 1:
+        if (question := _lanes(draft, name, label)) and (width := (yield question[0])) > 1:
             stage = draft.schedule[name]
-            _, inner = stage.split(stage.fuse(*loops), width)
+            _, inner = stage.split(stage.fuse(*question[1]), width)
             draft.lane_partials.add(draft.schedule.rfactor(name, inner, factor_axis=-1))
             draft.combiners.add(name)

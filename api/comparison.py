@@ -1,0 +1,160 @@
+"""`compare`: runs agents on a dataset at equal budgets, and times their winners side by side."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from metaschedule import entrants
+from metaschedule.codegen.errors import InputError, whole_number
+from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.schedule.schedule import Schedule
+from metaschedule.codegen.target import Target, as_target, host
+from metaschedule.cost_model.files import Kind, PathLike, output_folder
+from metaschedule.cost_model.measure import measurer, require_measurable
+from metaschedule.cost_model.model import ModelSource, as_cost_model, model_digest
+from metaschedule.entrants import NO_KERNEL, Entrant, Run, agent_digest
+from metaschedule.envs.space.presets import Rules, as_rule_set
+from metaschedule.envs.space.space import Space
+from metaschedule.envs.workloads import Workloads, dataset
+from metaschedule.leaderboard import FILES, Leaderboard
+
+RUNS, SETTINGS = Kind("list of runs", 1), Kind("comparison's settings", 1)
+WINNER_SECONDS = 0.04  # of timing for each winner, in turns with the others
+
+
+def _labelled(agents: Sequence[Any] | Mapping[str, Any]) -> dict[str, Entrant]:
+    def label(given: Any) -> str:
+        agent = given.agent if isinstance(given, Entrant) else given
+        if isinstance(agent, str | os.PathLike):
+            return str(agent).strip()
+        return str(getattr(agent, "__name__", type(agent).__name__))
+
+    if not isinstance(agents, Mapping):
+        listed = list(agents) if isinstance(agents, list | tuple) else [agents]
+        agents = {label(each): each for each in listed}
+        if len(agents) < len(listed):
+            raise InputError("two agents have the same name; give a dict of them by label")
+    if not agents:
+        raise InputError("there are no agents to compare")
+    return {
+        str(name): each if isinstance(each, Entrant)
+        else Entrant.parse(each) if isinstance(each, str) else Entrant(each)
+        for name, each in agents.items()
+    }  # fmt: skip
+
+
+def _agree(path: Path, settings: dict[str, Any], budgets: dict[str, Any]) -> None:
+    """A folder may gain agents, seeds and workloads, but unlike runs are never mixed in it."""
+    if path.exists():
+        with SETTINGS.read(path) as earlier:
+            known = earlier["agents"]
+            other = [key for key in settings if earlier[key] != settings[key]]
+            other += [
+                f"the {key} of {label}"
+                for label, own in budgets.items()
+                for key in own
+                if label in known and known[label][key] != own[key]
+            ]
+            budgets = known | budgets
+        if other:
+            raise InputError(f"the runs in {path.parent} differ in {other[0]}; use another folder")
+    elif in_the_way := [name for name in FILES if path.with_name(name).exists()]:
+        raise InputError(f"{path.with_name(in_the_way[0])} is no comparison's; use another folder")
+    SETTINGS.write(path, settings | {"agents": budgets})
+
+
+def _time_winners(runs: Sequence[Run], workload: Workload, target: Target) -> None:
+    traces = list(dict.fromkeys(run.trace for run in runs if run.trace))
+    schedules = [Schedule.from_json(workload, trace) for trace in traces]
+    times = dict(zip(traces, measurer().compare(schedules, target, WINNER_SECONDS), strict=True))
+    for run in runs:
+        if run.trace and times[run.trace].ok:
+            run.seconds = times[run.trace].seconds
+        elif run.trace:
+            run.status, run.detail = NO_KERNEL, times[run.trace].detail
+            run.trace = run.seconds = None
+
+
+def compare(
+    agents: Sequence[Any] | Mapping[str, Any],
+    workloads: Workloads = "test",
+    trials: int = 16,
+    queries: int = 256,
+    seeds: int = 3,
+    folder: PathLike | None = None,
+    target: Target | str = "cpu",
+    rules: Rules = "default",
+    cost_model: ModelSource = "pretrained",
+    on_progress: Callable[[int, int], object] = lambda done, total: None,
+) -> Leaderboard:
+    """Gives each agent `seeds` runs on each workload, each from the same start.
+
+    Args:
+        agents: a list, or a dict by label, of agents, their names, classes, or `Entrant`s.
+        folder: gets each run as it ends, and at last the table, the curves, JSON and CSV. A later
+            call with the same folder makes only the runs that are missing.
+    """
+    field, members, target = _labelled(agents), dataset(workloads), as_target(target)
+    members = list(dict.fromkeys(members))
+    makers = {label: each.maker() for label, each in field.items()}
+    budgets: dict[str, dict[str, Any]] = {}
+    models = {}
+    for label, each in field.items():
+        source = cost_model if each.cost_model is None else each.cost_model
+        most = queries if each.queries is None else each.queries
+        models[label] = as_cost_model(source, target)
+        budgets[label] = {
+            "trials": whole_number("trials", trials if each.trials is None else each.trials),
+            "queries": None if most == math.inf else whole_number("queries", most, least=0),
+            "model": str(source)
+            if isinstance(source, str | os.PathLike)
+            else type(source).__name__,
+        }
+    # Runs of an agent or a model that has changed since stay in the folder, but do not count.
+    digests = {k: agent_digest(each.agent) + model_digest(models[k]) for k, each in field.items()}
+    wanted = [(k, digests[k], seed) for seed in range(whole_number("seeds", seeds)) for k in field]
+    settings = {"target": target.key, "machine": host().key, "rules": as_rule_set(rules).name}
+    for workload in members:
+        require_measurable(workload, target)
+
+    results: dict[Workload, list[Run]] = {}
+    with ExitStack() as stack:
+        path = stack.enter_context(
+            output_folder(stack.enter_context(TemporaryDirectory()) if folder is None else folder)
+        )
+        _agree(path / "settings.json", settings, budgets)
+        runs_folder = stack.enter_context(output_folder(path / "runs"))
+        stack.enter_context(closing(measurer()))
+        for n, workload in enumerate(members):
+            space, file = Space(workload, target, rules), runs_folder / f"{workload.key}.json"
+            kept: list[Run] = []
+            if file.exists():
+                with RUNS.read(file) as data:
+                    kept = [Run(**each) for each in data["runs"]]
+            runs = {(run.agent, run.digest, run.seed): run for run in kept}
+            for done, key in enumerate(wanted):
+                on_progress(n * len(wanted) + done, len(members) * len(wanted))
+                if key not in runs:
+                    (label, digest, seed), own = key, budgets[key[0]]
+                    runs[key] = entrants.run(
+                        label, makers[label], space, models[label], own["trials"], own["queries"],
+                        seed,
+                    )  # fmt: skip
+                    runs[key].digest = digest
+                    RUNS.write(file, {"runs": [asdict(run) for run in runs.values()]})
+            if any(run.trace and run.seconds is None for run in runs.values()):
+                _time_winners(list(runs.values()), workload, target)
+                RUNS.write(file, {"runs": [asdict(run) for run in runs.values()]})
+            results[workload] = [runs[each] for each in wanted]
+        on_progress(len(members) * len(wanted), len(members) * len(wanted))
+        board = Leaderboard(settings, budgets, results)
+        if folder is not None:
+            board.write(path)
+    return board

@@ -1,0 +1,52 @@
+"""Measures many candidates of a workload: all cores compile and check, then one kernel runs."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+from metaschedule.codegen.target import host
+from metaschedule.cost_model.measure import Measurer, machine_lock
+from metaschedule.cost_model.records import OK, Measurable, Measurement
+
+MAX_WORKERS = 4  # each holds the workload's arrays, and works out its reference
+
+
+class BatchMeasurer:
+    """A time is the median of `passes`, in each of which every kernel runs briefly. So whatever
+    disturbs the machine falls on a whole batch alike."""
+
+    def __init__(self, passes: int = 3) -> None:
+        self.passes = passes
+        self._workers = [Measurer(nullcontext) for _ in range(min(host().cores, MAX_WORKERS))]
+
+    def measure(self, candidates: Sequence[Measurable]) -> list[Measurement]:
+        """For candidates of one workload and target."""
+        count, results = len(self._workers), dict[int, Measurement]()
+        shares = [range(n, len(candidates), count) for n in range(count)]
+        times: list[list[float]] = [[] for _ in candidates]
+
+        def prepare(worker: Measurer, share: range) -> None:
+            worker.forget()
+            results.update((n, worker.prepare(candidates[n])) for n in share)
+
+        with machine_lock():
+            with ThreadPoolExecutor(count) as threads:
+                list(threads.map(prepare, self._workers, shares))
+            for worker, share in [*zip(self._workers, shares, strict=True)] * self.passes:
+                if good := [n for n in share if results[n].ok]:
+                    schedules = [candidates[n].schedule for n in good]
+                    timed = worker.compare(schedules, candidates[0].target, seconds_each=0)
+                    for n, result in zip(good, timed, strict=True):
+                        results[n] = result
+                        times[n].append(result.seconds)
+        return [
+            Measurement(OK, statistics.median(own)) if results[n].ok else results[n]
+            for n, own in enumerate(times)
+        ]
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()

@@ -1,0 +1,117 @@
+"""XGBoost's trees as flat arrays, walked by a kernel of our own.
+
+XGBoost takes as long over one row as over a hundred, and an episode ends in one row. Leaves are
+fixed-point numbers, so their sum is the same on every machine.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from metaschedule.codegen.kernel import Kernel, build
+from metaschedule.codegen.language.dtypes import Array
+from metaschedule.codegen.language.expr import Expr, if_then_else
+from metaschedule.codegen.language.tensor import (
+    Tensor,
+    compute,
+    placeholder,
+    reduce_axis,
+    reduce_sum,
+)
+from metaschedule.codegen.language.workload import Workload
+from metaschedule.cost_model.files import packed, unpacked
+
+UNIT = 2.0**-16  # of a leaf
+MAX_DEPTH = 12
+_ARRAYS = {"columns": "uint8", "thresholds": "float32", "leaves": "int32"}
+
+
+@lru_cache(maxsize=16)
+def _walker(trees: int, depth: int, width: int) -> Kernel:
+    """All trees take one step down together, so that their loads overlap."""
+    row = placeholder(width, "float32", "row")
+    columns, thresholds, leaves = (
+        placeholder((2**depth, trees), dtype, name) for name, dtype in _ARRAYS.items()
+    )
+
+    def below(above: Tensor | None) -> Tensor:
+        def child(t: Expr) -> Expr:
+            node = 1 if above is None else above[t]
+            right = row[columns[node, t]] >= thresholds[node, t]
+            return (2 * node + if_then_else(right, 1, 0)).astype("int32")
+
+        return compute(trees, child, "node")
+
+    nodes = below(None)
+    for _ in range(depth - 1):
+        nodes = below(nodes)
+    t = reduce_axis(trees, "t")
+    total = compute(1, lambda i: reduce_sum(leaves[nodes[t] - 2**depth, t], t), "total")
+    return build(Workload([row, columns, thresholds, leaves], total))
+
+
+@dataclass(frozen=True, eq=False)
+class Forest:
+    """Each array has a column for each tree. Trees are filled out to one depth: the root is node 1,
+    and the children of node `n` are `2n` and `2n + 1`."""
+
+    base: float
+    columns: Array
+    thresholds: Array
+    leaves: Array
+
+    @staticmethod
+    def train(
+        rows: Array, labels: Array, weights: Array, rounds: int, loss: Any = None, **given: Any
+    ) -> Forest:
+        """`given` are XGBoost's parameters, and `loss` an objective function to use instead."""
+        import xgboost  # half a second, which a search that never measures does not pay
+
+        base, depth = float(np.median(labels)), given["max_depth"]
+        # One thread, since a fork after OpenMP has started would hang.
+        parameters = {"base_score": base, "nthread": 1, "seed": 0, "verbosity": 0} | given
+        data = xgboost.DMatrix(rows, labels, weight=weights, nthread=1)
+        booster = xgboost.train(parameters, data, rounds, obj=loss)
+        trees = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]["model"][
+            "trees"
+        ]
+        columns, thresholds, leaves = (np.zeros((2**depth, rounds), t) for t in _ARRAYS.values())
+        for t, tree in enumerate(trees):
+            left, right, values = (
+                tree[key] for key in ("left_children", "right_children", "split_conditions")
+            )
+            nodes = [0, 0]
+            for n in range(1, 2**depth):
+                node = nodes[n]
+                nodes += (node, node) if left[node] < 0 else (left[node], right[node])
+            inner = nodes[: 2**depth]
+            columns[:, t] = [tree["split_indices"][n] * (left[n] >= 0) for n in inner]
+            thresholds[:, t] = [values[n] * (left[n] >= 0) for n in inner]
+            leaves[:, t] = [round(values[n] / UNIT) for n in nodes[2**depth :]]
+        return Forest(base, columns, thresholds, leaves)
+
+    def __call__(self, rows: Array) -> Array:
+        """For a matrix of float32."""
+        nodes, trees = self.leaves.shape
+        walk = _walker(trees, nodes.bit_length() - 1, rows.shape[1])
+        sums = np.empty((len(rows), 1), np.int32)
+        for n in range(len(rows)):
+            walk(rows[n], self.columns, self.thresholds, self.leaves, out=sums[n])
+        return sums[:, 0] * UNIT + self.base
+
+    def to_data(self) -> dict[str, Any]:
+        arrays = {name: packed(getattr(self, name)) for name in _ARRAYS}
+        return {"base": packed(np.array([self.base])), **arrays}
+
+    @staticmethod
+    def from_data(data: dict[str, Any]) -> Forest:
+        arrays = [unpacked(data[name], dtype) for name, dtype in _ARRAYS.items()]
+        nodes, _ = shape = arrays[0].shape
+        if {a.shape for a in arrays} != {shape} or nodes not in 2 ** np.arange(1, MAX_DEPTH + 1):
+            raise ValueError("its trees are misshapen")
+        return Forest(unpacked(data["base"], "float64").item(), *arrays)

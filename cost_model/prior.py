@@ -1,0 +1,119 @@
+"""What a cost model knows before a search begins: trees fitted once, to many workloads' records."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from metaschedule.codegen.errors import InputError
+from metaschedule.codegen.language.dtypes import Array
+from metaschedule.cost_model import features
+from metaschedule.cost_model.archive import records_from_data, records_to_data
+from metaschedule.cost_model.files import packed, unpacked
+from metaschedule.cost_model.forest import Forest
+from metaschedule.cost_model.records import Record
+
+ROUNDS, SPREAD_ROUNDS, RECORDS_PER_ROUND = 800, 60, 10
+PARAMETERS = {
+    "max_depth": 8, "eta": 0.05, "lambda": 10, "min_child_weight": 2, "colsample_bynode": 0.3,
+    "subsample": 0.8, "max_bin": 128,
+}  # fmt: skip
+HUBER = 0.15  # an error of the logarithm, beyond which it pulls no harder
+SHARED = 0.85  # how much of an error that all of a workload's records share is forgiven
+HELD_OUT = 4  # one workload in this many shows how large the errors are on new ones
+
+
+def _group_means(values: Array, groups: Array, weights: Array) -> Array:
+    sums, totals = np.bincount(groups, values * weights), np.bincount(groups, weights)
+    return np.asarray(sums[groups] / totals[groups])
+
+
+def fit_errors(rows: Array, errors: Array, groups: Array, weights: Array) -> Forest:
+    """What matters is the order within a workload, and the machine's speed drifts between them."""
+
+    def objective(guesses: Array, _: object) -> tuple[Array, Array]:
+        misses = guesses - errors
+        misses -= SHARED * _group_means(misses, groups, weights)
+        damping = weights / np.sqrt(1 + (misses / HUBER) ** 2)
+        return misses * damping, damping
+
+    rounds = min(ROUNDS, max(len(rows) // RECORDS_PER_ROUND, 100))
+    return Forest.train(rows, errors, weights, rounds, objective, **PARAMETERS)
+
+
+def fit_spread(rows: Array, errors: Array, groups: Array, weights: Array) -> Forest:
+    held = (groups if groups.max() >= HELD_OUT else np.arange(len(rows))) % HELD_OUT == 1
+    rest = fit_errors(rows[~held], errors[~held], groups[~held], weights[~held])
+    misses, even = rest(rows[held]) - errors[held], np.ones(held.sum())
+    sizes = np.abs(misses - _group_means(misses, groups[held], even))
+    return Forest.train(
+        rows[held], sizes, even, SPREAD_ROUNDS, max_depth=4, eta=0.08, min_child_weight=30
+    )
+
+
+def training_set(
+    records: Sequence[Record], on_progress: Callable[[int, int], object] = lambda done, total: None
+) -> tuple[Array, Array, Array, Array]:
+    """Rows of features; the logarithm of the estimate's error; a number for each workload and
+    target; and weights, by which each workload's fastest count most."""
+    rows, estimates, numbers = [], [], dict[object, int]()
+    for record in records:
+        seconds, row = features.extract(replace(record).schedule, record.target)  # none is kept
+        rows.append(np.array(row, np.float32))
+        estimates.append(seconds)
+        on_progress(len(rows), len(records))
+    groups = np.array([numbers.setdefault((r.workload, r.target), len(numbers)) for r in records])
+    times, best = np.array([r.seconds for r in records]), np.full(len(numbers), np.inf)
+    np.minimum.at(best, groups, times)
+    weights = 0.3 + (best[groups] / times) ** 2
+    return np.array(rows), np.log(times / estimates), groups, weights / weights.mean()
+
+
+@dataclass(frozen=True, eq=False)
+class Prior:
+    errors: Forest  # the logarithm of the true time over the analytic estimate
+    spread: Forest  # by how much that is expected to miss, on a new workload
+    records: dict[str, Any] | None  # packed; None in the shipped one, which each release refits
+
+    @staticmethod
+    def fit(
+        records: Sequence[Record],
+        on_progress: Callable[[int, int], object] = lambda done, total: None,
+    ) -> Prior:
+        records = [record for record in records if record.ok]
+        if len(records) < 2 * HELD_OUT:
+            raise InputError(f"a fit needs {2 * HELD_OUT} timed records; there are {len(records)}")
+        data = training_set(records, on_progress)
+        text = json.dumps(records_to_data(records), separators=(",", ":")).encode()
+        return Prior(fit_errors(*data), fit_spread(*data), packed(np.frombuffer(text, np.uint8)))
+
+    def to_data(self) -> dict[str, Any]:
+        return {
+            "features": features.VERSION,
+            "errors": self.errors.to_data(),
+            "spread": self.spread.to_data(),
+            "records": self.records,
+        }
+
+    @staticmethod
+    def from_data(data: dict[str, Any]) -> Prior | None:
+        """Trees over other features are never used: they are fitted anew, from their records.
+
+        None if those are the shipped ones.
+        """
+        version, records = data["features"], data["records"]
+        if version > features.VERSION:
+            raise InputError(f"its features, version {version}, are from a newer release")
+        text = None if records is None else unpacked(records, "uint8").tobytes()
+        if version == features.VERSION:
+            return Prior(
+                Forest.from_data(data["errors"]), Forest.from_data(data["spread"]), records
+            )
+        return None if text is None else Prior.fit(records_from_data(json.loads(text)))
+
+    def __deepcopy__(self, memo: object) -> Prior:
+        return self
