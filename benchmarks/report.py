@@ -65,6 +65,11 @@ def table(results: Sequence[Result], call_seconds: float, peak: float) -> str:
     return f"{text}\n\nOur largest error is {error:.1e} of the largest value."
 
 
+def _mean_by_trial(logarithms: Sequence[Any], trials: int) -> Any:
+    """A run that ended early keeps its last value."""
+    return np.exp(np.mean([np.pad(x, (0, trials - len(x)), "edge") for x in logarithms], axis=0))
+
+
 def plot(results: Sequence[Result], path: Path) -> None:
     """Each tuner's best time so far over the library's, as a geometric mean of the cases."""
     from matplotlib.figure import Figure
@@ -77,19 +82,11 @@ def plot(results: Sequence[Result], path: Path) -> None:
             np.log(np.minimum.accumulate([t or math.inf for t in run["times"]]) / _library(result))
             for run, result in zip(runs, results, strict=True)
         ]
-        counts = [np.arange(1, len(best) + 1) for best in bests]
-        for axes, xs in ((by_trials, counts), (by_seconds, [run["clocks"] for run in runs])):
-            grid = np.geomspace(max(x[0] for x in xs), max(x[-1] for x in xs), 300)
-            at = [
-                best[np.searchsorted(x, grid, "right") - 1]
-                for x, best in zip(xs, bests, strict=True)
-            ]
-            axes.plot(
-                grid,
-                np.exp(np.mean(at, axis=0)),
-                color=COLOURS[who],
-                label=who.replace("tvm", "TVM"),
-            )
+        trials = np.arange(1, max(map(len, bests)) + 1)
+        best = _mean_by_trial(bests, len(trials))
+        clock = _mean_by_trial([np.log(run["clocks"]) for run in runs], len(trials))
+        for axes, xs in ((by_trials, trials), (by_seconds, clock)):
+            axes.step(xs, best, where="post", color=COLOURS[who], label=who.replace("tvm", "TVM"))
     for axes, label in ((by_trials, "trials"), (by_seconds, "seconds of tuning")):
         axes.axhline(1, color="black", linestyle=":", label="fastest library")
         axes.set(xscale="log", yscale="log", xlabel=label)
