@@ -143,4 +143,6 @@ def as_target(given: Target | str) -> Target:
     if isinstance(given, Target):
         return given
     name = one_of("target", given, ["cpu", "cpu-256", "cpu-128", *FROZEN])
-    return FROZEN[name] if name in FROZEN else host().narrowed(int(name[4:] or 512))
+    if name in FROZEN:
+        return FROZEN[name]
+    return host() if name == "cpu" else host().narrowed(int(name.removeprefix("cpu-")))

@@ -23,7 +23,7 @@ from metaschedule.codegen.schedule.gemm import gemm_view
 from metaschedule.codegen.schedule.stage import Definition, initial_graph
 from metaschedule.codegen.target import Target
 from metaschedule.envs.episode import ACTIONS, Episode
-from metaschedule.envs.space.analysis import iterations, points
+from metaschedule.envs.space.analysis import points
 from metaschedule.envs.space.draft import KINDS, Effect
 from metaschedule.envs.space.places import INLINE, ROOT
 
@@ -91,7 +91,9 @@ def _stage(definition: Definition) -> tuple[float, ...]:
 
 @lru_cache(maxsize=1024)
 def _computation(workload: Workload) -> bytes:
-    main = max((s.definition for s in initial_graph(workload).stages.values()), key=iterations)
+    main = max(
+        (s.definition for s in initial_graph(workload).stages.values()), key=lambda d: d.iterations
+    )
     return _bounded(
         [
             _log(workload.flops, 44),

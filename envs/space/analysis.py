@@ -52,10 +52,6 @@ def points(axes: Iterable[Var]) -> int:
     return math.prod([axis.extent for axis in axes])
 
 
-def iterations(definition: Definition) -> int:
-    return definition.iterations
-
-
 @lru_cache(maxsize=4096)
 def has_data_reuse(definition: Definition) -> bool:
     """Whether it is a reduction in which several results read the same element."""
@@ -127,7 +123,7 @@ def follower(draft: Draft, stage: str) -> str | None:
     used = [index and index.as_var() for index, n in zip(reads[0], shape, strict=True) if n > 1]
     plain = None not in used and len(set(used)) == len(used)
     free = consumer.reducer is None or consumers[0].name in draft.combiners
-    once = len(reads) == 1 and iterations(consumer) == math.prod(shape)
+    once = len(reads) == 1 and consumer.iterations == math.prod(shape)
     return consumers[0].name if plain and free and once else None
 
 

@@ -11,7 +11,7 @@ from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule import legality, placement
 from metaschedule.codegen.schedule.bounds import Nest, needed
 from metaschedule.codegen.schedule.stage import PARALLEL, SERIAL, Attachment
-from metaschedule.envs.space.analysis import iterations, points
+from metaschedule.envs.space.analysis import points
 from metaschedule.envs.space.draft import Draft, Effect
 
 ROOT, INLINE = "root", "inline"
@@ -37,7 +37,7 @@ def _label(host: Nest, position: int) -> str:
 def evaluations(draft: Draft, stage: str) -> int:
     """How many times the stage's expression would be evaluated if it were inlined."""
     return sum(
-        iterations(consumer.definition)
+        consumer.definition.iterations
         for consumer in draft.schedule.graph.consumers(stage)
         for read in consumer.definition.reads
         if read.tensor == stage

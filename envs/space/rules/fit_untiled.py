@@ -18,7 +18,6 @@ from metaschedule.envs.space.analysis import (
     ceil_div,
     contiguous,
     fill,
-    iterations,
     per_graph,
     points,
 )
@@ -33,7 +32,7 @@ TRANSPOSE_ROWS = 4  # the back end transposes this many neighbours at a time in 
 @lru_cache(maxsize=4096)
 def _cycles(definition: Definition, target: Target) -> float:
     cost = 1 if definition.ops.isdisjoint(TRANSCENDENTAL) else 10
-    return cost * iterations(definition) / target.lanes(definition.dtype)
+    return cost * definition.iterations / target.lanes(definition.dtype)
 
 
 def _cycles_with_producers(draft: Draft, name: str) -> float:

@@ -11,7 +11,7 @@ from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.schedule.bounds import Nest
 from metaschedule.codegen.schedule.layout import IndexMap
 from metaschedule.envs.space import places
-from metaschedule.envs.space.analysis import iterations, strides
+from metaschedule.envs.space.analysis import strides
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
 
 NONE = "none"
@@ -88,7 +88,7 @@ def _packable(draft: Draft, nest: Nest, tensor: str) -> _Operand | None:
 
 def _pack(draft: Draft, nest: Nest, tensor: str, operand: _Operand) -> Asking[None]:
     s, name = draft.schedule, nest.stage.name
-    size, work = math.prod(s.graph.tensor_type(tensor)[0]), iterations(nest.stage.definition)
+    size, work = math.prod(s.graph.tensor_type(tensor)[0]), nest.stage.definition.iterations
     everywhere = places.places_of_copy(
         draft, tensor, nest, operand.indices, draft.tilings[name].outer
     )

@@ -29,7 +29,6 @@ from metaschedule.envs.space.analysis import (
     ceil_div,
     fill,
     follower,
-    iterations,
 )
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect, Tiling
 from metaschedule.envs.space.rules.split_reduction import shares_operands
@@ -82,7 +81,7 @@ class _Stage:
         self.draft, self.name = draft, name
         self.definition = definition = draft.definition(name)
         self.lanes = draft.target.lanes(definition.dtype)
-        self.cycles = iterations(definition) / self.lanes
+        self.cycles = definition.iterations / self.lanes
         stage = draft.schedule[name]
         self.exact = {stage.split(axis, by)[1] for axis, by in _periods(definition).items()}
         self.extents = stage.extents

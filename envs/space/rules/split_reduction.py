@@ -11,7 +11,6 @@ from metaschedule.envs.space.analysis import (
     accesses,
     contiguous,
     fill,
-    iterations,
     per_graph,
     points,
 )
@@ -95,7 +94,7 @@ class SplitReduction:
         streams = last is not None and results == last.extent
         if (
             cores == 1
-            or iterations(definition) < NEVER_PARALLEL * lanes
+            or definition.iterations < NEVER_PARALLEL * lanes
             or (results >= FEW_RESULTS_PER_CORE * cores * lanes and not streams)
         ):
             return name
