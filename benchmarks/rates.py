@@ -11,7 +11,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Annotated
 
@@ -65,6 +65,16 @@ def in_new_process(*command: str) -> float:
     return float(json.loads(subprocess.check_output(command).splitlines()[-1]))
 
 
+def tvm_rates(python: str) -> Generator[float, str, None]:
+    """One process for all rounds, since TVM takes a minute to start."""
+    command, pipe = [python, DRIVER, "rates"], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, bufsize=1) as process:
+        rate = 0.0
+        while True:
+            print((yield rate), file=process.stdin)
+            rate = next(float(e.split()[1]) for e in process.stdout if e.startswith("rate "))
+
+
 def main(
     tvm: Annotated[str | None, typer.Option(help="A Python that has Apache TVM.")] = None,
     count: Annotated[int, typer.Option(help="Episodes or candidates in a round.")] = 2000,
@@ -81,11 +91,14 @@ def main(
         return
     columns = ["TVM"] * bool(tvm) + list(WAYS)
     print(f"| case | {' | '.join(columns)} |\n| --- |{' ---: |' * len(columns)}")
+    if tvm:
+        next(peer := tvm_rates(tvm))
+    ours = [sys.executable, __file__, "--count", str(count), "--one"]
     for case, workload in CASES.items():
-        ours = [sys.executable, __file__, "--count", str(count), "--one"]
-        commands = {way: [*ours, way, workload] for way in WAYS}
-        commands |= {"TVM": [tvm, DRIVER, "rate", case]} if tvm else {}
-        turns = [[in_new_process(*commands[each]) for each in columns] for _ in range(rounds)]
+        turns = [
+            [peer.send(case) if e == "TVM" else in_new_process(*ours, e, workload) for e in columns]
+            for _ in range(rounds)
+        ]
         rates = [statistics.median(each) for each in zip(*turns, strict=True)]
         cells = [
             f"{rate:,.0f}" + f" ({rate / rates[0]:.1f}×)" * bool(tvm and n)

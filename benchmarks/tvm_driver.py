@@ -1,8 +1,9 @@
-"""Runs Apache TVM's MetaSchedule for `suite.py`, in an interpreter that has TVM.
+"""Runs Apache TVM's MetaSchedule for the other scripts, in an interpreter that has TVM.
 
     tvm_driver.py tune CASE TRIALS FOLDER     tunes, and keeps the records and a summary in FOLDER
     tvm_driver.py serve CASE FOLDER           builds the best; times it for each line of input
-    tvm_driver.py rate CASE                   prints candidates sampled and featurised a second
+    tvm_driver.py rates                       for each case named on a line of input, prints
+                                              the candidates sampled and featurised a second
 
 TVM's own definitions of the cases, its default space and its default search are used.
 """
@@ -95,16 +96,17 @@ def serve(case, folder):
         print(json.dumps(list(timer(*arguments).results)), flush=True)
 
 
-def rate(case, count=300):
-    context = meta_schedule.TuneContext(
-        program(case), target=host_target(), space_generator="post-order-apply",
-        search_strategy="replay-trace", num_threads=1, rand_state=1,
-    )  # fmt: skip
-    context.pre_tuning(count, count, context.generate_design_space())
-    extractor, start = meta_schedule.feature_extractor.PerStoreFeature(), time.perf_counter()
-    rows = extractor.extract_from(context, context.generate_measure_candidates())
-    print(len(rows) / (time.perf_counter() - start))
+def rates(count=300):
+    for line in sys.stdin:
+        context = meta_schedule.TuneContext(
+            program(line.strip()), target=host_target(), space_generator="post-order-apply",
+            search_strategy="replay-trace", num_threads=1, rand_state=1,
+        )  # fmt: skip
+        context.pre_tuning(count, count, context.generate_design_space())
+        extractor, start = meta_schedule.feature_extractor.PerStoreFeature(), time.perf_counter()
+        rows = extractor.extract_from(context, context.generate_measure_candidates())
+        print("rate", len(rows) / (time.perf_counter() - start), flush=True)
 
 
 if __name__ == "__main__":
-    {"tune": tune, "serve": serve, "rate": rate}[sys.argv[1]](*sys.argv[2:])
+    {"tune": tune, "serve": serve, "rates": rates}[sys.argv[1]](*sys.argv[2:])

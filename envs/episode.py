@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -19,6 +19,10 @@ NOTHING_TO_DECIDE = Decision("finish", "finish", ("finish",))
 def _runs(whole: range) -> tuple[range, ...]:
     size = -(-len(whole) // ACTIONS)
     return tuple(whole[start : start + size] for start in range(0, len(whole), size))
+
+
+def weights_of(runs: Iterable[range], weights: Sequence[float] | None) -> list[float]:
+    return [sum([weights[n] for n in run]) if weights else len(run) for run in runs]
 
 
 class Episode:
@@ -63,8 +67,7 @@ class Episode:
         return asked._replace(choices=choices, weights=self.weights(), effect=None)
 
     def weights(self) -> list[float]:
-        weights = self.asked.weights
-        return [sum([weights[n] for n in run]) if weights else len(run) for run in self.options]
+        return weights_of(self.options, self.asked.weights)
 
     def legal(self, action: int) -> int:
         """Masked actions go round the legal ones in turn, from a start that varies by decision."""

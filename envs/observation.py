@@ -22,7 +22,7 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule.gemm import gemm_view
 from metaschedule.codegen.schedule.stage import Definition, initial_graph
 from metaschedule.codegen.target import Target
-from metaschedule.envs.episode import ACTIONS, Episode
+from metaschedule.envs.episode import ACTIONS, Episode, weights_of
 from metaschedule.envs.space.analysis import points
 from metaschedule.envs.space.draft import KINDS, Effect
 from metaschedule.envs.space.places import INLINE, ROOT
@@ -133,7 +133,7 @@ def _row_starts(
     choices: tuple[Any, ...], weights: tuple[float, ...], extent: int, options: tuple[range, ...]
 ) -> tuple[list[Any], list[bytes]]:
     """The choice that stands for each option, and its row as far as the columns of its effect."""
-    sums = [sum([weights[n] for n in run]) if weights else len(run) for run in options]
+    sums = weights_of(options, weights)
     top, last = max(sums) or 1, max(len(choices) - 1, 1)
     middles, starts = [run[len(run) // 2] for run in options], []
     for at, weight in zip(middles, sums, strict=True):

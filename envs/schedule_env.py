@@ -29,6 +29,7 @@ from metaschedule.envs.workloads import Workloads, dataset
 Observation = dict[str, Array]
 # Row n has n legal actions. With none, action 0 is marked, so that sampling under the mask works.
 MASKS: Array = (np.arange(ACTIONS) < np.arange(ACTIONS + 1).clip(1)[:, None]).astype(np.int8)
+_MASK_ROWS: list[Array] = list(MASKS)
 
 
 class EpisodeError(Error, RuntimeError, gym.error.ResetNeeded):
@@ -167,8 +168,7 @@ class MetaScheduleEnv(gym.Env[Observation, Any]):
         return observer.observe(), reward, episode.done, False, info
 
     def _mask(self) -> Array:
-        mask: Array = MASKS[len(self._observer.episode.options) if self._observer else 0]
-        return mask.copy()
+        return _MASK_ROWS[len(self._observer.episode.options) if self._observer else 0].copy()
 
     def action_masks(self) -> Array:
         """Which actions are legal, as booleans, which is what sb3-contrib asks for."""

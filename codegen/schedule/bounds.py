@@ -18,24 +18,30 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
-from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule import legality, relations
-from metaschedule.codegen.schedule.stage import Fuse, Graph, Loop, Read, Split, Stage
+from metaschedule.codegen.schedule.stage import Definition, Fuse, Graph, Loop, Read, Split, Stage
 
 
-class Box(NamedTuple):
+@dataclass(frozen=True, eq=False, slots=True)
+class Box:
+    """Only `_box` makes them, so they compare by identity."""
+
     base: tuple[Affine, ...]
     extents: tuple[int, ...]
 
 
+_box = lru_cache(maxsize=2048)(Box)
+
+
 @lru_cache(maxsize=1024)
 def whole(shape: tuple[int, ...]) -> Box:
-    return Box((affine.ZERO,) * len(shape), shape)
+    return _box((affine.ZERO,) * len(shape), shape)
 
 
 def _clipped(spans: Sequence[tuple[Affine, int]], shape: tuple[int, ...]) -> Box:
@@ -51,7 +57,7 @@ def _clipped(spans: Sequence[tuple[Affine, int]], shape: tuple[int, ...]) -> Box
             extent = limit
         base.append(start if extent < limit else affine.ZERO)
         extents.append(min(extent, limit))
-    return Box(tuple(base), tuple(extents))
+    return _box(tuple(base), tuple(extents))
 
 
 @lru_cache(maxsize=8192)
@@ -232,13 +238,14 @@ def _is_box(host: Nest, depth: int, tile: Sequence[tuple[Affine, int]]) -> bool:
     )
 
 
-def _finished(stage: Stage, host: Nest, depth: int) -> tuple[Box, list[Affine]]:
+@lru_cache(maxsize=256)
+def _finished(consumer: Definition, host: Nest, depth: int) -> tuple[Box, list[Affine]]:
     """The box that a consumer runs over, and the conditions that leave exactly its points."""
     axes = host.stage.definition.axes
     tile = host.tile(depth)
     tiled = legality.tiled_axes(host.lineage(), host.stage, depth)
-    indices = next(r.indices for r in stage.definition.reads if r.tensor == host.stage.name)
-    spans = {axis: (affine.ZERO, axis.extent) for axis in stage.definition.axes}
+    indices = next(r.indices for r in consumer.reads if r.tensor == host.stage.name)
+    spans = {axis: (affine.ZERO, axis.extent) for axis in consumer.axes}
     conditions = list(host.domain)
     read_at: dict[Var, Affine] = {}
     for axis, index, (start, extent) in zip(axes, indices, tile, strict=True):
@@ -256,7 +263,7 @@ def _finished(stage: Stage, host: Nest, depth: int) -> tuple[Box, list[Affine]]:
         for var in host.vars[:depth]:
             miss = owner[var.name] - (affine.of(var) if var.hi else affine.ZERO)
             conditions += [miss, -miss]
-    region = _clipped(list(spans.values()), stage.definition.shape)
+    region = _clipped(list(spans.values()), consumer.shape)
     return region, [condition.substitute(read_at) for condition in conditions]
 
 
@@ -267,14 +274,15 @@ def _placed(stage: Stage, host: Nest | None, region: Box | None) -> Nest:
         return Nest(stage, whole(stage.definition.shape))
     if region:
         return Nest(stage, region, host)
-    region, domain = _finished(stage, host, host.stage.position(stage.attachment.loop) + 1)
+    depth = host.stage.position(stage.attachment.loop) + 1
+    region, domain = _finished(stage.definition, host, depth)
     return Nest(stage, region, host, domain)
 
 
 class LoopNest:
     """The bounds of a whole graph, worked out stage by stage as they are asked for.
 
-    Equal graphs share one, through `of`, and so share whatever else is noted in its `memo`.
+    Equal graphs share one, through `nests_of`, and so share whatever else is noted in its `memo`.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -282,23 +290,21 @@ class LoopNest:
         self.memo: dict[Any, Any] = {}
         self._nests: dict[str, Nest] = {}
 
-    @staticmethod
-    def of(graph: Graph) -> LoopNest:
-        return _shared(graph.workload, tuple(graph.stages.values()), graph.outputs)
-
     def __getitem__(self, name: str) -> Nest:
         if nest := self._nests.get(name):
             return nest
         stage, host, region = self.graph.stages[name], None, None
         if place := stage.attachment:
-            readers = [] if place.after else self.graph.consumers(name)
-            consumers = tuple([self[each.name] for each in reversed(readers)])
             host = self[place.host]
             if not place.after:
-                depth = len(host.outer) + host.stage.position(place.loop) + 1
-                region = needed(name, stage.definition.shape, depth, consumers)
+                depth = len(host.outer) + host.stage.loops.positions[place.loop] + 1
+                region = needed(name, stage.definition.shape, depth, self.consumers(name))
         # If another thread was quicker, its guests already use that one's variables.
         return self._nests.setdefault(name, _placed(stage, host, region))
+
+    def consumers(self, name: str) -> tuple[Nest, ...]:
+        """The last first, which keeps recursion shallow."""
+        return tuple(map(self.__getitem__, reversed(self.graph.wiring.readers[name])))
 
     def all(self) -> list[Nest]:
         """In the graph's order. Consumers are worked out first, which keeps recursion shallow."""
@@ -319,6 +325,4 @@ class LoopNest:
         return Storage(nest.box(depth), (*nest.outer, *around))
 
 
-@lru_cache(maxsize=1024)
-def _shared(workload: Workload, stages: tuple[Stage, ...], outputs: tuple[str, ...]) -> LoopNest:
-    return LoopNest(Graph(workload, {stage.name: stage for stage in stages}, outputs))
+nests_of = lru_cache(maxsize=1024)(LoopNest)

@@ -22,6 +22,7 @@ from metaschedule.codegen.schedule.stage import (
     Graph,
     Split,
     Stage,
+    loops_of,
     new_stage,
 )
 
@@ -46,12 +47,8 @@ def _inserted(graph: Graph, new: Stage, changed: dict[str, Stage]) -> Graph:
         if name in changed:
             stages.setdefault(new.name, new)
         stages[name] = changed.get(name, stage)
-    return graph.with_stages(stages)
-
-
-def _checked(graph: Graph) -> Graph:
-    if any(stage.attachment for stage in graph.stages.values()):
-        legality.check(graph)
+    graph = graph.with_stages(stages)
+    legality.check(graph, new.name, *changed)
     return graph
 
 
@@ -80,7 +77,7 @@ def cache_read(graph: Graph, tensor: str, scope: str, readers: list[Stage]) -> t
     else:
         cache = new_stage(name, _copy_of_input(tensor, *graph.tensor_type(tensor)), None, scope)
     changed = {r.name: r._replace(definition=reading(r.definition, tensor, name)) for r in readers}
-    return _checked(_inserted(graph, cache, changed)), name
+    return _inserted(graph, cache, changed), name
 
 
 def cache_write(graph: Graph, stage: Stage, scope: str) -> tuple[Graph, str]:
@@ -93,7 +90,7 @@ def cache_write(graph: Graph, stage: Stage, scope: str) -> tuple[Graph, str]:
     for guest in graph.guests(stage.name):
         assert guest.attachment
         graph = graph.with_stage(guest._replace(attachment=guest.attachment._replace(host=name)))
-    return _checked(_inserted(graph, cache, {stage.name: copy})), name
+    return _inserted(graph, cache, {stage.name: copy}), name
 
 
 def _spatial_relations(stage: Stage) -> tuple[Split | Fuse, ...]:
@@ -131,13 +128,14 @@ def _factored(stage: Stage, name: str, factor_axis: int, partial_name: str) -> t
         tuple(axes), term.dtype, term, reducer, tuple(summed.values()), definition.where
     )
     combined = replace(definition, term=_load(partial_name, term.dtype, axes), reduce_axes=(kept,))
+    loops = tuple(
+        loop._replace(feeds=frozenset([name])) if loop.name == name else loop
+        for loop in stage.loops
+        if loop.name not in summed
+    )
     final = stage._replace(
         definition=combined,
-        loops=tuple(
-            loop._replace(feeds=frozenset([name])) if loop.name == name else loop
-            for loop in stage.loops
-            if loop.name not in summed
-        ),
+        loops=loops_of(loops, stage.loops.taken),
         relations=_spatial_relations(stage),
         attachment=_leading(stage),
         init_before=None,
@@ -164,4 +162,4 @@ def rfactor(graph: Graph, stage: Stage, name: str, factor_axis: int) -> tuple[Gr
         raise refuse(f"factor_axis must be from {-rank - 1} to {rank}, got {factor_axis}")
     partial_name = _unused_name(graph, f"{stage.name}.rf")
     partial, final = _factored(stage, name, factor_axis, partial_name)
-    return _checked(_inserted(graph, partial, {stage.name: final})), partial_name
+    return _inserted(graph, partial, {stage.name: final}), partial_name

@@ -174,6 +174,5 @@ def transform_layout(graph: Graph, stage: Stage, index_map: IndexMap) -> Graph:
         redirected = _redirected(reader.definition, stage.name, stage.definition, index_map)
         stages[reader.name] = reader._replace(definition=redirected)
     graph = graph.with_stages(stages)
-    if any(each.attachment for each in stages.values()):
-        legality.check(graph)
+    legality.check(graph, stage.name, *graph.wiring.readers[stage.name])
     return graph

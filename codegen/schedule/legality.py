@@ -11,9 +11,10 @@ of each iteration, and a consumer attached to it (`after`) at the end. A graph i
 
 from __future__ import annotations
 
+from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 
-from metaschedule.codegen.schedule.stage import Graph, Loop, Stage
+from metaschedule.codegen.schedule.stage import Graph, Loop, Stage, Wiring
 
 
 class Illegal(Exception):
@@ -26,7 +27,7 @@ class Illegal(Exception):
 
 
 def position_of(stage: Stage, loop: str) -> int:
-    position = stage.position(loop)
+    position = stage.loops.positions.get(loop, -1) if isinstance(loop, str) else -1
     if position < 0:
         names = ", ".join(each.name for each in stage.loops) or "none"
         raise Illegal(f"{stage.name} has no loop {loop!r}; its loops are: {names}", stage.name)
@@ -52,11 +53,11 @@ def enclosing(graph: Graph, stage: Stage) -> dict[str, int]:
         if host in depths:
             raise Illegal(f"{host} would be computed inside itself", host)
         guest, stage = stage, graph.stages[host]
-        if stage.position(loop) < 0:
+        if loop not in stage.loops.positions:
             raise Illegal(
                 f"{guest.name} is attached to {host} at {loop}; move it first", host, loop
             )
-        depths[host] = stage.position(loop) + 1
+        depths[host] = stage.loops.positions[loop] + 1
     return depths
 
 
@@ -114,21 +115,17 @@ def _check_initialisation(stage: Stage, before: str) -> None:
             )
 
 
-def _tree_of(graph: Graph) -> dict[str, str]:
-    return {name: [name, *enclosing(graph, stage)][-1] for name, stage in graph.stages.items()}
-
-
-def root_order(graph: Graph) -> list[str]:
-    """The stages at the top level, in an order in which they can run."""
-    if not any(stage.attachment and stage.attachment.after for stage in graph.stages.values()):
-        return [name for name, stage in graph.stages.items() if not stage.attachment]
-    tree = _tree_of(graph)
-    needs: dict[str, list[str]] = {name: [] for name in graph.stages if tree[name] == name}
-    for name, stage in graph.stages.items():
-        sources = [tree[source] for source in stage.definition.sources if source in tree]
+@lru_cache(maxsize=1024)
+def _root_order(wiring: Wiring, hosts: tuple[str | None, ...]) -> list[str]:
+    host_of, tree = dict(zip(wiring.definitions, hosts, strict=True)), {}
+    for name in host_of:
+        tree[name] = name
+        while host := host_of[tree[name]]:
+            tree[name] = host
+    needs: dict[str, list[str]] = {name: [] for name in host_of if tree[name] == name}
+    for name, definition in wiring.definitions.items():
+        sources = [tree[source] for source in definition.sources if source in tree]
         needs[tree[name]] += [source for source in sources if source != tree[name]]
-    if len(needs) == 1:
-        return list(needs)
     try:
         return list(TopologicalSorter(needs).static_order())
     except CycleError as error:
@@ -136,16 +133,39 @@ def root_order(graph: Graph) -> list[str]:
         raise Illegal(f"the loop nests of {nests} would each need the other first") from None
 
 
-def check(graph: Graph) -> None:
-    """Raises `Illegal` unless the graph keeps the rules at the top of this file."""
-    around = {name: enclosing(graph, stage) for name, stage in graph.stages.items()}
-    follows = False
-    for name, stage in graph.stages.items():
+def root_order(graph: Graph) -> list[str]:
+    """The stages at the top level, in an order in which they can run."""
+    places = [stage.attachment for stage in graph.stages.values()]
+    if True not in [place.after for place in places if place]:  # the graph's own order will do
+        return [name for name, stage in graph.stages.items() if not stage.attachment]
+    return _root_order(graph.wiring, tuple([place.host if place else None for place in places]))
+
+
+def check(graph: Graph, *changed: str) -> None:
+    """Raises `Illegal` unless the graph keeps the rules at the top of this file.
+
+    It must have kept them before the `changed` stages were added, removed or altered. Only those
+    are looked at, with the stages inside them, and whatever reads any of these.
+    """
+    stages, moved, follows = graph.stages, list(changed), False
+    guests: dict[str, list[str]] = {}
+    for name, stage in stages.items():
+        if place := stage.attachment:
+            guests.setdefault(place.host, []).append(name)
+            follows |= place.after
+    if not guests and not any(stage.init_before for stage in stages.values()):
+        return
+    doubtful = set(moved)
+    for name in moved:
+        moved += guests.pop(name, ())
+        doubtful.update([name], graph.wiring.readers.get(name, ()))
+    around = {name: enclosing(graph, stage) for name, stage in stages.items() if name in doubtful}
+    for name in around:
+        stage = stages[name]
         if stage.init_before is not None:
             _check_initialisation(stage, stage.init_before)
         place = stage.attachment
         if place and place.after:
-            follows = True
             _check_follower(graph, stage, graph.stages[place.host], around[name][place.host])
         elif place and name in graph.outputs:
             raise Illegal(
@@ -153,21 +173,22 @@ def check(graph: Graph) -> None:
                 f"inside {place.host}", place.host, place.loop
             )  # fmt: skip
         for source in stage.definition.sources:
-            if source not in around:
+            if source not in stages:
                 continue
-            at = graph.stages[source].attachment
+            at = stages[source].attachment
             if at and not at.after:
-                if name != at.host and around[name].get(at.host, 0) < around[source][at.host]:
+                depth = position_of(stages[at.host], at.loop) + 1
+                if name != at.host and around[name].get(at.host, 0) < depth:
                     raise Illegal(
                         f"{source} cannot be computed in {at.host} at {at.loop}: its consumer "
                         f"{name} is outside that loop", at.host, at.loop
                     )  # fmt: skip
             elif place and not (place.after and place.host == source):
                 root = [*around[name]][-1]
-                if root == [source, *around[source]][-1]:
+                if root == [source, *enclosing(graph, stages[source])][-1]:
                     raise Illegal(
                         f"{name} would read {source} inside the loops of {root}, where it is not "
                         "finished", place.host, place.loop
                     )  # fmt: skip
-    if follows:  # otherwise the graph's own order will do
+    if follows:
         root_order(graph)

@@ -16,8 +16,10 @@ from metaschedule.codegen.schedule.stage import (
     Fuse,
     Graph,
     Loop,
+    Loops,
     Split,
     Stage,
+    loops_of,
 )
 
 MAX_LOOPS = 96
@@ -34,83 +36,92 @@ def _plain_loop(stage: Stage, name: str, action: str) -> int:
 
 
 def _replace_loops(
-    graph: Graph, stage: Stage, start: int, count: int, new: list[Loop], relation: Split | Fuse
-) -> Graph:
+    graph: Graph, stage: Stage, loops: Loops, old: tuple[str, ...], new: tuple[str, ...],
+    relation: Split | Fuse,
+) -> Graph:  # fmt: skip
     """What was attached to the old loops moves to the innermost new one."""
-    old = [loop.name for loop in stage.loops[start : start + count]]
-    loops = (*stage.loops[:start], *new, *stage.loops[start + count :])
+    name, definition, _, relations, attachment, scope, init_before = stage
     if len(loops) > MAX_LOOPS:
-        raise Illegal(f"{stage.name} would have {len(loops)} loops; the limit is {MAX_LOOPS}")
-    stages = dict(graph.stages)
-    stages[stage.name] = Stage(
-        stage.name,
-        stage.definition,
-        loops,
-        stage.loop_names.union([loop.name for loop in new]),
-        (*stage.relations, relation),
-        stage.attachment,
-        stage.scope,
-        new[0].name if stage.init_before in old else stage.init_before,
+        raise Illegal(f"{name} would have {len(loops)} loops; the limit is {MAX_LOOPS}")
+    init_before = new[0] if init_before in old else init_before
+    graph = graph.with_stage(
+        Stage(name, definition, loops, (*relations, relation), attachment, scope, init_before)
     )
     moved = False
     for guest in graph.stages.values():
         place = guest.attachment
-        if place and place.host == stage.name and place.loop in old:
-            stages[guest.name] = guest._replace(attachment=place._replace(loop=new[-1].name))
+        if place and place.host == name and place.loop in old:
+            graph = graph.with_stage(guest._replace(attachment=place._replace(loop=new[-1])))
             moved = True
-    graph = graph.with_stages(stages)
-    if moved and count > 1:
-        legality.check(graph)
+    if moved and len(old) > 1:
+        legality.check(graph, name)
     return graph
 
 
 @lru_cache(maxsize=4096)
-def _pieces(loop: Loop, count: int, taken: frozenset[str]) -> tuple[tuple[str, ...], list[Loop]]:
+def _split(loops: Loops, position: int, count: int) -> tuple[Loops, tuple[str, ...]]:
+    loop = loops[position]
     names = tuple([f"{loop.name}_{n}" for n in range(count)])
-    while not taken.isdisjoint(names):
+    while not loops.taken.isdisjoint(names):
         names = tuple(f"{each}_" for each in names)
-    return names, [Loop(each, loop.feeds, loop.spatial, loop.reduces) for each in names]
+    pieces = [Loop(each, loop.feeds, loop.spatial, loop.reduces) for each in names]
+    return loops_of((*loops[:position], *pieces, *loops[position + 1 :]), loops.taken), names
 
 
 def split(
     graph: Graph, stage: Stage, name: str, extents: tuple[int, ...]
 ) -> tuple[Graph, tuple[str, ...]]:
-    position = _plain_loop(stage, name, "split")
-    names, new = _pieces(stage.loops[position], len(extents), stage.loop_names)
-    return _replace_loops(graph, stage, position, 1, new, Split(name, names, extents)), names
+    loops, names = _split(stage.loops, _plain_loop(stage, name, "split"), len(extents))
+    return _replace_loops(graph, stage, loops, (name,), names, Split(name, names, extents)), names
 
 
-def fuse(graph: Graph, stage: Stage, names: tuple[str, ...]) -> tuple[Graph, str]:
-    positions = [_plain_loop(stage, name, "fuse") for name in names]
-    start = positions[0] if positions else 0
-    if positions != list(range(start, start + len(names))):
-        reason = f"cannot fuse {', '.join(names)} of {stage.name}: they must be adjacent, in order"
-        raise Illegal(reason, stage.name, names[0])
-    if len(names) == 1:
-        return graph, names[0]
-    parts = stage.loops[start : start + len(names)]
+@lru_cache(maxsize=4096)
+def _fused(loops: Loops, start: int, count: int) -> Loops:
+    parts = loops[start : start + count]
     fused = Loop(
-        fresh_name(".".join(names) or "unit", stage.loop_names),
+        fresh_name(".".join(part.name for part in parts) or "unit", loops.taken),
         frozenset().union(*[part.feeds for part in parts]),
         any(part.spatial for part in parts) or not parts,
         any(part.reduces for part in parts),
     )
-    relation = Fuse(names, fused.name)
-    return _replace_loops(graph, stage, start, len(names), [fused], relation), fused.name
+    return loops_of((*loops[:start], fused, *loops[start + count :]), loops.taken)
+
+
+def fuse(graph: Graph, stage: Stage, names: tuple[str, ...]) -> tuple[Graph, str]:
+    positions = [_plain_loop(stage, name, "fuse") for name in names]
+    if len(names) == 1:
+        return graph, names[0]
+    start = positions[0] if positions else 0
+    if positions != list(range(start, start + len(names))):
+        reason = f"cannot fuse {', '.join(names)} of {stage.name}: they must be adjacent, in order"
+        raise Illegal(reason, stage.name, names[0])
+    loops = _fused(stage.loops, start, len(names))
+    fused = loops[start].name
+    return _replace_loops(graph, stage, loops, names, (fused,), Fuse(names, fused)), fused
+
+
+@lru_cache(maxsize=4096)
+def _reordered(loops: Loops, positions: tuple[int, ...]) -> Loops:
+    order = list(loops)
+    for slot, position in zip(sorted(positions), positions, strict=True):
+        order[slot] = loops[position]
+    return loops_of(tuple(order), loops.taken)
 
 
 def reorder(graph: Graph, stage: Stage, names: Sequence[str]) -> Graph:
-    where = {loop.name: position for position, loop in enumerate(stage.loops)}
-    positions = [where[name] if name in where else position_of(stage, name) for name in names]
+    positions = tuple([position_of(stage, name) for name in names])
     if len(set(positions)) < len(positions):
         raise Illegal(f"cannot reorder {stage.name}: a loop is named twice", stage.name)
-    loops = list(stage.loops)
-    for slot, position in zip(sorted(positions), positions, strict=True):
-        loops[slot] = stage.loops[position]
-    graph = graph.with_stage(Stage(stage.name, stage.definition, tuple(loops), *stage[3:]))
+    graph = graph.with_stage(stage.with_loops(_reordered(stage.loops, positions)))
     if stage.init_before or graph.guests(stage.name):
-        legality.check(graph)
+        legality.check(graph, stage.name)
     return graph
+
+
+@lru_cache(maxsize=4096)
+def _with_kind(loops: Loops, position: int, kind: str, factor: int | None) -> Loops:
+    changed = loops[position]._replace(kind=kind, unroll_factor=factor)
+    return loops_of((*loops[:position], changed, *loops[position + 1 :]), loops.taken)
 
 
 def set_kind(graph: Graph, stage: Stage, name: str, kind: str, factor: int | None = None) -> Graph:
@@ -126,9 +137,7 @@ def set_kind(graph: Graph, stage: Stage, name: str, kind: str, factor: int | Non
             stage.name,
             name,
         )
-    changed = Loop(name, loop.feeds, loop.spatial, loop.reduces, kind, factor)
-    loops = (*stage.loops[:position], changed, *stage.loops[position + 1 :])
-    return graph.with_stage(Stage(stage.name, stage.definition, loops, *stage[3:]))
+    return graph.with_stage(stage.with_loops(_with_kind(stage.loops, position, kind, factor)))
 
 
 def decompose_reduction(graph: Graph, stage: Stage, name: str) -> Graph:
@@ -136,5 +145,5 @@ def decompose_reduction(graph: Graph, stage: Stage, name: str) -> Graph:
     if stage.definition.reducer is None:
         raise Illegal(f"cannot decompose {stage.name}: it is no reduction", stage.name, name)
     graph = graph.with_stage(stage._replace(init_before=name))
-    legality.check(graph)
+    legality.check(graph, stage.name)
     return graph

@@ -20,8 +20,9 @@ MAX_INLINED_NODES = 20_000
 def attach(graph: Graph, stage: Stage, place: Attachment | None) -> Graph:
     if place:
         legality.position_of(graph.stages[place.host], place.loop)
-    graph = graph.with_stage(stage._replace(attachment=place))
-    legality.check(graph)
+    name, definition, loops, relations, _, scope, init_before = stage
+    graph = graph.with_stage(Stage(name, definition, loops, relations, place, scope, init_before))
+    legality.check(graph, name)
     return graph
 
 
@@ -93,9 +94,8 @@ def inline(graph: Graph, stage: Stage) -> Graph:
     for consumer in graph.consumers(stage.name):
         definition = _inlined(consumer.definition, stage.name, stage.definition)
         stages[consumer.name] = consumer._replace(definition=definition)
-    graph = graph.with_stages(stages)
-    if any(each.attachment for each in stages.values()):
-        legality.check(graph)
+    graph, readers = graph.with_stages(stages), graph.wiring.readers[stage.name]
+    legality.check(graph, stage.name, *readers)
     return graph
 
 
@@ -142,6 +142,6 @@ def reverse_inline(graph: Graph, stage: Stage) -> Graph:
         elif name != merged.name:
             stages[name] = each
     outputs = tuple(merged.name if name == stage.name else name for name in graph.outputs)
-    graph = Graph(graph.workload, stages, outputs)
-    legality.check(graph)
+    graph = Graph.of(graph.workload, stages, outputs)
+    legality.check(graph, *stages)
     return graph

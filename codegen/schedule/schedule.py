@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from metaschedule.codegen.errors import InputError, ScheduleError, one_of, whole_number
 from metaschedule.codegen.language.tensor import MAX_ELEMENTS, Tensor
 from metaschedule.codegen.language.workload import Workload, as_workload
 from metaschedule.codegen.schedule import caching, gemm, layout, loops, placement, printer
-from metaschedule.codegen.schedule.bounds import LoopNest
+from metaschedule.codegen.schedule.bounds import LoopNest, nests_of
 from metaschedule.codegen.schedule.layout import IndexMap
 from metaschedule.codegen.schedule.legality import Illegal
 from metaschedule.codegen.schedule.stage import (
@@ -25,6 +25,7 @@ from metaschedule.codegen.schedule.stage import (
 from metaschedule.codegen.schedule.trace import Step, Trace
 
 T = TypeVar("T")
+Done: TypeAlias = tuple[str, str | None, tuple[Any, ...], tuple[tuple[str, Any], ...]]  # a `Step`
 
 
 def _count(what: str, value: object) -> int:
@@ -51,7 +52,7 @@ class Schedule:
     def __init__(self, workload: Workload | str) -> None:
         self.workload = as_workload(workload)
         self.graph = initial_graph(self.workload)
-        self._steps: list[Step] = []
+        self._steps: list[Done] = []
         self._nests: Callable[[], LoopNest | None] = lambda: None
 
     @property
@@ -61,14 +62,14 @@ class Schedule:
 
     @property
     def trace(self) -> Trace:
-        return Trace(tuple(self._steps))
+        return Trace(tuple(map(Step._make, self._steps)))
 
     @property
     def nests(self) -> LoopNest:
         """The inferred bounds of the schedule as it is now."""
         nests = self._nests()
         if nests is None or nests.graph is not self.graph:
-            nests = LoopNest.of(self.graph)
+            nests = nests_of(self.graph)
             # Weakly, since bounds are large, and a search holds thousands of schedules.
             self.graph, self._nests = nests.graph, weakref.ref(nests)
         return nests
@@ -93,7 +94,7 @@ class Schedule:
             self._stage(e) for e in (readers if isinstance(readers, list | tuple) else [readers])
         ]
         self.graph, cache = self._try(caching.cache_read, name, scope, stages)
-        self._steps.append(Step("cache_read", None, (name, scope, [s.name for s in stages])))
+        self._steps.append(("cache_read", None, (name, scope, [s.name for s in stages]), ()))
         return cache
 
     def cache_write(self, stage: str | Tensor, scope: str) -> str:
@@ -103,7 +104,7 @@ class Schedule:
         """
         source, scope = self._stage(stage), _scope(scope)
         self.graph, cache = self._try(caching.cache_write, source, scope)
-        self._steps.append(Step("cache_write", None, (source.name, scope)))
+        self._steps.append(("cache_write", None, (source.name, scope), ()))
         return cache
 
     def rfactor(self, stage: str | Tensor, loop: str, factor_axis: int = 0) -> str:
@@ -115,7 +116,7 @@ class Schedule:
         source = self._stage(stage)
         axis = whole_number("factor_axis", factor_axis, -MAX_ELEMENTS, ScheduleError)
         self.graph, partial = self._try(caching.rfactor, source, loop, axis)
-        self._steps.append(Step("rfactor", None, (source.name, loop), (("factor_axis", axis),)))
+        self._steps.append(("rfactor", None, (source.name, loop), (("factor_axis", axis),)))
         return partial
 
     @staticmethod
@@ -209,7 +210,7 @@ class StageHandle:
 
     def _done(self, graph: Any, primitive: str, *args: Any, **keywords: Any) -> None:
         self._schedule.graph = graph
-        self._schedule._steps.append(Step(primitive, self.name, args, tuple(keywords.items())))
+        self._schedule._steps.append((primitive, self.name, args, tuple(keywords.items())))
 
     def split(
         self,
@@ -362,3 +363,19 @@ class StageHandle:
 
     def __repr__(self) -> str:
         return f"<stage {self.name}: {', '.join(self.loops)}>"
+
+
+class Change(NamedTuple):
+    """Primitives that altered one stage's loops and nothing else, with what came of them."""
+
+    stage: Stage
+    steps: list[Done]
+
+    @staticmethod
+    def between(earlier: Schedule, later: Schedule, stage: str) -> Change:
+        return Change(later.graph.stages[stage], later._steps[len(earlier._steps) :])
+
+    def repeat(self, schedule: Schedule) -> None:
+        """On a schedule whose stage is as the earlier one's was, with nothing attached to it."""
+        schedule.graph = schedule.graph.with_stage(self.stage)
+        schedule._steps += self.steps

@@ -81,6 +81,25 @@ class Loop(NamedTuple):
     unroll_factor: int | None = None
 
 
+class Loops(tuple[Loop, ...]):
+    """A stage's loops, outermost first. Only `loops_of` makes them, so they compare by identity.
+
+    They hold no extent, so schedules that differ only in their sizes share all work on them.
+    """
+
+    positions: dict[str, int]
+    taken: frozenset[str]  # every name so far, so that none is used twice
+    __hash__, __eq__, __ne__ = object.__hash__, object.__eq__, object.__ne__
+
+
+@lru_cache(maxsize=8192)
+def loops_of(loops: tuple[Loop, ...], taken: frozenset[str]) -> Loops:
+    made = Loops(loops)
+    made.positions = {loop.name: position for position, loop in enumerate(loops)}
+    made.taken = taken.union(made.positions)
+    return made
+
+
 class Split(NamedTuple):
     """`children` run outermost first. One of `extents` is 0: it is whatever covers the parent."""
 
@@ -103,18 +122,18 @@ class Attachment(NamedTuple):
 class Stage(NamedTuple):
     name: str
     definition: Definition
-    loops: tuple[Loop, ...]
-    loop_names: frozenset[str]  # every name so far, so that none is used twice
+    loops: Loops
     relations: tuple[Split | Fuse, ...] = ()
     attachment: Attachment | None = None
     scope: str = "global"
     init_before: str | None = None  # the loop that a decomposed reduction is initialised before
 
     def position(self, loop: str) -> int:
-        for position, each in enumerate(self.loops):
-            if each.name == loop:
-                return position
-        return -1
+        return self.loops.positions.get(loop, -1)
+
+    def with_loops(self, loops: Loops) -> Stage:
+        name, definition, _, relations, attachment, scope, init_before = self
+        return Stage(name, definition, loops, relations, attachment, scope, init_before)
 
 
 @lru_cache(maxsize=1024)
@@ -124,8 +143,22 @@ def new_stage(
     """A stage with one serial loop for each axis."""
     loops = [Loop(a.name, frozenset([a.name]), True, False) for a in definition.axes]
     loops += [Loop(a.name, frozenset([a.name]), False, True) for a in definition.reduce_axes]
-    names = frozenset(loop.name for loop in loops)
-    return Stage(name, definition, tuple(loops), names, (), attachment, scope)
+    return Stage(name, definition, loops_of(tuple(loops), frozenset()), (), attachment, scope)
+
+
+class Wiring:
+    """What each stage computes, and who reads each tensor. No change of loops or places alters it.
+    Equal ones are one object."""
+
+    def __init__(self, names: tuple[str, ...], definitions: tuple[Definition, ...]) -> None:
+        self.definitions = dict(zip(names, definitions, strict=True))
+        self.readers: dict[str, list[str]] = {name: [] for name in names}
+        for name, definition in self.definitions.items():
+            for source in definition.sources:
+                self.readers.setdefault(source, []).append(name)
+
+
+_wiring = lru_cache(maxsize=2048)(Wiring)
 
 
 class Graph(NamedTuple):
@@ -134,15 +167,26 @@ class Graph(NamedTuple):
     workload: Workload
     stages: dict[str, Stage]
     outputs: tuple[str, ...]
+    wiring: Wiring
+
+    @staticmethod
+    def of(workload: Workload, stages: dict[str, Stage], outputs: tuple[str, ...]) -> Graph:
+        definitions = tuple([stage.definition for stage in stages.values()])
+        return Graph(workload, stages, outputs, _wiring(tuple(stages), definitions))
 
     def with_stage(self, stage: Stage) -> Graph:
-        return Graph(self.workload, {**self.stages, stage.name: stage}, self.outputs)
+        """For a stage whose definition is unchanged."""
+        workload, stages, outputs, wiring = self
+        return Graph(workload, {**stages, stage.name: stage}, outputs, wiring)
 
     def with_stages(self, stages: dict[str, Stage]) -> Graph:
-        return Graph(self.workload, stages, self.outputs)
+        return Graph.of(self.workload, stages, self.outputs)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.stages.values()))
 
     def consumers(self, tensor: str) -> list[Stage]:
-        return [stage for stage in self.stages.values() if tensor in stage.definition.sources]
+        return [self.stages[name] for name in self.wiring.readers.get(tensor, ())]
 
     def guests(self, host: str) -> list[Stage]:
         """The stages attached to a loop of `host`."""
@@ -162,7 +206,7 @@ class Graph(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _initial_stages(workload: Workload) -> dict[str, Stage]:
+def initial_graph(workload: Workload) -> Graph:
     stages = {}
     for tensor in workload.stages:
         assert tensor.body is not None
@@ -182,9 +226,4 @@ def _initial_stages(workload: Workload) -> dict[str, Stage]:
             tuple(axes[axis] for axis in tensor.reduce_axes),
         )
         stages[workload.names[tensor]] = new_stage(workload.names[tensor], definition)
-    return stages
-
-
-def initial_graph(workload: Workload) -> Graph:
-    outputs = tuple(workload.names[tensor] for tensor in workload.outputs)
-    return Graph(workload, _initial_stages(workload), outputs)
+    return Graph.of(workload, stages, tuple(workload.names[tensor] for tensor in workload.outputs))

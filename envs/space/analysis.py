@@ -3,34 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence, Set
-from functools import lru_cache, wraps
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Iterable, Sequence, Set
+from functools import lru_cache
+from typing import NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.schedule.bounds import Nest
-from metaschedule.codegen.schedule.stage import Definition
+from metaschedule.codegen.schedule.schedule import Schedule
+from metaschedule.codegen.schedule.stage import Definition, Loops
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
 
 # Rough cycles of work below which threads cannot pay for their start, and above which they must.
 NEVER_PARALLEL, ALWAYS_PARALLEL = 1_000, 100_000
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def per_graph(function: F) -> F:
-    """Remembers `function(draft, ...)`, which reads only the draft's graph and target."""
-
-    @wraps(function)
-    def remembered(draft: Draft, *args: Any) -> Any:
-        memo, key = draft.schedule.nests.memo, (function, draft.target, args)
-        found = memo.get(key, memo)
-        if found is memo:
-            found = memo[key] = function(draft, *args)
-        return found
-
-    return cast(F, remembered)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -71,6 +56,9 @@ class Access(NamedTuple):
     tensor: str
     strides: dict[str, int | None]
 
+    def __hash__(self) -> int:
+        return hash(tuple(self.strides.values()))
+
 
 def strides(
     indices: Sequence[Affine | None], shape: Sequence[int], wanted: Set[Var]
@@ -90,16 +78,14 @@ def strides(
 
 
 @lru_cache(maxsize=1024)
-def _accesses(nest: Nest, shapes: tuple[tuple[int, ...], ...]) -> list[Access]:
+def _accesses(nest: Nest, shapes: tuple[tuple[int, ...], ...]) -> tuple[Access, ...]:
     own = set(nest.vars)
     written = nest.stage.name, [nest.point[axis] for axis in nest.stage.definition.axes]
-    return [
-        Access(tensor, strides(indices, shape, own))
-        for (tensor, indices), shape in zip([written, *nest.reads], shapes, strict=True)
-    ]
+    pairs = zip([written, *nest.reads], shapes, strict=True)
+    return tuple([Access(tensor, strides(at, shape, own)) for (tensor, at), shape in pairs])
 
 
-def accesses(draft: Draft, stage: str) -> list[Access]:
+def accesses(draft: Draft, stage: str) -> tuple[Access, ...]:
     """The write, then the reads, as if every tensor were stored whole."""
     graph, nest = draft.schedule.graph, draft.schedule.nests[stage]
     tensors = [stage, *[read.tensor for read in nest.reads]]
@@ -127,21 +113,25 @@ def follower(draft: Draft, stage: str) -> str | None:
     return consumers[0].name if plain and free and once else None
 
 
-def arrange(draft: Draft, stage: str, order: list[str]) -> None:
-    """Puts loops in `order`. The rest have one iteration, and go where they get in nobody's way:
-    outermost, or next to the other reduction loops."""
-    loops = draft.schedule.graph.stages[stage].loops
+@lru_cache(maxsize=4096)
+def _completed(loops: Loops, order: tuple[str, ...]) -> list[str] | None:
     summed = [loop.name for loop in loops if loop.reduces]
     early = [loop.name for loop in loops if loop.name not in order and not loop.reduces]
     cut = next((n for n, loop in enumerate(order) if loop in summed), len(order))
     whole = [*early, *order[:cut], *[e for e in summed if e not in order], *order[cut:]]
-    if whole != [loop.name for loop in loops]:
-        draft.schedule[stage].reorder(*whole)
+    return None if whole == [loop.name for loop in loops] else whole
 
 
-def ask_parallel(draft: Draft, stage: str, cycles: float, jobs: int) -> Asking[bool]:
+def arrange(schedule: Schedule, stage: str, order: list[str]) -> None:
+    """Puts loops in `order`. The rest have one iteration, and go where they get in nobody's way:
+    outermost, or next to the other reduction loops."""
+    if whole := _completed(schedule.graph.stages[stage].loops, tuple(order)):
+        schedule[stage].reorder(*whole)
+
+
+def ask_parallel(stage: str, cores: int, cycles: float, jobs: int) -> Asking[bool]:
     """Whether to use threads. It is a question only where the work leaves room for doubt."""
-    if draft.target.cores == 1 or jobs == 1 or cycles < NEVER_PARALLEL:
+    if cores == 1 or jobs == 1 or cycles < NEVER_PARALLEL:
         return False
     if cycles > ALWAYS_PARALLEL:
         return True

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from metaschedule.codegen.affine import Affine
 from metaschedule.codegen.language.dtypes import BYTES
-from metaschedule.codegen.schedule import legality, placement
+from metaschedule.codegen.schedule import placement
 from metaschedule.codegen.schedule.bounds import Nest, needed
-from metaschedule.codegen.schedule.stage import PARALLEL, SERIAL, Attachment
+from metaschedule.codegen.schedule.stage import PARALLEL, SERIAL, Attachment, Definition
 from metaschedule.envs.space.analysis import points
 from metaschedule.envs.space.draft import Draft, Effect
 
@@ -49,48 +50,55 @@ def can_inline(draft: Draft, stage: str) -> bool:
     return placement.is_legal(placement.inline, graph, graph.stages[stage])
 
 
+def _hosts(nest: Nest) -> dict[Nest, int]:
+    """The nest and those around it, outermost first, each with how many of its loops count."""
+    found, depth = {}, len(nest.vars)
+    while True:
+        found[nest] = depth
+        if nest.host is None:
+            return dict(reversed(found.items()))
+        nest, depth = nest.host, nest.depth
+
+
+@lru_cache(maxsize=1024)
+def _places_by_host(
+    stage: str, definition: Definition, consumers: tuple[Nest, ...]
+) -> list[tuple[Attachment, dict[str, Place]]]:
+    """For each host, its outermost loop, and its places that stand around all the consumers."""
+    size, width = points(definition.axes), BYTES[definition.dtype]
+    around = [{host.stage.name: n for host, n in _hosts(each).items()} for each in consumers]
+    found, trips = list[tuple[Attachment, dict[str, Place]]](), 1
+    for host in _hosts(consumers[-1]) if consumers else ():
+        name, places = host.stage.name, dict[str, Place]()
+        depth = min([each.get(name, 0) for each in around])
+        if depth:
+            found.append((Attachment(name, host.vars[0].name, False), places))
+        for position, var in enumerate(host.vars[:depth]):
+            if host.stage.loops[position].kind not in (SERIAL, PARALLEL):
+                return found
+            if var.extent > 1:
+                trips *= var.extent
+                box = needed(stage, definition.shape, len(host.outer) + position + 1, consumers)
+                count, at = math.prod(box.extents), Attachment(name, var.name, False)
+                places[_label(host, position)] = Place(
+                    at, count, trips * count / size, count * width
+                )
+    return found
+
+
 def legal_places(draft: Draft, stage: str) -> dict[str, Place]:
     """The root, and each loop of several iterations that stands around all the consumers.
 
     Loops in or under a vectorized or unrolled loop are left out.
     """
-    graph, nests = draft.schedule.graph, draft.schedule.nests
-    own = graph.stages[stage]
-    size, width = points(own.definition.axes), BYTES[own.definition.dtype]
-    places = {ROOT: Place(None, size, 1, size * width)}
-    consumers = tuple([nests[each.name] for each in reversed(graph.consumers(stage))])
-    around = [
-        legality.enclosing(graph, each.stage) | {each.stage.name: len(each.vars)}
-        for each in consumers
-    ]
-    if not consumers:
-        return places
-    trips = 1
-    for name in [
-        *reversed(legality.enclosing(graph, consumers[-1].stage)),
-        consumers[-1].stage.name,
-    ]:
-        host, depth = nests[name], min([each.get(name, 0) for each in around])
-        if depth and not placement.is_legal(
-            placement.attach, graph, own, Attachment(name, host.vars[0].name, False)
-        ):
+    nests = draft.schedule.nests
+    own = nests.graph.stages[stage]
+    size = math.prod(own.definition.shape)
+    places = {ROOT: Place(None, size, 1, size * BYTES[own.definition.dtype])}
+    for outermost, more in _places_by_host(stage, own.definition, nests.consumers(stage)):
+        if more and not placement.is_legal(placement.attach, nests.graph, own, outermost):
             break
-        for position, (var, loop) in enumerate(
-            zip(host.vars[:depth], host.stage.loops, strict=False)
-        ):
-            if loop.kind not in (SERIAL, PARALLEL):
-                return places
-            if var.extent > 1:
-                trips *= var.extent
-                count = math.prod(
-                    needed(
-                        stage, own.definition.shape, len(host.outer) + position + 1, consumers
-                    ).extents
-                )
-                at = Attachment(name, loop.name, False)
-                places[_label(host, position)] = Place(
-                    at, count, trips * count / size, count * width
-                )
+        places |= more
     return places
 
 

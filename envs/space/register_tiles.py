@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from metaschedule.codegen.lowering.build import MAX_UNROLLED_VECTORS
 from metaschedule.codegen.target import Target
-from metaschedule.envs.space.analysis import accesses, ceil_div, fill, per_graph, points
+from metaschedule.envs.space.analysis import accesses, ceil_div, fill, points
 from metaschedule.envs.space.draft import Draft
+from metaschedule.envs.space.memory import per_graph
 
 LATENCY = 4  # cycles of a multiply-add, and so the least that a step of a tile can take
 KEEP_AXIS, KEEP_TILE = 0.4, 0.6  # of the best merit

@@ -86,6 +86,7 @@ REFUSALS = [
     (nothing, lambda s: s["C"].split("i", 2, 2), "exactly one of"),
     (nothing, lambda s: s["C"].tile("i", "x", 2, 2), "no loop 'x'"),
     (nothing, lambda s: s["C"].fuse("i", "k"), "adjacent"),
+    (nothing, lambda s: s["C"].reorder(["j", "i"]), "has no loop"),
     (nothing, lambda s: s["C"].reorder("i", "i"), "named twice"),
     (lambda s: s["C"].parallel("i"), lambda s: s["C"].split("i", 2), "already parallel"),
     (nothing, lambda s: s["C"].compute_inline(), "is a reduction"),

@@ -1,6 +1,7 @@
 """Applies random primitives to a schedule, legal or not."""
 
 import metaschedule as ms
+from metaschedule.codegen.schedule import legality
 
 
 def _layout(rng, rank):
@@ -56,6 +57,7 @@ def random_primitive(s, rng):
         action()
     except ms.ScheduleError:
         assert (s.graph, s.stages, len(s.trace)) == before
+    legality.check(s.graph, *s.stages)  # a primitive checks only the stages that it may affect
 
 
 def scrambled(workload, rng):

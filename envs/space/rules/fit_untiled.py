@@ -3,65 +3,94 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
+from typing import NamedTuple
 
 from metaschedule.codegen.language.expr import TRANSCENDENTAL
 from metaschedule.codegen.lowering.build import MAX_FOLD, MAX_UNROLLED_VECTORS
-from metaschedule.codegen.schedule.stage import SERIAL, Definition
+from metaschedule.codegen.schedule.schedule import Schedule
+from metaschedule.codegen.schedule.stage import SERIAL, UNROLL, VECTOR, Wiring
 from metaschedule.codegen.target import Target
 from metaschedule.envs.space import places
 from metaschedule.envs.space.analysis import (
+    Access,
     accesses,
     arrange,
     ask_parallel,
     ceil_div,
     contiguous,
     fill,
-    per_graph,
-    points,
 )
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
+from metaschedule.envs.space.memory import per_graph, per_stage
 from metaschedule.envs.space.places import Place
 from metaschedule.envs.space.rules.random_compute_location import all_places, is_movable
 
 JOBS_PER_CORE = 8
 TRANSPOSE_ROWS = 4  # the back end transposes this many neighbours at a time in registers
+MAX_MASKED_GATHERS = 64  # each may become a branch for every lane, which LLVM is slow to compile
+_LIGHT = frozenset(["load", "index", "select", "test", "and", "const", "cast"])
 
 
-@lru_cache(maxsize=4096)
-def _cycles(definition: Definition, target: Target) -> float:
-    cost = 1 if definition.ops.isdisjoint(TRANSCENDENTAL) else 10
-    return cost * definition.iterations / target.lanes(definition.dtype)
+@lru_cache(maxsize=2048)
+def _cycles(
+    wiring: Wiring, tiled: tuple[str, ...], target: Target
+) -> tuple[float, Callable[[str], float]]:
+    """The work of the whole graph; and of a stage, with the producers that may yet be inside it."""
+    own = {
+        name: (1 if each.ops.isdisjoint(TRANSCENDENTAL) else 10)
+        * each.iterations / target.lanes(each.dtype)
+        for name, each in wiring.definitions.items()
+    }  # fmt: skip
+
+    @cache
+    def with_producers(name: str) -> float:
+        inside = {name}
+        for each, definition in reversed(wiring.definitions.items()):
+            if each in inside:
+                inside.update([source for source in definition.sources if source not in tiled])
+        return sum([cycles for each, cycles in own.items() if each in inside])
+
+    return sum(own.values()), with_producers
 
 
-def _cycles_with_producers(draft: Draft, name: str) -> float:
-    """Its own work, and that of the producers that may yet be placed inside it."""
-    stages, inside = draft.schedule.graph.stages, {name}
-    for each in reversed(stages):
-        if each in inside:
-            inside.update([s for s in stages[each].definition.sources if s not in draft.tilings])
-    return sum([_cycles(e.definition, draft.target) for e in stages.values() if e.name in inside])
+def _gathers(draft: Draft, name: str) -> int:
+    """How many unrolled reads of the stage take lanes that are not neighbours."""
+    count = 0
+    for nest in draft.schedule.nests.consumers(name):
+        copies, vector = 1, None
+        for var, loop in zip(nest.vars, nest.stage.loops, strict=True):
+            if loop.kind == UNROLL:
+                copies *= loop.unroll_factor or var.extent
+            elif loop.kind == VECTOR:
+                vectors = ceil_div(var.extent, draft.target.lanes(nest.stage.definition.dtype))
+                copies, vector = copies * min(vectors, MAX_UNROLLED_VECTORS), var.name
+        if vector and copies > MAX_MASKED_GATHERS // len(nest.reads):
+            reads = [each for each in accesses(draft, nest.stage.name)[1:] if each.tensor == name]
+            count += copies * sum([each.strides.get(vector, 0) not in (0, 1) for each in reads])
+    return count
 
 
 @per_graph
 def _where(draft: Draft, name: str, tiled: tuple[str, ...]) -> tuple[Decision, dict[str, Place]]:
     """Places that would multiply the work are left out. The answer depends on which are `tiled`."""
-    found, graph = all_places(draft, name), draft.schedule.graph
-    definition = draft.definition(name)
-    own = _cycles_with_producers(draft, name)
-    work = sum([_cycles(each.definition, draft.target) for each in graph.stages.values()])
-    light = definition.ops <= {"load", "index", "select", "test", "and", "const", "cast"}
-    weights = {}
+    found, definition = all_places(draft, name), draft.definition(name)
+    if "select" in definition.ops and _gathers(draft, name) > MAX_MASKED_GATHERS:
+        found.pop(places.INLINE, None)
+    work, with_producers = _cycles(draft.schedule.graph.wiring, tiled, draft.target)
+    own, size, weights = with_producers(name), math.prod(definition.shape), {}
     for label, place in found.items():
-        visits = place.recompute * points(definition.axes) / place.elements
-        extra = (place.recompute - 1) * own + 8 * visits
         if label == places.INLINE:
-            extra = (place.recompute - 1) * own * (0.1 if light else 1)
+            extra = (place.recompute - 1) * own * (0.1 if definition.ops <= _LIGHT else 1)
         elif label == places.ROOT:  # a pass through memory, which later producers cannot join
             extra = 0.5 * own + 500
+        else:
+            extra = (place.recompute - 1) * own + 8 * (place.recompute * size / place.elements)
         weights[label] = 1 / (1 + 2 * max(extra, 0) / work) ** 6
-    labels = [label for label in found if weights[label] >= 0.01 * max(weights.values())]
+    least = 0.01 * max(weights.values())
+    labels = [label for label in found if weights[label] >= least]
     decision = Decision(
         f"{name}.location", "location", labels, [weights[each] for each in labels], name,
         effect=lambda at: found[at].effect,
@@ -69,22 +98,47 @@ def _where(draft: Draft, name: str, tiled: tuple[str, ...]) -> tuple[Decision, d
     return decision, found
 
 
+class _Setting(NamedTuple):
+    """All that the fitting of a stage's loops may know of the rest of the draft."""
+
+    extents: tuple[int, ...]
+    accesses: tuple[Access, ...]
+    lanes: int
+    cores: int
+    cycles: float  # with its producers', if it is a root
+    from_inputs: bool
+    has_producers: bool  # that may yet be placed inside it
+    packs: bool
+    combines: bool
+
+    @staticmethod
+    def of(draft: Draft, name: str) -> _Setting:
+        nest, graph, target = draft.schedule.nests[name], draft.schedule.graph, draft.target
+        producers = graph.stages.keys() & nest.stage.definition.sources
+        return _Setting(
+            tuple([var.extent for var in nest.vars]),
+            accesses(draft, name),
+            target.lanes(nest.stage.definition.dtype),
+            target.cores,
+            0 if nest.host else _cycles(graph.wiring, tuple(draft.tilings), target)[1](name),
+            not producers,
+            not producers <= draft.tilings.keys(),
+            name in draft.packs,
+            name in draft.combiners,
+        )
+
+
 class _Stage:
-    def __init__(self, draft: Draft, name: str) -> None:
-        self.draft, self.name = draft, name
-        self.stage = draft.schedule[name]
-        state = draft.schedule.graph.stages[name]
+    def __init__(self, schedule: Schedule, name: str, setting: _Setting) -> None:
+        self.schedule, self.name, self.setting = schedule, name, setting
+        self.stage = schedule[name]
+        state = schedule.graph.stages[name]
         self.definition, self.is_root = state.definition, state.attachment is None
-        self.lanes = draft.target.lanes(self.definition.dtype)
-        self.extents = self.stage.extents
+        self.lanes, self.accesses = setting.lanes, setting.accesses
+        self.extents = dict(zip(state.loops.positions, setting.extents, strict=True))
         real = [loop for loop in state.loops if self.extents[loop.name] > 1]
         self.spatial = [loop.name for loop in real if not loop.reduces]
         self.summed = [loop.name for loop in real if loop.reduces]
-        self.accesses = accesses(draft, name)
-        self.has_producers = any(
-            each in draft.schedule.graph.stages and each not in draft.tilings
-            for each in self.definition.sources
-        )
 
     def split(self, loop: str, factor: int) -> tuple[list[str], str]:
         """The outer loop, if one is needed, and the inner."""
@@ -96,7 +150,7 @@ class _Stage:
 
     def folds(self) -> bool:
         """Whether it adds up partial results that lie side by side, which needs no other vector."""
-        if self.name not in self.draft.combiners or not self.summed:
+        if not self.setting.combines or not self.summed:
             return False
         return self.accesses[1].strides.get(self.summed[-1]) == 1
 
@@ -105,10 +159,9 @@ class _Stage:
         run = [self.spatial.pop()]
         extent = self.extents[run[0]]
         whole = {a.name for a in self.definition.axes if self.extents.get(a.name) == a.extent}
-        graph = self.draft.schedule.graph
         # Another stage's buffer may yet shrink to a box, in which the run would be broken.
-        from_inputs = not any(source in graph.stages for source in self.definition.sources)
-        while self.spatial and from_inputs and not self.summed and fill(extent, self.lanes) < 0.9:
+        joins = self.setting.from_inputs and not self.summed
+        while self.spatial and joins and fill(extent, self.lanes) < 0.9:
             outer, inner = self.spatial[-1], run[0]
             if inner not in whole or not contiguous(
                 self.accesses, outer, inner, self.extents[inner]
@@ -116,14 +169,14 @@ class _Stage:
                 break
             run.insert(0, self.spatial.pop())
             extent *= self.extents[outer]
-        arrange(self.draft, self.name, [*self.spatial, *self.summed, *run])
+        arrange(self.schedule, self.name, [*self.spatial, *self.summed, *run])
         fused = self.stage.fuse(*run)
         self.extents[fused] = extent
         return fused
 
     def transposing(self, vector: str, across: str) -> Asking[tuple[list[str], list[str]]]:
         """Tiles a copy whose source runs along `across`. Returns the outer loops and the inner."""
-        packs, side = self.name in self.draft.packs, self.extents[across]
+        packs, side = self.setting.packs, self.extents[across]
         if self.is_root and not packs:
             sides = [n for n in (16, 32, 64, 256) if n < side] + [side]
             side = yield Decision(f"{self.name}.tile", "tile", sides, None, self.name, side)
@@ -137,7 +190,7 @@ class _Stage:
     def streaming(self, vector: str) -> Asking[tuple[list[str], list[str]]]:
         """Cuts a long vector loop into steps of a few vectors."""
         name, outer = self.name, list(self.spatial)
-        if name in self.draft.packs:  # read the source in its own order
+        if self.setting.packs:  # read the source in its own order
             outer.sort(key=lambda loop: -abs(self.accesses[1].strides.get(loop) or 0))
         if self.extents[vector] <= MAX_UNROLLED_VECTORS * self.lanes:
             return outer, [vector]
@@ -150,7 +203,7 @@ class _Stage:
         steps, vector = self.split(vector, count * self.lanes)
         return [*outer, *steps], [vector]
 
-    def schedule(self) -> Asking[None]:
+    def fit(self) -> Asking[None]:
         outer, inner = self.spatial, list[str]()
         if self.spatial and not self.folds():
             vector = self.vector_loop()
@@ -160,33 +213,35 @@ class _Stage:
                 outer, inner = yield from self.transposing(vector, across[0])
             else:
                 outer, inner = yield from self.streaming(vector)
-        arrange(self.draft, self.name, [*outer, *self.summed, *inner])
+        arrange(self.schedule, self.name, [*outer, *self.summed, *inner])
         if self.is_root:
             yield from self.parallelize(outer)
         if inner:
             self.stage.vectorize(inner[-1])
         last = self.summed[-1] if self.summed else None
-        if last and self.name in self.draft.combiners and self.extents[last] <= MAX_FOLD:
+        if last and self.setting.combines and self.extents[last] <= MAX_FOLD:
             self.stage.unroll(last)
 
     def parallelize(self, outer: list[str]) -> Asking[None]:
         """Fuses outer loops until there are jobs enough, splitting the last if it has too many."""
-        wanted = JOBS_PER_CORE * self.draft.target.cores
-        cycles = _cycles_with_producers(self.draft, self.name)
+        cores = self.setting.cores
+        wanted = JOBS_PER_CORE * cores
         most = math.prod(self.extents[loop] for loop in outer)
-        if not (yield from ask_parallel(self.draft, self.name, cycles, most)):
+        if not (yield from ask_parallel(self.name, cores, self.setting.cycles, most)):
             return
         loops, jobs = list[str](), 1
         for loop in outer:
-            if jobs >= wanted or (
-                loops and self.has_producers and fill(jobs, wanted // JOBS_PER_CORE) > 0.9
-            ):
+            if jobs >= wanted or (loops and self.setting.has_producers and fill(jobs, cores) > 0.9):
                 break
             if loops and jobs * self.extents[loop] > 4 * wanted:
                 loop = self.split(loop, self.extents[loop] // ceil_div(2 * wanted, jobs))[0][0]
             loops.append(loop)
             jobs *= self.extents[loop]
         self.stage.parallel(self.stage.fuse(*loops))
+
+
+def _fit(schedule: Schedule, name: str, setting: _Setting) -> Asking[None]:
+    return _Stage(schedule, name, setting).fit()
 
 
 @dataclass(frozen=True)
@@ -201,5 +256,6 @@ class FitUntiledStages:
                 decision, found = _where(draft, name, tuple(draft.tilings))
                 places.move(draft, name, (yield decision), found)
             stage = draft.schedule.graph.stages.get(name)
-            if stage and all(loop.kind == SERIAL for loop in stage.loops):
-                yield from _Stage(draft, name).schedule()
+            if stage and {loop.kind for loop in stage.loops} <= {SERIAL}:
+                setting = _Setting.of(draft, name)
+                yield from per_stage(draft.schedule, name, _fit, setting)

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from metaschedule.codegen.affine import Part
 from metaschedule.codegen.language.dtypes import BYTES
@@ -76,6 +76,16 @@ def _balanced(
     return kept, tuple([balance[n] ** SHARPNESS for n in kept])
 
 
+def _of_tile(
+    fixed: int, each: int, tree: register_tiles.Tiles, others: int, lanes: int, size: int
+) -> Effect:
+    return Effect(fixed + each * size, tree.branches[size].merit, others * -(-size // lanes))
+
+
+def _of_block(fixed: int, each: int, others: int, count: int, size: int) -> Effect:
+    return Effect(fixed + each * size, 0, 0, 0, others * -(-count // size))
+
+
 class _Stage:
     def __init__(self, draft: Draft, name: str) -> None:
         self.draft, self.name = draft, name
@@ -100,6 +110,16 @@ class _Stage:
                 count *= sizes.get(loop, 1)
             total += count
         return total * BYTES[self.definition.dtype]
+
+    def footprint_along(self, sizes: dict[str, int], loop: str) -> tuple[int, int]:
+        """The bytes that do not depend on the size of `loop`, and those for each of its steps."""
+        parts, sizes = [0, 0], sizes | {loop: 1}
+        for access in self.accesses:
+            count = BYTES[self.definition.dtype]
+            for each in access.strides:
+                count *= sizes.get(each, 1)
+            parts[loop in access.strides] += count
+        return parts[0], parts[1]
 
     def accumulators(self, tile: dict[str, int], vector: str) -> int:
         return math.prod(tile.values()) // tile[vector] * ceil_div(tile[vector], self.lanes)
@@ -131,12 +151,8 @@ class _Stage:
             draft.target,
         )
         for loop in order:
-
-            def effect(size: int, loop: str = loop, tree: register_tiles.Tiles = tree) -> Effect:
-                tile = self.tile | {loop: size}
-                count = self.accumulators(tile, vector)
-                return Effect(self.footprint(tile), tree.branches[size].merit, count)
-
+            rest = self.accumulators(self.tile, vector), lanes if loop == vector else 1
+            effect = partial(_of_tile, *self.footprint_along(self.tile, loop), tree, *rest)
             self.tile[loop] = yield Decision(
                 f"{name}.registers.{loop}", "vector" if loop == vector else "registers",
                 list(tree.branches), [each.merit**SHARPNESS for each in tree.branches.values()],
@@ -156,21 +172,12 @@ class _Stage:
                 continue
             every = _block_sizes(count, self.draft.target.cores, loop in self.exact)
             sizes, weights = _balanced(every, count, cores, jobs * later, real)
-
-            def effect(size: int, loop: str = loop, jobs: int = jobs) -> Effect:
-                block = self.block | {loop: size * self.tile[loop]}
-                return Effect(self.footprint(block), jobs=jobs * ceil_div(counts[loop], size))
-
+            fixed, each = self.footprint_along(self.block, loop)
+            effect = partial(_of_block, fixed, each * self.tile[loop], jobs, count)
             size = yield Decision(
-                f"{self.name}.block.{loop}",
-                "tile",
-                sizes,
-                weights,
-                self.name,
-                count,
-                effect,
+                f"{self.name}.block.{loop}", "tile", sizes, weights, self.name, count, effect,
                 f"{self.name}.{loop}",
-            )
+            )  # fmt: skip
             self.block[loop] = size * self.tile[loop]
             jobs, real = jobs * ceil_div(count, size), real * fill(count, size)
         return jobs
@@ -191,6 +198,7 @@ class _Stage:
         choices = [n for n in sorted(sizes) if n < extent and least <= n * others <= MAX_DEPTH]
         choices.append(extent)
         typical = 16 if reuse <= FEW_USES else 1024
+        fixed, each = self.footprint_along(self.block | self.tile, loop)
         self.block[loop] = yield Decision(
             f"{self.name}.depth",
             "reduction_tile",
@@ -198,13 +206,13 @@ class _Stage:
             [min(size * others, typical) * (2 if size == extent else 1) for size in choices],
             self.name,
             extent,
-            lambda size: Effect(self.footprint(self.block | self.tile | {loop: size})),
+            lambda size: Effect(fixed + each * size),
         )
         return loop if self.block[loop] < extent else None
 
     def ask_unroll(self, loops: list[str], vector: str) -> Asking[None]:
         """`loops` are the reduction loops around the register tile."""
-        count = self.accumulators(self.tile, vector)
+        count, size = self.accumulators(self.tile, vector), self.footprint(self.tile)
         extents = [self.block[loop] for loop in self.summed]
         steps, whole = {1}, 1
         for extent in reversed(extents):
@@ -215,7 +223,7 @@ class _Stage:
         left = yield Decision(
             f"{self.name}.unroll", "unroll", choices,
             [min(n * count, 48, 4000 / (n * count)) for n in choices], self.name, whole,
-            lambda n: Effect(accumulators=count, footprint=n * self.footprint(self.tile)),
+            lambda n: Effect(n * size, 0, count),
         )  # fmt: skip
         for loop, extent in zip(reversed(loops), reversed(extents), strict=True):
             if left > 1:
@@ -255,9 +263,9 @@ class _Stage:
         middle = yield from self.ask_order("tile_order", tiles, vector)
         rows = [loop for axis, loop in inner.items() if axis != vector]
         lanes = [inner[vector]] if vector in inner else []
-        arrange(draft, name, [*outer, *passes, *middle, *summed, *rows, *lanes])
+        arrange(draft.schedule, name, [*outer, *passes, *middle, *summed, *rows, *lanes])
         outer = [stage.fuse(*outer)] if len(outer) > 1 else outer
-        if (yield from ask_parallel(draft, name, self.cycles, jobs)):
+        if (yield from ask_parallel(name, draft.target.cores, self.cycles, jobs)):
             stage.parallel(outer[0])
         for loop in rows:
             stage.unroll(loop)

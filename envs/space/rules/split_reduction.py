@@ -11,10 +11,10 @@ from metaschedule.envs.space.analysis import (
     accesses,
     contiguous,
     fill,
-    per_graph,
     points,
 )
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
+from metaschedule.envs.space.memory import per_graph
 
 FEW_RESULTS_PER_CORE = 8
 
