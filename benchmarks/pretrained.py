@@ -27,11 +27,18 @@ ENTRANTS = {
     "cold evolution, 256 trials": ms.Entrant("evolution", "cold", 256, math.inf),
     "cold evolution, 128 trials": ms.Entrant("evolution", "cold", 128, math.inf),
     "evolution, 32 trials": ms.Entrant("evolution", trials=32, queries=math.inf),
-    "evolution, 16 trials, 256 queries": ms.Entrant("evolution", trials=16, queries=256),
-    "policy, 16 trials, 256 queries": ms.Entrant("ppo", trials=16, queries=256),
-    "policy's first schedule": ms.Entrant("ppo", trials=1, queries=0),
+    "evolution": ms.Entrant("evolution"),  # these two are the leaderboard's, with its budget
+    "ppo": ms.Entrant("ppo"),
+    "the policy's first schedule": ms.Entrant("ppo", trials=1, queries=0),
 }
-QUESTIONS = [(2, 0), (5, 1), (4, 1), (4, 3)]  # positions above: the first against the second
+QUESTIONS = [
+    (2, 0),
+    (5, 1),
+    (4, 1),
+    (3, 1),
+    (4, 3),
+]  # positions above: the first against the second
+TIMED_TWICE = 24  # of each workload's samples
 
 
 def measured_samples(dataset: str, count: int, path: Path) -> list[list[ms.Record]]:
@@ -48,12 +55,16 @@ def measured_samples(dataset: str, count: int, path: Path) -> list[list[ms.Recor
     return found
 
 
+def in_order(guess: np.ndarray, truth: np.ndarray) -> float:
+    """The share of pairs. A tie counts half."""
+    return np.mean((np.sign(guess - guess[:, None])[truth[:, None] < truth] + 1) / 2)
+
+
 def scores(model: ms.CostModel, records: list[ms.Record]) -> tuple[float, float, float]:
     truth = np.array([record.seconds for record in records])
     guess = model.predict([record.schedule for record in records])
-    right = (np.sign(guess - guess[:, None])[truth[:, None] < truth] + 1) / 2  # a tie counts half
     order = truth[np.argsort(guess, kind="stable")]
-    return right.mean(), truth.min() / order[0], truth.min() / order[:5].min()
+    return in_order(guess, truth), truth.min() / order[0], truth.min() / order[:5].min()
 
 
 @app.command()
@@ -61,6 +72,7 @@ def ranking(
     dataset: str = "test", count: int = 200, model: str = "pretrained", folder: Path = FOLDER
 ) -> None:
     groups = measured_samples(dataset, count, folder / f"{dataset}-{count}.db")
+    again = measured_samples(dataset, TIMED_TWICE, folder / f"{dataset}-{count}-again.db")
     shipped = ms.CostModel.pretrained() if model == "pretrained" else ms.CostModel.load(model)
     unseen = [each for each in groups if "_transpose(" in each[0].workload.name]
     print(f"{sum(map(len, groups))} schedules; {sum(not r.ok for g in groups for r in g)} failed.")
@@ -71,6 +83,12 @@ def ranking(
             if rows := [scores(each, records) for records in members if len(records) > 1]:
                 cells = " | ".join(f"{value:.3f}" for value in np.mean(rows, 0))
                 print(f"| {name} | {label} ({len(rows)}) | {cells} |")
+    agreement = [
+        in_order(*np.array([(a.seconds, b.seconds) for a, b in zip(*pair, strict=False)]).T)
+        for pair in zip(again, groups, strict=True)
+        if len(pair[0]) > 1
+    ]
+    print(f"| a second timing | all ({len(agreement)}) | {np.mean(agreement):.3f} | | |")
 
 
 @app.command()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -15,8 +14,8 @@ MAX_WORKERS = 4  # each holds the workload's arrays, and works out its reference
 
 
 class BatchMeasurer:
-    """A time is the median of `passes`, in each of which every kernel runs briefly. So whatever
-    disturbs the machine falls on a whole batch alike."""
+    """A time is the least of `passes`, in each of which every kernel runs briefly. So whatever
+    disturbs the machine for long falls on a whole batch alike, and a brief spell on none of it."""
 
     def __init__(self, passes: int = 3) -> None:
         self.passes = passes
@@ -43,7 +42,7 @@ class BatchMeasurer:
                         results[n] = result
                         times[n].append(result.seconds)
         return [
-            Measurement(OK, statistics.median(own)) if results[n].ok else results[n]
+            Measurement(OK, min(own)) if results[n].ok else results[n]
             for n, own in enumerate(times)
         ]
 

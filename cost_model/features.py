@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule.bounds import LoopNest, whole
 from metaschedule.codegen.schedule.schedule import Schedule
+from metaschedule.codegen.schedule.stage import Wiring
 from metaschedule.codegen.target import Target
 from metaschedule.cost_model.footprint import LINE
 from metaschedule.cost_model.profile import TRANSFER_CYCLES, Buffer, Profile, instructions, profile
+from metaschedule.cost_model.sharing import Exchange, exchange
 
-VERSION, WIDTH = 1, 95  # of a row. Any change to a feature or to the estimate is a new version
+VERSION, WIDTH = 2, 132  # of a row. Any change to a feature or to the estimate is a new version
+BASIC = 95  # the first columns, which are what the estimate is made from
 CALL_CYCLES = 1500  # of a call from Python
 OTHER_STAGES = 3  # beside the main one, the dearest that are described one by one
-_BRIEF = 12
 
 
 class Features(NamedTuple):
@@ -24,7 +27,7 @@ class Features(NamedTuple):
 
 
 def _in_full(profile: Profile, total: float) -> list[float]:
-    cycles, compute, memory, points, *plain, caches, resident, streams = profile
+    cycles, compute, memory, points, *plain, caches, resident, streams, _ = profile
     ratios = [cycles / total, cycles / points, compute / points, memory / compute]
     return [*ratios, points, *plain, *[each / compute for each in caches], *resident, *streams]
 
@@ -38,6 +41,53 @@ def _brief(profile: Profile, total: float) -> list[float]:
     ]  # fmt: skip
 
 
+def _detail(main: Profile, others: list[Profile], lines: Exchange, total: float) -> list[float]:
+    """Counts are for each estimated cycle, so each stands for a cost that the estimate may miss."""
+    compute = fills = bodies = exits = updates = tested = ragged = straddling = 0.0
+    for each in others:
+        share, detail = each.share, each.detail
+        own = share * each.points / each.lanes
+        compute += share * each.compute_cycles
+        fills += share * each.cache_cycles[0]
+        bodies += share * detail.bodies
+        exits += share * detail.bodies / each.inner_trips
+        updates += own
+        tested += own * each.conditions
+        ragged += own / max(each.vectors, 1) if detail.spare_lanes else 0
+        straddling += own if detail.alignment < LINE // 2 else 0
+    stages, (portions, _, _, spare_lanes, guarded, alignment, operand) = (
+        [main, *others],
+        main.detail,
+    )
+    contested = sum([each.contested_lines for each in stages])
+    launches = sum([each.detail.launches for each in stages if not each.outer_loops])
+    counts = compute, fills, bodies, exits, updates, tested, ragged, straddling, contested, launches
+    return [
+        *[count / total for count in (*counts, *lines)],
+        total,
+        lines.resident,
+        sum([each.unrolled for each in stages]),
+        sum([each.buffer_bytes for each in stages]),
+        sum([each.nbytes for each in portions]),
+        portions[0].nbytes / portions[0].of_all,
+        portions[0].run,
+        portions[-1].run,
+        main.unrolled / main.unrolled_depth / max(main.vectors, 1),
+        main.compute_cycles / main.jobs,
+        spare_lanes,
+        guarded,
+        alignment,
+        *operand,
+    ]
+
+
+@lru_cache(maxsize=1024)
+def _main_stage(wiring: Wiring) -> str:
+    """The one with the most arithmetic, which is the same however it is scheduled."""
+    stages = wiring.definitions
+    return max(stages, key=lambda e: stages[e].iterations * (instructions(stages[e]) + 0.1))
+
+
 def extract(schedule: Schedule, target: Target) -> Features:
     nests, key = schedule.nests, (extract, target)
     found: Features = nests.memo.get(key) or nests.memo.setdefault(key, _extract(nests, target))
@@ -47,15 +97,17 @@ def extract(schedule: Schedule, target: Target) -> Features:
 def _extract(nests: LoopNest, target: Target) -> Features:
     graph, stages = nests.graph, nests.all()
     stored = {name: nests.storage(name) for name in graph.stages}
-
-    def buffer(tensor: str) -> Buffer:
+    buffers: dict[str, Buffer] = {}
+    for tensor in graph.wiring.readers:
         shape, dtype = graph.tensor_type(tensor)
-        return stored[tensor].box if tensor in stored else whole(shape), BYTES[dtype]
+        buffers[tensor] = stored[tensor].box if tensor in stored else whole(shape), BYTES[dtype]
 
-    profiles = []
-    for nest in stages:
-        tensors = [nest.stage.name, *[read.tensor for read in nest.stage.definition.reads]]
-        profiles.append(profile(nest, tuple(map(buffer, tensors)), target))
+    chief, profiles, accesses = _main_stage(graph.wiring), [], []
+    for name, nest in zip(graph.stages, stages, strict=True):
+        tensors = [name, *[read.tensor for read in nest.stage.definition.reads]]
+        found = profile(nest, tuple(map(buffers.__getitem__, tensors)), target, name == chief)
+        profiles.append(found)
+        accesses.append((tensors, found.detail.portions, found.jobs > 1))
     total = CALL_CYCLES + sum([each.cycles for each in profiles])
     shared = sum(
         each.buffer_bytes
@@ -65,12 +117,7 @@ def _extract(nests: LoopNest, target: Target) -> Features:
     if any(each.share < 1 for each in profiles):  # what one thread has written, another reads
         total += shared / LINE * TRANSFER_CYCLES / target.cores
 
-    # The main stage has the most arithmetic however it is scheduled, so it is the same each time.
-    weights = [
-        each.points / each.recompute * (instructions(nest.stage.definition) + 0.1)
-        for each, nest in zip(profiles, stages, strict=True)
-    ]
-    main = profiles.pop(weights.index(max(weights)))
+    main = profiles.pop(list(graph.stages).index(chief))
     profiles.sort(reverse=True)
     seconds = total / target.hertz
     limit = target.roofline_seconds(graph.workload)
@@ -86,4 +133,6 @@ def _extract(nests: LoopNest, target: Target) -> Features:
     ]
     for each in profiles[:OTHER_STAGES]:
         row += _brief(each, total)
-    return Features(seconds, row + [0.0] * (_BRIEF * max(OTHER_STAGES - len(profiles), 0)))
+    lines = exchange(accesses, {name for name, each in stored.items() if each.outer})
+    row += [0.0] * (BASIC - len(row)) + _detail(main, profiles, lines, total)
+    return Features(seconds, row)

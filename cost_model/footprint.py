@@ -6,7 +6,7 @@ import math
 from bisect import insort
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 LINE, PAGE, WAYS = 64, 4096, 8
 
@@ -20,14 +20,13 @@ class Stream(NamedTuple):
     held: int = 0  # innermost loops through which it stays in registers
 
 
-class Footprint(NamedTuple):
-    nbytes: float  # in whole cache lines
-    room: float  # of a cache that it takes up, since rows a power of two apart share sets
-    run: int  # bytes that are contiguous
+# Bytes, in whole cache lines; the room that they take up, since rows a power of two apart share
+# sets; and the bytes that are contiguous. The garbage collector soon stops visiting a plain tuple.
+Footprint: TypeAlias = tuple[int, int, int]
 
 
 @lru_cache(maxsize=16384)
-def _footprint(width: int, steps: tuple[tuple[int, int], ...]) -> Footprint:
+def footprint(width: int, steps: tuple[tuple[int, int], ...]) -> Footprint:
     """`steps` are sorted by stride. Those that overlap, as a window does, extend one another."""
     unit, count, rows, run, pitch = 1, 1, 1, 0, 0
     for stride, extent in steps:
@@ -45,18 +44,18 @@ def _footprint(width: int, steps: tuple[tuple[int, int], ...]) -> Footprint:
         run = count * width
     row = -(-run // LINE) * LINE
     crowded = max(row, math.gcd(pitch, PAGE)) if rows > WAYS else row
-    return Footprint(rows * row, rows * crowded, run)
+    return rows * row, rows * crowded, run
 
 
 def footprints(stream: Stream, depth: int) -> list[Footprint]:
     """Entry `n` is what one pass through loops `n` and inward touches; entry `depth`, one point."""
     steps: list[tuple[int, int]] = []
-    found = [_footprint(stream.width, ())]
+    found = [footprint(stream.width, ())]
     for position in range(depth - 1, -1, -1):
         if position in stream.steps:
             for step in stream.steps[position]:
                 insort(steps, step)
-            found.append(_footprint(stream.width, tuple(steps)))
+            found.append(footprint(stream.width, tuple(steps)))
         else:
             found.append(found[-1])
     return found[::-1]
@@ -85,7 +84,8 @@ def traffic(
     for stream, table in zip(streams, tables, strict=True):
         level, deepest, excess = 0, len(totals) - 1 - stream.held, 0.0
         while level < deepest:
-            need = (totals[level] + table[level].room - table[level].nbytes) / capacity
+            nbytes, room, _ = table[level]
+            need = (totals[level] + room - nbytes) / capacity
             if need <= 1:
                 break
             level, excess = level + 1, need

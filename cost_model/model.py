@@ -19,7 +19,7 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target, as_target
 from metaschedule.cost_model.archive import records_from_data, records_to_data
-from metaschedule.cost_model.features import VERSION, WIDTH, extract
+from metaschedule.cost_model.features import BASIC, VERSION, WIDTH, extract
 from metaschedule.cost_model.files import Kind, PathLike
 from metaschedule.cost_model.forest import Forest
 from metaschedule.cost_model.prior import Prior
@@ -110,7 +110,7 @@ class CostModel:
         """Learns from the trials that succeeded, and refits if enough of them are new."""
         timed = [record for record in records if record.ok]
         for record, row, seconds in zip(timed, *self._start(timed), strict=True):
-            self._examples.append((row.copy(), math.log(record.seconds / seconds)))
+            self._examples.append((row[:BASIC].copy(), math.log(record.seconds / seconds)))
             self.records.append(replace(record))  # without its schedule, which is large
         self._seen += len(timed)
         if len(self.records) > MAX_RECORDS:

@@ -19,11 +19,14 @@ from metaschedule.cost_model.records import Record
 
 ROUNDS, SPREAD_ROUNDS, RECORDS_PER_ROUND = 800, 60, 10
 PARAMETERS = {
-    "max_depth": 8, "eta": 0.05, "lambda": 10, "min_child_weight": 2, "colsample_bynode": 0.3,
-    "subsample": 0.8, "max_bin": 128,
+    "max_depth": 8, "lambda": 10, "min_child_weight": 2, "colsample_bynode": 0.15,
+    "subsample": 0.8, "max_bin": 64,
 }  # fmt: skip
-HUBER = 0.15  # an error of the logarithm, beyond which it pulls no harder
-SHARED = 0.85  # how much of an error that all of a workload's records share is forgiven
+HUBER = 0.07  # an error of the logarithm, beyond which it pulls no harder
+RUN, SHARED = (
+    16,
+    0.9,
+)  # records of a workload in a row, and the share of their common error that is let off
 HELD_OUT = 4  # one workload in this many shows how large the errors are on new ones
 
 
@@ -32,17 +35,32 @@ def _group_means(values: Array, groups: Array, weights: Array) -> Array:
     return np.asarray(sums[groups] / totals[groups])
 
 
+def _runs(groups: Array) -> Array:
+    """A number for each `RUN` records of a group, which were timed at about the same moment."""
+    order = np.argsort(groups, kind="stable")
+    ranks = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
+    runs = np.empty(len(groups), int)
+    runs[order] = np.cumsum(ranks % RUN == 0) - 1
+    return runs
+
+
 def fit_errors(rows: Array, errors: Array, groups: Array, weights: Array) -> Forest:
-    """What matters is the order within a workload, and the machine's speed drifts between them."""
+    """What matters is the order within a workload, and the machine's speed drifts meanwhile."""
+    runs = _runs(groups)
+
+    def damping(misses: Array) -> Array:
+        return np.asarray(weights / np.sqrt(1 + (misses / HUBER) ** 2))
 
     def objective(guesses: Array, _: object) -> tuple[Array, Array]:
         misses = guesses - errors
-        misses -= SHARED * _group_means(misses, groups, weights)
-        damping = weights / np.sqrt(1 + (misses / HUBER) ** 2)
-        return misses * damping, damping
+        typical = damping(misses - _group_means(misses, runs, weights))
+        misses -= SHARED * _group_means(misses, runs, typical)
+        pull = damping(misses)
+        return misses * pull, pull
 
     rounds = min(ROUNDS, max(len(rows) // RECORDS_PER_ROUND, 100))
-    return Forest.train(rows, errors, weights, rounds, objective, **PARAMETERS)
+    eta = 0.05 * (ROUNDS / rounds) ** 0.5  # fewer trees must each go further
+    return Forest.train(rows, errors, weights, rounds, objective, eta=eta, **PARAMETERS)
 
 
 def fit_spread(rows: Array, errors: Array, groups: Array, weights: Array) -> Forest:
@@ -69,7 +87,7 @@ def training_set(
     groups = np.array([numbers.setdefault((r.workload, r.target), len(numbers)) for r in records])
     times, best = np.array([r.seconds for r in records]), np.full(len(numbers), np.inf)
     np.minimum.at(best, groups, times)
-    weights = 0.3 + (best[groups] / times) ** 2
+    weights = 1.5 + (best[groups] / times) ** 2
     return np.array(rows), np.log(times / estimates), groups, weights / weights.mean()
 
 

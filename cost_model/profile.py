@@ -16,7 +16,8 @@ from metaschedule.codegen.lowering.build import MAX_ACCUMULATORS, MAX_UNROLLED_V
 from metaschedule.codegen.schedule.bounds import Box, Nest
 from metaschedule.codegen.schedule.stage import PARALLEL, SERIAL, UNROLL, VECTOR, Definition
 from metaschedule.codegen.target import Target
-from metaschedule.cost_model.footprint import Footprint, Stream, footprints, traffic
+from metaschedule.cost_model.footprint import LINE, Footprint, Stream, footprints, traffic
+from metaschedule.cost_model.sharing import Portion, portion
 
 _INSTRUCTIONS = {
     "div": 9, "sqrt": 12, "exp": 15, "log": 24, "tanh": 36, "erf": 40, "floordiv": 40, "mod": 40,
@@ -27,6 +28,18 @@ LAUNCH_CYCLES, LOOP_EXIT_CYCLES = 1800, 4
 TRANSFER_CYCLES = 20  # for a cache line to move between cores, with others in flight
 STREAMS_SHOWN = 3
 Buffer = tuple[Box, int]  # a tensor's stored box, and the bytes of an element
+
+
+class Detail(NamedTuple):
+    """What has no part in the estimate."""
+
+    portions: tuple[Portion, ...]  # of the write, and then of each read
+    launches: float
+    bodies: float  # runs of the innermost loop's body
+    spare_lanes: int  # in the tile's last vector
+    guarded: float  # the share of iterations that pass the guards
+    alignment: int  # bytes, of the write's vectors
+    operand: tuple[float, ...]  # see `_operand_features`
 
 
 class Profile(NamedTuple):
@@ -66,6 +79,7 @@ class Profile(NamedTuple):
     cache_cycles: tuple[float, float, float]  # to fill L1, L2 and the last level
     resident: tuple[float, float]  # in L1 and L2, over the capacity
     streams: tuple[float, ...]  # for the write and two reads: see `_stream_features`
+    detail: Detail
 
 
 @lru_cache(maxsize=4096)
@@ -147,12 +161,34 @@ def _stream_features(
     steps, width = stream.steps, stream.width
     jumps = [s * width for at in sorted(steps, reverse=True) for s, _ in steps[at] if s > 1]
     jump = jumps[0] if jumps else 0
-    return l1 / points, l2 / points, jump, jump & -jump, table[min(1, len(table) - 1)].run
+    return l1 / points, l2 / points, jump, jump & -jump, table[min(1, len(table) - 1)][2]
+
+
+def _alignment(offset: Affine, width: int, vector: Var | None) -> int:
+    steps = [k for atom, k in offset.terms.items() if atom is not vector]
+    return math.gcd(width * math.gcd(offset.const, *steps), LINE)
+
+
+def _operand_features(
+    loops: _Loops, offset: Affine, stream: Stream, table: list[Footprint], job_at: int
+) -> tuple[float, ...]:
+    """For the read that the vectors come from: its alignment, its stride between the tile's rows,
+    its contiguous run in a job, and its bytes and run while the accumulators stay in registers."""
+    rows = [var for var in loops.copies if var is not loops.vector and var not in loops.reducing]
+    nbytes, _, run = table[max(len(loops.all) - loops.held - 1, 0)]
+    return (
+        _alignment(offset, stream.width, loops.vector),
+        stream.width * max([abs(offset.terms.get(var, 0)) for var in rows], default=0),
+        table[job_at][2],
+        nbytes,
+        run,
+    )
 
 
 @lru_cache(maxsize=1024)
-def profile(nest: Nest, buffers: tuple[Buffer, ...], target: Target) -> Profile:
-    """`buffers` are those of the write, and then of each read."""
+def profile(nest: Nest, buffers: tuple[Buffer, ...], target: Target, main: bool) -> Profile:
+    """`buffers` are those of the write, and then of each read. Only the `main` stage has its
+    `streams` and its `operand` described."""
     definition = nest.stage.definition
     full = target.lanes(definition.dtype)
     loops = _Loops(nest, full)
@@ -173,12 +209,13 @@ def profile(nest: Nest, buffers: tuple[Buffer, ...], target: Target) -> Profile:
 
     own_box, own_width = buffers[0]
     written = _offset(tuple([nest.point[axis] for axis in definition.axes]), own_box)
-    streams = [loops.stream(written, own_width, True)]
+    offsets, streams = [written], [loops.stream(written, own_width, True)]
     loads = gathers = live = 0.0
     divisions = 0
     innermost = loops.all[max(len(loops.all) - len(copies) - 1, 0)][0] if loops.all else None
     for (_, indices), (box, width) in zip(nest.reads, buffers[1:], strict=True):
         offset = _offset(indices, box)
+        offsets.append(offset)
         streams.append(loops.stream(offset, width, False))
         used = offset.vars
         count = math.prod([n for var, n in copies.items() if var in used])
@@ -224,7 +261,7 @@ def profile(nest: Nest, buffers: tuple[Buffer, ...], target: Target) -> Profile:
             break
 
     tables = [footprints(stream, len(loops.all)) for stream in streams]
-    sizes = [[each.nbytes for each in table] for table in tables]
+    sizes = [[each[0] for each in table] for table in tables]
     totals: list[float] = list(map(sum, zip(*sizes, strict=True)))
     totals[0] *= share
     l1, l2, l3 = (
@@ -252,9 +289,24 @@ def profile(nest: Nest, buffers: tuple[Buffer, ...], target: Target) -> Profile:
         contested = launches * math.prod(spans)
     cycles += contested * TRANSFER_CYCLES
 
+    job = loops.all[job_at - 1][0] if job_at else None
+    portions = tuple([
+        portion(offset, stream, table[0], job, target.cores)
+        for offset, stream, table in zip(offsets, streams, tables, strict=True)
+    ])  # fmt: skip
     shown: tuple[float, ...] = ()
-    for n in range(min(STREAMS_SHOWN, len(streams))):
-        shown += _stream_features(streams[n], tables[n], l1.fetched[n], l2.fetched[n], points)
+    operand: tuple[float, ...] = ()
+    if main:
+        for n in range(min(STREAMS_SHOWN, len(streams))):
+            shown += _stream_features(streams[n], tables[n], l1.fetched[n], l2.fetched[n], points)
+        n = max(range(len(streams)), key=lambda n: (n > 0, vector in offsets[n].vars, sizes[n][0]))
+        _, nbytes, run, of_all = portions[n]
+        operand = l1.fetched[n] / points, l2.fetched[n] / points, nbytes, run, nbytes / of_all
+        operand += _operand_features(loops, offsets[n], streams[n], tables[n], job_at)
+    spare, alignment = (
+        -vector.extent % full if vector else 0,
+        _alignment(written, own_width, vector),
+    )
     needed = definition.iterations
     return Profile(
         cycles,
@@ -286,9 +338,10 @@ def profile(nest: Nest, buffers: tuple[Buffer, ...], target: Target) -> Profile:
         divisions,
         loops.first_own,
         math.prod(own_box.extents) * BYTES[definition.dtype],
-        sum([table[job_at].nbytes for table in tables]),
+        sum([each[job_at] for each in sizes]),
         contested,
         (fills[0], fills[1], fills[2]),
         (l1.resident / target.caches[0], l2.resident / target.caches[1]),
         shown + (0.0,) * (5 * STREAMS_SHOWN - len(shown)),
+        Detail(portions, launches, bodies, spare, real, alignment, operand),
     )

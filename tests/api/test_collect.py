@@ -2,6 +2,7 @@ import pytest
 
 import metaschedule as ms
 from metaschedule.cost_model.batch import BatchMeasurer
+from metaschedule.cost_model.measure import Measurer
 from support import command, faults
 
 TWO = ["matmul(m=24, n=40, k=56)", "elementwise(shape=4, ops=relu)"]
@@ -18,6 +19,14 @@ def test_a_batch_gives_each_its_own_status_and_time(faulty_worker):
         "ok", "crash", "ok", "wrong_result", "compile_error", "ok", "crash", "rejected",
     ]  # fmt: skip
     assert all((0 < each.seconds < 10) == each.ok for each in results)
+
+
+def test_a_spell_of_slowness_in_most_passes_is_no_part_of_a_time(monkeypatch):
+    times = iter([3.0, 1.0, 2.0])
+    monkeypatch.setattr(Measurer, "prepare", lambda *_: ms.Measurement("ok"))
+    monkeypatch.setattr(Measurer, "compare", lambda *_, **__: [ms.Measurement("ok", next(times))])
+    (result,) = BatchMeasurer().measure([ms.Candidate(ms.Schedule(TWO[0]), ms.target("cpu"))])
+    assert result.seconds == 1.0
 
 
 def test_an_interrupted_collection_resumes(tmp_path):

@@ -106,10 +106,10 @@ def test_a_saved_model_predicts_the_same(tmp_path):
 
 def test_footprints_count_overlap_lines_and_conflicts():
     window = footprints(Stream(4, {0: [(1, 30)], 1: [(1, 3)]}), 2)
-    assert [each.run for each in window] == [32 * 4, 3 * 4, 4]
+    assert [run for _, _, run in window] == [32 * 4, 3 * 4, 4]
     for pitch, room in [(1024, 100 * 4096), (1040, 100 * 64)]:
         panel = footprints(Stream(4, {0: [(pitch, 100)], 1: [(1, 16)]}), 2)[0]
-        assert (panel.nbytes, panel.room) == (100 * 64, room)
+        assert panel[:2] == (100 * 64, room)
 
 
 @pytest.mark.parametrize("rules", ["default", "legacy"])

@@ -4,6 +4,7 @@ import json
 import lzma
 import math
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +47,22 @@ def test_a_fit_carries_over_to_a_new_workload(fitted):
     truth = true_seconds(UNSEEN)
     assert accuracy(ms.CostModel(TARGET).predict(UNSEEN), truth) < 0.75
     assert accuracy(fitted.predict(UNSEEN), truth) > 0.92
+
+
+def test_a_machine_that_drifts_while_it_measures_does_not_spoil_a_fit():
+    """The records come in the order of one decision, which the drift could be blamed on."""
+
+    def rows(candidate):
+        return candidate.decisions["C.registers.i"]
+
+    given = [
+        replace(record, seconds=record.seconds * 1.5 ** (n // 16))
+        for shape in SHAPES
+        for n, record in enumerate(records(sorted(samples(shape, 64), key=rows)))
+    ]
+    misses = np.log(ms.CostModel.fit(given, TARGET).predict(UNSEEN) / true_seconds(UNSEEN))
+    blamed = np.polyfit(np.log([rows(each) for each in UNSEEN]), misses, 1)[0]
+    assert blamed < 0.15  # it is 0.21 if only whole workloads are forgiven
 
 
 def test_uncertainty_is_high_where_the_times_are_erratic():
