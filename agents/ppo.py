@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from metaschedule.agents.policy import Policy
 from metaschedule.agents.rounds import InRounds, Round
 from metaschedule.agents.search import Search
 from metaschedule.envs.space.candidate import Candidate
+from metaschedule.envs.space.draft import Choice
 
 
 @dataclass(frozen=True)
 class PPO(InRounds):
     """The first trial is the policy's likeliest schedule, and costs no query. Then each round
-    scores its samples, and variations in which it answers a few decisions of a good one anew."""
+    scores its samples, and variations in which it answers a few decisions of a good one anew.
+
+    A policy is as sure of itself on a strange workload as on a familiar one. So the temperature
+    varies from play to play, and some samples come from the rules' weights alone.
+    """
 
     policy: Policy = field(default_factory=Policy.pretrained, repr=False)
     random_share: float = 0.0
-    temperature: float = 1.5
-    sampled_share: float = 0.4  # of a round's queries
+    temperature: float = 2.0  # the median; a play's is from half of it to twice
+    sampled_share: float = 0.3  # of a round's queries
+    unguided_share: float = 0.12  # of them too
     parents: int = 4  # of each sort: measured, and scored
     redrawn: float = 0.15  # the chance that a variation answers each further decision anew
+
+    def _play(self, search: Search, **answers: Mapping[str, Choice]) -> Candidate:
+        temperature = self.temperature * 2 ** search.rng.uniform(-1, 1)
+        return self.policy.play(search.space, search.rng, temperature, **answers)
 
     def _variation(self, search: Search, parent: Candidate) -> Candidate:
         if not parent.asked:
@@ -32,13 +42,13 @@ class PPO(InRounds):
             for name, answer in parent.decisions.items()
             if name != changed and search.rng.random() >= self.redrawn
         }
-        avoid = {changed: parent.decisions[changed]}
-        return self.policy.play(search.space, search.rng, self.temperature, keep, avoid)
+        return self._play(search, keep=keep, avoid={changed: parent.decisions[changed]})
 
     def explore(self, search: Search, this: Round) -> None:
         samples = this.size if this.blind else int(self.sampled_share * this.size)
+        this.score(self._play(search) for _ in range(samples))
         this.score(
-            self.policy.play(search.space, search.rng, self.temperature) for _ in range(samples)
+            search.space.sample(search.rng) for _ in range(int(self.unguided_share * this.size))
         )
         measured = search.fastest(self.parents)
         while this.left:
