@@ -39,13 +39,14 @@ QUESTIONS = [
     (4, 3),
 ]  # positions above: the first against the second
 TIMED_TWICE = 24  # of each workload's samples
+PASSES = 11  # over a batch; a time is the least
 
 
 def measured_samples(dataset: str, count: int, path: Path) -> list[list[ms.Record]]:
     """Distinct samples by the rules' weights, timed in one batch for each workload."""
     path.parent.mkdir(parents=True, exist_ok=True)
     database, found = ms.Database(path), []
-    with closing(BatchMeasurer(passes=5)) as measurer:
+    with closing(BatchMeasurer(passes=PASSES)) as measurer:
         for space in map(ms.Space, tqdm(ms.dataset(dataset))):
             if not database.records(space.workload, space.target):
                 fresh = Search(space, ms.CostModel(), count, 0, seed=0).fresh_samples()
