@@ -3,8 +3,10 @@
 import gymnasium
 
 from metaschedule import rules
+from metaschedule.codegen.compiler import build
+from metaschedule.codegen.cuda.emulator.memory import KernelFault
 from metaschedule.codegen.errors import Error, InputError, ScheduleError
-from metaschedule.codegen.kernel import Kernel, build
+from metaschedule.codegen.kernel import Kernel
 from metaschedule.codegen.language.expr import (
     erf,
     exp,
@@ -41,11 +43,11 @@ from metaschedule.tuning import TuneResult, tune
 
 __all__ = [
     "Candidate", "CostModel", "Database", "Decision", "Entrant", "Error", "InputError", "Kernel",
-    "Measurement", "MeasurementError", "Record", "Schedule", "ScheduleError", "Space", "Target",
-    "Tensor", "TuneResult", "Workload", "build", "collect", "compare", "compute", "dataset",
-    "einsum", "erf", "exp", "if_then_else", "load_records", "log", "max", "maximum", "measure",
-    "min", "minimum", "operator", "placeholder", "reduce_axis", "rules", "save_records", "sqrt",
-    "sum", "tanh", "target", "tune", "workload",
+    "KernelFault", "Measurement", "MeasurementError", "Record", "Schedule", "ScheduleError",
+    "Space", "Target", "Tensor", "TuneResult", "Workload", "build", "collect", "compare", "compute",
+    "dataset", "einsum", "erf", "exp", "if_then_else", "load_records", "log", "max", "maximum",
+    "measure", "min", "minimum", "operator", "placeholder", "reduce_axis", "rules", "save_records",
+    "sqrt", "sum", "tanh", "target", "tune", "workload",
 ]  # fmt: skip
 
 gymnasium.register(

@@ -15,7 +15,7 @@ from metaschedule import entrants
 from metaschedule.codegen.errors import InputError, whole_number
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.codegen.target import Target, as_target, host
+from metaschedule.codegen.target import Target, as_target
 from metaschedule.cost_model.files import Kind, PathLike, output_folder
 from metaschedule.cost_model.measure import measurer, require_measurable
 from metaschedule.cost_model.model import ModelSource, as_cost_model, model_digest
@@ -120,7 +120,11 @@ def compare(
     # Runs of an agent or a model that has changed since stay in the folder, but do not count.
     digests = {k: agent_digest(each.agent) + model_digest(models[k]) for k, each in field.items()}
     wanted = [(k, digests[k], seed) for seed in range(whole_number("seeds", seeds)) for k in field]
-    settings = {"target": target.key, "machine": host().key, "rules": as_rule_set(rules).name}
+    settings = {
+        "target": target.key,
+        "machine": target.machine().key,
+        "rules": as_rule_set(rules).name,
+    }
     for workload in members:
         require_measurable(workload, target)
 

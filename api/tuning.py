@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from metaschedule.agents import Agent, Search, as_agent
+from metaschedule.codegen.compiler import build
 from metaschedule.codegen.errors import InputError, whole_number
-from metaschedule.codegen.kernel import Kernel, build
+from metaschedule.codegen.kernel import Kernel
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target

@@ -320,6 +320,26 @@ def flatten(indices: Iterable[Affine], extents: Sequence[int]) -> Affine:
     return Affine(terms, const).recombined()
 
 
+def strided(indices: Iterable[Affine], strides: Iterable[int]) -> Affine:
+    """The offset of `indices` in a buffer with these strides."""
+    total = ZERO
+    for index, stride in zip(indices, strides, strict=True):
+        total = total.plus(index, stride)
+    return total.recombined()
+
+
+def alignment(form: Affine, most: int) -> int:
+    """The largest divisor of `most` that the form is always a multiple of."""
+    return gcd(most, form.const, *[k for atom, k in form.terms.items() if atom.hi])
+
+
+def without(test: Affine, var: Var) -> Affine:
+    """The same condition with no `var` in it, if it is the same for all of `var`'s values."""
+    step = test.stride(var)
+    coarse = test // (abs(step) * var.extent) if step else test
+    return test if var in coarse.vars else coarse
+
+
 def below(value: Affine, limit: int) -> Affine:
     """The condition `value < limit`."""
     return -value + (limit - 1)

@@ -1,114 +1,60 @@
-"""`build` turns a schedule into a kernel that is called like a function."""
+"""What the kernels of every back end have in common."""
 
 from __future__ import annotations
 
-import ctypes
 import hashlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from metaschedule.codegen.cpu import machine
-from metaschedule.codegen.cpu.emit import emit
-from metaschedule.codegen.cpu.runtime import aligned_bytes, aligned_empty, runtime
-from metaschedule.codegen.errors import InputError, one_of
+from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.dtypes import Array
-from metaschedule.codegen.language.expr import walk
-from metaschedule.codegen.language.workload import Workload, require_memory
-from metaschedule.codegen.lowering import lower
 from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.codegen.target import Target, as_target, host
-
-_CONTIGUOUS_ALIGNED, _WRITEABLE = 0x101, 0x400  # NumPy's flag bits
-_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+from metaschedule.codegen.target import Target, as_target
 
 
-class _Loaded:
-    """A kernel's code in this process, with its scratch, described as `call.ll` wants it."""
-
-    def __init__(self, kernel: Kernel) -> None:
-        workload = kernel.workload
-        kernel.target.require_runnable()
-        require_memory(
-            workload.name, kernel.scratch_bytes + sum(t.nbytes for t in workload.outputs)
-        )
-        self.mapped = machine.load(kernel.image, "kernel")
-        self.entry = _Entry(self.mapped["kernel"])
-        self.scratch = aligned_bytes(kernel.scratch_bytes)
-        self.scratch[:] = 0  # idle lanes read padding, and a denormal there would be slow
-        tensors = workload.inputs + workload.outputs
-        self.shapes = [np.array(tensor.shape, np.int64) for tensor in tensors]
-        flags = [_CONTIGUOUS_ALIGNED | _WRITEABLE * (t.body is not None) for t in tensors]
-        rows = [
-            (id(np.dtype(tensor.dtype)), shape.size, shape.ctypes.data, tensor.nbytes, required)
-            for tensor, shape, required in zip(tensors, self.shapes, flags, strict=True)
-        ]
-        self.arguments = np.array(rows, np.uint64)
-        self.header = (ctypes.c_uint64 * 6)(
-            self.mapped["kernel"], self.scratch.ctypes.data, 0, len(workload.inputs),
-            len(tensors), self.arguments.ctypes.data,
-        )  # fmt: skip
-        self.call = runtime().caller(ctypes.addressof(self.header))
-
-
-class Kernel:
+class Kernel(ABC):
     """A compiled schedule: `kernel(a, b)` returns the result, and `kernel(a, b, out=c)` fills `c`.
 
     Several outputs come, and are given, as a tuple. Arrays in any memory order, or that overlap,
-    give the right result, through copies. A call releases the GIL, and threads may share a kernel.
+    give the right result, through copies.
     """
+
+    scratch_bytes: int
 
     def __init__(self, schedule: Schedule, target: Target) -> None:
         self.schedule = schedule.copy()
         self.workload = schedule.workload
         self.target = target
-        if target.arch == "x86_64" and "f16c" not in target.features:
-            bodies = (t.body for t in self.workload.stages if t.body is not None)
-            if any(node.dtype == "float16" for body in bodies for node in walk(body)):
-                raise InputError("float16 needs the F16C instructions, which this processor lacks")
-        self._code = emit(lower(schedule, target), target)
-        self.scratch_bytes = self._code.shared_bytes + host().cores * self._code.thread_bytes
-        self._single = len(self.workload.outputs) == 1
-        self._arity = len(self.workload.inputs)
+
+    @abstractmethod
+    def source(self, kind: str = "llvm") -> str:
+        """The code as `"llvm"` IR or as `"asm"`, which for CUDA is `"ptx"`."""
+
+    @abstractmethod
+    def compile(self) -> None:
+        """Runs LLVM, which works for any target on any machine."""
+
+    @abstractmethod
+    def load(self) -> None:
+        """Compiles the code and readies it to run now, rather than at the first call."""
+
+    @abstractmethod
+    def __call__(self, *inputs: Array, out: Any = None) -> Any: ...
+
+    def emulate(self, *inputs: Array, out: Any = None) -> Any:
+        """Runs a CUDA kernel on the host, for its values only."""
+        raise InputError(f"only a CUDA kernel is emulated, and this one is for {self.target}")
 
     @property
     def fingerprint(self) -> str:
         """The same for schedules that lower to the same code."""
-        return hashlib.sha256(self._code.ir.encode()).hexdigest()[:32]
+        return hashlib.sha256(self.source("llvm").encode()).hexdigest()[:32]
 
-    @cached_property
-    def image(self) -> bytes:
-        """The machine code, as an object file."""
-        return bytes(machine.compile_ir(self._code.ir, self.target))
-
-    @cached_property
-    def _loaded(self) -> _Loaded:
-        return _Loaded(self)
-
-    def load(self) -> None:
-        """Compiles the code and maps it into this process now, rather than at the first call."""
-        _ = self._loaded
-
-    def source(self, kind: str = "llvm") -> str:
-        """The code as `"llvm"` IR or as `"asm"`."""
-        if one_of("kind of source for a CPU kernel", kind, ("llvm", "asm")) == "llvm":
-            return self._code.ir
-        return str(machine.compile_ir(self._code.ir, self.target, assembly=True))
-
-    def __call__(self, *inputs: Array, out: Any = None) -> Any:
-        call = self._loaded.call
-        if out is None:
-            made = [aligned_empty(t.shape, t.dtype) for t in self.workload.outputs]
-            out = made[0] if self._single else tuple(made)
-        several = type(out) is not np.ndarray and isinstance(out, tuple | list)
-        outputs = tuple(out) if several else (out,)
-        if len(inputs) != self._arity or not call(inputs + outputs):
-            self._call_with_copies(inputs, outputs)
-        return outputs[0] if self._single else outputs
-
-    def _call_with_copies(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def _checked(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Array]:
+        """The inputs, contiguous, if all the arguments are what the workload takes."""
         workload = self.workload
         arrays = workload.checked_inputs(inputs)
         if len(outputs) != len(workload.outputs):
@@ -118,36 +64,17 @@ class Kernel:
                 raise InputError(f"output {workload.names[tensor]} is read-only")
             if any(np.shares_memory(given, other) for other in outputs[:n]):
                 raise InputError(f"output {workload.names[tensor]} overlaps another output")
-        results = [np.empty(tensor.shape, tensor.dtype) for tensor in workload.outputs]
-        if not self._loaded.call((*arrays, *results)):  # another thread has the scratch
-            self.run_unchecked([*arrays, *results], aligned_bytes(self.scratch_bytes))
-        for given, result in zip(outputs, results, strict=True):
-            np.copyto(given, result)
+        return arrays
 
-    def run_unchecked(self, arrays: Sequence[Array], scratch: Array) -> None:
-        """Runs on contiguous inputs and outputs, and scratch of `scratch_bytes`, as they are."""
-        pointers = (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
-        self._loaded.entry(pointers, scratch.ctypes.data, runtime().launch)
-
-    def __reduce__(self) -> tuple[Callable[..., Kernel], tuple[Schedule, Target | str]]:
-        return build, (self.schedule, "cpu" if self.target == host() else self.target)
+    def __reduce__(self) -> tuple[Callable[..., Kernel], tuple[Any, ...]]:
+        """One for this machine is built again for whichever machine loads it."""
+        target = self.target
+        own = target.name in ("cpu", "cuda") and target == target.machine()
+        return _rebuilt, (type(self), self.schedule, target.name if own else target)
 
     def __repr__(self) -> str:
         return f"<Kernel of {self.workload} for {self.target}>"
 
 
-class Scheduled(Protocol):
-    @property
-    def schedule(self) -> Schedule: ...
-
-
-def build(schedule: Schedule | Scheduled | Workload | str, target: Target | str = "cpu") -> Kernel:
-    """Compiles a schedule, that of a candidate or a record, or a workload as it stands.
-
-    Any target builds on any machine.
-    """
-    source: Any = getattr(schedule, "schedule", schedule)
-    given = source if isinstance(source, Schedule) else Schedule(source)
-    kernel = Kernel(given, as_target(target))
-    _ = kernel.image
-    return kernel
+def _rebuilt(kind: type[Kernel], schedule: Schedule, target: Target | str) -> Kernel:
+    return kind(schedule, as_target(target))

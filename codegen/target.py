@@ -10,19 +10,23 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import psutil
 
+from metaschedule.codegen.cuda import driver
 from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.language.dtypes import BYTES, accumulator_type
 from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.schedule.gemm import gemm_view
+from metaschedule.codegen.schedule.stage import initial_graph
 
 KIB = 1024
 MIB = 1024 * KIB
 CALL_SECONDS = 5e-8  # no kernel, however small, is taken to be quicker than this
+LAUNCH_SECONDS = 1e-6  # nor any on a GPU than this
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
-    arch: str  # "x86_64" or "aarch64"
+    arch: str  # "x86_64", "aarch64" or "nvptx64"
     cpu: str  # LLVM's name for the processor
     features: tuple[str, ...]  # LLVM's names for the instruction sets in use
     vector_bytes: int
@@ -56,6 +60,10 @@ class Target:
         caches = "/".join(f"{size // KIB}K" for size in self.caches)
         return f"{self.arch} {self.cpu} {8 * self.vector_bytes}-bit {self.cores} cores {caches}"
 
+    def machine(self) -> Target:
+        """What would run the target's code here."""
+        return host()
+
     def require_runnable(self) -> None:
         """Raises unless this machine can execute the target's code."""
         here = host()
@@ -86,6 +94,52 @@ class Target:
         return self.name
 
 
+@dataclass(frozen=True)
+class CudaTarget(Target):
+    """`cpu` is the PTX's architecture, `cores` counts multiprocessors, `registers` are a thread's,
+    and `caches` are one multiprocessor's shared memory, the most that a block may have, and L2."""
+
+    device: str = ""
+    capability: int = 80  # the compute capability, times ten
+    multiply_adds: int = 64  # of float32, in a cycle of one multiprocessor
+    tensor_multiply_adds: int = 1024  # of float16 into float32, likewise
+    bytes_per_second: float = 1.5e12  # of the device's memory
+    resident_threads: int = 2048  # on one multiprocessor
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.caches[1]
+
+    def bytes_per_cycle(self, level: int) -> float:
+        """What one multiprocessor can draw from shared memory (level 0), L1, L2 or memory."""
+        from_memory = self.bytes_per_second / (self.cores * self.hertz)
+        return (128.0, 64.0, max(24.0, 1.5 * from_memory), from_memory)[level]
+
+    @lru_cache(maxsize=4096)  # noqa: B019
+    def roofline_seconds(self, workload: Workload) -> float:
+        stages = initial_graph(workload).stages.values()
+        main = max((stage.definition for stage in stages), key=lambda each: each.iterations)
+        halves = all(tensor.dtype == "float16" for tensor in workload.inputs) and gemm_view(main)
+        rate = self.tensor_multiply_adds if halves else self.multiply_adds
+        traffic = workload.nbytes / self.bytes_per_cycle(2 + (workload.nbytes > self.caches[2]))
+        cycles = max(workload.flops / (2 * rate), traffic) / self.cores
+        return max(cycles / self.hertz, LAUNCH_SECONDS)
+
+    @property
+    def key(self) -> str:
+        return f"cuda {self.device} {self.cpu} {self.cores} multiprocessors"
+
+    def machine(self) -> CudaTarget:
+        return gpu()
+
+    def require_runnable(self) -> None:
+        if (here := gpu()).capability < self.capability:
+            raise InputError(f"this machine's {here.device} cannot run code for {self.name}")
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.device))
+
+
 _AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 FROZEN = {
@@ -98,6 +152,16 @@ FROZEN = {
         Target("arm-neon", "aarch64", "generic", ("neon",), 16, 32, 8, (64 * KIB, MIB, 32 * MIB)),
     )
 }
+_A100 = CudaTarget(
+    "cuda:sm_80", "nvptx64", "sm_80", (), 16, 255, 108, (164 * KIB, 163 * KIB, 40 * MIB), 1.41e9,
+    device="A100", bytes_per_second=1.555e12,
+)  # fmt: skip
+_H100 = replace(
+    _A100, name="cuda:sm_90", cpu="sm_90", cores=132, caches=(228 * KIB, 227 * KIB, 50 * MIB),
+    hertz=1.83e9, device="H100", capability=90, multiply_adds=128, tensor_multiply_adds=2048,
+    bytes_per_second=3.35e12,
+)  # fmt: skip
+FROZEN |= {target.name: target for target in (_A100, _H100)}
 
 
 def _host_caches(defaults: tuple[int, int, int]) -> tuple[int, int, int]:
@@ -137,12 +201,35 @@ def host() -> Target:
     )
 
 
+@cache
+def gpu() -> CudaTarget:
+    """This machine's first CUDA device."""
+    found = driver.describe()
+    if found.capability < _A100.capability:
+        raise InputError(
+            f"this machine's {found.name} has compute capability {found.capability / 10}; "
+            "CUDA targets need 8.0 or later"
+        )
+    like = _H100 if found.capability >= _H100.capability else _A100
+    for_servers = found.capability in (80, 90, 100, 103)  # the others have smaller tensor cores
+    return replace(
+        like, name="cuda", device=found.name, capability=found.capability,
+        cores=found.multiprocessors, hertz=found.hertz, bytes_per_second=found.bytes_per_second,
+        caches=(found.shared_bytes, found.block_shared_bytes, found.l2_bytes),
+        resident_threads=found.resident_threads,
+        multiply_adds=64 if found.capability == 80 else 128,
+        tensor_multiply_adds=like.tensor_multiply_adds if for_servers else 512,
+    )  # fmt: skip
+
+
 def as_target(given: Target | str) -> Target:
     """`"cpu"` is this machine, and `"cpu-256"` and `"cpu-128"` the same with vectors no longer than
-    that. The other names mean the same on every machine."""
+    that. `"cuda"` is its GPU. The other names mean the same on every machine."""
     if isinstance(given, Target):
         return given
-    name = one_of("target", given, ["cpu", "cpu-256", "cpu-128", *FROZEN])
+    name = one_of("target", given, ["cpu", "cpu-256", "cpu-128", "cuda", *FROZEN])
+    if name == "cuda":
+        return gpu()
     if name in FROZEN:
         return FROZEN[name]
     return host() if name == "cpu" else host().narrowed(int(name.removeprefix("cpu-")))

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from metaschedule.codegen.cpu.kernel import CpuKernel
 from metaschedule.codegen.cpu.runtime import aligned_bytes
-from metaschedule.codegen.kernel import Kernel
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.tensor import Tensor
 from metaschedule.codegen.language.workload import Workload, require_memory
@@ -74,7 +75,7 @@ class Checker:
         for array, values in zip(self.inputs, inputs, strict=True):
             array[...] = values
 
-    def fault(self, kernel: Kernel) -> str | None:
+    def fault(self, kernel: CpuKernel) -> str | None:
         """Runs `kernel` once. Says what it got wrong, if anything."""
         scratch = _Guarded(kernel.scratch_bytes)
         for output, expected in zip(self.outputs, self.expected, strict=True):
@@ -88,9 +89,11 @@ class Checker:
         self.run_seconds = time.perf_counter() - start
         if sum(buffer.mend_guards() for buffer in (scratch, *self._buffers)):
             return "it wrote outside a buffer"
-        results = zip(
-            self.workload.outputs, self.outputs, self.expected, self._tolerances, strict=True
-        )
+        return self.mismatch(self.outputs)
+
+    def mismatch(self, outputs: Sequence[Array]) -> str | None:
+        """Says where `outputs`, computed from `inputs`, are not what they should be."""
+        results = zip(self.workload.outputs, outputs, self.expected, self._tolerances, strict=True)
         for tensor, got, want, tolerance in results:
             if (wrong := _wrong(got, want, tolerance)).any():
                 at = tuple(int(n) for n in np.unravel_index(wrong.argmax(), wrong.shape))

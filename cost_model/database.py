@@ -12,7 +12,7 @@ from pathlib import Path
 
 from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.workload import Workload
-from metaschedule.codegen.target import Target, host
+from metaschedule.codegen.target import Target
 from metaschedule.cost_model.records import Record, target_from_json, target_to_json
 
 APPLICATION_ID = int.from_bytes(b"MSGY")
@@ -42,7 +42,8 @@ _SCHEMA = (
 
 def _target_key(target: Target) -> str:
     """A frozen target's times belong to the machine that took them."""
-    return target.key if target.key == host().key else f"{target.key} on {host().key}"
+    here = target.machine().key
+    return target.key if target.key == here else f"{target.key} on {here}"
 
 
 def _select(db: sqlite3.Connection, workload: Workload, target: Target, key: str) -> list[Record]:

@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from metaschedule.codegen.kernel import Kernel, build
+from metaschedule.codegen.compiler import build
+from metaschedule.codegen.kernel import Kernel
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.expr import Expr, if_then_else
 from metaschedule.codegen.language.tensor import (

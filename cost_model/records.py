@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.codegen.target import Target
+from metaschedule.codegen.target import CudaTarget, Target
 
 OK = "ok"
 REJECTED, COMPILE_ERROR, WRONG, CRASH, TIMEOUT = FAILURES = (
@@ -85,6 +85,7 @@ def target_to_json(target: Target) -> str:
 def target_from_json(text: str) -> Target:
     try:
         fields = json.loads(text)
-        return Target(**fields | {key: tuple(fields[key]) for key in ("features", "caches")})
+        kind = CudaTarget if fields["arch"] == "nvptx64" else Target
+        return kind(**fields | {key: tuple(fields[key]) for key in ("features", "caches")})
     except (ValueError, TypeError, KeyError) as error:
         raise InputError(f"not a target's description: {error}") from None

@@ -18,8 +18,8 @@ from functools import lru_cache, partial
 from time import perf_counter
 from typing import Any
 
+from metaschedule.codegen.cpu.kernel import CpuKernel as Kernel
 from metaschedule.codegen.errors import Error
-from metaschedule.codegen.kernel import Kernel
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.cost_model import timing

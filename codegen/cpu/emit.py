@@ -14,8 +14,6 @@ from typing import NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
-from metaschedule.codegen.cpu.arithmetic import Arithmetic, Value, literal
-from metaschedule.codegen.cpu.function import Function
 from metaschedule.codegen.cpu.memory import (
     LINE,
     NOWHERE,
@@ -24,10 +22,12 @@ from metaschedule.codegen.cpu.memory import (
     can_transpose,
     padded_bytes,
 )
+from metaschedule.codegen.ir.arithmetic import Arithmetic, Value, literal
+from metaschedule.codegen.ir.function import Function
 from metaschedule.codegen.language.dtypes import INDEX
-from metaschedule.codegen.language.expr import TRANSCENDENTAL, Expr, cast, rewrite
+from metaschedule.codegen.language.expr import Expr, rewrite
 from metaschedule.codegen.lowering import tree
-from metaschedule.codegen.lowering.elementary import EXPANSIONS
+from metaschedule.codegen.lowering.elementary import expanded
 from metaschedule.codegen.lowering.tree import Block, Buffer, For, If, Program, Store
 from metaschedule.codegen.schedule.stage import PARALLEL, UNROLL, VECTOR
 from metaschedule.codegen.target import Target
@@ -40,12 +40,6 @@ class Code(NamedTuple):
     ir: str
     shared_bytes: int
     thread_bytes: int
-
-
-def _expanded(node: Expr) -> Expr:
-    if node.op not in TRANSCENDENTAL or node.dtype == "float64":
-        return node
-    return cast(EXPANSIONS[node.op](cast(node.args[0], "float32")), node.dtype)
 
 
 class _Module:
@@ -162,7 +156,7 @@ class _Emitter:
     def _store(self, store: Store) -> None:
         expressions = self.module.expressions
         if store.value not in expressions:
-            expressions[store.value] = rewrite(store.value, _expanded)
+            expressions[store.value] = rewrite(store.value, expanded)
         value = self.evaluate(expressions[store.value], self.lanes, {})
         offset = self.fixed(store.offset)
         if store.buffer.space == tree.REGISTER:  # idle lanes hold anything, and are never stored

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
-from metaschedule.codegen.cpu.arithmetic import (
+from metaschedule.codegen.ir.arithmetic import (
     ELEMENTS,
     Arithmetic,
     Value,

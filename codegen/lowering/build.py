@@ -22,13 +22,24 @@ from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Part, Var
 from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.language import normal
-from metaschedule.codegen.language.dtypes import BYTES, FLOATS, INDEX, identity
+from metaschedule.codegen.language.dtypes import BYTES, identity
 from metaschedule.codegen.language.expr import Expr, cast, const, rewrite
 from metaschedule.codegen.lowering import tree
 from metaschedule.codegen.lowering.tree import Block, Buffer, For, If, Program, Registers, Store
+from metaschedule.codegen.lowering.values import combined, flat_load, load_from
 from metaschedule.codegen.schedule import legality
-from metaschedule.codegen.schedule.bounds import Box, LoopNest, Nest
-from metaschedule.codegen.schedule.stage import PARALLEL, SERIAL, UNROLL, VECTOR, Loop
+from metaschedule.codegen.schedule.bounds import Box, LoopNest, Nest, pitches, whole
+from metaschedule.codegen.schedule.stage import (
+    FRAGMENT,
+    LOCAL,
+    PARALLEL,
+    PLAIN,
+    SERIAL,
+    UNROLL,
+    VECTOR,
+    Loop,
+    Stage,
+)
 from metaschedule.codegen.target import Target
 
 MAX_UNROLLED_STORES = 16384
@@ -50,26 +61,13 @@ class View(NamedTuple):
 
     buffer: Buffer
     box: Box
+    strides: Sequence[int]
     lane: Var | None = None
 
     def offset(self, indices: Sequence[Affine]) -> Affine:
         local = [index - base for index, base in zip(indices, self.box.base, strict=True)]
-        offset = affine.flatten(local, self.box.extents)
+        offset = affine.strided(local, self.strides)
         return offset * self.lane.extent + affine.of(self.lane) if self.lane else offset
-
-
-def _load(buffer: Buffer, offset: Affine) -> Expr:
-    return Expr("load", buffer.dtype, (normal.index(offset),), buffer)
-
-
-def _combined(reducer: str, total: Expr, term: Expr) -> Expr:
-    if term.op == "select":
-        test, then, otherwise = term.args
-        if otherwise.op == "const" and otherwise.value == identity(reducer, term.dtype):
-            return Expr("select", term.dtype, (test, _combined(reducer, total, then), total))
-    if reducer == "add" and term.op == "mul" and term.dtype in FLOATS:
-        return Expr("fma", term.dtype, (*term.args, total))
-    return Expr(reducer, term.dtype, (total, term))
 
 
 def _without_quotient(test: Affine, var: Var) -> Affine:
@@ -100,45 +98,32 @@ class _Program:
         for name in (*graph.inputs, *graph.outputs):
             shape, dtype = graph.tensor_type(name)
             buffer = Buffer(dtype, math.prod(shape), tree.ARGUMENT)
-            self.views[name] = View(buffer, Box((affine.ZERO,) * len(shape), shape))
+            self.views[name] = View(buffer, whole(shape), pitches(shape)[1:])
         self.arguments = tuple(view.buffer for view in self.views.values())
 
-    def allocate(self, dtype: str, box: Box, outer: Sequence[Var], scope: str) -> View:
+    def allocate(self, dtype: str, box: Box, outer: Sequence[Var], stage: Stage | None) -> View:
+        """For a stage's results, or else for its partial ones."""
         lane = next((self.lanes[var] for var in outer if var in self.lanes), None)
-        size = math.prod(box.extents) * (lane.extent if lane else 1)
+        size, *strides = pitches(box.extents, stage.settings.alignments if stage else ())
+        size *= lane.extent if lane else 1
         used = sum(each.nbytes for each in self.temporaries if each.space == tree.STACK)
-        fits = scope == "local" and used + size * BYTES[dtype] <= MAX_STACK_BYTES
+        fits = stage and stage.scope == LOCAL and used + size * BYTES[dtype] <= MAX_STACK_BYTES
         private = not self.threaded.isdisjoint(outer)
         self.temporaries.append(Buffer(dtype, size, tree.STACK if fits else tree.SCRATCH, private))
         base = tuple(each.substitute(self.values) for each in box.base)
-        return View(self.temporaries[-1], Box(base, box.extents), lane)
+        return View(self.temporaries[-1], Box(base, box.extents), strides, lane)
 
     def view(self, name: str) -> View:
         if name not in self.views:
             stage, (box, outer) = self.nests[name].stage, self.nests.storage(name)
             around = [var for var, _ in outer]
-            self.views[name] = self.allocate(stage.definition.dtype, box, around, stage.scope)
+            self.views[name] = self.allocate(stage.definition.dtype, box, around, stage)
         return self.views[name]
 
     def flat_load(self, load: Expr) -> Expr:
         view = self.view(load.value)
-        exact = [arg.value if arg.op == "index" else affine.ZERO for arg in load.args]
-        gathered: Expr | None = None
-        for dim, arg in enumerate(load.args):
-            if arg.op != "index":
-                last = const(view.box.extents[dim] - 1, INDEX)
-                clamped = Expr("max", INDEX, (cast(arg, INDEX), const(0, INDEX)))
-                stride = math.prod(view.box.extents[dim + 1 :]) * (
-                    view.lane.extent if view.lane else 1
-                )
-                step = Expr(
-                    "mul", INDEX, (Expr("min", INDEX, (clamped, last)), const(stride, INDEX))
-                )
-                gathered = step if gathered is None else Expr("add", INDEX, (gathered, step))
-        offset = normal.index(view.offset(exact))
-        return Expr(
-            "load", load.dtype, (offset,) if gathered is None else (offset, gathered), view.buffer
-        )
+        strides = [each * (view.lane.extent if view.lane else 1) for each in view.strides]
+        return flat_load(load, view.buffer, view.offset, view.box.extents, strides)
 
 
 class _Stage:
@@ -150,7 +135,7 @@ class _Stage:
         self.lane = next((program.lanes[var] for var in self.outer if var in program.lanes), None)
         self.levels: list[Level] = []
         tails = self._make_levels()
-        self.indices = [nest.point[a].substitute(program.values) for a in self.definition.axes]
+        self.indices = [index.substitute(program.values) for index in nest.stored_at]
         guards = [guard.substitute(program.values) for guard in nest.guards] + tails
         self.guards = affine.undecided(map(self._for_lanes, guards))
         self.guests = [program.nests[g.name] for g in program.nests.graph.guests(nest.stage.name)]
@@ -290,7 +275,7 @@ class _Stage:
         term = self._term()
         if self._folds(term):
             term = Expr("fold", term.dtype, (term,), (reducer, self.levels.pop().var))
-        return Store(registers, slot, _combined(reducer, _load(registers, slot), term))
+        return Store(registers, slot, combined(reducer, load_from(registers, slot), term))
 
     def _reduction(self, reducer: str, result: View) -> Block:
         nest, stage = self.nest, self.nest.stage
@@ -305,7 +290,7 @@ class _Stage:
         partial = result
         if wide != result.buffer.dtype and (passes or separate):
             around = [*self.outer, *nest.vars[:init_depth]]
-            partial = self.program.allocate(wide, nest.box(init_depth), around, "global")
+            partial = self.program.allocate(wide, nest.box(init_depth), around, None)
         offset = partial.offset(self.indices)
 
         tile = [
@@ -318,7 +303,7 @@ class _Stage:
         def in_registers() -> Block:
             fresh = self._each_point(depth, (Store(registers, slot, start),))
             resumed = self._each_point(
-                depth, (Store(registers, slot, _load(partial.buffer, offset)),)
+                depth, (Store(registers, slot, load_from(partial.buffer, offset)),)
             )
             fill = resumed if separate else fresh
             if passes and not separate:
@@ -326,7 +311,7 @@ class _Stage:
                 fill = (If((first,), fresh, resumed),)
             update = self._update(reducer, registers, slot)
             work = self._loops(depth, len(nest.vars), lambda: (update,))
-            value = cast(_load(registers, slot), partial.buffer.dtype)
+            value = cast(load_from(registers, slot), partial.buffer.dtype)
             drain = self._each_point(depth, (Store(partial.buffer, offset, value),))
             return (Registers(registers, (*fill, *work, *drain)),)
 
@@ -334,7 +319,7 @@ class _Stage:
             body = self._loops(first_depth, depth, in_registers)
             if partial is result:
                 return body
-            value = cast(_load(partial.buffer, offset), result.buffer.dtype)
+            value = cast(load_from(partial.buffer, offset), result.buffer.dtype)
             store = Store(result.buffer, result.offset(self.indices), value)
             return (*body, *self._each_point(first_depth, (store,)))
 
@@ -345,7 +330,19 @@ class _Stage:
         return self._loops(0, init_depth, initialised)
 
 
+def _require_for_cpu(stage: Stage, target: Target) -> None:
+    uses = [e.kind for e in stage.loops if e.kind not in (SERIAL, PARALLEL, VECTOR, UNROLL)]
+    uses += ["a fragment"] * (stage.scope == FRAGMENT)
+    primitives = ("double_buffer", "env_threads", "set_store_predicate")
+    settings = zip(primitives, stage.settings[1:], PLAIN[1:], strict=True)
+    uses += [name for name, value, plain in settings if value != plain]
+    if uses:
+        raise ScheduleError(f"{stage.name} uses {uses[0]}, which needs a CUDA target, not {target}")
+
+
 def build_tree(nests: LoopNest, target: Target) -> Program:
+    for stage in nests.graph.stages.values():
+        _require_for_cpu(stage, target)
     program = _Program(nests, target)
     nests.all()
     body: Block = ()

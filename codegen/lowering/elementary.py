@@ -104,3 +104,10 @@ def erf(x: Expr) -> Expr:
 
 
 EXPANSIONS = {"exp": exp, "log": log, "tanh": tanh, "erf": erf}
+
+
+def expanded(node: Expr) -> Expr:
+    """One node, spelled out if it is one of these functions of a float32 or a float16."""
+    if node.op not in EXPANSIONS or node.dtype == "float64":
+        return node
+    return cast(EXPANSIONS[node.op](cast(node.args[0], F32)), node.dtype)

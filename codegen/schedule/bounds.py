@@ -5,7 +5,8 @@ a form in the loops around it.
 
 - A root computes everything.
 - An attached producer computes a box that holds all that its consumers read in one iteration
-  (`needed`). The box may be too large, which costs time alone.
+  (`needed`). The box may be too large, which costs time alone. In shared memory it holds what
+  all the threads of a block read.
 - An attached consumer must compute each of its points exactly once (`_finished`). It runs over
   the box around its host's tile. Where that tile is not a box, as under a fused loop that was split
   across rows, a condition keeps the points whose input this very iteration produced.
@@ -25,7 +26,19 @@ from typing import Any, NamedTuple
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.schedule import legality, relations
-from metaschedule.codegen.schedule.stage import Definition, Fuse, Graph, Loop, Read, Split, Stage
+from metaschedule.codegen.schedule.stage import (
+    SHARED,
+    TAGS,
+    THREADS,
+    VTHREAD,
+    Definition,
+    Fuse,
+    Graph,
+    Loop,
+    Read,
+    Split,
+    Stage,
+)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -160,12 +173,29 @@ class Nest:
         """Its stage and those that it is inside."""
         return {self.stage.name: self.stage, **(self.host.lineage() if self.host else {})}
 
-    def moving(self, depth: int) -> set[Var]:
-        """The variables that run during one iteration of the `depth` outermost loops of all."""
-        return {
+    @property
+    def loops(self) -> list[tuple[Var, Loop]]:
+        return list(zip(self.vars, self.stage.loops, strict=True))
+
+    @property
+    def stored_at(self) -> list[Affine]:
+        """The indices that it writes."""
+        definition = self.stage.definition
+        if definition.scatter:
+            return [index.substitute(self.point) for index in definition.scatter.indices]
+        return [self.point[axis] for axis in definition.axes]
+
+    def moving(self, depth: int, in_block: bool = False) -> set[Var]:
+        """The variables that run during one iteration of the `depth` outermost loops of all:
+        in one thread, or `in_block` in all that run it side by side."""
+        found = {
             *[var for var, _ in self.outer[depth:]],
             *self.vars[max(depth - len(self.outer), 0) :],
         }
+        if in_block:
+            loops = (*self.outer, *self.loops)
+            found.update([var for var, e in loops if e.kind in THREADS or e.kind == VTHREAD])
+        return found
 
     def tile(self, depth: int) -> list[tuple[Affine, int]]:
         """(start, extent) on each axis, of what one iteration of its first `depth` loops writes."""
@@ -190,7 +220,17 @@ class Storage(NamedTuple):
     outer: tuple[tuple[Var, Loop], ...]
 
 
-def _hull(reads: Sequence[tuple[Affine | None, set[Var]]], extent: int) -> tuple[Affine, int]:
+def pitches(extents: Sequence[int], alignments: Sequence[tuple[int, int, int]] = ()) -> list[int]:
+    """The size of a row-major buffer, and then the stride of each dimension."""
+    found, rules = [1], {dim: (factor, offset) for dim, factor, offset in alignments}
+    for dim in reversed(range(len(extents))):
+        factor, offset = rules.get(dim, (1, 0))
+        found[0] += (offset - found[0]) % factor
+        found.insert(0, found[0] * extents[dim])
+    return found
+
+
+def hull(reads: Sequence[tuple[Affine | None, set[Var]]], extent: int) -> tuple[Affine, int]:
     """One interval for several indices, each with the variables that run."""
     spans = []
     for index, moving in reads:
@@ -207,12 +247,18 @@ def _hull(reads: Sequence[tuple[Affine | None, set[Var]]], extent: int) -> tuple
 
 
 @lru_cache(maxsize=256)
-def needed(tensor: str, shape: tuple[int, ...], depth: int, consumers: tuple[Nest, ...]) -> Box:
+def needed(
+    tensor: str,
+    shape: tuple[int, ...],
+    depth: int,
+    consumers: tuple[Nest, ...],
+    in_block: bool = False,
+) -> Box:
     """What `consumers` read of a tensor in one iteration of the `depth` outermost loops."""
     reads = [
         (read.indices, moving)
         for nest in consumers
-        for moving in [nest.moving(depth)]
+        for moving in [nest.moving(depth, in_block)]
         for read in nest.reads
         if read.tensor == tensor
     ]
@@ -222,7 +268,7 @@ def needed(tensor: str, shape: tuple[int, ...], depth: int, consumers: tuple[Nes
         ((indices, moving),) = reads
         pairs = zip(indices, shape, strict=True)
         return _clipped([at.sweep(moving) if at else (affine.ZERO, n) for at, n in pairs], shape)
-    spans = [_hull([(at[dim], moving) for at, moving in reads], n) for dim, n in enumerate(shape)]
+    spans = [hull([(at[dim], moving) for at, moving in reads], n) for dim, n in enumerate(shape)]
     return _clipped(spans, shape)
 
 
@@ -298,7 +344,12 @@ class LoopNest:
             host = self[place.host]
             if not place.after:
                 depth = len(host.outer) + host.stage.loops.positions[place.loop] + 1
-                region = needed(name, stage.definition.shape, depth, self.consumers(name))
+                shape, readers = stage.definition.shape, self.consumers(name)
+                region = (
+                    needed(name, shape, depth, readers, True)
+                    if stage.scope == SHARED
+                    else needed(name, shape, depth, readers)
+                )
         # If another thread was quicker, its guests already use that one's variables.
         return self._nests.setdefault(name, _placed(stage, host, region))
 
@@ -319,8 +370,10 @@ class LoopNest:
         places = [consumer.attachment for consumer in self.graph.consumers(name)]
         followers = [place for place in places if place and place.after and place.host == name]
         if name in self.graph.outputs or not places or len(followers) < len(places):
-            return Storage(whole(stage.definition.shape), ())
-        depth = min(nest.init_depth(), *[stage.position(place.loop) + 1 for place in followers])
+            return Storage(whole(stage.definition.stored_shape), ())
+        depth = min([stage.position(place.loop) + 1 for place in followers])
+        if stage.init_before and not any(loop.kind in TAGS for loop in stage.loops):
+            depth = min(depth, nest.init_depth())  # a CPU's partial results are in the buffer
         around = zip(nest.vars[:depth], stage.loops, strict=False)
         return Storage(nest.box(depth), (*nest.outer, *around))
 

@@ -16,6 +16,7 @@ from metaschedule.codegen.schedule import legality, relations
 from metaschedule.codegen.schedule.legality import Illegal
 from metaschedule.codegen.schedule.placement import reading
 from metaschedule.codegen.schedule.stage import (
+    INTRINSICS,
     Attachment,
     Definition,
     Fuse,
@@ -27,11 +28,11 @@ from metaschedule.codegen.schedule.stage import (
 )
 
 
-def _load(tensor: str, dtype: str, axes: Sequence[Var]) -> Expr:
+def load_at(tensor: str, dtype: str, axes: Sequence[Var]) -> Expr:
     return Expr("load", dtype, tuple(normal.index(affine.of(axis)) for axis in axes), tensor)
 
 
-def _unused_name(graph: Graph, name: str) -> str:
+def unused_name(graph: Graph, name: str) -> str:
     return fresh_name(name, [*graph.workload.names.values(), *graph.stages])
 
 
@@ -55,12 +56,12 @@ def _inserted(graph: Graph, new: Stage, changed: dict[str, Stage]) -> Graph:
 @lru_cache(maxsize=4096)
 def _copy_of_input(tensor: str, shape: tuple[int, ...], dtype: str) -> Definition:
     axes = tuple(Var(f"ax{dim}", extent) for dim, extent in enumerate(shape))
-    return Definition(axes, dtype, _load(tensor, dtype, axes))
+    return Definition(axes, dtype, load_at(tensor, dtype, axes))
 
 
 @lru_cache(maxsize=4096)
 def _copy_of_stage(tensor: str, source: Definition) -> Definition:
-    term = _load(tensor, source.dtype, source.axes)
+    term = load_at(tensor, source.dtype, source.axes)
     return Definition(source.axes, source.dtype, term, where=source.where)
 
 
@@ -71,8 +72,8 @@ def cache_read(graph: Graph, tensor: str, scope: str, readers: list[Stage]) -> t
         if tensor not in reader.definition.sources:
             reads = ", ".join(reader.definition.sources) or "nothing"
             raise Illegal(f"cannot cache {tensor!r}: {reader.name} reads {reads}", reader.name)
-    name = _unused_name(graph, f"{tensor}.{scope}")
-    if source := graph.stages.get(tensor):
+    name = unused_name(graph, f"{tensor}.{scope}")
+    if (source := graph.stages.get(tensor)) and not source.definition.scatter:
         cache = new_stage(name, _copy_of_stage(tensor, source.definition), _leading(source), scope)
     else:
         cache = new_stage(name, _copy_of_input(tensor, *graph.tensor_type(tensor)), None, scope)
@@ -82,7 +83,8 @@ def cache_read(graph: Graph, tensor: str, scope: str, readers: list[Stage]) -> t
 
 def cache_write(graph: Graph, stage: Stage, scope: str) -> tuple[Graph, str]:
     """The cache takes over the computation, with its loops and the producers attached to them."""
-    name = _unused_name(graph, f"{stage.name}.{scope}")
+    legality.require_own_axes(stage, f"cache the writes of {stage.name}")
+    name = unused_name(graph, f"{stage.name}.{scope}")
     cache = stage._replace(name=name, scope=scope)
     copy = new_stage(
         stage.name, _copy_of_stage(name, stage.definition), _leading(stage), stage.scope
@@ -127,7 +129,9 @@ def _factored(stage: Stage, name: str, factor_axis: int, partial_name: str) -> t
     partial = Definition(
         tuple(axes), term.dtype, term, reducer, tuple(summed.values()), definition.where
     )
-    combined = replace(definition, term=_load(partial_name, term.dtype, axes), reduce_axes=(kept,))
+    combined = replace(
+        definition, term=load_at(partial_name, term.dtype, axes), reduce_axes=(kept,)
+    )
     loops = tuple(
         loop._replace(feeds=frozenset([name])) if loop.name == name else loop
         for loop in stage.loops
@@ -158,8 +162,10 @@ def rfactor(graph: Graph, stage: Stage, name: str, factor_axis: int) -> tuple[Gr
         raise refuse(f"it is no reduction loop. Those that are: {legal}")
     if any(loop.spatial for loop in reducing):
         raise refuse("a reduction loop has been fused with a data-parallel one")
+    if any(loop.kind in INTRINSICS for loop in stage.loops):
+        raise refuse("it has been tensorized")
     if not -rank - 1 <= factor_axis <= rank:
         raise refuse(f"factor_axis must be from {-rank - 1} to {rank}, got {factor_axis}")
-    partial_name = _unused_name(graph, f"{stage.name}.rf")
+    partial_name = unused_name(graph, f"{stage.name}.rf")
     partial, final = _factored(stage, name, factor_axis, partial_name)
     return _inserted(graph, partial, {stage.name: final}), partial_name

@@ -3,12 +3,29 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+from metaschedule.codegen.affine import Affine
+from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.language.expr import Expr, walk
 from metaschedule.codegen.language.normal import vars_in
-from metaschedule.codegen.schedule.stage import Definition, Stage
+from metaschedule.codegen.schedule.bounds import Nest, hull
+from metaschedule.codegen.schedule.stage import (
+    BLOCKS,
+    PARALLEL,
+    SERIAL,
+    THREADS,
+    VTHREAD,
+    Definition,
+)
+
+GRID, GROUP, TENSORIZED = "grid", "group", "tensorized"
+_ROLES = {SERIAL: SERIAL, PARALLEL: GRID, VTHREAD: GROUP}
+_ROLES |= dict.fromkeys(BLOCKS, GRID) | dict.fromkeys(THREADS, GROUP)
+Blocks = list[tuple[str, int]]  # a layout: (axis or kind, extent), outermost first
 
 
 class GemmView(NamedTuple):
@@ -46,7 +63,86 @@ def gemm_view(definition: Definition) -> GemmView | None:
     return GemmView(a, b, {axis.name: kind for axis, kind in kinds.items()}, sizes)
 
 
-def loop_kinds(stage: Stage, view: GemmView) -> dict[str, str | None]:
-    """A split keeps the kind; a fusion of mixed kinds has none."""
-    kinds = {loop.name: {view.kinds[axis] for axis in loop.feeds} for loop in stage.loops}
-    return {name: found.pop() if len(found) == 1 else None for name, found in kinds.items()}
+class Tile(NamedTuple):
+    """A box of a tensor. Its start is a form in the loops outside it."""
+
+    start: tuple[Affine, ...]
+    sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class GemmSchedule:
+    """The view of a stage as it is scheduled. A tile is what one step of the serial loops uses."""
+
+    nest: Nest
+    view: GemmView
+
+    @property
+    def kinds(self) -> dict[str, str | None]:
+        """A split keeps the kind; a fusion of mixed kinds has none."""
+        loops = self.nest.stage.loops
+        kinds = {loop.name: {self.view.kinds[axis] for axis in loop.feeds} for loop in loops}
+        return {name: found.pop() if len(found) == 1 else None for name, found in kinds.items()}
+
+    @property
+    def roles(self) -> dict[str, str]:
+        """Unrolled and vectorized loops count as tensorized: they leave no loop in the code."""
+        return {loop.name: _ROLES.get(loop.kind, TENSORIZED) for loop in self.nest.stage.loops}
+
+    @property
+    def is_k_sliced(self) -> bool:
+        """Whether a thread has only a part of its group's K, so that partial sums are reduced."""
+        return any(e.reduces and e.kind in THREADS and var.hi for var, e in self.nest.loops)
+
+    def group_tile(self, operand: str) -> Tile:
+        """Of "A", "B" or "C"."""
+        return self._tile(operand, (GROUP, TENSORIZED))
+
+    def thread_tile(self, operand: str) -> Tile:
+        """That of a warp, on tensor cores."""
+        return self._tile(operand, (TENSORIZED,))
+
+    def _tile(self, operand: str, inner: Sequence[str]) -> Tile:
+        nest, roles = self.nest, self.roles
+        moving = {var for var in nest.vars if roles[var.name] in inner}
+        tensors = {"A": self.view.a, "B": self.view.b, "C": ()}[one_of("operand", operand, "ABC")]
+        reads = [read.indices for read in nest.reads if read.tensor in tensors[:1]]
+        if not reads:
+            reads = [tuple(nest.stored_at)]
+        elif len(tensors) > 1 or any(None in indices for indices in reads):
+            raise InputError(f"{operand} has no tile: it is not read from one tensor, directly")
+        elif self.view.a == self.view.b:  # each factor has its own read of it
+            reads = [reads[0 if operand.strip().upper() == "A" else -1]]
+        spans = [hull([(index, moving) for index in dim], 0) for dim in zip(*reads, strict=True)]
+        if not all(size for _, size in spans):
+            raise InputError(f"{operand} has no tile: it is read at places that move apart")
+        return Tile(tuple(start for start, _ in spans), tuple(size for _, size in spans))
+
+    def to_bmnk(self, blocks: Blocks) -> Blocks:
+        """A layout of axes as one of kinds. Neighbours of one kind are joined."""
+        joined: Blocks = []
+        for axis, extent in blocks:
+            kind = self.view.kinds[one_of("axis", axis, self.view.kinds)]
+            if kind is None:
+                raise InputError(f"{axis} has no kind: neither factor uses it")
+            if joined and joined[-1][0] == kind:
+                extent *= joined.pop()[1]
+            joined.append((kind, extent))
+        return joined
+
+    def from_bmnk(self, blocks: Blocks) -> Blocks:
+        """A layout of kinds as one of axes. Each kind uses up its axes from the last."""
+        definition = self.nest.stage.definition
+        left = {axis.name: axis.extent for axis in definition.axes + definition.reduce_axes}
+        found: Blocks = []
+        for given, extent in reversed(blocks):
+            kind, rest = one_of("kind", given, "BMNK"), extent
+            for axis in reversed([name for name in left if self.view.kinds[name] == kind]):
+                part = min(rest, left[axis])
+                if rest % part or left[axis] % part:
+                    break
+                found += [(axis, part)] * (part > 1)
+                rest, left[axis] = rest // part, left[axis] // part
+            if rest != 1:
+                raise InputError(f"a block of {extent} does not divide the axes of {kind}")
+        return found[::-1]

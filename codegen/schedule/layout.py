@@ -21,7 +21,7 @@ from metaschedule.codegen.language.tensor import MAX_ELEMENTS, MAX_RANK, argumen
 from metaschedule.codegen.schedule import legality
 from metaschedule.codegen.schedule.legality import Illegal
 from metaschedule.codegen.schedule.placement import with_loads
-from metaschedule.codegen.schedule.stage import SERIAL, Definition, Graph, Stage, new_stage
+from metaschedule.codegen.schedule.stage import Definition, Graph, Stage, new_stage
 
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%"}
 _MAX_DEPTH = 12
@@ -111,6 +111,24 @@ def _inverse(forms: Sequence[Affine], axes: Sequence[Var]) -> dict[Atom, Affine]
     return known
 
 
+def inverted(
+    old: Definition, forms: Sequence[Affine], axes: Sequence[Var]
+) -> tuple[dict[Var, Affine], tuple[Affine, ...]]:
+    """The point of `old` at which `forms` equal `axes`, and the conditions that there is one."""
+    known = _inverse(forms, axes)
+    lost = [axis.name for axis in old.axes if axis.hi and axis not in known]
+    if lost:
+        raise Illegal(f"the index map must give each element its own place, but loses {lost[0]}")
+    point = {axis: known.get(axis, affine.ZERO).recombined() for axis in old.axes}
+    where = [condition.substitute(point) for condition in old.where]
+    for axis, value in point.items():
+        where += [value, affine.below(value, axis.extent)]
+    for form, axis in zip(forms, axes, strict=True):  # gaps: places that no point maps to
+        miss = (form.substitute(point) - affine.of(axis)).recombined()
+        where += [miss, -miss]
+    return point, affine.undecided(where)
+
+
 @lru_cache(maxsize=4096)
 def _transformed(old: Definition, index_map: IndexMap) -> tuple[Definition, tuple[Expr, ...]]:
     stand_ins = {Axis(axis.name, axis.extent): axis for axis in old.axes}
@@ -127,21 +145,9 @@ def _transformed(old: Definition, index_map: IndexMap) -> tuple[Definition, tupl
         size *= form.hi + 1
     if len(axes) > 2 * MAX_RANK or size > MAX_ELEMENTS:
         raise Illegal(f"the layout is too large: over {2 * MAX_RANK} dimensions or 2^40 elements")
-    known = _inverse(forms, axes)
-    lost = [axis.name for axis in old.axes if axis.hi and axis not in known]
-    if lost:
-        raise Illegal(f"the index map must give each element its own place, but loses {lost[0]}")
-    point = {axis: known.get(axis, affine.ZERO).recombined() for axis in old.axes}
-    where = [condition.substitute(point) for condition in old.where]
-    for axis, value in point.items():
-        where += [value, affine.below(value, axis.extent)]
-    for form, axis in zip(forms, axes, strict=True):  # gaps: places that no point maps to
-        miss = (form.substitute(point) - affine.of(axis)).recombined()
-        where += [miss, -miss]
+    point, where = inverted(old, forms, axes)
     term = normal.substitute(old.term, point)
-    new = Definition(
-        tuple(axes), old.dtype, term, old.reducer, old.reduce_axes, affine.undecided(where)
-    )
+    new = Definition(tuple(axes), old.dtype, term, old.reducer, old.reduce_axes, where)
     return new, forward
 
 
@@ -162,17 +168,37 @@ def transform_layout(graph: Graph, stage: Stage, index_map: IndexMap) -> Graph:
 
     if stage.name in graph.outputs:
         raise refuse("it is an output, whose layout is the caller's; transform its cache_write")
-    if stage.relations or graph.guests(stage.name) or any(e.kind != SERIAL for e in stage.loops):
+    legality.require_own_axes(stage, f"change the layout of {stage.name}")
+    if not stage.is_untouched or graph.guests(stage.name) or stage.settings.alignments:
         raise refuse("that replaces its loops, so do it before scheduling them")
     try:
         definition = _transformed(stage.definition, index_map)[0]
     except Illegal as error:
         raise refuse(error.reason) from None
     stages = dict(graph.stages)
-    stages[stage.name] = new_stage(stage.name, definition, stage.attachment, stage.scope)
+    fresh = new_stage(stage.name, definition, stage.attachment, stage.scope)
+    stages[stage.name] = fresh._replace(settings=stage.settings)
     for reader in graph.consumers(stage.name):
         redirected = _redirected(reader.definition, stage.name, stage.definition, index_map)
         stages[reader.name] = reader._replace(definition=redirected)
     graph = graph.with_stages(stages)
     legality.check(graph, stage.name, *graph.wiring.readers[stage.name])
     return graph
+
+
+def storage_align(graph: Graph, stage: Stage, axis: str, factor: int, offset: int) -> Graph:
+    def refuse(reason: str) -> Illegal:
+        return Illegal(f"cannot align {stage.name}: {reason}", stage.name)
+
+    names = [each.name for each in stage.definition.axes]
+    legality.require_own_axes(stage, f"align {stage.name}")
+    if stage.name in graph.outputs:
+        raise refuse("it is an output, whose layout is the caller's; align its cache_write")
+    if axis not in names:
+        raise refuse(f"it has no axis {axis!r}; its axes are: {', '.join(names) or 'none'}")
+    if offset >= factor:
+        raise refuse(f"the offset, {offset}, must be less than the factor, {factor}")
+    dim = names.index(axis)
+    others = [each for each in stage.settings.alignments if each[0] != dim]
+    settings = stage.settings._replace(alignments=(*others, (dim, factor, offset)))
+    return graph.with_stage(stage._replace(settings=settings))

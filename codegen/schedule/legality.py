@@ -34,6 +34,11 @@ def position_of(stage: Stage, loop: str) -> int:
     return position
 
 
+def require_own_axes(stage: Stage, action: str) -> None:
+    if stage.definition.scatter:
+        raise Illegal(f"cannot {action}: {stage.name} has been reindexed", stage.name)
+
+
 def independent(loop: Loop) -> bool:
     """Whether the loop's iterations may run side by side, on threads or in vector lanes.
 
@@ -85,6 +90,8 @@ def _check_follower(graph: Graph, stage: Stage, host: Stage, depth: int) -> None
     reads = [read.indices for read in stage.definition.reads if read.tensor == host.name]
     if not reads:
         raise refuse(f"it does not read {host.name}")
+    if host.definition.scatter:
+        raise refuse(f"{host.name} has been reindexed")
     if host.attachment and not host.attachment.after:
         raise refuse(f"{host.name} is computed only as far as {host.attachment.host} needs it")
     for loop in host.loops[:depth]:

@@ -9,8 +9,10 @@ from metaschedule.codegen.errors import fresh_name
 from metaschedule.codegen.schedule import legality
 from metaschedule.codegen.schedule.legality import Illegal, position_of
 from metaschedule.codegen.schedule.stage import (
+    INTRINSICS,
     PARALLEL,
     SERIAL,
+    TAGS,
     UNROLL,
     VECTOR,
     Fuse,
@@ -24,9 +26,10 @@ from metaschedule.codegen.schedule.stage import (
 
 MAX_LOOPS = 96
 _DONE = {PARALLEL: "parallel", VECTOR: "vectorized", UNROLL: "unrolled"}
+_DONE |= {tag: f"bound to {tag}" for tag in TAGS} | dict.fromkeys(INTRINSICS, "tensorized")
 
 
-def _plain_loop(stage: Stage, name: str, action: str) -> int:
+def plain_loop(stage: Stage, name: str, action: str) -> int:
     position = position_of(stage, name)
     kind = stage.loops[position].kind
     if kind != SERIAL:
@@ -40,12 +43,13 @@ def _replace_loops(
     relation: Split | Fuse,
 ) -> Graph:  # fmt: skip
     """What was attached to the old loops moves to the innermost new one."""
-    name, definition, _, relations, attachment, scope, init_before = stage
+    name, definition, _, relations, attachment, scope, init_before, settings = stage
     if len(loops) > MAX_LOOPS:
         raise Illegal(f"{name} would have {len(loops)} loops; the limit is {MAX_LOOPS}")
     init_before = new[0] if init_before in old else init_before
+    relations = (*relations, relation)
     graph = graph.with_stage(
-        Stage(name, definition, loops, (*relations, relation), attachment, scope, init_before)
+        Stage(name, definition, loops, relations, attachment, scope, init_before, settings)
     )
     moved = False
     for guest in graph.stages.values():
@@ -71,7 +75,7 @@ def _split(loops: Loops, position: int, count: int) -> tuple[Loops, tuple[str, .
 def split(
     graph: Graph, stage: Stage, name: str, extents: tuple[int, ...]
 ) -> tuple[Graph, tuple[str, ...]]:
-    loops, names = _split(stage.loops, _plain_loop(stage, name, "split"), len(extents))
+    loops, names = _split(stage.loops, plain_loop(stage, name, "split"), len(extents))
     return _replace_loops(graph, stage, loops, (name,), names, Split(name, names, extents)), names
 
 
@@ -88,7 +92,7 @@ def _fused(loops: Loops, start: int, count: int) -> Loops:
 
 
 def fuse(graph: Graph, stage: Stage, names: tuple[str, ...]) -> tuple[Graph, str]:
-    positions = [_plain_loop(stage, name, "fuse") for name in names]
+    positions = [plain_loop(stage, name, "fuse") for name in names]
     if len(names) == 1:
         return graph, names[0]
     start = positions[0] if positions else 0
@@ -119,14 +123,14 @@ def reorder(graph: Graph, stage: Stage, names: Sequence[str]) -> Graph:
 
 
 @lru_cache(maxsize=4096)
-def _with_kind(loops: Loops, position: int, kind: str, factor: int | None) -> Loops:
+def with_kind(loops: Loops, position: int, kind: str, factor: int | None) -> Loops:
     changed = loops[position]._replace(kind=kind, unroll_factor=factor)
     return loops_of((*loops[:position], changed, *loops[position + 1 :]), loops.taken)
 
 
 def set_kind(graph: Graph, stage: Stage, name: str, kind: str, factor: int | None = None) -> Graph:
     action = "parallelize" if kind == PARALLEL else kind
-    position = _plain_loop(stage, name, action)
+    position = plain_loop(stage, name, action)
     loop = stage.loops[position]
     if kind != UNROLL and not legality.independent(loop):
         legal = [e.name for e in stage.loops if legality.independent(e) and e.kind == SERIAL]
@@ -137,7 +141,7 @@ def set_kind(graph: Graph, stage: Stage, name: str, kind: str, factor: int | Non
             stage.name,
             name,
         )
-    return graph.with_stage(stage.with_loops(_with_kind(stage.loops, position, kind, factor)))
+    return graph.with_stage(stage.with_loops(with_kind(stage.loops, position, kind, factor)))
 
 
 def decompose_reduction(graph: Graph, stage: Stage, name: str) -> Graph:

@@ -20,8 +20,12 @@ MAX_INLINED_NODES = 20_000
 def attach(graph: Graph, stage: Stage, place: Attachment | None) -> Graph:
     if place:
         legality.position_of(graph.stages[place.host], place.loop)
-    name, definition, loops, relations, _, scope, init_before = stage
-    graph = graph.with_stage(Stage(name, definition, loops, relations, place, scope, init_before))
+        if not place.after:
+            legality.require_own_axes(stage, f"compute {stage.name} at a consumer")
+    name, definition, loops, relations, _, scope, init_before, settings = stage
+    graph = graph.with_stage(
+        Stage(name, definition, loops, relations, place, scope, init_before, settings)
+    )
     legality.check(graph, name)
     return graph
 
@@ -85,6 +89,7 @@ def _check_removable(graph: Graph, stage: Stage, action: str) -> None:
         raise Illegal(f"cannot {action}: {stage.name} is an output, and must be stored", stage.name)
     if stage.definition.reducer:
         raise Illegal(f"cannot {action}: {stage.name} is a reduction", stage.name)
+    legality.require_own_axes(stage, action)
 
 
 def inline(graph: Graph, stage: Stage) -> Graph:
@@ -112,6 +117,7 @@ def reverse_inline(graph: Graph, stage: Stage) -> Graph:
         raise refuse(f"it has {len(producers)} producers, and needs exactly one")
     producer = producers[0]
     _check_removable(graph, producer, action)
+    legality.require_own_axes(stage, action)
     if own.reducer:
         raise refuse("it is a reduction")
     if len(graph.consumers(producer.name)) > 1:
@@ -131,6 +137,7 @@ def reverse_inline(graph: Graph, stage: Stage) -> Graph:
         definition=Definition(tuple(axes), own.dtype, term, where=where),
         attachment=producer.attachment if follows else stage.attachment if leads else None,
         scope=stage.scope,
+        settings=producer.settings._replace(alignments=stage.settings.alignments),
     )
     stages = {}
     for name, each in graph.stages.items():

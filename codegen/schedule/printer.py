@@ -64,6 +64,16 @@ def _expression(root: Expr, labels: dict[str, str]) -> tuple[list[str], str]:
     return lines, texts[id(root)][0]
 
 
+def _settings(nest: Nest) -> Iterator[str]:
+    alignments, buffers, threads, storers = nest.stage.settings
+    for dim, factor, offset in alignments:
+        yield f"stride of {nest.stage.definition.axes[dim]} % {factor} == {offset}"
+    if buffers > 1:
+        yield f"{buffers} buffers"
+    yield from (f"{extent} of {tag}" for tag, extent in threads)
+    yield from (f"stored by {tag} == {index}" for tag, index in storers)
+
+
 class _Printer:
     def __init__(self, nests: LoopNest, mark: tuple[str | None, str | None]) -> None:
         self.nests = nests
@@ -79,6 +89,7 @@ class _Printer:
             extents = self.nests.storage(name).box.extents
             size = " × ".join(str(n) for n in extents if n > 1) if math.prod(extents) > 1 else "1"
             heading += f": {nest.stage.scope} buffer of {size} {nest.stage.definition.dtype}"
+        heading += "".join(f", {each}" for each in _settings(nest))
         yield heading + ("  <<<" if self.mark == (name, None) else "")
         yield from self.loops(nest, 0)
 
@@ -104,7 +115,7 @@ class _Printer:
     def statement(self, nest: Nest) -> Iterator[str]:
         definition = nest.stage.definition
         shared, value = _expression(normal.substitute(definition.term, nest.point), self.labels)
-        at = ", ".join(str(nest.point[axis]) for axis in definition.axes)
+        at = ", ".join(map(str, nest.stored_at))
         sign = {None: "=", "add": "+=", "max": "max=", "min": "min="}[definition.reducer]
         lines = [
             *shared,

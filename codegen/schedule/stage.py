@@ -15,12 +15,24 @@ from metaschedule.codegen.language.normal import normalise
 from metaschedule.codegen.language.workload import Workload
 
 SERIAL, PARALLEL, VECTOR, UNROLL = "serial", "parallel", "vectorize", "unroll"
-SCOPES = ("global", "shared", "local")
+BLOCKS = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
+THREADS = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
+VTHREAD = "vthread"
+TAGS = (*BLOCKS, *THREADS, VTHREAD)  # the kinds of a bound loop
+MMA, LDMATRIX, PER_LANE = INTRINSICS = ("mma", "ldmatrix", "per_lane")  # of a tensorized one
+GLOBAL, SHARED, LOCAL, FRAGMENT = SCOPES = ("global", "shared", "local", "fragment")
 
 
 class Read(NamedTuple):
     tensor: str
     indices: tuple[Affine | None, ...]  # None where the index is not affine
+
+
+class Scatter(NamedTuple):
+    """Where each point is stored, for a stage whose axes are not those of its tensor."""
+
+    shape: tuple[int, ...]
+    indices: tuple[Affine, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,10 +45,15 @@ class Definition:
     reducer: str | None = None
     reduce_axes: tuple[Var, ...] = ()
     where: tuple[Affine, ...] = ()  # points that fail these are padding: never written or read
+    scatter: Scatter | None = None
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(axis.extent for axis in self.axes)
+
+    @cached_property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.scatter.shape if self.scatter else self.shape
 
     @cached_property
     def reduce_shape(self) -> tuple[int, ...]:
@@ -119,6 +136,18 @@ class Attachment(NamedTuple):
     after: bool  # a consumer that follows its producer, rather than a producer that goes first
 
 
+class Settings(NamedTuple):
+    """What few stages have."""
+
+    alignments: tuple[tuple[int, int, int], ...] = ()  # dimension, factor, offset
+    buffers: int = 1  # more, if it is computed ahead of its loop
+    threads: tuple[tuple[str, int], ...] = ()  # the extents that its kernel is launched with
+    storers: tuple[tuple[str, int], ...] = ()  # of threads that hold one result, which stores it
+
+
+PLAIN = Settings()
+
+
 class Stage(NamedTuple):
     name: str
     definition: Definition
@@ -127,13 +156,19 @@ class Stage(NamedTuple):
     attachment: Attachment | None = None
     scope: str = "global"
     init_before: str | None = None  # the loop that a decomposed reduction is initialised before
+    settings: Settings = PLAIN
 
     def position(self, loop: str) -> int:
         return self.loops.positions.get(loop, -1)
 
     def with_loops(self, loops: Loops) -> Stage:
-        name, definition, _, relations, attachment, scope, init_before = self
-        return Stage(name, definition, loops, relations, attachment, scope, init_before)
+        name, definition, _, relations, attachment, scope, init_before, settings = self
+        return Stage(name, definition, loops, relations, attachment, scope, init_before, settings)
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether its loops are still one serial loop for each axis."""
+        return not self.relations and all(loop.kind == SERIAL for loop in self.loops)
 
 
 @lru_cache(maxsize=1024)
@@ -196,7 +231,7 @@ class Graph(NamedTuple):
         """The shape and the dtype of a stage or an input."""
         if tensor in self.stages:
             definition = self.stages[tensor].definition
-            return definition.shape, definition.dtype
+            return definition.stored_shape, definition.dtype
         source = self.workload.tensors[tensor]
         return source.shape, source.dtype
 

@@ -14,9 +14,10 @@ FORMAT = 1
 STAGE_PRIMITIVES = (
     "split", "fuse", "reorder", "parallel", "vectorize", "unroll", "compute_at", "compute_root",
     "compute_inline", "reverse_compute_at", "reverse_compute_inline", "decompose_reduction",
-    "transform_layout", "set_scope",
+    "transform_layout", "set_scope", "storage_align", "reindex", "bind", "env_threads",
+    "set_store_predicate", "double_buffer", "tensorize",
 )  # fmt: skip
-SCHEDULE_PRIMITIVES = ("cache_read", "cache_write", "rfactor")
+SCHEDULE_PRIMITIVES = ("cache_read", "cache_write", "rfactor", "to_gemm")
 
 
 class Step(NamedTuple):

@@ -18,6 +18,18 @@ def assert_right(schedule, target="cpu"):
     assert fault is None, f"{schedule.workload}: {fault}\n{schedule.trace}\n{schedule}"
 
 
+def assert_emulates(schedule, target="cuda:sm_80"):
+    """The PTX gives the reference's values in the emulator, which finds no fault. Returns it."""
+    kernel, check = ms.build(schedule, target), checker(schedule.workload)
+    try:
+        outputs = kernel.emulate(*check.inputs)
+        fault = check.mismatch(outputs if isinstance(outputs, tuple) else [outputs])
+    except (ms.KernelFault, NotImplementedError) as error:
+        fault = error
+    assert fault is None, f"{schedule.workload}: {fault}\n{schedule.trace}\n{schedule}"
+    return kernel
+
+
 def random_inputs(workload, seed=0):
     rng = np.random.default_rng(seed)
     return [

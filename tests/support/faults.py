@@ -3,7 +3,7 @@
 import ctypes
 import time
 
-from metaschedule.codegen import kernel
+from metaschedule.codegen.cpu.kernel import CpuKernel
 from metaschedule.cost_model import worker
 
 WORKER = "from support.faults import main; main()"
@@ -23,7 +23,7 @@ def _mark(schedule):
     return dict(last[0].keywords).get("factor") if last and last[0].args == ("unit",) else None
 
 
-class Faulty(kernel.Kernel):
+class Faulty(CpuKernel):
     def __init__(self, schedule, target):
         super().__init__(schedule, target)
         if _mark(schedule) == DOES_NOT_COMPILE:

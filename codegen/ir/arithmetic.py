@@ -6,7 +6,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from metaschedule.codegen.cpu.function import Function
+from metaschedule.codegen.ir.function import Function
 from metaschedule.codegen.language.dtypes import BOOL, BYTES, FLOATS, INDEX
 
 ELEMENTS = {
@@ -22,6 +22,7 @@ _INTEGER_OPS = {
     "add": "add", "sub": "sub", "mul": "mul", "and": "and", "or": "or", "shl": "shl", "shr": "ashr",
     "lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq", "ne": "icmp ne",
 }  # fmt: skip
+_SAME_BITS = {"float32": "int32", "int32": "float32", "float64": "int64", "int64": "float64"}
 _UNSIGNED_OPS = _INTEGER_OPS | {"lt": "icmp ult", "le": "icmp ule"}
 
 
@@ -114,7 +115,7 @@ class Arithmetic:
             return Value(text, BOOL if "cmp" in table[op] else dtype, lanes)
         return self._float(op, *args) if dtype in FLOATS else self._integer(op, *args)
 
-    def _intrinsic(self, name: str, *args: Value) -> Value:
+    def intrinsic(self, name: str, *args: Value) -> Value:
         first = args[0]
         full = f"llvm.{name}.{suffix_of(first.dtype, first.lanes)}"
         return first._replace(text=self.f.call(first.type, full, *(arg.typed for arg in args)))
@@ -122,11 +123,11 @@ class Arithmetic:
     def _float(self, op: str, x: Value, *rest: Value) -> Value:
         match op:
             case "fma" | "sqrt" | "abs":
-                return self._intrinsic({"fma": "fmuladd", "abs": "fabs"}.get(op, op), x, *rest)
+                return self.intrinsic({"fma": "fmuladd", "abs": "fabs"}.get(op, op), x, *rest)
             case "neg":
                 return x._replace(text=self.f.value(f"fneg {x}"))
             case "bits":
-                return self._convert("bitcast", x, "int32")
+                return self.convert("bitcast", x, _SAME_BITS[x.dtype])
             case "max" | "min":
                 return self._extreme(op, x, rest[0])
             case "floordiv" | "mod":
@@ -138,7 +139,7 @@ class Arithmetic:
 
     def _extreme(self, op: str, x: Value, y: Value) -> Value:
         if self.native_maximum:
-            return self._intrinsic(f"{op}imum", x, y)
+            return self.intrinsic(f"{op}imum", x, y)
         if x.text.startswith("%"):
             x, y = y, x
         beats = self.apply("lt", y, x) if op == "max" else self.apply("lt", x, y)
@@ -153,21 +154,25 @@ class Arithmetic:
         )
         return self.apply("and", differ, self.apply("ne", remainder, zero))
 
+    def remainder(self, x: Value, y: Value) -> Value:
+        """C's `fmod`."""
+        return x._replace(text=self.f.value(f"frem {x}, {y.text}"))
+
     def _float_division(self, op: str, x: Value, y: Value) -> Value:
         apply, one = self.apply, literal(1, x.dtype)
-        remainder = x._replace(text=self.f.value(f"frem {x}, {y.text}"))
+        remainder = self.remainder(x, y)
         wraps = self._wraps(remainder, y)
         if op == "mod":
-            return self._intrinsic(
+            return self.intrinsic(
                 "copysign", apply("select", wraps, apply("add", remainder, y), remainder), y
             )
         near = apply("div", apply("sub", x, remainder), y)
         near = apply("select", wraps, apply("sub", near, one), near)
-        floor = self._intrinsic("floor", near)
+        floor = self.intrinsic("floor", near)
         above = apply("lt", literal(0.5, x.dtype), apply("sub", near, floor))
         quotient = apply("select", above, apply("add", floor, one), floor)
         plain = apply("div", x, y)
-        signed = self._intrinsic("copysign", quotient, plain)  # which matters for a zero
+        signed = self.intrinsic("copysign", quotient, plain)  # which matters for a zero
         return apply("select", apply("eq", y, literal(0, x.dtype)), plain, signed)
 
     def _integer(self, op: str, x: Value, *rest: Value) -> Value:
@@ -181,9 +186,9 @@ class Arithmetic:
             case "abs":
                 return apply("max", x, apply("neg", x)) if signed else x
             case "bits":
-                return self._convert("bitcast", x, "float32")
+                return self.convert("bitcast", x, _SAME_BITS[x.dtype])
             case "max" | "min":
-                return self._intrinsic(("s" if signed else "u") + op, x, *rest)
+                return self.intrinsic(("s" if signed else "u") + op, x, *rest)
         # Dividing by 0 gives 0, and the least integer by -1 wraps. The processor would trap.
         (y,) = rest
         by_zero = apply("eq", y, zero)
@@ -197,19 +202,19 @@ class Arithmetic:
         quotient = apply("select", wraps, apply("sub", quotient, one), quotient)
         return apply("select", by_zero, zero, apply("select", flips, apply("neg", x), quotient))
 
-    def _convert(self, instruction: str, x: Value, dtype: str) -> Value:
+    def convert(self, instruction: str, x: Value, dtype: str) -> Value:
         return Value(
             self.f.value(f"{instruction} {x} to {type_of(dtype, x.lanes)}"), dtype, x.lanes
         )
 
     def _rounded_to_odd(self, x: Value) -> Value:
         """A float64 as a float32 that notes any bits lost, so that it rounds rightly again."""
-        low, bits = 2**29 - 1, self._convert("bitcast", x, "int64")
+        low, bits = 2**29 - 1, self.convert("bitcast", x, "int64")
         lost = self.apply(
             "add", self.apply("and", bits, literal(low, "int64")), literal(low, "int64")
         )
         kept = self.apply("and", self.apply("or", bits, lost), literal(~low, "int64"))
-        return self.cast(self._convert("bitcast", kept, "float64"), "float32")
+        return self.cast(self.convert("bitcast", kept, "float64"), "float32")
 
     def cast(self, x: Value, dtype: str) -> Value:
         source = x.dtype
@@ -221,10 +226,10 @@ class Arithmetic:
         unsigned = source in ("uint8", BOOL)
         grows = BYTES[dtype] > BYTES[source] or source == BOOL
         if dtype in FLOATS and source in FLOATS:
-            return self._convert("fpext" if grows else "fptrunc", x, dtype)
+            return self.convert("fpext" if grows else "fptrunc", x, dtype)
         if dtype in FLOATS:
-            return self._convert("uitofp" if unsigned else "sitofp", x, dtype)
+            return self.convert("uitofp" if unsigned else "sitofp", x, dtype)
         if source in FLOATS:  # out of range it is some integer, as in NumPy, and never poison
-            whole = self._convert("fptosi", x, dtype if BYTES[dtype] == 8 else "int32")
+            whole = self.convert("fptosi", x, dtype if BYTES[dtype] == 8 else "int32")
             return self.cast(whole._replace(text=self.f.value(f"freeze {whole}")), dtype)
-        return self._convert(("zext" if unsigned else "sext") if grows else "trunc", x, dtype)
+        return self.convert(("zext" if unsigned else "sext") if grows else "trunc", x, dtype)

@@ -21,7 +21,8 @@ class Hoisted(NamedTuple):
 
 
 class Function:
-    def __init__(self, declarations: dict[str, None]) -> None:
+    def __init__(self, declarations: dict[str, None], integer: str = "i64") -> None:
+        self.integer = integer  # the type of an index
         self.declarations = declarations
         self.block = "entry"
         self._count = 0
@@ -101,31 +102,34 @@ class Function:
         if not isinstance(atom, Part):
             return self._vars[atom.vars[0]]
         arg, depth = self.index(atom.arg)
-        return self.hoist(f"{'udiv' if atom.is_quotient else 'urem'} i64 {arg}, {atom.by}", depth)
+        operation = "udiv" if atom.is_quotient else "urem"
+        return self.hoist(f"{operation} {self.integer} {arg}, {atom.by}", depth)
 
     def _terms(self, form: Affine) -> list[Hoisted]:
         terms = []
         for atom, k in form.terms.items():
             value = self._atom(atom)
             terms.append(
-                value if k == 1 else self.hoist(f"mul nsw i64 {value.text}, {k}", value.depth)
+                value
+                if k == 1
+                else self.hoist(f"mul nsw {self.integer} {value.text}, {k}", value.depth)
             )
         return sorted(terms, key=lambda term: term.depth)
 
     def index(self, form: Affine) -> Hoisted:
-        """`form` as an i64."""
+        """`form` as an integer."""
         if not form.terms:
             return Hoisted(str(form.const), 0)
         total, *rest = self._terms(form)
         for text, depth in rest:
-            total = self.hoist(f"add nsw i64 {total.text}, {text}", depth)
+            total = self.hoist(f"add nsw {self.integer} {total.text}, {text}", depth)
         if form.const:
-            total = self.hoist(f"add nsw i64 {total.text}, {form.const}", total.depth)
+            total = self.hoist(f"add nsw {self.integer} {total.text}, {form.const}", total.depth)
         return total
 
     def holds(self, test: Affine) -> str:
         text = self.index(Affine(test.terms)).text
-        return self.value(f"icmp sge i64 {text}, {-test.const}")
+        return self.value(f"icmp sge {self.integer} {text}, {-test.const}")
 
     def address(self, element: str, base: str, form: Affine) -> str:
         """Each loop adds its own part to the pointer; the constant is left for the instruction."""

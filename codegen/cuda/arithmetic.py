@@ -1,0 +1,166 @@
+"""What NVPTX lacks, or has only roughly: functions of float64, `fmod`, and shuffles of any type.
+
+There is no libdevice, and LLVM ends the process on an intrinsic that it cannot select. The series
+are Taylor's, except for the tail of `erf`. Each function is within 2 units in the last place.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import cache
+
+import numpy as np
+
+from metaschedule.codegen.ir.arithmetic import Arithmetic, Value, literal
+from metaschedule.codegen.language.dtypes import BYTES, FLOATS
+from metaschedule.codegen.language.expr import Expr, Operand, as_expr, cast, if_then_else
+from metaschedule.codegen.lowering import elementary
+
+F64, I64 = "float64", "int64"
+_LN2 = sum(Fraction(1, n * 2**n) for n in range(1, 128))
+LN2_HIGH = math.floor(_LN2 * 2**32) / 2**32  # its product with an exponent is exact
+LN2_LOW = float(_LN2 - Fraction(LN2_HIGH))
+
+
+def _fma(a: Operand, b: Operand, c: Operand) -> Expr:
+    return Expr("fma", F64, (as_expr(a, F64), as_expr(b, F64), as_expr(c, F64)))
+
+
+def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
+    value = as_expr(coefficients[-1], F64)
+    for coefficient in coefficients[-2::-1]:
+        value = _fma(value, x, coefficient)
+    return value
+
+
+def _bits(x: Expr) -> Expr:
+    return Expr("bits", I64 if x.dtype == F64 else F64, (x,))
+
+
+def _shift(op: str, x: Expr, by: int) -> Expr:
+    return Expr(op, I64, (x, as_expr(by, I64)))
+
+
+def _number(value: float) -> Expr:
+    return as_expr(value, F64)
+
+
+def _with_sign(magnitude: Expr, of: Expr) -> Expr:
+    return _bits(_bits(magnitude) | (_bits(of) & -(2**63)))
+
+
+def _exp(x: Expr) -> Expr:
+    x = if_then_else(x > 710.0, _number(710.0), if_then_else(x < -746.0, _number(-746.0), x))
+    magic = 1.5 * 2**52 + 2046  # adding it rounds to an integer, and leaves two biases in the bits
+    shifted = _fma(x, math.log2(math.e), magic)
+    n = shifted - magic
+    r = _fma(n, -LN2_LOW, _fma(n, -LN2_HIGH, x))
+    power = _polynomial([1 / math.factorial(k) for k in range(14)], r)
+    half = _shift("shr", _bits(shifted), 1)
+    return power * _bits(_shift("shl", half, 52)) * _bits(_shift("shl", _bits(shifted) - half, 52))
+
+
+def _log(x: Expr) -> Expr:
+    """log(1 + f) is 2 atanh(s), with s = f / (2 + f), and 2s is f - f * s."""
+    denormal = x < 2.0**-1022
+    bits = _bits(if_then_else(denormal, x * 2.0**54, x))
+    exponent = _shift("shr", bits - int(np.float64(math.sqrt(0.5)).view(np.int64)), 52)
+    f = _bits(bits - _shift("shl", exponent, 52)) - 1.0
+    n = cast(exponent, F64) - if_then_else(denormal, _number(54.0), 0.0)
+    s = f / (f + 2.0)
+    rest = _polynomial([2 / (2 * k + 3) for k in range(11)], s * s) * (s * s)
+    value = _fma(n, LN2_HIGH, _fma(s, rest - f, n * LN2_LOW) + f)
+    special = if_then_else(x == 0.0, _number(-math.inf), if_then_else(x < 0.0, math.nan, x))
+    return if_then_else((x > 0.0) & (x < math.inf), value, special)
+
+
+@cache
+def _tanh_series() -> list[float]:
+    """Of x³, x⁵ and so on, from tanh' = 1 - tanh²."""
+    terms = [Fraction(1)]
+    for n in range(1, 22):
+        terms.append(
+            -sum((terms[k] * terms[n - 1 - k] for k in range(n)), Fraction()) / (2 * n + 1)
+        )
+    return [float(each) for each in terms[1:]]
+
+
+def _tanh(x: Expr) -> Expr:
+    size, square = abs(x), x * x
+    near = _fma(_polynomial(_tanh_series(), square) * square, size, size)
+    return _with_sign(if_then_else(size < 0.625, near, 1.0 - 2.0 / (_exp(size + size) + 1.0)), x)
+
+
+@cache
+def _erfc_series() -> list[float]:
+    """erfc(x) e^(x²) from 1 to 6, in t = (x - 2.5) / (x + 2.5), by least squares."""
+    t = 0.43 * np.cos(np.linspace(0, math.pi, 4000))
+    scaled = [math.erfc(x) * math.exp(x * x) for x in (2.5 * (1 + t) / (1 - t)).tolist()]
+    fit = np.polynomial.Chebyshev.fit(t, scaled, 15)
+    fit += np.polynomial.Chebyshev.fit(t, scaled - fit(t), 15)
+    return [float(each) for each in fit.convert(kind=np.polynomial.Polynomial).coef]
+
+
+def _erf(x: Expr) -> Expr:
+    size, scale = abs(x), 2 / math.sqrt(math.pi)
+    series = [scale * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(19)]
+    near = _fma(_polynomial([scale - 1, *series[1:]], x * x), size, size)
+    y = if_then_else(size > 6.0, _number(6.0), size)
+    far = _fma(-_exp(-(y * y)), _polynomial(_erfc_series(), (y - 2.5) / (y + 2.5)), 1.0)
+    return _with_sign(if_then_else(size < 1.0, near, far), x)
+
+
+_DOUBLES = {"exp": _exp, "log": _log, "tanh": _tanh, "erf": _erf}
+
+
+def expanded(node: Expr) -> Expr:
+    if node.op in _DOUBLES and node.dtype == F64:
+        return _DOUBLES[node.op](node.args[0])
+    return elementary.expanded(node)
+
+
+class CudaArithmetic(Arithmetic):
+    def remainder(self, x: Value, y: Value) -> Value:
+        """Long division in binary, which is exact. NVPTX's `frem` rounds the quotient."""
+        f, apply, dtype = self.f, self.apply, x.dtype
+        size, unit = apply("abs", x), apply("abs", y)
+        finite = apply("lt", size, literal(math.inf, dtype))
+        defined = apply("and", finite, apply("lt", literal(0, dtype), unit))
+        work = apply("and", defined, apply("le", unit, size))
+        entry, (up, down, done) = f.block, (f.fresh(name) for name in ("up", "down", "done"))
+        step, part, rest, result = (Value(f.fresh(), dtype) for _ in range(4))
+        f.line(f"br {work}, label %{up}, label %{done}")
+        with f.branch():
+            phis, doubled = f.label(up), apply("add", step, step)
+            phis.append(
+                f"{step.text} = phi {x.type} [{unit.text}, %{entry}], [{doubled.text}, %{up}]"
+            )
+            f.line(f"br {apply('le', doubled, size)}, label %{up}, label %{down}")
+            phis, halved = f.label(down), apply("mul", part, literal(0.5, dtype))
+            less = apply("select", apply("le", part, rest), apply("sub", rest, part), rest)
+            for value, first, following in ((part, step, halved), (rest, size, less)):
+                sources = f"[{first.text}, %{up}], [{following.text}, %{down}]"
+                phis.append(f"{value.text} = phi {x.type} {sources}")
+            f.line(f"br {apply('lt', unit, part)}, label %{down}, label %{done}")
+        f.label(done)
+        f.line(f"{result.text} = phi {x.type} [{size.text}, %{entry}], [{less.text}, %{down}]")
+        signed = self.intrinsic("copysign", result, x)
+        return apply("select", defined, signed, literal(math.nan, dtype))
+
+    def from_lane(self, x: Value, mode: str, by: int, members: str) -> Value:
+        """`x` as another lane has it. `members` is the mask of the warp's lanes."""
+        if x.dtype in FLOATS:
+            return self.apply("bits", self.from_lane(self.apply("bits", x), mode, by, members))
+        if BYTES[x.dtype] == 8:
+            bits = literal(32, x.dtype)
+            low, high = (
+                self.from_lane(self.cast(half, "int32"), mode, by, members)
+                for half in (x, self.apply("shr", x, bits))
+            )
+            joined = self.apply("shl", self.cast(high, x.dtype), bits)
+            return self.apply("or", joined, self.convert("zext", low, x.dtype))
+        args = ("i32", members), self.cast(x, "int32").typed, ("i32", str(by)), ("i32", "31")
+        text = self.f.call("i32", f"llvm.nvvm.shfl.sync.{mode}.i32", *args, version=self.f.fresh())
+        return self.cast(Value(text, "int32"), x.dtype)

@@ -1,0 +1,39 @@
+"""Runs a kernel's PTX on the host: the very text that a device would be given. It has no clock.
+
+Reading guide. `ptx` parses; `operations` and `warps` say what each instruction does, by the PTX
+manual and with nothing from the compiler; `memory` checks each access; `machine` moves threads
+through the code. A register is a NumPy array with an element for each thread of several blocks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from metaschedule.codegen.cuda.emit import Code
+from metaschedule.codegen.cuda.emulator import machine, ptx
+from metaschedule.codegen.cuda.emulator.memory import UNWRITTEN_READ, GlobalMemory, KernelFault
+from metaschedule.codegen.language.dtypes import BYTES, Array
+from metaschedule.codegen.language.workload import require_memory
+
+
+def emulate(text: str, code: Code, inputs: Sequence[Array], outputs: int) -> list[Array]:
+    """The outputs, flat."""
+    require_memory("the emulation", sum(each.nbytes + 8 * each.size for each in code.buffers))
+    functions = ptx.parse(text)
+    buffers = [GlobalMemory(code.names[e], e.nbytes, BYTES[e.dtype]) for e in code.buffers]
+    for memory, array in zip(buffers, inputs, strict=False):
+        memory.fill(array)
+    for launch in code.launches:
+        tiles = [
+            machine.SharedTile(symbol, code.names[each], start, each.nbytes, BYTES[each.dtype])
+            for symbol, start, each in launch.tiles
+        ]
+        arguments = [buffers[position] for position in launch.arguments]
+        machine.launch(functions[launch.function], launch.grid, launch.block, arguments, tiles)
+    results = []
+    for position in range(len(inputs), len(inputs) + outputs):
+        memory = buffers[position]
+        if (missing := memory.first_unwritten()) is not None:
+            raise KernelFault(UNWRITTEN_READ, f"no thread wrote element {missing} of {memory.name}")
+        results.append(memory.data[: memory.nbytes].view(code.buffers[position].dtype))
+    return results

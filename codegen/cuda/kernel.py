@@ -1,0 +1,66 @@
+"""A schedule as PTX, to run on a device or in the emulator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from metaschedule.codegen.cuda.emit import emit, to_ptx
+from metaschedule.codegen.cuda.emulator import emulate
+from metaschedule.codegen.cuda.lower import lower
+from metaschedule.codegen.errors import one_of
+from metaschedule.codegen.kernel import Kernel
+from metaschedule.codegen.language.dtypes import Array
+from metaschedule.codegen.language.workload import require_memory
+from metaschedule.codegen.schedule.schedule import Schedule
+from metaschedule.codegen.target import CudaTarget
+
+
+class CudaKernel(Kernel):
+    """A call copies the inputs to the device, and the results back."""
+
+    def __init__(self, schedule: Schedule, target: CudaTarget) -> None:
+        super().__init__(schedule, target)
+        self.code = emit(lower(schedule.nests, target))
+        arguments = len(self.workload.inputs + self.workload.outputs)
+        self.scratch_bytes = sum(buffer.nbytes for buffer in self.code.buffers[arguments:])
+
+    @cached_property
+    def ptx(self) -> str:
+        return to_ptx(self.code.ir, self.target.cpu)
+
+    def source(self, kind: str = "llvm") -> str:
+        kind = one_of("kind of source for a CUDA kernel", kind, ("llvm", "ptx", "asm"))
+        return self.code.ir if kind == "llvm" else self.ptx
+
+    def compile(self) -> None:
+        _ = self.ptx
+
+    def load(self) -> None:
+        self.target.require_runnable()
+
+    def _through(
+        self, run: Callable[[list[Array]], Sequence[Array]], inputs: Sequence[Array], out: Any
+    ) -> Any:
+        tensors = self.workload.outputs
+        require_memory(self.workload.name, sum(tensor.nbytes for tensor in tensors))
+        if out is None:
+            out = [np.empty(tensor.shape, tensor.dtype) for tensor in tensors]
+        outputs = tuple(out) if isinstance(out, tuple | list) else (out,)
+        for given, result in zip(outputs, run(self._checked(inputs, outputs)), strict=True):
+            np.copyto(given, result.reshape(given.shape))
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def __call__(self, *inputs: Array, out: Any = None) -> Any:
+        self.load()
+
+    def emulate(self, *inputs: Array, out: Any = None) -> Any:
+        """Runs the PTX on the host, for its values only, and raises `KernelFault` if it races,
+        diverges at a barrier, reads what was never written or leaves a buffer."""
+        count = len(self.workload.outputs)
+        return self._through(
+            lambda arrays: emulate(self.ptx, self.code, arrays, count), inputs, out
+        )

@@ -1,0 +1,338 @@
+"""Builds each launch's tree from the plan.
+
+Reading guide. Forms are built in the loops' own variables. A bound loop leaves no loop: at the end
+its variable becomes the block's or the thread's index. Guards stand around single statements, and
+`passes` moves them outward, expands the virtual threads and puts in the barriers.
+
+A reduction always goes through accumulators of the thread's own:
+
+    acc[slots] = identity;  for k: acc[slots] += term;  reduce across threads;  C[...] = acc[slots]
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from metaschedule.codegen import affine
+from metaschedule.codegen.affine import Affine, Var
+from metaschedule.codegen.cuda import exchange, passes, plan, tensor_cores, tree
+from metaschedule.codegen.cuda.plan import LANES, PER_LANE_OF_TILE, Home, Launch, Role
+from metaschedule.codegen.cuda.tree import Block, Call, Entry, Program, Store
+from metaschedule.codegen.cuda.views import View
+from metaschedule.codegen.errors import ScheduleError
+from metaschedule.codegen.language import normal
+from metaschedule.codegen.language.dtypes import BYTES, identity
+from metaschedule.codegen.language.expr import Expr, cast, const, rewrite
+from metaschedule.codegen.lowering.build import MAX_UNROLLED_STORES
+from metaschedule.codegen.lowering.tree import Buffer
+from metaschedule.codegen.lowering.values import combined, flat_load, load_from
+from metaschedule.codegen.schedule.bounds import LoopNest, pitches, whole
+from metaschedule.codegen.schedule.stage import (
+    BLOCKS,
+    FRAGMENT,
+    GLOBAL,
+    INTRINSICS,
+    LDMATRIX,
+    LOCAL,
+    SERIAL,
+    SHARED,
+    THREADS,
+    UNROLL,
+    VECTOR,
+    VTHREAD,
+)
+from metaschedule.codegen.target import CudaTarget
+
+VECTOR_BYTES = 16
+MAX_UNROLLED_VECTORS = 8  # a longer vectorized loop stays a loop, over vectors
+
+
+class _Entry:
+    """What the stages of a launch share."""
+
+    def __init__(
+        self, nests: LoopNest, launch: Launch, views: dict[str, View], names: dict[Buffer, str]
+    ) -> None:
+        self.nests, self.launch, self.views, self.names = nests, launch, views, names
+        self.buffers: list[Buffer] = []
+        extents = zip(BLOCKS + THREADS, launch.grid + launch.block, strict=True)
+        self.indices = {tag: Var(tag, extent) for tag, extent in extents}
+        self.forms = {
+            t: affine.of(var) if var.hi else affine.ZERO for t, var in self.indices.items()
+        }
+        for name, role in launch.roles.items():
+            self.views[name] = self.views.get(name) or self._view(name, role)
+
+    def allocate(self, name: str, dtype: str, size: int, space: str) -> Buffer:
+        buffer = Buffer(dtype, size, space)
+        self.names[buffer] = name
+        self.buffers += [buffer] * (space != GLOBAL)
+        return buffer
+
+    def _view(self, name: str, role: Role) -> View:
+        home, launch = role.home, self.launch
+        space = LOCAL if home.space == FRAGMENT else home.space
+        buffer = self.allocate(name, role.nest.stage.definition.dtype, launch.elements(role), space)
+        which = [*map(affine.of, home.virtual), *[self.forms[tag] for tag in home.threads]]
+        counts = [*[var.extent for var in home.virtual], *map(launch.extent, home.threads)]
+        if (buffers := launch.buffers(role)) > 1:
+            step = role.nest.outer[-1][0]
+            which, counts = [affine.of(step) % buffers, *which], [buffers, *counts]
+        transposed = home.space == FRAGMENT and tensor_cores.is_transposed(self.nests, name)
+        return View(
+            name, buffer, home, affine.flatten(which, counts), self.forms[LANES], transposed
+        )
+
+    def lower(self) -> Entry:
+        root = self.launch.root
+        bound = {
+            var: self.forms[loop.kind]
+            for role in self.launch.roles.values()
+            for var, loop in role.nest.loops
+            if loop.kind in self.forms
+        }
+        body = tree.substituted(_Stage(self, root, (), bound).lower(), bound)
+        name = root.nest.stage.name
+        return Entry(name, self.indices, tuple(self.buffers), passes.finished(body))
+
+
+class _Stage:
+    def __init__(
+        self, entry: _Entry, role: Role, inherited: Sequence[Affine], bound: dict[Var, Affine]
+    ) -> None:
+        self.entry, self.role, self.nest, self.bound = entry, role, role.nest, bound
+        self.name, self.definition = role.nest.stage.name, role.nest.stage.definition
+        self.view = entry.views[self.name]
+        self.guards = (*inherited, *self.nest.guards)
+        # What else keeps a thread from an iteration: that it has none, of a bound loop.
+        self.ranges = {
+            var: affine.below(entry.forms[loop.kind], var.extent)
+            for var, loop in (*self.nest.outer, *self.nest.loops)
+            if loop.kind in THREADS and var.hi
+        }
+        self.plain = sum(loop.kind not in INTRINSICS for loop in self.nest.stage.loops)
+        self.slot = Var("slot", PER_LANE_OF_TILE)
+        self.in_tile: dict[Var, Affine] = {}
+        if role.intrinsic:
+            lane, slot = entry.forms[LANES], affine.of(self.slot)
+            self.in_tile = tensor_cores.distribution(role, entry.views, lane, slot)
+
+    def _tests(self, absent: set[Var]) -> tuple[Affine, ...]:
+        """The conditions for a statement that is outside the loops `absent`."""
+        role, place = self.role, self.nest.stage.attachment
+        present = {*role.own.values(), *[var for e in self.nest.region.base for var in e.vars]}
+        present |= {*role.around.values()} if place and place.after else set()
+        return (
+            *[guard for guard in self.guards if absent.isdisjoint(guard.vars)],
+            *[test for var, test in self.ranges.items() if var in present - absent],
+        )
+
+    def _is_storer(self) -> tuple[Affine, ...]:
+        role, tests = self.role, list[Affine]()
+        spread = {*role.around, *role.own, *[LANES] * bool(role.intrinsic)} - {*role.reduced}
+        for tag in THREADS if self.view.buffer.space != LOCAL else ():
+            if tag not in spread:
+                miss = self.entry.forms[tag] - dict(self.nest.stage.settings.storers).get(tag, 0)
+                tests += [miss, -miss]
+        return tuple(tests)
+
+    def _term(self) -> Expr:
+        def convert(node: Expr) -> Expr:
+            if node.op != "load":
+                return node
+            view = self.entry.views[node.value]
+            if view.home.space == FRAGMENT and any(arg.op != "index" for arg in node.args):
+                raise ScheduleError(f"{self.name} gathers from the fragment {node.value}")
+            extents, strides = view.home.box.extents, view.home.strides
+            return flat_load(node, view.buffer, view.offset, extents, strides)
+
+        term = normal.substitute(self.definition.term, self.nest.point)
+        return rewrite(normal.substitute(term, self.in_tile), convert)
+
+    def _result(self, value: Expr, tests: tuple[Affine, ...]) -> Block:
+        """Stores a point, or in a tensorized stage the lane's eight."""
+        at = [index.substitute(self.in_tile) for index in self.nest.stored_at]
+        store = Store(self.view.buffer, self.view.offset(at), cast(value, self.definition.dtype))
+        tests = tuple([test.substitute(self.in_tile) for test in (*tests, *self._is_storer())])
+        body = tree.guarded(tests, (store,))
+        if not self.in_tile:
+            return body
+        pair, half = Var("pair", PER_LANE_OF_TILE // 2), Var("half", 2)
+        body = tree.substituted(body, {self.slot: affine.of(pair) * 2 + affine.of(half)})
+        return tree.loop(pair, UNROLL, tree.loop(half, VECTOR, body))
+
+    def _loop(self, depth: int, body: Block) -> Block:
+        var, loop = self.nest.vars[depth], self.nest.stage.loops[depth]
+        if not var.hi:
+            return tree.substituted(body, {var: affine.ZERO}) if self._ahead(depth) else body
+        if var in self.bound:
+            return body
+        kind, step, outer_kind = loop.kind, loop.unroll_factor or var.extent, SERIAL
+        if kind == VECTOR:
+            step = math.gcd(VECTOR_BYTES // BYTES[self.definition.dtype], var.extent)
+            outer_kind = UNROLL if var.extent <= MAX_UNROLLED_VECTORS * step else SERIAL
+        if step >= var.extent:
+            return tree.loop(var, kind, body)
+        outer, inner = Var(var.name, -(-var.extent // step)), Var(var.name, step)
+        value = affine.of(outer) * step + (affine.of(inner) if inner.hi else affine.ZERO)
+        body = tree.guarded(
+            (affine.below(value, var.extent),), tree.substituted(body, {var: value})
+        )
+        return tree.loop(outer, outer_kind, tree.loop(inner, kind, body) if inner.hi else body)
+
+    def _guests(self, depth: int) -> list[Role]:
+        guests = (self.entry.launch.roles[e.name] for e in self.entry.nests.graph.guests(self.name))
+        return [role for role in guests if role.nest.depth == depth + 1]
+
+    def _ahead(self, depth: int) -> list[Role]:
+        return [role for role in self._guests(depth) if role.nest.stage.settings.buffers > 1]
+
+    def _lower_guest(self, role: Role) -> Block:
+        """A follower runs only where its host has. A producer's own guards keep it in bounds."""
+        place, inherited = role.nest.stage.attachment, list[Affine]()
+        if place and place.after:
+            inner = set(self.nest.vars[role.nest.depth :])
+            inherited = [guard for guard in self.guards if inner.isdisjoint(guard.vars)]
+        return _Stage(self.entry, role, inherited, self.bound).lower()
+
+    def _loops(self, start: int, stop: int, core: Callable[[], Block]) -> Block:
+        """Loops `start` to `stop` around `core`, with the stages attached to them."""
+        if start >= stop:
+            return core()
+        before: Block = ()
+        after: Block = ()
+        for role in self._guests(start):
+            place = role.nest.stage.attachment
+            if place and place.after:
+                after += self._lower_guest(role)
+            elif role.nest.stage.settings.buffers == 1:
+                before += self._lower_guest(role)
+        body = (*before, *self._loops(start + 1, stop, core), *after)
+        if ahead := self._ahead(start):
+            first, each = self._pipeline(self.nest.vars[start], ahead)
+            return (*first, *self._loop(start, (*each, *body)))
+        return self._loop(start, body)
+
+    def _pipeline(self, var: Var, roles: list[Role]) -> tuple[Block, Block]:
+        """What goes in front of a loop whose producers run ahead, and at the top of its body.
+
+        One barrier there serves twice: this iteration's buffer is full, and the last one's is free.
+        """
+        fetch = tuple([each for role in roles for each in self._lower_guest(role)])
+        lead = self.entry.launch.buffers(roles[0]) - 1
+        filled = {self.entry.views[role.nest.stage.name].buffer for role in roles}
+        shared = any(buffer.space == SHARED for buffer in filled)
+
+        def marked(block: Block, ahead: bool) -> Block:
+            return tuple([
+                e._replace(deferred=True, ahead=ahead)
+                if isinstance(e, Store) and e.buffer in filled and e.buffer.space == SHARED
+                else e if isinstance(e, Store | Call) else e._replace(body=marked(e.body, ahead))
+                for e in block
+            ])  # fmt: skip
+
+        def step(at: Affine, ahead: bool) -> Block:
+            body = marked(tree.substituted(fetch, {var: at}), ahead)
+            real = tree.guarded((affine.below(at, var.extent),), body)
+            return (*real, *[Call(tree.COMMIT)] * shared)
+
+        first = [each for n in range(lead) for each in step(affine.constant(n), False)]
+        wait = (Call(tree.WAIT, in_flight=lead - 1), Call(tree.BARRIER)) * shared
+        return tuple(first), (*wait, *step(affine.of(var) + lead, True))
+
+    def lower(self) -> Block:
+        if self.definition.reducer:
+            return self._reduction(self.definition.reducer)
+        return self._loops(
+            0, self.plain, self._copy if self.role.intrinsic == LDMATRIX else self._map
+        )
+
+    def _map(self) -> Block:
+        return self._result(self._term(), self._tests(set()))
+
+    def _for_warp(self, call: Call) -> Block:
+        tests = self._tests(set())
+        if any(var in test.vars for test in tests for var in self.nest.vars[self.plain :]):
+            raise ScheduleError(
+                f"a tile of {self.name} may be partial, and {self.role.intrinsic} takes only whole "
+                "ones; to_gemm pads a contraction to fit"
+            )
+        return tree.guarded(tests, (call,))
+
+    def _copy(self) -> Block:
+        return self._for_warp(tensor_cores.load_matrix(self.role, self.entry.views))
+
+    def _reduction(self, reducer: str) -> Block:
+        entry, role, nest = self.entry, self.role, self.nest
+        wide, loops = self.definition.term.dtype, nest.stage.loops
+        first = min(next(n for n, loop in enumerate(loops) if loop.reduces), self.plain)
+        start = min(nest.init_depth(), first)
+        totals = entry.allocate(f"{self.name}'s accumulators", wide, role.accumulators, LOCAL)
+        slot = affine.flatten(map(affine.of, role.slots), [var.extent for var in role.slots])
+        if mixed := [v for v, e in nest.loops if e.spatial and e.reduces and v.hi]:
+            raise ScheduleError(
+                f"{mixed[0]} of {self.name} fuses a reduction loop with a data-parallel one, which "
+                "a GPU's accumulators cannot follow"
+            )
+        tile = slot * PER_LANE_OF_TILE
+        place = totals, tile + affine.of(self.slot) if role.intrinsic else slot
+        inner = [n for n in range(first, self.plain) if loops[n].spatial]
+
+        def update() -> Block:
+            if role.intrinsic:
+                return self._for_warp(tensor_cores.multiply(role, entry.views, (totals, tile)))
+            store = Store(*place, combined(reducer, load_from(*place), self._term()))
+            return tree.guarded(self._tests(set()), (store,))
+
+        def each_point(body: Block) -> Block:
+            for depth in reversed(inner):
+                body = self._loop(depth, body)
+            return body
+
+        def each_slot(body: Block) -> Block:
+            body = tree.loop(self.slot, UNROLL, body) if role.intrinsic else body
+            for depth in reversed(inner):
+                if (var := nest.vars[depth]) in role.slots:
+                    kind = loops[depth].kind
+                    body = tree.loop(var, kind if kind in (SERIAL, VTHREAD) else UNROLL, body)
+            return body
+
+        def reduced() -> Block:
+            body = self._loops(first, self.plain, update)
+            if role.reduced:
+                size, name = entry.launch.exchanged(role), f"{self.name}'s partial results"
+                meeting = entry.allocate(name, wide, size, SHARED) if size else None
+                body += exchange.all_reduce(
+                    entry.launch, role, entry.forms, place, each_slot, meeting
+                )
+            summed = {var for var, loop in nest.loops if loop.reduces}
+            return (*body, *each_point(self._result(load_from(*place), self._tests(summed))))
+
+        def initialised() -> Block:
+            every, nothing = Var("slot", totals.size), const(identity(reducer, wide), wide)
+            fill = tree.short_loop(every, (Store(totals, affine.of(every), nothing),))
+            return (*fill, *self._loops(start, first, reduced))
+
+        return self._loops(0, start, initialised)
+
+
+def lower(nests: LoopNest, target: CudaTarget) -> Program:
+    graph, views, names = nests.graph, dict[str, View](), dict[Buffer, str]()
+    labels = [graph.workload.names[t] for t in graph.workload.inputs + graph.workload.outputs]
+    for name, label in zip((*graph.inputs, *graph.outputs), labels, strict=True):
+        shape, dtype = graph.tensor_type(name)
+        size, *strides = pitches(shape)
+        home = Home(GLOBAL, whole(shape), size, tuple(strides))
+        views[name] = View(name, Buffer(dtype, size, GLOBAL), home)
+        names[views[name].buffer] = label
+    entries = []
+    for launch in plan.launches(nests):
+        plan.check_limits(launch, target)
+        entries.append(_Entry(nests, launch, views, names).lower())
+        if (size := tree.unrolled_size(entries[-1].body)) > MAX_UNROLLED_STORES:
+            raise ScheduleError(
+                f"{entries[-1].stage} unrolls to {size} statements, and the limit is "
+                f"{MAX_UNROLLED_STORES}; give unroll a factor, or use fewer virtual threads"
+            )
+    return Program(tuple([b for b in names if b.space == GLOBAL]), names, tuple(entries))

@@ -1,0 +1,113 @@
+"""Loads, stores and copies in a GPU's address spaces, as wide as their alignment allows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from metaschedule.codegen import affine
+from metaschedule.codegen.affine import Affine
+from metaschedule.codegen.cuda.tree import LDMATRIX_TRANSPOSED, Call
+from metaschedule.codegen.ir.arithmetic import ELEMENTS, Arithmetic, Value, type_of
+from metaschedule.codegen.language.dtypes import BYTES
+from metaschedule.codegen.lowering.tree import Buffer
+from metaschedule.codegen.schedule.stage import GLOBAL, LOCAL, SHARED
+
+POINTERS = {GLOBAL: "ptr addrspace(1)", SHARED: "ptr addrspace(3)", LOCAL: "ptr"}
+VECTOR_BYTES = 16
+_PAIR = "<2 x half>"
+
+
+def run_length(buffer: Buffer, offsets: Sequence[Affine]) -> int:
+    """How many of `offsets` at a time are one aligned vector. Registers have no vectors."""
+    length = affine.alignment(offsets[0], VECTOR_BYTES // BYTES[buffer.dtype])
+    while length > 1 and buffer.space != LOCAL:
+        if not len(offsets) % length and all(
+            at == offsets[n - n % length] + n % length
+            and affine.alignment(offsets[n - n % length], length) == length
+            for n, at in enumerate(offsets)
+        ):
+            return length
+        length //= 2
+    return 1
+
+
+class Memory:
+    def __init__(self, arithmetic: Arithmetic, written: set[Buffer]) -> None:
+        self.a, self.f = arithmetic, arithmetic.f
+        self.written = written
+        self.bases: dict[Buffer, str] = {}
+        self._versions: dict[Buffer, int] = {}
+
+    def forget(self, buffers: Iterable[Buffer]) -> None:
+        """No earlier load of these is used again."""
+        for buffer in buffers:
+            self._versions[buffer] = self._versions.get(buffer, 0) + 1
+
+    def address(self, buffer: Buffer, form: Affine, extra: Value | None = None) -> tuple[str, str]:
+        """The constant is added last, so that it goes into the instruction."""
+        kind, text = POINTERS[buffer.space], self.bases[buffer]
+        steps = [f"{self.f.integer} {self.f.index(Affine(form.terms)).text}"] if form.terms else []
+        for step in (
+            *steps,
+            *([str(extra)] if extra else []),
+            *[f"i64 {form.const}"] * bool(form.const),
+        ):
+            text = self.f.value(f"getelementptr {ELEMENTS[buffer.dtype]}, {kind} {text}, {step}")
+        return kind, text
+
+    def read(self, buffer: Buffer, form: Affine, count: int, extra: Value | None = None) -> Value:
+        place, nbytes = " ".join(self.address(buffer, form, extra)), count * BYTES[buffer.dtype]
+        note = ", !invariant.load !{}" * (buffer.space == GLOBAL and buffer not in self.written)
+        text = f"load {type_of(buffer.dtype, count)}, {place}, align {nbytes}{note}"
+        return Value(self.f.value(text, f";{self._versions.get(buffer, 0)}"), buffer.dtype, count)
+
+    def load(self, buffer: Buffer, offsets: Sequence[Affine]) -> list[Value]:
+        count, values = run_length(buffer, offsets), list[Value]()
+        for start in offsets[::count]:
+            vector = self.read(buffer, start, count)
+            values += [self.a.shuffle(vector, [n]) for n in range(count)] if count > 1 else [vector]
+        return values
+
+    def _write(self, buffer: Buffer, form: Affine, value: Value) -> None:
+        place, nbytes = " ".join(self.address(buffer, form)), value.lanes * BYTES[buffer.dtype]
+        self.f.line(f"store {value}, {place}, align {nbytes}")
+        self.forget([buffer])
+
+    def store(self, buffer: Buffer, offsets: Sequence[Affine], values: Sequence[Value]) -> None:
+        count = run_length(buffer, offsets)
+        for n in range(0, len(values), count):
+            value = self.a.pack(values[n : n + count], count) if count > 1 else values[n]
+            self._write(buffer, offsets[n], value)
+
+    def copy(self, to: tuple[str, str], source: tuple[str, str], nbytes: int, real: Value) -> None:
+        """Starts a copy to shared memory. Where `real` fails it reads nothing, and gives zeros."""
+        name = f"llvm.nvvm.cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global.{nbytes}"
+        if real.text == "true":
+            self.f.call("void", name, to, source)
+        else:
+            size = self.f.value(f"select {real}, i32 {nbytes}, i32 0")
+            self.f.call("void", f"{name}.s", to, source, ("i32", size))
+
+    def load_matrix(self, call: Call) -> None:
+        (fragment, start), source = call.places
+        name = (
+            f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4{'.trans' * (call.op == LDMATRIX_TRANSPOSED)}"
+        )
+        kind = "{i32, i32, i32, i32}"
+        words = self.f.call(kind, f"{name}.b16.p3", self.address(*source), version=self.f.fresh())
+        for n in range(4):
+            word = self.f.value(f"extractvalue {kind} {words}, {n}")
+            pair = Value(self.f.value(f"bitcast i32 {word} to {_PAIR}"), "float16", 2)
+            self._write(fragment, start + 2 * n, pair)
+
+    def multiply(self, call: Call) -> None:
+        """A 16 × 16 × 16 product is two instructions, each for 8 of the columns."""
+        (totals, start), *operands = call.places
+        a, b = ([self.read(each, at + 2 * n, 2).typed for n in range(4)] for each, at in operands)
+        kind, name = "{float, float, float, float}", "llvm.nvvm.mma.m16n8k16.row.col.f32.f32"
+        for half in (0, 1):
+            places = [start + 4 * half + n for n in range(4)]
+            c = [value.typed for value in self.load(totals, places)]
+            sums = self.f.call(kind, name, *a, b[half], b[half + 2], *c, version=self.f.fresh())
+            parts = [self.f.value(f"extractvalue {kind} {sums}, {n}") for n in range(4)]
+            self.store(totals, places, [Value(part, "float32") for part in parts])

@@ -1,0 +1,1 @@
+"""Writes LLVM IR as text, for every back end."""

@@ -1,0 +1,307 @@
+"""`s["C"]`: checks the arguments of a stage's primitives, applies them and notes them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from metaschedule.codegen.errors import InputError, ScheduleError, one_of, whole_number
+from metaschedule.codegen.language.tensor import MAX_ELEMENTS, Tensor
+from metaschedule.codegen.schedule import binding, gemm, implicit_gemm, layout, loops, placement
+from metaschedule.codegen.schedule.layout import IndexMap
+from metaschedule.codegen.schedule.legality import Illegal
+from metaschedule.codegen.schedule.stage import (
+    INTRINSICS,
+    PARALLEL,
+    SCOPES,
+    TAGS,
+    THREADS,
+    UNROLL,
+    VECTOR,
+    Attachment,
+)
+from metaschedule.codegen.schedule.trace import Step
+
+if TYPE_CHECKING:
+    from metaschedule.codegen.schedule.schedule import Schedule
+
+T = TypeVar("T")
+
+
+def count_of(what: str, value: object) -> int:
+    count = whole_number(what, value, error=ScheduleError)
+    if count > MAX_ELEMENTS:
+        raise ScheduleError(f"{what} is {count}; the limit is 2^40")
+    return count
+
+
+def one_word(what: str, word: object, known: Iterable[str]) -> str:
+    try:
+        return one_of(what, word, known)
+    except InputError as error:
+        raise ScheduleError(str(error)) from None
+
+
+class StageHandle:
+    """The primitives of one stage. Each docstring shows the loops before and after."""
+
+    __slots__ = ("_schedule", "name")
+
+    def __init__(self, schedule: Schedule, name: str) -> None:
+        self._schedule = schedule
+        self.name = name
+
+    @property
+    def loops(self) -> list[str]:
+        """The names of the loops, outermost first."""
+        return [loop.name for loop in self._schedule._stage(self.name).loops]
+
+    @property
+    def extents(self) -> dict[str, int]:
+        """Each loop's extent, which for an attached stage depends on where it is."""
+        return {var.name: var.extent for var in self._schedule.nests[self.name].vars}
+
+    @property
+    def gemm(self) -> gemm.GemmSchedule:
+        """A contraction as C = A × B: its loops' kinds and roles, and its tiles."""
+        view = gemm.gemm_view(self._schedule._stage(self.name).definition)
+        if view is None:
+            raise ScheduleError(f"{self.name} is no contraction: it is not a sum of products")
+        return gemm.GemmSchedule(self._schedule.nests[self.name], view)
+
+    @property
+    def gemm_kinds(self) -> dict[str, str | None]:
+        """Sorts a contraction's loops into "B", "M", "N" and "K"; None for a mixed fusion."""
+        return self.gemm.kinds
+
+    def _try(self, primitive: Callable[..., T], *args: Any, hint: Callable[[], str] = str) -> T:
+        schedule = self._schedule
+        try:
+            return primitive(schedule.graph, schedule._stage(self.name), *args)
+        except Illegal as error:
+            raise schedule._refusal(error, hint) from None
+
+    def _done(self, graph: Any, primitive: str, *args: Any, **keywords: Any) -> None:
+        self._schedule.graph = graph
+        self._schedule._steps.append((primitive, self.name, args, tuple(keywords.items())))
+
+    def split(
+        self,
+        loop: str,
+        factor: int | None = None,
+        nparts: int | None = None,
+        factors: Sequence[int] | None = None,
+    ) -> tuple[str, ...]:
+        """Returns the new loops, outermost first. An extent that does not divide is guarded.
+
+            for i in range(20)    →    for i_0 in range(4): for i_1 in range(6): if i < 20
+
+        `factor` is the inner extent and `nparts` the outer; `factors` lists several inner ones.
+        """
+        if (factor is None) + (nparts is None) + (factors is None) != 2:
+            raise ScheduleError("split takes exactly one of factor, nparts and factors")
+        given: dict[str, Any]
+        if factor is not None:
+            given = {"factor": count_of("factor", factor)}
+            extents: tuple[int, ...] = (0, given["factor"])
+        elif nparts is not None:
+            given = {"nparts": count_of("nparts", nparts)}
+            extents = (given["nparts"], 0)
+        elif isinstance(factors, list | tuple):
+            given = {"factors": [count_of("each of factors", each) for each in factors]}
+            extents = (0, *given["factors"])
+        else:
+            raise ScheduleError(f"factors must be a list of extents, got {factors!r}")
+        graph, names = self._try(loops.split, loop, extents)
+        self._done(graph, "split", loop, **given)
+        return names
+
+    def fuse(self, *names: str) -> str:
+        """Joins adjacent loops into one. With no loops, adds an outermost loop of extent 1.
+
+        for i in range(4): for j in range(6)    →    for i.j in range(24)
+        """
+        graph, fused = self._try(loops.fuse, names)
+        if len(names) != 1:
+            self._done(graph, "fuse", *names)
+        return fused
+
+    def reorder(self, *names: str) -> None:
+        """Puts the named loops in this order, in the places that they hold between them.
+
+        for i: for j: for k    →    for k: for j: for i        # reorder("k", "i")
+        """
+        self._done(self._try(loops.reorder, names), "reorder", *names)
+
+    def tile(self, x: str, y: str, fx: int, fy: int) -> tuple[str, str, str, str]:
+        """Splits two loops and moves both inner parts inside.
+
+        for x: for y    →    for x_0: for y_0: for x_1 in range(fx): for y_1 in range(fy)
+        """
+        trial = self._schedule.copy()
+        stage = trial[self.name]
+        (xo, xi), (yo, yi) = stage.split(x, factor=fx), stage.split(y, factor=fy)
+        stage.reorder(xo, yo, xi, yi)
+        self._schedule.graph, self._schedule._steps = trial.graph, trial._steps
+        return xo, yo, xi, yi
+
+    def parallel(self, loop: str) -> None:
+        """Shares the iterations among threads. Inside another parallel loop, one thread has all."""
+        self._done(self._try(loops.set_kind, loop, PARALLEL), "parallel", loop)
+
+    def vectorize(self, loop: str) -> None:
+        """Runs the iterations in vector lanes, as many at a time as the target has."""
+        self._done(self._try(loops.set_kind, loop, VECTOR), "vectorize", loop)
+
+    def unroll(self, loop: str, factor: int | None = None) -> None:
+        """Repeats the body once for each iteration, or `factor` times within a shorter loop."""
+        given = {} if factor is None else {"factor": count_of("factor", factor)}
+        graph = self._try(loops.set_kind, loop, UNROLL, given.get("factor"))
+        self._done(graph, "unroll", loop, **given)
+
+    def _attach(self, primitive: str, host: str | Tensor, loop: str, after: bool) -> None:
+        graph, name = self._schedule.graph, self._schedule._stage(host).name
+
+        def alternatives() -> str:
+            places = placement.legal_places(graph, graph.stages[self.name], after)
+            calls = [f"  {Step(primitive, self.name, (at.host, at.loop))}" for at in places]
+            return "\n".join(["", "Legal places:", *calls] if calls else ["", "No place is legal."])
+
+        place = Attachment(name, loop, after)
+        self._done(self._try(placement.attach, place, hint=alternatives), primitive, name, loop)
+
+    def compute_at(self, stage: str | Tensor, loop: str) -> None:
+        """Computes, in each iteration of a consumer's loop, just what is needed there.
+
+        for i: B[i] = ...          →    for i_0:
+        for i_0: for i_1: C...            for i: B[i_0 * 8 + i] = ...      # a buffer of 8
+                                          for i_1: C...
+        """
+        self._attach("compute_at", stage, loop, after=False)
+
+    def reverse_compute_at(self, stage: str | Tensor, loop: str) -> None:
+        """Computes, in each iteration of a producer's loop, what its finished part allows.
+
+        for i_0: for i_1: B...     →    for i_0:
+        for i: C[i] = B[i] + 1            for i_1: B...                    # a buffer of 8
+                                          for i: C[i_0 * 8 + i] = ...
+        """
+        self._attach("reverse_compute_at", stage, loop, after=True)
+
+    def compute_root(self) -> None:
+        """Computes all of the stage at the top level, which is where every stage starts."""
+        self._done(self._try(placement.attach, None), "compute_root")
+
+    def compute_inline(self) -> None:
+        """Puts the stage's expression wherever it is read, and removes the stage.
+
+        B[i] = A[i] * 2;  C[i] = B[i] + 1    →    C[i] = A[i] * 2 + 1
+        """
+        self._done(self._try(placement.inline), "compute_inline")
+
+    def reverse_compute_inline(self) -> None:
+        """Moves the stage into its one producer, whose name and loops go on."""
+        self._done(self._try(placement.reverse_inline), "reverse_compute_inline")
+
+    def decompose_reduction(self, loop: str) -> None:
+        """Initialises the results in a nest of their own, in front of `loop`.
+
+        for i: for k: C[i] += ...    →    for i: C[i] = 0
+                                          for i: for k: C[i] += ...
+        """
+        self._done(self._try(loops.decompose_reduction, loop), "decompose_reduction", loop)
+
+    def transform_layout(self, index_map: Callable[..., Any]) -> list[str]:
+        """Stores the buffer in another order, padded where needed, and returns the new loops.
+
+        B[i, j] = ...    →    B[ax0, ax1, ax2] = ...    # lambda i, j: (j // 8, i, j % 8)
+        """
+        rank = len(self._schedule._stage(self.name).definition.axes)
+        try:
+            data = index_map if isinstance(index_map, IndexMap) else IndexMap.of(index_map, rank)
+            if data.rank != rank:
+                raise InputError(f"an index map must be a function that takes {rank} indices")
+        except InputError as error:
+            raise ScheduleError(f"cannot change the layout of {self.name}: {error}") from None
+        self._done(self._try(layout.transform_layout, data), "transform_layout", data)
+        return self.loops
+
+    def set_scope(self, scope: str) -> None:
+        """Says where the buffer lives. On a CPU, a small "local" one is on the stack."""
+        graph, scope = self._schedule.graph, one_word("scope", scope, SCOPES)
+        if self.name in graph.outputs and scope != "global":
+            raise ScheduleError(f"{self.name} is an output, so it is global; use cache_write")
+        stage = self._schedule._stage(self.name)._replace(scope=scope)
+        self._done(graph.with_stage(stage), "set_scope", scope)
+
+    def storage_align(self, axis: str, factor: int, offset: int) -> None:
+        """Pads the buffer, so that the stride of `axis` is `offset` more than a multiple of
+        `factor`. That spreads a column over the banks of shared memory, or over a cache's sets.
+
+            B[i * 32 + j]    →    B[i * 33 + j]        # storage_align("i", 32, 1)
+        """
+        factor = count_of("factor", factor)
+        offset = whole_number("offset", offset, 0, ScheduleError)
+        graph = self._try(layout.storage_align, axis, factor, offset)
+        self._done(graph, "storage_align", axis, factor, offset)
+
+    def reindex(self, tensor: str | Tensor) -> list[str]:
+        """Takes the axes of a tensor that it reads one to one, so that it can follow any tile of
+        that tensor. Its own layout stays. Returns the new loops.
+
+            for h: for w: D[h, w] = C[h * 7 + w]    →    for m: D[m // 7, m % 7] = C[m]
+        """
+        name = self._schedule._stage(tensor).name
+        self._done(self._try(implicit_gemm.reindex, name), "reindex", name)
+        return self.loops
+
+    def bind(self, loop: str, tag: str) -> None:
+        """Gives each iteration to a GPU's block, thread or virtual thread.
+
+            for i in range(32)    →    i = threadIdx.x
+
+        A reduction loop on `threadIdx` is a cross-thread reduction. Virtual threads take turns at
+        each statement.
+        """
+        tag = one_word("tag", tag, TAGS)
+        self._done(self._try(binding.bind, loop, tag), "bind", loop, tag)
+
+    def env_threads(self, tag: str, extent: int) -> None:
+        """Launches the stage's kernel with this many threads, whatever is bound to them.
+
+        i = threadIdx.x    →    i = threadIdx.x;  if i < 20        # 20 iterations on 32 threads
+        """
+        tag, extent = one_word("tag", tag, THREADS), count_of("extent", extent)
+        self._done(self._try(binding.env_threads, tag, extent), "env_threads", tag, extent)
+
+    def set_store_predicate(self, tag: str, index: int = 0) -> None:
+        """Says which of the threads that hold the same result stores it. It is the first, if not.
+
+        if threadIdx.x == 0: C[i] = total    →    if threadIdx.x == 31: C[i] = total
+        """
+        tag, index = one_word("tag", tag, THREADS), whole_number("index", index, 0, ScheduleError)
+        graph = self._try(binding.set_store_predicate, tag, index)
+        self._done(graph, "set_store_predicate", tag, index)
+
+    def double_buffer(self, buffers: int = 2) -> None:
+        """Computes an attached producer `buffers - 1` iterations before it is needed.
+
+        for k: B = fetch(k); use(B)    →    B[0] = fetch(0)
+                                            for k: B[(k + 1) % 2] = fetch(k + 1); use(B[k % 2])
+        """
+        buffers = whole_number("buffers", buffers, 2, ScheduleError)
+        self._done(self._try(binding.double_buffer, buffers), "double_buffer", buffers)
+
+    def tensorize(self, loop: str, intrinsic: str) -> None:
+        """Gives the loops from `loop` inward, each of 16 iterations, to the 32 lanes of a warp.
+
+            for i: for j: for k: C[i, j] += A[i, k] * B[k, j]    →    mma(C, A, B)
+
+        "mma" multiplies fragments on the tensor cores, "ldmatrix" copies a tile of shared memory
+        to a fragment, and "per_lane" has each lane compute the elements that it holds of one.
+        """
+        intrinsic = one_word("intrinsic", intrinsic, INTRINSICS)
+        self._done(self._try(binding.tensorize, loop, intrinsic), "tensorize", loop, intrinsic)
+
+    def __repr__(self) -> str:
+        return f"<stage {self.name}: {', '.join(self.loops)}>"
