@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -22,11 +24,24 @@ from metaschedule.cost_model.expectation import expectation
 GUARD_BYTES = 4096
 MISALIGNMENT = 16  # from a page, as in a large NumPy array, so kernels are timed as they are used
 POISON = 0xFF  # NaN in every float type
+STRAY_WRITE = "it wrote outside a buffer"
 
 
 def require_checkable(workload: Workload) -> None:
     """Refuses, before anything is allocated, a workload that could not be checked and timed."""
     require_memory(workload.name, 2 * workload.reference_bytes + 4 * workload.nbytes)
+
+
+class Bench(Protocol):
+    """Where a workload's kernels are checked and timed: this processor, or a device."""
+
+    workload: Workload
+    run_seconds: float
+
+    def fault(self, kernel: Any) -> str | None: ...
+    def calls(
+        self, kernels: Sequence[Any]
+    ) -> AbstractContextManager[Sequence[Callable[[], object]]]: ...
 
 
 class _Guarded:
@@ -75,21 +90,29 @@ class Checker:
         for array, values in zip(self.inputs, inputs, strict=True):
             array[...] = values
 
-    def fault(self, kernel: CpuKernel) -> str | None:
-        """Runs `kernel` once. Says what it got wrong, if anything."""
-        scratch = _Guarded(kernel.scratch_bytes)
+    def poison_outputs(self) -> None:
         for output, expected in zip(self.outputs, self.expected, strict=True):
             if output.dtype.kind == "f":
                 output[...] = np.nan
                 output[np.isnan(expected)] = 0
             else:
                 np.invert(expected, out=output)
+
+    def fault(self, kernel: CpuKernel) -> str | None:
+        """Runs `kernel` once. Says what it got wrong, if anything."""
+        scratch = _Guarded(kernel.scratch_bytes)
+        self.poison_outputs()
         start = time.perf_counter()
         kernel.run_unchecked([*self.inputs, *self.outputs], scratch.bytes)
         self.run_seconds = time.perf_counter() - start
         if sum(buffer.mend_guards() for buffer in (scratch, *self._buffers)):
-            return "it wrote outside a buffer"
+            return STRAY_WRITE
         return self.mismatch(self.outputs)
+
+    @contextmanager
+    def calls(self, kernels: Sequence[CpuKernel]) -> Iterator[list[Callable[[], object]]]:
+        """To be timed. They share their arrays."""
+        yield [partial(kernel, *self.inputs, out=tuple(self.outputs)) for kernel in kernels]
 
     def mismatch(self, outputs: Sequence[Array]) -> str | None:
         """Says where `outputs`, computed from `inputs`, are not what they should be."""

@@ -26,7 +26,7 @@ from filelock import FileLock
 from metaschedule.codegen.errors import Error, InputError
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.codegen.target import Target, as_target
+from metaschedule.codegen.target import CudaTarget, Target, as_target, host
 from metaschedule.cost_model.checking import require_checkable
 from metaschedule.cost_model.records import (
     CRASH,
@@ -39,12 +39,16 @@ from metaschedule.cost_model.records import (
 )
 
 TIMEOUT_SECONDS = 10.0  # to compile, and for one run of a small workload
+DEVICE_COMPILE_SECONDS = 60.0  # the driver compiles the PTX again, and slowly if it is long
+CHECKED_BYTES_PER_SECOND = 1e8  # the least at which arrays go to a device, return and are compared
 SLOWEST = 200  # times the roofline, which a large workload's one run may take by default
 START_SECONDS = 120.0  # for the worker to start; the reference of a large workload gets more
 RUNS_WHILE_TIMING = 6
 MAX_REQUESTS, MAX_GROWTH_BYTES = 2000, 2**30  # then the worker is replaced, since LLVM leaks
 WORKER = "from metaschedule.cost_model.worker import main; main()"
 _ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+# Candidates would crowd the driver's cache on disk, and launches that wait could not be timed.
+_DRIVER = {"CUDA_CACHE_DISABLE": "1", "CUDA_LAUNCH_BLOCKING": "0"}
 
 
 class MeasurementError(Error, RuntimeError):
@@ -67,6 +71,22 @@ def require_measurable(workload: Workload, target: Target) -> None:
     require_checkable(workload)
 
 
+def _limits(workload: Workload, target: Target, timeout: float | None) -> dict[str, float]:
+    """The seconds that each phase may take, for one kernel."""
+    on_device = isinstance(target, CudaTarget)
+    run = max(TIMEOUT_SECONDS, SLOWEST * target.roofline_seconds(workload))
+    copies = workload.nbytes / CHECKED_BYTES_PER_SECOND if on_device else 0
+    reference = (host() if on_device else target).roofline_seconds(workload)
+    return {
+        "reference": START_SECONDS + 50 * SLOWEST * reference,
+        "device": START_SECONDS,
+        "lower": timeout or TIMEOUT_SECONDS,
+        "compile": timeout or (DEVICE_COMPILE_SECONDS if on_device else TIMEOUT_SECONDS),
+        "check": timeout or run + copies,
+        "time": RUNS_WHILE_TIMING * (timeout or run) + copies,
+    }
+
+
 def machine_lock() -> AbstractContextManager[object]:
     """Compiling is under it too: a compiler on one core would slow a kernel on all."""
     path = Path(tempfile.gettempdir(), f"metaschedule-{os.getuid()}.lock")
@@ -82,7 +102,7 @@ class _Worker:
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-c", script, *map(str, sys.path)],
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self.log,
-            env=os.environ | _ONE_THREAD,  # idle BLAS threads spin, and would spoil the timings
+            env=os.environ | _DRIVER | _ONE_THREAD,  # idle BLAS threads spin, and spoil timings
             start_new_session=True,  # Ctrl-C is the parent's to handle
         )  # fmt: skip
         assert self.process.stdin and self.process.stdout
@@ -157,7 +177,8 @@ class Measurer:
             hung = isinstance(error, TimeoutError)
             cause = f"over {limits[phase]:.3g} s" if hung else worker.last_words()
             self.close()
-            if phase == "reference" and (hung or (worker.process.returncode or 0) > 0):
+            broken = hung or (worker.process.returncode or 0) > 0
+            if phase == "device" or (phase == "reference" and broken):
                 raise MeasurementError(f"the measuring worker could not start: {cause}") from None
             return {"status": TIMEOUT if hung else CRASH, "detail": f"{phase}: {cause}"}
         except BaseException:
@@ -167,21 +188,17 @@ class Measurer:
             self.phases[mark["phase"]] += following["clock"] - mark["clock"]
         if "error" in reply:
             raise InputError(reply["error"])
+        if reply["status"] == CRASH:
+            self.close()  # a fault on the device leaves CUDA unusable in its process
+            reply["detail"] = f"{phase}: {reply['detail']}"
         return reply
 
     def _request(
         self, schedules: Sequence[Schedule], target: Target, timeout: float | None, **options: float
     ) -> dict[str, Any]:
         workload = schedules[0].workload
-        limit = target.roofline_seconds(workload)
-        run = timeout or max(TIMEOUT_SECONDS, SLOWEST * limit)
-        limits = {
-            "reference": START_SECONDS + 50 * SLOWEST * limit,
-            "lower": timeout or TIMEOUT_SECONDS,
-            "compile": timeout or TIMEOUT_SECONDS,
-            "check": run,
-            "time": (RUNS_WHILE_TIMING * run + 2 * options.get("seconds_each", 0)) * len(schedules),
-        }
+        limits = _limits(workload, target, timeout)
+        limits["time"] = (limits["time"] + 2 * options.get("seconds_each", 0)) * len(schedules)
         request = {
             "workload": workload.to_json(),
             "target": target_to_json(target),

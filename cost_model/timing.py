@@ -7,6 +7,8 @@ import statistics
 from collections.abc import Callable, Sequence
 from time import perf_counter
 
+from metaschedule.cost_model.device_timing import DeviceCall
+
 WARM_UP_SECONDS = 2e-3  # for the other threads to wake, and the caches to fill
 BURST_SECONDS = 1e-3
 BURSTS, FEWEST_BURSTS = 9, 3
@@ -16,6 +18,8 @@ Call = Callable[[], object]
 
 
 def _burst(call: Call, count: int) -> float:
+    if isinstance(call, DeviceCall):
+        return call.burst(count)
     start = perf_counter()
     for _ in range(count):
         call()

@@ -14,29 +14,34 @@ import resource
 import sys
 import threading
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache
 from time import perf_counter
 from typing import Any
 
-from metaschedule.codegen.cpu.kernel import CpuKernel as Kernel
+from metaschedule.codegen.compiler import lowered
+from metaschedule.codegen.cuda.runtime import DeviceError, OutOfMemory
 from metaschedule.codegen.errors import Error
+from metaschedule.codegen.kernel import Kernel
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule.schedule import Schedule
+from metaschedule.codegen.target import CudaTarget, Target
 from metaschedule.cost_model import timing
-from metaschedule.cost_model.checking import Checker
-from metaschedule.cost_model.records import COMPILE_ERROR, OK, WRONG, target_from_json
+from metaschedule.cost_model.checking import Bench, Checker
+from metaschedule.cost_model.device_checking import DeviceChecker
+from metaschedule.cost_model.records import COMPILE_ERROR, CRASH, OK, WRONG, target_from_json
 
 HOPELESS = 3  # times the rival's time, past which the one checked run is timing enough
 Message = dict[str, Any]
+Begin = Callable[[str], None]
 
 
 class _Task:
     def __init__(self, definition: str) -> None:
-        self.workload = Workload.from_json(definition)
-        self.checker = Checker(self.workload)
+        self.checker = Checker(Workload.from_json(definition))
 
-    def call(self, kernel: Kernel) -> timing.Call:
-        return partial(kernel, *self.checker.inputs, out=tuple(self.checker.outputs))
+    @cached_property
+    def device_checker(self) -> DeviceChecker:
+        return DeviceChecker(self.checker)
 
 
 class _Run:
@@ -50,15 +55,10 @@ class _Run:
 _task, _run = lru_cache(maxsize=4)(_Task), lru_cache(maxsize=1)(_Run)
 
 
-def handle(request: Message, begin: Callable[[str], None]) -> Message:
+def _trial(request: Message, begin: Begin, checker: Bench, target: Target) -> Message:
     """Several traces are timed in turns. With a `rival`, the same code is timed only once."""
-    begin("reference")
-    try:
-        task, target = _task(request["workload"]), target_from_json(request["target"])
-    except (Error, MemoryError) as error:
-        return {"error": str(error) or "the workload is too large for memory"}
     rival = request.get("rival", math.inf)
-    run, where = _run(request["run"]), (task.workload.key, request["target"])
+    run, where = _run(request["run"]), (checker.workload.key, request["target"])
     kernels = []
     for trace in request["traces"]:
         if kept := run.kept.get((where, trace)):
@@ -66,7 +66,7 @@ def handle(request: Message, begin: Callable[[str], None]) -> Message:
             continue
         begin("lower")
         try:
-            kernel = Kernel(Schedule.from_json(task.workload, trace), target)
+            kernel = lowered(Schedule.from_json(checker.workload, trace), target)
             key = where, kernel.fingerprint
             if "rival" in request and key in run.timed:
                 return {"status": OK, "seconds": [run.timed[key]]}
@@ -75,7 +75,7 @@ def handle(request: Message, begin: Callable[[str], None]) -> Message:
         except Exception as error:
             return {"status": COMPILE_ERROR, "detail": str(error).partition("\n")[0] or repr(error)}
         begin("check")
-        if fault := task.checker.fault(kernel):
+        if fault := checker.fault(kernel):
             return {"status": WRONG, "detail": fault}
         if "keep" in request:
             run.kept[where, trace] = kernel
@@ -83,16 +83,32 @@ def handle(request: Message, begin: Callable[[str], None]) -> Message:
     if "keep" in request:
         return {"status": OK}
     begin("time")
-    calls = list(map(task.call, kernels))
-    if request.get("seconds_each"):
-        return {"status": OK, "seconds": timing.time_interleaved(calls, request["seconds_each"])}
-    if "seconds_each" in request:
-        return {"status": OK, "seconds": list(map(timing.time_briefly, calls))}
-    seconds = task.checker.run_seconds
-    if seconds <= max(HOPELESS * rival, timing.TRIAL_SECONDS):
-        seconds = timing.time_call(calls[0], rival)
+    with checker.calls(kernels) as calls:
+        if each := request.get("seconds_each"):
+            return {"status": OK, "seconds": timing.time_interleaved(calls, each)}
+        if "seconds_each" in request:
+            return {"status": OK, "seconds": list(map(timing.time_briefly, calls))}
+        seconds = checker.run_seconds
+        if seconds <= max(HOPELESS * rival, timing.TRIAL_SECONDS):
+            seconds = timing.time_call(calls[0], rival)
     run.timed[key] = seconds
     return {"status": OK, "seconds": [seconds]}
+
+
+def handle(request: Message, begin: Begin) -> Message:
+    begin("reference")
+    try:
+        task, target = _task(request["workload"]), target_from_json(request["target"])
+        checker: Bench = task.checker
+        if isinstance(target, CudaTarget):
+            begin("device")
+            checker = task.device_checker
+    except (Error, MemoryError) as error:
+        return {"error": str(error) or "the workload is too large for memory"}
+    try:
+        return _trial(request, begin, checker, target)
+    except (DeviceError, OutOfMemory) as error:
+        return {"status": CRASH, "detail": str(error)}
 
 
 def main() -> None:

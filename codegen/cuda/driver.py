@@ -2,15 +2,36 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 from functools import cache
 from typing import Any, NamedTuple
 
 from metaschedule.codegen.errors import InputError
 
+OLDEST_DRIVER = 11080  # CUDA 11.8, the first to take PTX ISA 7.8
 WITHOUT = (
     'With no GPU, the targets "cuda:sm_80" and "cuda:sm_90" still build, run in `kernel.emulate`, '
     'and train agents with reward="model"'
 )
+_FORKED = (
+    "CUDA does not work in a process that was forked after CUDA had started: "
+    'start processes by the "spawn" method'
+)
+_IMPORT_CAUSES = {  # by a part of the message
+    "No module named 'pycuda'": 'PyCUDA is not installed: `pip install ".[cuda]"`',
+    "libcuda.so": "there is no NVIDIA driver: install one, or give the container its GPU",
+    "undefined symbol: cu": "PyCUDA was built for a newer CUDA than the driver's: update the "
+    "driver, or build PyCUDA with an older toolkit",
+    "": "PyCUDA cannot be imported: install it again",
+}
+_START_CAUSES = {  # by the driver's error code
+    3: f"the NVIDIA driver did not start. {_FORKED}",
+    34: "libcuda is the toolkit's stub, and no driver: install the NVIDIA driver, and take the "
+    "`stubs` folder off LD_LIBRARY_PATH",
+    100: "there is no CUDA device: check `nvidia-smi` and CUDA_VISIBLE_DEVICES",
+    803: "libcuda and the NVIDIA kernel module differ in version: restart after a driver's update",
+}
 
 
 class Description(NamedTuple):
@@ -26,23 +47,35 @@ class Description(NamedTuple):
 
 
 @cache
-def cuda() -> Any:
-    """`pycuda.driver`, initialised, with at least one device."""
+def _started() -> tuple[Any, int]:
+    """The module, and the process that started it."""
     try:
         import pycuda.driver as module
     except ImportError as error:
-        if error.name and error.name.partition(".")[0] == "pycuda":
-            raise InputError(
-                f'PyCUDA is not installed: `pip install ".[cuda]"`. {WITHOUT}'
-            ) from None
-        raise InputError(f"there is no NVIDIA driver ({error}): install one. {WITHOUT}") from None
-    module.init()
-    if not module.Device.count():
-        raise InputError(f"there is no CUDA device. {WITHOUT}")
+        cause = next(text for part, text in _IMPORT_CAUSES.items() if part in str(error))
+        raise InputError(f"{cause} ({error}). {WITHOUT}") from None
+    # Not PyCUDA's `init`, which can crash as it asks the stub for an error's text.
+    if code := ctypes.cdll["libcuda.so.1"].cuInit(0):
+        cause = _START_CAUSES.get(code, "the NVIDIA driver did not start: check `nvidia-smi`")
+        raise InputError(f"{cause} (CUDA error {code}). {WITHOUT}")
+    if (version := module.get_driver_version()) < OLDEST_DRIVER:
+        raise InputError(
+            f"the NVIDIA driver is too old: it is for CUDA {version // 1000}.{version % 1000 // 10}"
+            f", and PTX ISA 7.8 needs 11.8. Install release 520 or later. {WITHOUT}"
+        )
+    return module, os.getpid()
+
+
+def cuda() -> Any:
+    """`pycuda.driver`, initialised, with at least one device."""
+    module, process = _started()
+    if process != os.getpid():
+        raise InputError(_FORKED)
     return module
 
 
 def describe() -> Description:
+    """Of the first device. This makes no context, so it takes none of the device's memory."""
     device, names = cuda().Device(0), cuda().device_attribute
     major, minor = device.compute_capability()
 

@@ -8,19 +8,21 @@ from typing import Any
 
 import numpy as np
 
+from metaschedule.codegen.cuda import runtime
 from metaschedule.codegen.cuda.emit import emit, to_ptx
 from metaschedule.codegen.cuda.emulator import emulate
 from metaschedule.codegen.cuda.lower import lower
-from metaschedule.codegen.errors import one_of
+from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.kernel import Kernel
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.workload import require_memory
 from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.codegen.target import CudaTarget
+from metaschedule.codegen.target import CudaTarget, gpu
 
 
 class CudaKernel(Kernel):
-    """A call copies the inputs to the device, and the results back."""
+    """A call copies the inputs to the device, and the results back. It has buffers of its own,
+    which it frees, so threads may share a kernel."""
 
     def __init__(self, schedule: Schedule, target: CudaTarget) -> None:
         super().__init__(schedule, target)
@@ -39,8 +41,27 @@ class CudaKernel(Kernel):
     def compile(self) -> None:
         _ = self.ptx
 
-    def load(self) -> None:
+    @cached_property
+    def module(self) -> runtime.Module:
+        """The code on the device."""
         self.target.require_runnable()
+        needed, here = max(each.shared_bytes for each in self.code.launches), gpu()
+        if needed > here.shared_bytes:
+            raise InputError(
+                f"this kernel for {self.target} needs {needed:,} bytes of shared memory in a "
+                f"block, and this machine's {here.device} has {here.shared_bytes:,}"
+            )
+        return runtime.Module(self.ptx, self.code.launches)
+
+    def load(self) -> None:
+        _ = self.module
+
+    def _run(self, inputs: list[Array]) -> list[Array]:
+        with runtime.allocated([buffer.nbytes for buffer in self.code.buffers]) as addresses:
+            runtime.upload(addresses, inputs)
+            self.module.launch(addresses)
+            places = zip(addresses[len(inputs) :], self.workload.outputs, strict=False)
+            return [runtime.download(at, tensor.shape, tensor.dtype) for at, tensor in places]
 
     def _through(
         self, run: Callable[[list[Array]], Sequence[Array]], inputs: Sequence[Array], out: Any
@@ -56,6 +77,7 @@ class CudaKernel(Kernel):
 
     def __call__(self, *inputs: Array, out: Any = None) -> Any:
         self.load()
+        return self._through(self._run, inputs, out)
 
     def emulate(self, *inputs: Array, out: Any = None) -> Any:
         """Runs the PTX on the host, for its values only, and raises `KernelFault` if it races,

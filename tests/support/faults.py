@@ -4,10 +4,27 @@ import ctypes
 import time
 
 from metaschedule.codegen.cpu.kernel import CpuKernel
+from metaschedule.codegen.cuda.emit import Dispatch
+from metaschedule.codegen.cuda.kernel import CudaKernel
+from metaschedule.codegen.target import CudaTarget
 from metaschedule.cost_model import worker
 
 WORKER = "from support.faults import main; main()"
 CRASHES, HANGS, IS_WRONG, DOES_NOT_COMPILE = 2, 3, 4, 5
+OVERRUNS, OVERRUNS_SCRATCH, SKIPS_FIRST_LAUNCH = 6, 7, 8  # only on a device
+# One thread runs this after the kernel. Its buffer is the last output, or else the last scratch.
+ENTRY = """
+.visible .entry fault(.param .u64 fault_buffer)
+{{
+    .reg .b64 %at;
+    .reg .b16 %byte;
+    ld.param.u64 %at, [fault_buffer];
+    mov.b16 %byte, 77;
+    {}
+    ret;
+}}
+"""
+STORE = "st.volatile.global.b8 [%at+{}], %byte;"
 
 
 def marked(schedule, fault):
@@ -40,6 +57,33 @@ class Faulty(CpuKernel):
             arrays[-1].flat[-1] += 1
 
 
+class FaultyOnDevice(CudaKernel):
+    def __init__(self, schedule, target):
+        super().__init__(schedule, target)
+        fault, code = _mark(schedule), self.code
+        arguments = self.workload.inputs + self.workload.outputs
+        position = len(code.buffers if fault == OVERRUNS_SCRATCH else arguments) - 1
+        end = code.buffers[position].nbytes
+        bodies = {
+            CRASHES: f"mov.b64 %at, 0; {STORE.format(0)}",
+            HANGS: f"$again: {STORE.format(0)} bra $again;",
+            IS_WRONG: STORE.format(end - 1),
+            DOES_NOT_COMPILE: "this is no PTX;",
+            OVERRUNS: STORE.format(end),
+            OVERRUNS_SCRATCH: STORE.format(end),
+        }
+        if fault in bodies:
+            self.ptx += ENTRY.format(bodies[fault])
+            last = Dispatch("fault", (1, 1, 1), (1, 1, 1), (position,), 0, ())
+            self.code = code._replace(ir=f"{code.ir}; {fault}", launches=(*code.launches, last))
+        elif fault == SKIPS_FIRST_LAUNCH:
+            self.code = code._replace(ir=f"{code.ir}; {fault}", launches=code.launches[1:])
+
+
+def lowered(schedule, target):
+    return (FaultyOnDevice if isinstance(target, CudaTarget) else Faulty)(schedule, target)
+
+
 def main():
-    worker.Kernel = Faulty
+    worker.lowered = lowered
     worker.main()
