@@ -157,3 +157,10 @@ def test_the_worker_ends_with_its_parent_while_a_kernel_hangs():
                 worker.kill()
                 pytest.fail("the worker outlived its parent")
             time.sleep(0.01)
+
+
+def test_tuning_collecting_comparing_and_episodes_pass_their_gpu_tests():
+    tests = Path(faults.__file__).parents[1] / "gpu" / "test_search.py"
+    command = [sys.executable, "-m", "pytest", "-q", tests, "-k", "not failure and not sm_80"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout
