@@ -16,7 +16,7 @@ from torch.nn import functional
 
 Calls = dict[str, Callable[[], Any]]
 Prepare = Callable[..., Calls]
-tensor = torch.from_numpy
+tensor = torch.as_tensor  # on the default device; on the CPU it shares the array's memory
 torch.set_grad_enabled(False)
 
 
