@@ -123,7 +123,7 @@ def compare(
     settings = {
         "target": target.key,
         "machine": target.machine().key,
-        "rules": as_rule_set(rules).name,
+        "rules": as_rule_set(rules, target).name,
     }
     for workload in members:
         require_measurable(workload, target)

@@ -54,7 +54,7 @@ class MetaScheduleEnv(gym.Env[Observation, Any]):
     Args:
         workload: a `Workload`, its string, a list of them, or a dataset's name. Each episode draws
             one, unless `reset` is given `options={"workload": ...}`.
-        target: `"cpu"`, or a frozen target.
+        target: `"cpu"`, `"cuda"`, or a frozen target such as `"cuda:sm_90"`.
         reward: `"model"` (predicted), `"measure"` (compiled, checked and timed), or `"hybrid"`
             (promising episodes and some others are measured, and refit the model).
         rules: `"default"`, `"legacy"`, a list of rules or a `RuleSet`.
@@ -77,7 +77,7 @@ class MetaScheduleEnv(gym.Env[Observation, Any]):
     ) -> None:
         self.workloads = dataset(workload)
         self.target = as_target(target)
-        self.rules = as_rule_set(rules)
+        self.rules = as_rule_set(rules, self.target)
         self.reward_mode = one_of("reward", reward, MODES)
         if render_mode is not None:
             self.render_mode = one_of("render mode", render_mode, self.metadata["render_modes"])

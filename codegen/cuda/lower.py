@@ -270,11 +270,6 @@ class _Stage:
         start = min(nest.init_depth(), first)
         totals = entry.allocate(f"{self.name}'s accumulators", wide, role.accumulators, LOCAL)
         slot = affine.flatten(map(affine.of, role.slots), [var.extent for var in role.slots])
-        if mixed := [v for v, e in nest.loops if e.spatial and e.reduces and v.hi]:
-            raise ScheduleError(
-                f"{mixed[0]} of {self.name} fuses a reduction loop with a data-parallel one, which "
-                "a GPU's accumulators cannot follow"
-            )
         tile = slot * PER_LANE_OF_TILE
         place = totals, tile + affine.of(self.slot) if role.intrinsic else slot
         inner = [n for n in range(first, self.plain) if loops[n].spatial]

@@ -215,6 +215,11 @@ def _role(nests: LoopNest, nest: Nest, host: Role | None) -> Role:
     for depth, (var, loop) in enumerate(nest.loops):
         if loop.kind == PARALLEL:
             raise ScheduleError(f"{var} of {stage.name} is parallel; on a GPU, bind it instead")
+        if loop.spatial and loop.reduces:
+            raise ScheduleError(
+                f"{var} of {stage.name} fuses a reduction loop with a data-parallel one, which a "
+                "GPU's accumulators cannot follow"
+            )
         if loop.kind in BLOCKS and host:
             raise ScheduleError(
                 f"{var} of {stage.name} is bound to {loop.kind}, but only a stage at the top level "

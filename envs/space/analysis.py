@@ -80,7 +80,7 @@ def strides(
 @lru_cache(maxsize=1024)
 def _accesses(nest: Nest, shapes: tuple[tuple[int, ...], ...]) -> tuple[Access, ...]:
     own = set(nest.vars)
-    written = nest.stage.name, [nest.point[axis] for axis in nest.stage.definition.axes]
+    written = nest.stage.name, nest.stored_at
     pairs = zip([written, *nest.reads], shapes, strict=True)
     return tuple([Access(tensor, strides(at, shape, own)) for (tensor, at), shape in pairs])
 

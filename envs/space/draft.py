@@ -76,6 +76,13 @@ class Plan(NamedTuple):
     unroll_steps: int
 
 
+class Fetch(NamedTuple):
+    """How `RewriteCooperativeFetch` will fill a shared tile."""
+
+    width: int  # of a thread's vectors
+    unroll: int = 0  # the factor of its loop over them
+
+
 @dataclass
 class Draft:
     """A schedule in the making, with what one rule leaves for another."""
@@ -87,6 +94,8 @@ class Draft:
     lane_partials: set[str] = field(default_factory=set)  # their last axis is a vector's lanes
     packs: set[str] = field(default_factory=set)  # copies of operands, already in their place
     combiners: set[str] = field(default_factory=set)  # they only add up partial results
+    fetches: dict[str, Fetch] = field(default_factory=dict)
+    intrinsics: dict[str, tuple[str, str]] = field(default_factory=dict)  # a loop, and its own
 
     def definition(self, stage: str) -> Definition:
         return self.schedule.graph.stages[stage].definition

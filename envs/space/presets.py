@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 
 from metaschedule.codegen.errors import InputError, one_of
+from metaschedule.codegen.target import CudaTarget, Target
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.draft import Choice, Postprocessor, Rule
 from metaschedule.envs.space.mutators.choice import MutateChoice
@@ -17,19 +18,29 @@ from metaschedule.envs.space.mutators.parallel import MutateParallel
 from metaschedule.envs.space.mutators.tile_size import MutateTileSize
 from metaschedule.envs.space.mutators.unroll import MutateUnroll
 from metaschedule.envs.space.postprocessors.disallow_dynamic_loops import DisallowDynamicLoops
+from metaschedule.envs.space.postprocessors.rewrite_cooperative_fetch import RewriteCooperativeFetch
 from metaschedule.envs.space.postprocessors.rewrite_parallel_vectorize_unroll import (
     RewriteParallelVectorizeUnroll,
 )
 from metaschedule.envs.space.postprocessors.rewrite_reduction_block import RewriteReductionBlock
+from metaschedule.envs.space.postprocessors.rewrite_tensor_core import RewriteTensorCore
+from metaschedule.envs.space.postprocessors.rewrite_unbound_blocks import RewriteUnboundBlocks
+from metaschedule.envs.space.postprocessors.verify_gpu_code import VerifyGPUCode
 from metaschedule.envs.space.rules.add_rfactor import AddRFactor
 from metaschedule.envs.space.rules.auto_inline import AutoInline
+from metaschedule.envs.space.rules.bind_threads import BindThreads
+from metaschedule.envs.space.rules.cross_thread_reduction import CrossThreadReduction
 from metaschedule.envs.space.rules.fit_untiled import FitUntiledStages
+from metaschedule.envs.space.rules.gemm_tiling import GemmTiling
 from metaschedule.envs.space.rules.multi_level_tiling import MultiLevelTiling
 from metaschedule.envs.space.rules.pack_operands import PackOperands
 from metaschedule.envs.space.rules.parallelize_vectorize_unroll import ParallelizeVectorizeUnroll
 from metaschedule.envs.space.rules.random_compute_location import RandomComputeLocation
 from metaschedule.envs.space.rules.register_tiling import RegisterTiling
 from metaschedule.envs.space.rules.split_reduction import SplitReduction
+from metaschedule.envs.space.rules.spread_reduction import SpreadReduction
+from metaschedule.envs.space.rules.tensor_core_tiling import TensorCoreTiling
+from metaschedule.envs.space.rules.tile_transposes import TileTransposes
 
 Mutator: TypeAlias = Callable[[Candidate, np.random.Generator], dict[str, Choice] | None]
 
@@ -89,16 +100,74 @@ LEGACY = RuleSet(
     ),
     name="legacy",
 )
-PRESETS = {"default": DEFAULT, "legacy": LEGACY}
+_FREE_INLINE = AutoInline(
+    into_producer=True,
+    disallow_if_then_else=False,
+    require_injective=False,
+    require_ordered=False,
+    disallow_op=(),
+)
+DEFAULT_CUDA = RuleSet(
+    rules=(
+        replace(_FREE_INLINE, disallow_growth=True),
+        TensorCoreTiling(),
+        GemmTiling(),
+        SpreadReduction(),
+        CrossThreadReduction(),
+        TileTransposes(),
+        BindThreads(),
+    ),
+    postprocessors=(
+        RewriteCooperativeFetch(),
+        RewriteUnboundBlocks(),
+        RewriteParallelVectorizeUnroll(),
+        RewriteReductionBlock(),
+        RewriteTensorCore(),
+        VerifyGPUCode(max_virtual_threads=64, max_vector_bytes=128),
+    ),
+    name="default",
+)
+LEGACY_CUDA = RuleSet(
+    rules=(
+        MultiLevelTiling(
+            "SSSRRSRS",
+            binds=("blockIdx.x", "vthread", "threadIdx.x"),
+            cache_read="must",
+            read_scope="shared",
+            read_levels=(4,),
+            cache_write="must",
+            write_scope="local",
+            fusion_levels=(3,),
+            max_vector_load=4,
+        ),
+        _FREE_INLINE,
+        ParallelizeVectorizeUnroll(
+            max_jobs_per_core=0, max_vectorize_extent=0, unroll_max_steps=(0, 16, 64, 512, 1024)
+        ),
+    ),
+    postprocessors=(
+        RewriteCooperativeFetch(),
+        RewriteUnboundBlocks(),
+        RewriteParallelVectorizeUnroll(),
+        RewriteReductionBlock(),
+        DisallowDynamicLoops(),
+        VerifyGPUCode(),
+    ),
+    mutators=((MutateTileSize(), 0.90), (MutateUnroll(), 0.10)),
+    name="legacy",
+)
+PRESETS = {"default": (DEFAULT, DEFAULT_CUDA), "legacy": (LEGACY, LEGACY_CUDA)}
 Rules: TypeAlias = str | RuleSet | Sequence[Rule]
 
 
-def as_rule_set(given: Rules) -> RuleSet:
+def as_rule_set(given: Rules, target: Target) -> RuleSet:
+    """A list of rules gets the postprocessors that its target needs."""
+    on_gpu = isinstance(target, CudaTarget)
     if isinstance(given, RuleSet):
         return given
     if not isinstance(given, list | tuple):
-        return PRESETS[one_of("rule set", given, PRESETS)]
+        return PRESETS[one_of("rule set", given, PRESETS)][on_gpu]
     for rule in given:
         if not callable(rule) or isinstance(rule, type):
             raise InputError(f"a rule is a function of a Draft, or a rule's instance; got {rule!r}")
-    return RuleSet(tuple(given))
+    return RuleSet(tuple(given), (DEFAULT_CUDA if on_gpu else DEFAULT).postprocessors)

@@ -62,12 +62,12 @@ def _shapes(limits: list[int], budget: int) -> Iterator[tuple[int, ...]]:
                     yield tuple(picked.get(n, 1) for n in range(len(limits)))
 
 
-def _tree(tiles: dict[tuple[int, ...], float]) -> Tiles:
+def tree_of(tiles: dict[tuple[int, ...], float]) -> Tiles:
     groups: dict[int, dict[tuple[int, ...], float]] = {}
     for sizes, merit in sorted(tiles.items()):
         if sizes:
             groups.setdefault(sizes[0], {})[sizes[1:]] = merit
-    return Tiles(max(tiles.values()), {size: _tree(rest) for size, rest in groups.items()})
+    return Tiles(max(tiles.values()), {size: tree_of(rest) for size, rest in groups.items()})
 
 
 @lru_cache(maxsize=1024)
@@ -114,4 +114,4 @@ def tiles(
     if not found:  # no whole number of vectors divides the loop, so take part of one
         return tiles(extents, uses, exact, (math.gcd(extents[0], lanes),), lanes, target)
     best = max(found.values())
-    return _tree({sizes: merit for sizes, merit in found.items() if merit >= KEEP_TILE * best})
+    return tree_of({sizes: merit for sizes, merit in found.items() if merit >= KEEP_TILE * best})

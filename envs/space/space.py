@@ -35,7 +35,7 @@ class Space:
     ) -> None:
         self.workload = as_workload(workload)
         self.target = as_target(target)
-        self.rules = as_rule_set(rules)
+        self.rules = as_rule_set(rules, self.target)
 
     def new_draft(self) -> Draft:
         return Draft(Schedule(self.workload), self.target)

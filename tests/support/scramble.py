@@ -1,5 +1,6 @@
 """Applies random primitives to a schedule, legal or not."""
 
+import math
 from contextlib import suppress
 
 import metaschedule as ms
@@ -92,6 +93,14 @@ def scrambled(workload, rng):
     return s
 
 
+def _steps(s):
+    """Of one thread. Tiles that are mostly empty can make them very many."""
+    return sum(
+        math.prod(var.extent for var, loop in (*nest.outer, *nest.loops) if "Idx" not in loop.kind)
+        for nest in s.nests.all()
+    )
+
+
 def scrambled_for_gpu(workload, rng, target):
     """Steps after which the schedule could not be launched are mostly taken back."""
     s = good = ms.Schedule(workload)
@@ -102,7 +111,8 @@ def scrambled_for_gpu(workload, rng, target):
         try:
             for launch in plan.launches(s.nests):
                 plan.check_limits(launch, target)
-            good, failures = s, 0
+            s = good = s if _steps(s) < 2000 else good
+            failures = 0
         except ms.ScheduleError:
             failures += 1
             scoped = [

@@ -64,4 +64,17 @@ AWKWARD = {
         "elementwise(shape=(1, 1), ops=max, dtype=int64)",
     ],
 }
+HALVES = [  # contractions for tensor cores
+    "matmul(m=48, n=80, k=96, dtype=float16)",
+    "matmul(m=37, n=53, k=129, transpose_a=true, dtype=float16)",
+    "matmul(m=40, n=24, k=520, transpose_a=true, transpose_b=true, dtype=float16)",
+    "matmul(m=1, n=72, k=64, dtype=float16)",
+    "dense(m=21, n=40, k=33, activation=gelu, dtype=float16)",
+    "attention_scores(b=2, length=19, heads=3, d=24, dtype=float16)",
+    "conv2d(h=9, w=7, ci=16, co=24, kernel=3, padding=1, dtype=float16)",
+    "conv2d(h=8, w=8, ci=6, co=18, kernel=3, stride=2, padding=1, groups=3, dtype=float16)",
+    "conv2d(h=6, w=8, ci=5, co=11, kernel=3, padding=1, channels_first=true, dtype=float16)",
+    "conv_bn_relu(h=9, w=11, ci=3, co=21, kernel=5, stride=2, padding=2, dtype=float16)",
+    "conv2d_transpose(h=4, w=5, ci=8, co=12, kernel=3, stride=2, padding=1, dtype=float16)",
+]
 EVERY_SHAPE = [text for texts in AWKWARD.values() for text in texts]

@@ -50,8 +50,8 @@ class Function(NamedTuple):
 
 
 def _scalar(text: str) -> str | int:
-    if re.fullmatch(r"0[fFdDxX][0-9a-fA-F]+", text):  # floats are written as their bits
-        return int(text[2:], 16)
+    if re.fullmatch(r"0[fFdDxX][0-9a-fA-F]+U?", text):  # floats are written as their bits
+        return int(text[2:].removesuffix("U"), 16)
     return int(text.removesuffix("U")) if re.fullmatch(r"-?\d+U?", text) else text
 
 

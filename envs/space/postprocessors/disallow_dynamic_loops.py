@@ -4,16 +4,22 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from metaschedule.codegen.schedule.stage import BLOCKS, THREADS
 from metaschedule.envs.space.draft import Draft, Rejected
 
 
 @dataclass(frozen=True)
 class DisallowDynamicLoops:
-    """That is a loop whose guard depends on other loops: a tail, or a region that may overhang."""
+    """That is a loop whose guard depends on other loops: a tail, or a region that may overhang.
+
+    A guard on a GPU's thread or block, or in a cooperative fetch, only switches a thread off.
+    """
 
     def __call__(self, draft: Draft) -> None:
         for nest in draft.schedule.nests.all():
-            for guard in nest.guards:
+            loops = (*nest.outer, *nest.loops) if nest.guards else ()
+            bound = {var for var, loop in loops if loop.kind in BLOCKS + THREADS}
+            for guard in nest.guards if nest.stage.name not in draft.fetches else ():
                 own = [var for var in nest.vars if var in guard.vars]
-                if own and len(guard.vars) > 1:
+                if own and len(guard.vars) > 1 and bound.isdisjoint(guard.vars):
                     raise Rejected(f"the extent of {own[-1]} in {nest.stage.name} is dynamic")

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from metaschedule.codegen.schedule import legality
-from metaschedule.codegen.schedule.stage import SERIAL, UNROLL, VECTOR
+from metaschedule.codegen.schedule.stage import SERIAL, THREADS, UNROLL, VECTOR, VTHREAD
 from metaschedule.envs.space.analysis import accesses, contiguous
 from metaschedule.envs.space.draft import Draft, Plan
 
@@ -52,9 +53,11 @@ def _parallel_run(draft: Draft, name: str, jobs: int) -> list[str]:
 
 def _unroll(draft: Draft, name: str, limit: int) -> None:
     """From the inside out, while the statements that it makes are within `limit`."""
-    extents, hosting, steps = draft.schedule[name].extents, _hosting(draft, name), 1
+    nest = draft.schedule.nests[name]
+    extents, hosting = draft.schedule[name].extents, _hosting(draft, name)
+    steps = math.prod([var.extent for var, e in (*nest.outer, *nest.loops) if e.kind == VTHREAD])
     for loop in reversed(draft.schedule.graph.stages[name].loops):
-        if loop.kind == VECTOR or extents[loop.name] == 1:
+        if loop.kind in (VECTOR, *THREADS) or extents[loop.name] == 1:
             continue
         steps *= extents[loop.name]
         if steps > limit or loop.name in hosting or loop.kind not in (SERIAL, UNROLL):

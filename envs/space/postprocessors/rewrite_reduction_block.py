@@ -9,7 +9,7 @@ from metaschedule.envs.space.draft import Draft
 
 @dataclass(frozen=True)
 class RewriteReductionBlock:
-    """The nest goes in front of the outermost reduction loop."""
+    """The nest goes in front of the outermost reduction loop. It fills fragments too."""
 
     def __call__(self, draft: Draft) -> None:
         for name, stage in draft.schedule.graph.stages.items():

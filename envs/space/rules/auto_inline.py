@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from metaschedule.codegen.schedule import placement
-from metaschedule.codegen.schedule.stage import Definition
+from metaschedule.codegen.schedule.stage import GLOBAL, Definition
 from metaschedule.envs.space.analysis import points
 from metaschedule.envs.space.draft import Draft
 from metaschedule.envs.space.places import can_inline, evaluations
@@ -26,7 +26,10 @@ def _injective_and_ordered(definition: Definition) -> tuple[bool, bool]:
 @dataclass(frozen=True)
 class AutoInline:
     """The defaults are the strict form. `disallow_recompute` leaves a stage alone if inlining it
-    would repeat arithmetic."""
+    would repeat arithmetic, and `disallow_growth` if it would multiply a consumer's reads.
+
+    A stage that is attached, or not global, has been placed on purpose, and stays.
+    """
 
     into_producer: bool = False
     into_consumer: bool = True
@@ -36,11 +39,13 @@ class AutoInline:
     require_ordered: bool = True
     disallow_op: tuple[str, ...] = ("exp",)
     disallow_recompute: bool = False
+    disallow_growth: bool = False
 
     def __call__(self, draft: Draft) -> None:
         for name in draft.consumers_first():
             graph = draft.schedule.graph
-            if name not in graph.stages or graph.stages[name].definition.reducer:
+            stage = graph.stages.get(name)
+            if not stage or stage.definition.reducer or stage.attachment or stage.scope != GLOBAL:
                 continue
             constant = self.inline_const_tensor and not draft.definition(name).reads
             if not constant and not self._allows(draft, name):
@@ -61,6 +66,10 @@ class AutoInline:
         guarded = self.disallow_recompute and definition.term.op != "load"
         if guarded and evaluations(draft, name) > points(definition.axes):
             return False
+        if self.disallow_growth and len(definition.reads) > 1:
+            for consumer in draft.schedule.graph.consumers(name):
+                if sum(read.tensor == name for read in consumer.definition.reads) > 1:
+                    return False
         if not self.require_injective and not self.require_ordered:
             return True
         injective, ordered = _injective_and_ordered(definition)

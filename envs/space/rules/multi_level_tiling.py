@@ -8,9 +8,11 @@ from functools import lru_cache, partial
 from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule import placement
-from metaschedule.codegen.schedule.stage import Attachment
+from metaschedule.codegen.schedule.stage import SHARED, TAGS, Attachment
 from metaschedule.envs.space.analysis import divisors, fill, follower, has_data_reuse
-from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect, Tiling
+from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect, Fetch, Tiling
+from metaschedule.envs.space.gpu_analysis import gpu_of
+from metaschedule.envs.space.tile_limits import TileLimits
 
 NEEDS = ("never", "may", "must")
 
@@ -30,6 +32,9 @@ class MultiLevelTiling:
 
     A write cache, or the elementwise consumer if there is one, follows at one of `fusion_levels`;
     a read cache is filled at one of `read_levels`. Levels count from 1.
+
+    On a GPU, the first levels are each fused and bound to one of `binds`, a block fills a shared
+    read cache in vectors of up to `max_vector_load`, and sizes past its limits are not offered.
     """
 
     structure: str = "SSRSRS"
@@ -40,12 +45,17 @@ class MultiLevelTiling:
     cache_read: str = "never"
     read_scope: str = "global"
     read_levels: tuple[int, ...] = (3,)
+    binds: tuple[str, ...] = ()
+    max_vector_load: int = 4
 
     def __post_init__(self) -> None:
         if set(self.structure) != {"S", "R"}:
             raise InputError(f"structure must be made of both S and R, got {self.structure!r}")
         for setting in ("cache_write", "cache_read"):
             object.__setattr__(self, setting, one_of(setting, getattr(self, setting), NEEDS))
+        object.__setattr__(self, "binds", tuple(one_of("tag", tag, TAGS) for tag in self.binds))
+        if not self.structure.startswith("S" * len(self.binds)):
+            raise InputError(f"binds needs {len(self.binds)} S levels first, in {self.structure!r}")
 
     def __call__(self, draft: Draft) -> Asking[None]:
         for name in draft.consumers_first():
@@ -62,20 +72,37 @@ class MultiLevelTiling:
         s, tiled = draft.schedule, name
         level = yield from self._ask_level(name, "fusion", self.cache_write, self.fusion_levels)
         consumer = follower(draft, name)
-        if level and (consumer is None or draft.definition(consumer).reducer):
+        if level and (self.binds or consumer is None or draft.definition(consumer).reducer):
             tiled, consumer = s.cache_write(name, self.write_scope), name
-        levels = yield from self._tile(draft, name, tiled)
+        limits = None
+        if self.binds:
+            shares = self.read_scope == SHARED and self.cache_read != "never"
+            outermost = min(self.read_levels, default=0) * shares
+            limits = TileLimits(s.graph, tiled, self.binds, outermost, gpu_of(draft, self))
+        levels = yield from self._tile(draft, name, tiled, limits)
+        for n, tag in enumerate(self.binds):
+            levels[n] = [s[tiled].fuse(*levels[n])]
+            s[tiled].bind(levels[n][0], tag)
         draft.tilings[tiled] = Tiling(name, tuple(loop for loops in levels[:-2] for loop in loops))
         if level and consumer:
             at = Attachment(tiled, levels[level - 1][-1], after=True)
             if placement.is_legal(placement.attach, s.graph, s.graph.stages[consumer], at):
                 s[consumer].reverse_compute_at(tiled, at.loop)
         level = yield from self._ask_level(name, "read_cache", self.cache_read, self.read_levels)
-        for tensor in draft.definition(tiled).sources if level else ():
+        sources = limits.cached if limits and limits.read_level else draft.definition(tiled).sources
+        for tensor in sources if level else ():
             cache = s.cache_read(tensor, self.read_scope, [tiled])
             s[cache].compute_at(tiled, levels[level - 1][-1])
+            if limits and limits.read_level:
+                row = [1, *[n for n in s[cache].extents.values() if n > 1]][-1]
+                most = min(self.max_vector_load, 16 // BYTES[draft.definition(cache).dtype])
+                widths = [n for n in range(1, most + 1) if not row % n]
+                width = yield Decision(f"{cache}.vector", "vector", widths, None, cache, row)
+                draft.fetches[cache] = Fetch(width)
 
-    def _tile(self, draft: Draft, name: str, tiled: str) -> Asking[list[list[str]]]:
+    def _tile(
+        self, draft: Draft, name: str, tiled: str, limits: TileLimits | None
+    ) -> Asking[list[list[str]]]:
         """Sizes are asked from the inside out, weighted so that all tilings are equally likely."""
         stage, definition = draft.schedule[tiled], draft.definition(tiled)
         levels: list[list[str]] = [[] for _ in self.structure]
@@ -86,6 +113,8 @@ class MultiLevelTiling:
             for depth in range(len(slots) - 1, 0, -1):
                 limit = rest if factors else self.max_innermost_factor
                 choices = [d for d in divisors(rest) if d <= limit]
+                if limits:
+                    choices = [d for d in choices if limits.allows(axis, slots[depth], d)]
                 in_lanes = axis is definition.axes[-1] and not factors
                 lanes = draft.target.lanes(definition.dtype) * in_lanes
                 factor = yield Decision(
@@ -98,6 +127,8 @@ class MultiLevelTiling:
                     partial(_effect, axis.extent // rest, BYTES[definition.dtype], lanes),
                     f"{name}.tile.{axis.name}",
                 )
+                if limits:
+                    limits.sizes[axis, slots[depth]] = factor
                 factors.insert(0, factor)
                 rest //= factor
             for slot, loop in zip(slots, stage.split(axis.name, factors=factors), strict=True):

@@ -1,0 +1,37 @@
+"""Has all of a block's threads fill each shared tile together, in vector loads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from metaschedule.codegen.cuda.plan import LANES, WARP
+from metaschedule.codegen.schedule.stage import INTRINSICS, THREADS
+from metaschedule.envs.space.draft import Draft
+
+
+def _block(draft: Draft, name: str) -> dict[str, int]:
+    """The threads of the stages around it, innermost last."""
+    found = dict.fromkeys(reversed(THREADS), 1)
+    for host in list(draft.schedule.nests[name].lineage())[1:]:
+        loops = draft.schedule.nests[host].loops
+        found |= {loop.kind: var.extent for var, loop in loops if loop.kind in THREADS}
+        if host in draft.intrinsics or any(loop.kind in INTRINSICS for _, loop in loops):
+            found[LANES] = WARP
+    return {tag: extent for tag, extent in found.items() if extent > 1}
+
+
+@dataclass(frozen=True)
+class RewriteCooperativeFetch:
+    """For the tiles in `draft.fetches`. Under tensor cores, each warp's lanes take part."""
+
+    def __call__(self, draft: Draft) -> None:
+        for name, (width, unroll) in draft.fetches.items():
+            stage, block = draft.schedule[name], _block(draft, name)
+            fused = stage.fuse(*stage.loops)
+            outer, *threads, vector = stage.split(fused, factors=[*block.values(), width])
+            for loop, tag in zip(threads, block, strict=True):
+                stage.bind(loop, tag)
+            if width > 1:
+                stage.vectorize(vector)
+            if unroll:
+                stage.unroll(outer, unroll)
