@@ -15,7 +15,7 @@ _libraries = itertools.count()
 
 
 @cache
-def _machine(target: Target) -> Any:
+def _machine(target: Target, level: int) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     here = host()
@@ -27,13 +27,13 @@ def _machine(target: Target) -> Any:
         hidden = (name for name, on in llvm.get_host_cpu_features().items() if not on)
         features = ",".join([*(f"-{name}" for name in hidden), features])
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=target.cpu, features=features, opt=2, reloc="pic", codemodel="small"
+        cpu=target.cpu, features=features, opt=level, reloc="pic", codemodel="small"
     )
 
 
-def compile_ir(ir: str, target: Target, assembly: bool = False) -> Any:
-    """An object file's bytes, or its assembly text."""
-    machine = _machine(target)
+def compile_ir(ir: str, target: Target, assembly: bool = False, quickly: bool = False) -> Any:
+    """An object file's bytes, or its assembly text. Code that is made `quickly` is slow."""
+    machine = _machine(target, 0 if quickly else 2)
     header = f'target datalayout = "{machine.target_data}"\ntarget triple = "{machine.triple}"\n'
     with llvm.create_context() as context, llvm.parse_assembly(header + ir, context) as module:
         module.verify()

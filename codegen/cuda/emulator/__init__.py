@@ -1,8 +1,8 @@
 """Runs a kernel's PTX on the host: the very text that a device would be given. It has no clock.
 
 Reading guide. `ptx` parses; `operations` and `warps` say what each instruction does, by the PTX
-manual and with nothing from the compiler; `memory` checks each access; `machine` moves threads
-through the code. A register is a NumPy array with an element for each thread of several blocks.
+manual and with nothing from the compiler; `translation` makes host code of one thread;
+`access.ll` and `memory` check each access; and `machine` takes the threads from stop to stop.
 """
 
 from __future__ import annotations
@@ -11,14 +11,21 @@ from collections.abc import Sequence
 
 from metaschedule.codegen.cuda.emit import Code
 from metaschedule.codegen.cuda.emulator import machine, ptx
-from metaschedule.codegen.cuda.emulator.memory import UNWRITTEN_READ, GlobalMemory, KernelFault
+from metaschedule.codegen.cuda.emulator.memory import (
+    CELL_BYTES,
+    UNWRITTEN,
+    GlobalMemory,
+    KernelFault,
+)
 from metaschedule.codegen.language.dtypes import BYTES, Array
 from metaschedule.codegen.language.workload import require_memory
 
 
 def emulate(text: str, code: Code, inputs: Sequence[Array], outputs: int) -> list[Array]:
     """The outputs, flat."""
-    require_memory("the emulation", sum(each.nbytes + 8 * each.size for each in code.buffers))
+    require_memory(
+        "the emulation", sum(each.nbytes + CELL_BYTES * each.size for each in code.buffers)
+    )
     functions = ptx.parse(text)
     buffers = [GlobalMemory(code.names[e], e.nbytes, BYTES[e.dtype]) for e in code.buffers]
     for memory, array in zip(buffers, inputs, strict=False):
@@ -34,6 +41,6 @@ def emulate(text: str, code: Code, inputs: Sequence[Array], outputs: int) -> lis
     for position in range(len(inputs), len(inputs) + outputs):
         memory = buffers[position]
         if (missing := memory.first_unwritten()) is not None:
-            raise KernelFault(UNWRITTEN_READ, f"no thread wrote element {missing} of {memory.name}")
+            raise KernelFault(UNWRITTEN, f"no thread wrote element {missing} of {memory.name}")
         results.append(memory.data[: memory.nbytes].view(code.buffers[position].dtype))
     return results

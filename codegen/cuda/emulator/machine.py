@@ -1,39 +1,41 @@
-"""Moves threads through a function's basic blocks.
+"""Runs a launch, a batch of blocks at a time.
 
-Threads at the earliest block go first, so those that branch apart meet again. At a barrier or an
-instruction of a warp they wait, until all of their block or warp has come to that very one.
+Each thread runs alone up to its next stop. There it waits, until all of its block (at a barrier)
+or of its warp has come to that very one. Races are found from who used what, not from timing, so
+the order in which threads run hides none.
 """
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import cache, lru_cache
+from importlib import resources
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from metaschedule.codegen.cuda.emulator import operations, warps
+from metaschedule.codegen.cpu import machine as native
+from metaschedule.codegen.cuda.emulator import memory
 from metaschedule.codegen.cuda.emulator.memory import (
-    DIVERGENCE,
+    READY,
+    STOP,
+    Context,
     Fault,
     GlobalMemory,
     KernelFault,
-    LocalMemory,
     Memory,
-    SharedMemory,
 )
-from metaschedule.codegen.cuda.emulator.ptx import Function, Instruction
-from metaschedule.codegen.cuda.emulator.threads import (
-    TYPES,
-    Batch,
-    Operands,
-    Step,
-    Threads,
-    address_of,
-)
+from metaschedule.codegen.cuda.emulator.operations import TYPES
+from metaschedule.codegen.cuda.emulator.ptx import Function
+from metaschedule.codegen.cuda.emulator.translation import SPECIAL, translate
+from metaschedule.codegen.cuda.emulator.warps import LANES, Warps
 from metaschedule.codegen.language.dtypes import Array
+from metaschedule.codegen.target import host
 
-BATCH_THREADS, BATCH_BYTES = 16384, 2**28
+BATCH_THREADS, BATCH_BYTES = 4096, 2**25
+_Run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 
 
 class SharedTile(NamedTuple):
@@ -46,7 +48,18 @@ class SharedTile(NamedTuple):
     itemsize: int
 
 
-def _coordinates(numbers: Array, extents: Sequence[int]) -> tuple[Array, ...]:
+@cache
+def _runtime() -> Any:
+    text = (resources.files(__package__) / "access.ll").read_text()
+    return native.load(native.compile_ir(text, host()), "run")
+
+
+@lru_cache(maxsize=16)
+def _compiled(ir: str) -> Any:
+    return native.load(native.compile_ir(ir, host(), quickly=True), "thread")
+
+
+def _coordinates(numbers: Any, extents: Sequence[int]) -> tuple[Any, ...]:
     return np.unravel_index(numbers, extents[::-1])[::-1]
 
 
@@ -57,125 +70,85 @@ class _Launch:
     ) -> None:  # fmt: skip
         self.function, self.grid, self.block = function, grid, block
         self.arguments, self.tiles, self.size = arguments, tiles, math.prod(block)
-        names = [
-            *function.parameters,
-            *[tile.symbol for tile in tiles],
-            *(function.local or ())[:1],
-        ]
-        operands = Operands(function, {name: address_of(n) for n, name in enumerate(names)})
-        self.bodies = [
-            [(operations.step_of(each, operands), each) for each in basic.body]
-            for basic in function.blocks
-        ]
-        self.tests, self.together = {}, dict[int, Step | None]()
-        for number, basic in enumerate(function.blocks):
-            if basic.last and basic.last.predicate:
-                self.tests[number] = operands.source(basic.last.predicate, TYPES["pred"])
-            elif basic.last:
-                is_barrier = basic.last.words[0].startswith("bar")
-                self.together[number] = None if is_barrier else warps.step_of(basic.last, operands)
-        moves = (each for basic in function.blocks for each in basic.body)
-        own = [e.words for e in moves if e.words[0] in ("ld", "st") and "param" not in e.words]
-        self.local_cell = min([TYPES[words[-1]].itemsize for words in own], default=1)
+        symbol, self.local_bytes = function.local or ("", 0)
+        names = [*function.parameters, *[tile.symbol for tile in tiles], symbol]
+        self.code = translate(function, {e: memory.address_of(n) for n, e in enumerate(names)})
+        self.library = _compiled(self.code.ir)
+        self.row_words = memory.FIRST_REGISTER + len(self.code.slots)
+        moves = (e.words for basic in function.blocks for e in basic.body)
+        types = [TYPES[words[-1]] for words in moves if words[0] == "st"]
+        self.local_itemsize = min([each.bits // 8 for each in types], default=1)
 
-    def _batch(self, first: int, count: int, barriers: Array) -> Batch:
-        size = count * self.size
-        blocks, threads = np.divmod(np.arange(size), self.size)
-        registers = {
-            f"%{name}.{letter}": values.astype(np.uint32)
-            for name, numbers, extents in (
-                ("tid", threads, self.block),
-                ("ctaid", blocks + first, self.grid),
-            )
-            for letter, values in zip("xyz", _coordinates(numbers, extents), strict=True)
-        }
-        for memory in self.arguments:
-            memory.begin_batch(self.size, barriers)
-        memories: list[tuple[Memory, int]] = [(memory, 0) for memory in self.arguments]
-        memories += [
-            (SharedMemory(e.name, e.nbytes, e.itemsize, count), e.start) for e in self.tiles
-        ]
-        if local := self.function.local:
-            memories.append((LocalMemory("local memory", local[1], self.local_cell, size), 0))
-        placed = [(memory, address_of(n) + start) for n, (memory, start) in enumerate(memories)]
-        return Batch(size, self.size, first, registers, placed, np.zeros(size, np.int64))
+    def blocks_at_once(self) -> int:
+        parts = [(tile.nbytes, tile.itemsize) for tile in self.tiles]
+        parts.append((self.size * self.local_bytes, self.local_itemsize))
+        nbytes = sum(size + size // item * memory.CELL_BYTES for size, item in parts)
+        nbytes += 8 * self.row_words * self.size
+        return max(min(BATCH_THREADS // self.size, BATCH_BYTES // nbytes), 1)
 
-    def _fault(self, fault: Fault, t: Threads, instruction: Instruction) -> KernelFault:
-        block, thread = divmod(int(fault.thread), self.size)
-        where = [
-            tuple(map(int, _coordinates(np.array(number), extents)))
-            for number, extents in ((thread, self.block), (block + t.batch.first_block, self.grid))
-        ]
-        detail = f"{fault.detail}; thread {where[0]} of block {where[1]}, at `{instruction.text}`"
-        return KernelFault(fault.kind, detail)
+    def _rows(self, first: int, count: int) -> Array:
+        """Registers start with every bit set, which is NaN."""
+        numbers = np.arange(count * self.size)
+        blocks, threads = np.divmod(numbers, self.size)
+        rows = np.full((len(numbers), self.row_words), -1, np.int64)
+        ids = numbers + first * self.size
+        head = memory.START, 1, ids, numbers, blocks, ids - threads, 1, 0, 0, 0
+        for word, values in enumerate(head):
+            rows[:, word] = values
+        indices = *_coordinates(threads, self.block), *_coordinates(blocks + first, self.grid)
+        for name, values in zip(SPECIAL, indices, strict=True):
+            rows[:, self.code.slots[name]] = values
+        return rows
 
-    def _complete(self, t: Threads, is_barrier: bool) -> Array:
-        """Which of the threads have all their block, or all their warp, with them."""
-        groups, sizes = t.blocks, np.array(self.size)
-        if not is_barrier:
-            thread = t.numbers % self.size
-            groups = t.numbers - thread % warps.LANES
-            sizes = np.minimum(self.size - groups % self.size, warps.LANES)
-        return np.asarray(np.bincount(groups)[groups] == sizes)
+    def _complete(self, numbers: Array, is_barrier: bool) -> Array:
+        """Those of the threads that have all their block, or all their warp, with them."""
+        thread = numbers % self.size
+        rank = thread if is_barrier else thread % LANES
+        sizes = self.size if is_barrier else np.minimum(self.size - (thread - rank), LANES)
+        return np.asarray(numbers[np.bincount(numbers - rank)[numbers - rank] == sizes])
+
+    def _release(self, rows: Array) -> tuple[Fault | None, str] | None:
+        """Lets go the threads whose wait is over. None if all have ended."""
+        stops, stuck = rows[:, STOP].copy(), None
+        together = stops.min() == stops.max()
+        for stop in stops[:1] if together else np.unique(stops):
+            if stop != memory.FINISHED and (last := self.function.blocks[stop].last):
+                is_barrier, waiting = last.words[0] == "bar", np.flatnonzero(stops == stop)
+                numbers = waiting if together else self._complete(waiting, is_barrier)
+                rows[numbers, READY] = 1
+                if not len(numbers):
+                    detail = f"only some of the {'block' if is_barrier else 'warp'} gets here"
+                    stuck = Fault(memory.DIVERGENCE, detail, waiting[0]), last.text
+                elif is_barrier:
+                    rows[numbers, memory.EPOCH] += 1
+                    rows[numbers, memory.LANDED_AT_BARRIER] = rows[numbers, memory.LANDED]
+                elif fault := Warps(rows, self.code.slots, numbers, self.size).run(last):
+                    return fault, last.text
+        return (None, "") if rows[:, READY].any() else stuck
 
     def run(self, first: int, count: int) -> None:
-        barriers = np.zeros(count, np.int32)
-        batch = self._batch(first, count, barriers)
-        everyone = Threads(batch, np.arange(batch.size))
-        shared = [memory for memory, _ in batch.memories if isinstance(memory, SharedMemory)]
-        ready, waiting = {0: everyone}, dict[int, Threads]()
-
-        def send(table: dict[int, Threads], number: int | None, t: Threads) -> None:
-            if number is not None and len(t.numbers):
-                if number in table:
-                    both = np.concatenate([table[number].numbers, t.numbers])
-                    t = (
-                        everyone
-                        if len(both) == batch.size
-                        else Threads(batch, np.sort(both, stable=True))
-                    )
-                table[number] = t
-
-        while ready:
-            t = ready.pop(number := min(ready))
-            basic = self.function.blocks[number]
-            instruction = basic.last
-            try:
-                for step, instruction in self.bodies[number]:  # noqa: B007
-                    step(t)
-                if number in self.together:
-                    instruction, collective = basic.last, self.together[number]
-                    if not t.is_all:
-                        send(waiting, number, t)
-                        t = waiting.pop(number)
-                        if not (complete := self._complete(t, collective is None)).all():
-                            send(waiting, number, t.where(~complete))
-                            t = t.where(complete)
-                    if len(t.numbers) and collective:
-                        collective(t)
-                    elif len(t.numbers):
-                        blocks = t.blocks[:: self.size]
-                        barriers[blocks] += 1
-                        for memory in shared:
-                            memory.pass_barrier(blocks)
-            except Fault as fault:
-                assert instruction
-                raise self._fault(fault, t, instruction) from None
-            if number not in self.tests:
-                send(ready, basic.following, t)
-            elif 0 < (taken := np.count_nonzero(holds := self.tests[number](t))) < holds.size:
-                send(ready, basic.target, t.where(holds))
-                send(ready, basic.following, t.where(~holds))
+        rows, memories = self._rows(first, count), list[Memory](self.arguments)
+        for _, name, start, nbytes, itemsize in self.tiles:
+            memories.append(Memory(name, nbytes, itemsize, "shared", count, start))
+        local = self.local_bytes, self.local_itemsize, "local", len(rows)
+        context = Context([*memories, Memory("local memory", *local)], self.size, self.row_words)
+        run, fault = _Run(_runtime()["run"]), None
+        arguments = self.library["thread"], rows.ctypes.data, len(rows), context.words.ctypes.data
+        while fault is None:
+            run(*arguments)
+            if fault := context.fault():
+                text = self.code.lines[fault.line]
+            elif outcome := self._release(rows):
+                fault, text = outcome
             else:
-                send(ready, basic.target if taken else basic.following, t)
-        for number, t in waiting.items():
-            instruction, whose = (
-                self.function.blocks[number].last,
-                "warp" if self.together[number] else "block",
-            )
-            assert instruction
-            fault = Fault(DIVERGENCE, f"only some threads of the {whose} get here", t.numbers[0])
-            raise self._fault(fault, t, instruction)
+                return
+        block, thread = divmod(int(fault.thread), self.size)
+        where = [
+            tuple(map(int, _coordinates(*each)))
+            for each in ((thread, self.block), (block + first, self.grid))
+        ]
+        detail = f"{fault.detail}; thread {where[0]} of block {where[1]}, at `{text}`"
+        raise KernelFault(fault.kind, detail)
 
 
 def launch(
@@ -186,11 +159,8 @@ def launch(
     tiles: Sequence[SharedTile],
 ) -> None:
     prepared, blocks = _Launch(function, grid, block, arguments, tiles), math.prod(grid)
-    each_thread = 8 * function.registers + 5 * (function.local or ("", 0))[1]
-    each_block = prepared.size * each_thread + 20 * sum(tile.nbytes for tile in tiles)
-    count = max(min(BATCH_THREADS // prepared.size, BATCH_BYTES // (each_block + 1)), 1)
-    with np.errstate(all="ignore"):
-        for first in range(0, blocks, count):
-            prepared.run(first, min(count, blocks - first))
-    for memory in arguments:
-        memory.end_launch()
+    count = prepared.blocks_at_once()
+    for first in range(0, blocks, count):
+        prepared.run(first, min(count, blocks - first))
+    for each in arguments:
+        each.end_launch()

@@ -1,260 +1,219 @@
-"""The instructions that each thread runs on its own."""
+"""What each of PTX's computing instructions means, as LLVM IR for the host."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-
-from metaschedule.codegen.cuda.emulator.memory import SharedMemory
-from metaschedule.codegen.cuda.emulator.ptx import Address, Instruction, Operand
-from metaschedule.codegen.cuda.emulator.threads import (
-    BITS,
-    TYPES,
-    Operands,
-    Step,
-    Threads,
-    gathered,
-)
-from metaschedule.codegen.language.dtypes import Array
-
-Type = np.dtype[Any]
-U32, PRED = TYPES["u32"], TYPES["pred"]
-_SPACES = ("global", "shared", "local")
-_ROUNDINGS = {"rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil, "rni": np.rint}
-_COMPARISONS = {
-    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater,
-    "ge": np.greater_equal, "lo": np.less, "ls": np.less_equal, "hi": np.greater,
-    "hs": np.greater_equal,
-}  # fmt: skip
+_FLOATS = {16: "half", 32: "float", 64: "double"}
+_ROUNDINGS = {"rzi": "trunc", "rmi": "floor", "rpi": "ceil", "rni": "roundeven"}
+_UNSIGNED = {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}
+_BINARY = ("add", "sub", "mul", "and", "or", "xor")
+_MODIFIERS = {*_ROUNDINGS, "rn", "lo", "hi", "wide", "NaN", "l", "r", "wrap", "clamp", "to"}
+_MODIFIERS |= {"global", "shared", "local"}
 
 
-def _doubled(dtype: Type) -> Type:
-    return np.dtype(f"{dtype.kind}{2 * dtype.itemsize}")
+class Type(NamedTuple):
+    kind: str  # PTX's letter: b, u, s or f
+    bits: int
+
+    @property
+    def integer(self) -> str:
+        return f"i{self.bits}"
+
+    def __str__(self) -> str:
+        return _FLOATS[self.bits] if self.kind == "f" else self.integer
 
 
-def _fused(a: Array, b: Array, c: Array) -> Array:
-    """In twice the precision, so it rounds twice, which shows only in the rarest ties."""
-    if a.dtype.itemsize < 8:
-        return (a.astype(np.float64) * b + c).astype(a.dtype)
-    a1, b1 = ((x.view(np.int64) & -(2**27)).view(x.dtype) for x in (a, b))
-    a2, b2, product = a - a1, b - b1, a * b
-    total = product + c
-    part = total - product
-    lost = (
-        (product - (total - part)) + (c - part) + (a1 * b1 - product + a1 * b2 + a2 * b1 + a2 * b2)
-    )
-    return np.where(np.isfinite(lost) & (lost != 0), total + lost, total)
+PRED, U32, U64 = Type("b", 1), Type("u", 32), Type("u", 64)
+TYPES = {"pred": PRED} | {f"{k}{n}": Type(k, n) for k in "busf" for n in (8, 16, 32, 64)}
 
 
-def _high_half(a: Array, b: Array) -> Array:
-    wide = object if a.dtype.itemsize == 8 else _doubled(a.dtype)
-    return np.asarray(a.astype(wide) * b.astype(wide) >> 8 * a.dtype.itemsize).astype(a.dtype)
+class Operation:
+    """One instruction. `write` adds a line and names its result; `read` gives an operand."""
 
+    def __init__(
+        self,
+        words: Sequence[str],
+        write: Callable[[str], str],
+        read: Callable[[int, Type], str],
+        declarations: dict[str, None],
+    ) -> None:
+        self.words, self.write, self.read, self.declarations = words, write, read, declarations
+        self.type = TYPES[words[-1]]
 
-def _quotient(a: Array, b: Array) -> Array:
-    return np.asarray(a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)
+    def _call(self, name: str, result: Type, *args: tuple[Type, str]) -> str:
+        types = [result] if args[0][0] == result else [result, args[0][0]]
+        full = ".".join(
+            ["llvm", name, *[f"{'f' if t.kind == 'f' else 'i'}{t.bits}" for t in types]]
+        )
+        self.declarations[f"declare {result} @{full}({', '.join(str(t) for t, _ in args)})"] = None
+        return self.write(f"call {result} @{full}({', '.join(f'{t} {x}' for t, x in args)})")
 
+    def _intrinsic(self, name: str, *operands: int) -> str:
+        return self._call(
+            name, self.type, *[(self.type, self.read(n, self.type)) for n in operands]
+        )
 
-def _shifted(left: bool, a: Array, by: Array) -> Array:
-    count = np.minimum(by, 8 * a.dtype.itemsize).astype(a.dtype)  # NumPy too saturates from there
-    return np.asarray(a << count if left else a >> count)
+    def _resized(self, x: str, old: Type, bits: int) -> str:
+        how = "trunc" if bits < old.bits else "sext" if old.kind == "s" else "zext"
+        return x if bits == old.bits else self.write(f"{how} {old} {x} to i{bits}")
 
+    def _shifted(self, x: str, dtype: Type, left: bool, by: str) -> str:
+        """By a 32-bit count, which saturates."""
+        count = self._call("umin", U32, (U32, by), (U32, str(dtype.bits)))
+        wide, how = 2 * dtype.bits, "shl" if left else "ashr"
+        operands = self._resized(x, dtype, wide), self._resized(count, U32, wide)
+        shifted = self.write(f"{how} i{wide} {operands[0]}, {operands[1]}")
+        return self.write(f"trunc i{wide} {shifted} to {dtype}")
 
-def _field(a: Array, start: Array, length: Array) -> Array:
-    bits = 8 * a.dtype.itemsize
-    at_top = _shifted(True, a, bits - np.minimum(start + length, bits))
-    return _shifted(False, at_top, bits - np.minimum(length, bits - start))
+    def _joined(self) -> str:
+        low, high = (self._resized(self.read(n, U32), U32, 64) for n in (0, 1))
+        return self.write(f"or i64 {self.write(f'shl i64 {high}, 32')}, {low}")
 
+    def _product(self) -> tuple[str, Type]:
+        dtype, write = self.type, self.write
+        wide = dtype._replace(bits=2 * dtype.bits)
+        a, b = (self._resized(self.read(n, dtype), dtype, wide.bits) for n in (0, 1))
+        value = write(f"mul {wide} {a}, {b}")
+        if "hi" in self.words:
+            value = write(f"lshr {wide} {value}, {dtype.bits}")
+        dtype = wide if "wide" in self.words else dtype
+        value = self._resized(value, wide, dtype.bits)
+        if self.words[0] == "mad":
+            value = write(f"add {dtype} {value}, {self.read(2, dtype)}")
+        return value, dtype
 
-def _inserted(a: Array, into: Array, start: Array, length: Array) -> Array:
-    mask = _shifted(True, ~_shifted(True, ~np.zeros((), a.dtype), length), start)
-    return np.asarray(into & ~mask | _shifted(True, a, start) & mask)
+    def _division(self) -> str:
+        """In a GPU, dividing by 0 gives some number, and nothing traps."""
+        dtype, write, sign = self.type, self.write, "s" if self.type.kind == "s" else "u"
+        a, b = self.read(0, dtype), self.read(1, dtype)
+        flips = write(f"icmp eq {dtype} {b}, -1") if sign == "s" else "false"
+        unsafe = write(f"or i1 {flips}, {write(f'icmp eq {dtype} {b}, 0')}")
+        a = write(f"select i1 {flips}, {dtype} {write(f'sub {dtype} 0, {a}')}, {dtype} {a}")
+        b = write(f"select i1 {unsafe}, {dtype} 1, {dtype} {b}")
+        return write(f"{sign}{self.words[0]} {dtype} {a}, {b}")
 
+    def _comparison(self) -> str:
+        how, dtype = self.words[1], self.type
+        operands = f"{dtype} {self.read(0, dtype)}, {self.read(1, dtype)}"
+        if dtype.kind == "f":
+            ordered = f"{'u' if how.endswith('u') else 'o'}{how[:2]}"
+            return self.write(f"fcmp {({'nan': 'uno', 'num': 'ord'}).get(how, ordered)} {operands}")
+        sign = "" if how in ("eq", "ne") else "s" if dtype.kind == "s" else "u"
+        return self.write(f"icmp {sign}{_UNSIGNED.get(how, how)} {operands}")
 
-def _joined(low: Array, high: Array) -> Array:
-    return np.asarray(high.astype(np.uint64) << 32 | low)
+    def _conversion(self, to: Type) -> str:
+        source, x = self.type, self.read(0, self.type)
+        for word in self.words:
+            x = self._call(_ROUNDINGS[word], source, (source, x)) if word in _ROUNDINGS else x
+        if source.kind != "f":
+            how = f"{'s' if source.kind == 's' else 'u'}itofp {source} {x} to {to}"
+            return self.write(how) if to.kind == "f" else self._resized(x, source, to.bits)
+        if to.kind != "f":
+            return self._call(f"fpto{'s' if to.kind == 's' else 'u'}i.sat", to, (source, x))
+        how = "fpext" if to.bits > source.bits else "fptrunc"
+        return x if to == source else self.write(f"{how} {source} {x} to {to}")
 
+    def _two_halves(self) -> str:
+        """The first operand is the high half."""
+        pair = "poison"
+        for n in (0, 1):
+            half = self.write(f"fptrunc float {self.read(n, self.type)} to half")
+            pair = self.write(f"insertelement <2 x half> {pair}, half {half}, i32 {1 - n}")
+        return self.write(f"bitcast <2 x half> {pair} to i32")
 
-def _permuted(a: Array, b: Array, selector: Array) -> Array:
-    both, result = _joined(a, b), np.zeros((), np.uint64)
-    for n in range(4):
-        pick = selector >> 4 * n
-        byte = both >> 8 * (pick & 7) & 0xFF
-        result = result | np.where(pick & 8, (byte >> 7) * 0xFF, byte) << 8 * n
-    return result.astype(U32)
+    def _permutation(self) -> str:
+        write, both, result = self.write, self._joined(), "0"
+        selector = self._resized(self.read(2, U32), U32, 64)
+        for n in range(4):
+            pick = write(f"lshr i64 {selector}, {4 * n}")
+            start = write(f"shl i64 {write(f'and i64 {pick}, 7')}, 3")
+            byte = write(f"trunc i64 {write(f'lshr i64 {both}, {start}')} to i8")
+            signs = write(f"icmp ne i64 {write(f'and i64 {pick}, 8')}, 0")
+            byte = write(f"select i1 {signs}, i8 {write(f'ashr i8 {byte}, 7')}, i8 {byte}")
+            placed = write(f"shl i32 {write(f'zext i8 {byte} to i32')}, {8 * n}")
+            result = write(f"or i32 {result}, {placed}")
+        return result
 
+    def _funnel(self) -> str:
+        write, by = self.write, self.read(2, U32)
+        wraps = "wrap" in self.words
+        by = (
+            write(f"and i32 {by}, 31") if wraps else self._call("umin", U32, (U32, by), (U32, "32"))
+        )
+        by = write(f"sub i32 32, {by}") if "l" in self.words else by
+        shifted = write(f"lshr i64 {self._joined()}, {self._resized(by, U32, 64)}")
+        return self._resized(shifted, U64, 32)
 
-def _funnel(words: Sequence[str], a: Array, b: Array, by: Array) -> Array:
-    count = by & 31 if "wrap" in words else np.minimum(by, 32)
-    return np.asarray(_joined(a, b) >> (32 - count if "l" in words else count)).astype(U32)
+    def _field(self) -> str:
+        dtype = self.type
+        value = self._shifted(self.read(0, dtype), dtype, False, self.read(1, U32))
+        spare = self._call("usub.sat", U32, (U32, str(dtype.bits)), (U32, self.read(2, U32)))
+        return self._shifted(self._shifted(value, dtype, True, spare), dtype, False, spare)
 
+    def _insertion(self) -> str:
+        dtype, write, start = self.type, self.write, self.read(2, U32)
+        ones = write(f"xor {dtype} {self._shifted('-1', dtype, True, self.read(3, U32))}, -1")
+        mask, into = self._shifted(ones, dtype, True, start), self.read(1, dtype)
+        changes = write(
+            f"xor {dtype} {self._shifted(self.read(0, dtype), dtype, True, start)}, {into}"
+        )
+        return write(f"xor {dtype} {into}, {write(f'and {dtype} {changes}, {mask}')}")
 
-def _compared(how: str, a: Array, b: Array) -> Array:
-    if a.dtype.kind != "f":
-        return np.asarray(_COMPARISONS[how](a, b))
-    unordered = np.isnan(a) | np.isnan(b)
-    if how in ("nan", "num"):
-        return np.asarray(unordered == (how == "nan"))
-    return np.where(unordered, how.endswith("u"), _COMPARISONS[how[:2]](a, b))
+    def _of_floats(self, op: str) -> str:
+        dtype, read = self.type, self.read
+        match op:
+            case "add" | "sub" | "mul" | "div":
+                return self.write(f"f{op} {dtype} {read(0, dtype)}, {read(1, dtype)}")
+            case "neg":
+                return self.write(f"fneg {dtype} {read(0, dtype)}")
+            case "rcp":
+                return self.write(f"fdiv {dtype} 1.0, {read(0, dtype)}")
+            case "min" | "max":
+                return self._intrinsic(f"{op}imum{'' if 'NaN' in self.words else 'num'}", 0, 1)
+        name, operands = {
+            "fma": ("fma", (0, 1, 2)), "sqrt": ("sqrt", (0,)), "abs": ("fabs", (0,)),
+            "copysign": ("copysign", (1, 0)),
+        }[op]  # fmt: skip
+        return self._intrinsic(name, *operands)
 
+    def _of_integers(self, op: str) -> str:
+        dtype, read, write = self.type, self.read, self.write
+        match op:
+            case "not":
+                return write(f"xor {dtype} {read(0, dtype)}, -1")
+            case "neg" | "abs":
+                opposite = write(f"sub {dtype} 0, {read(0, dtype)}")
+                both = (dtype, opposite), (dtype, read(0, dtype))
+                return opposite if op == "neg" else self._call("smax", dtype, *both)
+            case "min" | "max":
+                return self._intrinsic(f"{'s' if dtype.kind == 's' else 'u'}{op}", 0, 1)
+            case "shl" | "shr":
+                return self._shifted(read(0, dtype), dtype, op == "shl", read(1, U32))
+            case _ if op in _BINARY:
+                return write(f"{op} {dtype} {read(0, dtype)}, {read(1, dtype)}")
+        return {
+            "div": self._division, "rem": self._division, "prmt": self._permutation,
+            "shf": self._funnel, "bfe": self._field, "bfi": self._insertion,
+        }[op]()  # fmt: skip
 
-def _extreme(greatest: bool, passes_nan: bool, a: Array, b: Array) -> Array:
-    """A negative zero is less than a positive one."""
-    pick = (np.fmin, np.fmax, np.minimum, np.maximum)[greatest + 2 * passes_nan]
-    if a.dtype.kind != "f":
-        return np.asarray(pick(a, b))
-    return np.where(a == b, np.where(np.signbit(a) == greatest, b, a), pick(a, b))
-
-
-def _as_half(a: Array) -> Array:
-    return a.astype(np.float16).view(np.uint16).astype(U32)
-
-
-def _converted(words: Sequence[str], to: Type, a: Array) -> Array:
-    for word in words:
-        a = _ROUNDINGS[word](a) if word in _ROUNDINGS else a
-    if a.dtype.kind != "f" or to.kind == "f":
-        return a.astype(to)
-    limits, a = np.iinfo(to), np.nan_to_num(a.astype(np.float64))
-    whole = np.where(a <= limits.min, limits.min, a).astype(to)
-    return np.where(a >= limits.max, np.array(limits.max, to), whole)
-
-
-_PLAIN: dict[str, Callable[..., Any]] = {
-    "mov": np.array, "cvta": np.array, "add": np.add, "sub": np.subtract, "mul": np.multiply,
-    "mad": lambda a, b, c: a * b + c, "fma": _fused, "div": _quotient, "rem": np.fmod,
-    "neg": np.negative, "abs": np.abs, "sqrt": np.sqrt, "rcp": np.reciprocal, "not": np.invert,
-    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "prmt": _permuted,
-    "copysign": lambda sign, size: np.copysign(size, sign),
-}  # fmt: skip
-_KNOWN = {
-    *TYPES, *_SPACES, *_ROUNDINGS, "rn", "lo", "hi", "wide", "to", "NaN", "l", "r", "wrap", "clamp",
-}  # fmt: skip
-
-
-def _meaning(words: Sequence[str]) -> tuple[Callable[..., Any], Type, Sequence[Type]]:
-    """What an instruction computes, its result's type, and those of its operands."""
-    op, dtype = words[0], TYPES.get(words[-1], U32)
-    same = [dtype] * 3
-    if op == "setp" and len(words) == 3 and words[-1] in TYPES:
-        return partial(_compared, words[1]), PRED, same
-    if words[1:] == ("rn", "f16x2", "f32"):  # the first operand is the high half
-        return lambda a, b: _as_half(a) << 16 | _as_half(b), U32, same
-    if not _KNOWN.issuperset(words[1:]):
-        raise KeyError(op)
-    if "wide" in words:
-        wide = _doubled(dtype)
-        return lambda a, b, c=0: a.astype(wide) * b.astype(wide) + c, wide, (dtype, dtype, wide)
-    if "hi" in words:
-        return lambda a, b, c=0: _high_half(a, b) + c, dtype, same
-    match op:
-        case "cvt":
-            return partial(_converted, words, TYPES[words[-2]]), TYPES[words[-2]], same
-        case "selp":
-            return lambda a, b, test: np.where(test, a, b), dtype, (dtype, dtype, PRED)
-        case "shl" | "shr":
-            return partial(_shifted, op == "shl"), dtype, (dtype, U32)
-        case "bfe":
-            return _field, dtype, (dtype, U32, U32)
-        case "bfi":
-            return _inserted, dtype, (dtype, dtype, U32, U32)
-        case "shf":
-            return partial(_funnel, words), dtype, same
-        case "min" | "max":
-            return partial(_extreme, op == "max", "NaN" in words), dtype, same
-    return _PLAIN[op], dtype, same
-
-
-def _computing(instruction: Instruction, operands: Operands) -> Step:
-    function, dtype, types = _meaning(instruction.words)
-    result, *rest = instruction.operands
-    sink, sources = operands.sink(result, dtype), list(map(operands.source, rest, types))
-    if len(sources) == 2:
-        a, b = sources
-        return lambda t: sink(t, function(a(t), b(t)))
-    return lambda t: sink(t, function(*[source(t) for source in sources]))
-
-
-def _listed(operand: Operand) -> tuple[Operand, ...]:
-    return operand if isinstance(operand, tuple) else (operand,)
-
-
-def _transfer(instruction: Instruction, operands: Operands) -> Step:
-    words, dtype = instruction.words, TYPES[instruction.words[-1]]
-    loads, space = words[0] == "ld", next((word for word in words if word in _SPACES), None)
-    registers, place = instruction.operands[:: 1 if loads else -1]
-    if "param" in words and isinstance(place, Address):
-        pointer, sink = operands.source(place.base, dtype), operands.sink(registers, dtype)
-        return lambda t: sink(t, pointer(t))
-    address, nbytes = operands.source(place, TYPES["s64"]), len(_listed(registers)) * dtype.itemsize
-    sinks = [operands.sink(each, dtype) for each in _listed(registers) if loads]
-    sources = [operands.source(e, BITS[dtype.itemsize]) for e in _listed(registers) if not loads]
-
-    def load(t: Threads) -> None:
-        data = t.load(address(t), nbytes, space).view(dtype)
-        for sink, column in zip(sinks, np.ascontiguousarray(data.T), strict=True):
-            sink(t, column)
-
-    def store(t: Threads) -> None:
-        data = gathered(t, sources).view(np.uint8)
-        for memory, access, part in t.accesses(address(t), nbytes, space):
-            memory.write(access, data[part])
-
-    return load if loads else store
-
-
-def _asynchronous(instruction: Instruction, operands: Operands) -> Step:
-    def commit(t: Threads) -> None:
-        t.batch.groups[t.numbers] += 1
-
-    def wait(t: Threads) -> None:
-        batch, left = t.batch, []
-        done = np.zeros_like(batch.groups)
-        done[t.numbers] = batch.groups[t.numbers] - instruction.operands[0]
-        for memory, access, groups in batch.copies:
-            landed = groups < done[access.threads]
-            if landed.any():
-                memory.land(access.of(landed))
-            if not landed.all():
-                left.append((memory, access.of(~landed), groups[~landed]))
-        batch.copies = left
-
-    if instruction.words[2] in ("commit_group", "wait_group"):
-        return commit if instruction.words[2] == "commit_group" else wait
-    to, source = (operands.source(each, TYPES["s64"]) for each in instruction.operands[:2])
-    nbytes, given = (
-        int(str(instruction.operands[2])),
-        operands.source(instruction.operands[-1], U32),
-    )
-
-    def copy(t: Threads) -> None:
-        """With a size of 0 it reads nothing, and gives zeros."""
-        data = np.zeros((len(t.numbers), nbytes), np.uint8)
-        sizes = np.broadcast_to(given(t), t.numbers.shape)
-        if (sizes % nbytes).any():
-            raise NotImplementedError(f"the emulator lacks partial copies: {instruction.text}")
-        if (real := sizes > 0).any():
-            data[real] = t.where(real).load(source(t)[real], nbytes, "global")
-        for memory, access, part in t.accesses(to(t), nbytes, "shared"):
-            assert isinstance(memory, SharedMemory)
-            memory.start_copy(access, data[part])
-            t.batch.copies.append((memory, access, t.batch.groups[access.threads]))
-
-    return copy
-
-
-def step_of(instruction: Instruction, operands: Operands) -> Step:
-    makers = {"ld": _transfer, "st": _transfer, "cp": _asynchronous}
-    try:
-        step = makers.get(instruction.words[0], _computing)(instruction, operands)
-    except KeyError:
-        raise NotImplementedError(
-            f"the emulator lacks the instruction {instruction.text}"
-        ) from None
-    if instruction.predicate is None:
-        return step
-    holds = operands.source(instruction.predicate, PRED)
-    return lambda t: step(t.where(holds(t))) if holds(t).any() else None
+    def result(self) -> tuple[str, Type]:
+        """Raises `KeyError` for an instruction, or a form of one, that is not here."""
+        (op, *rest), dtype = self.words, self.type
+        if op == "setp" and len(rest) == 2:
+            return self._comparison(), PRED
+        if rest == ["rn", "f16x2", "f32"]:
+            return self._two_halves(), U32
+        if not all(word in _MODIFIERS or word in TYPES for word in rest):
+            raise KeyError(op)
+        if op in ("mov", "cvta"):
+            return self.read(0, dtype), dtype
+        if op == "cvt":
+            return self._conversion(TYPES[rest[-2]]), TYPES[rest[-2]]
+        if op == "selp":
+            sides = ", ".join(f"{dtype} {self.read(n, dtype)}" for n in (0, 1))
+            return self.write(f"select i1 {self.read(2, PRED)}, {sides}"), dtype
+        if dtype.kind == "f":
+            return self._of_floats(op), dtype
+        return self._product() if op in ("mul", "mad") else (self._of_integers(op), dtype)

@@ -10,7 +10,7 @@ _COMMENT = re.compile(r"//.*|\.pragma .*")
 _STATEMENT = re.compile(r"\s*(?:([$\w]+):|(\{)|(\})|([^;]+);)")
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|[^,\s]+")
 _WIDTHS = {"pred": 0, "b16": 2, "b32": 4, "b64": 8}
-_COLLECTIVE = ("bar", "barrier", "shfl", "mma", "ldmatrix")
+_COLLECTIVE = ("bar", "shfl", "mma", "ldmatrix")
 
 
 class Address(NamedTuple):
@@ -39,14 +39,17 @@ class BasicBlock(NamedTuple):
     target: int | None
     following: int | None
 
+    @property
+    def is_stop(self) -> bool:
+        return self.last is not None and self.last.predicate is None
+
 
 class Function(NamedTuple):
     parameters: list[str]
     block: tuple[int, ...] | None  # that it must be launched with
     widths: dict[str, int]  # bytes of each family of registers; 0 for predicates
-    registers: int
     local: tuple[str, int] | None  # the symbol and the bytes of each thread's own memory
-    blocks: list[BasicBlock]  # each after those that lead to it, loops aside
+    blocks: list[BasicBlock]
 
 
 def _scalar(text: str) -> str | int:
@@ -72,35 +75,16 @@ def _instruction(statement: str) -> Instruction:
     return Instruction(tuple(opcode.split(".")), parsed, predicate, text)
 
 
-def _in_order(blocks: list[BasicBlock]) -> list[BasicBlock]:
-    """In reverse postorder, so that threads which branch apart meet again as early as they can."""
-    order, seen, stack = list[int](), set[int](), [(0, False)]
-    while stack:
-        number, done = stack.pop()
-        if done:
-            order.insert(0, number)
-        elif number not in seen:
-            seen.add(number)
-            onward = blocks[number].target, blocks[number].following
-            stack += [(number, True), *[(each, False) for each in onward if each is not None]]
-    place: dict[int | None, int] = {number: n for n, number in enumerate(order)}
-    return [
-        each._replace(target=place.get(each.target), following=place.get(each.following))
-        for each in map(blocks.__getitem__, order)
-    ]
-
-
 def _function(parameters: str, header: str, body: str) -> Function:
-    widths, registers, local = dict[str, int](), 0, None
+    widths, local = dict[str, int](), None
     runs: list[tuple[list[Instruction], Instruction | None]] = []
     labels, pending = dict[object, int](), list[Instruction]()
     for label, _, _, statement in _STATEMENT.findall(body):
         if label:
             runs.append((pending, None))
             labels[label], pending = len(runs), []
-        elif declared := re.match(r"\.reg \.(\w+)\s+([%\w]+)(?:<(\d+)>)?", statement):
+        elif declared := re.match(r"\.reg \.(\w+)\s+([%\w]+)", statement):
             widths[declared[2]] = _WIDTHS[declared[1]]
-            registers += int(declared[3] or 1)
         elif declared := re.match(r"\.local .*?(\w+)\[(\d+)\]", statement):
             local = declared[1], int(declared[2])
         elif statement:
@@ -121,7 +105,7 @@ def _function(parameters: str, header: str, body: str) -> Function:
     required = re.search(r"\.reqntid (\d+), (\d+), (\d+)", header)
     block = tuple(map(int, required.groups())) if required else None
     names = [each.split()[-1] for each in parameters.split(",") if each.strip()]
-    return Function(names, block, widths, registers, local, _in_order(blocks))
+    return Function(names, block, widths, local, blocks)
 
 
 def parse(text: str) -> dict[str, Function]:

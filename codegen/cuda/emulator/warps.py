@@ -1,16 +1,15 @@
-"""The instructions that a warp runs as one. Each is given all the lanes that a warp has."""
+"""The instructions that a warp runs as one, for many warps at a time."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from metaschedule.codegen.cuda.emulator.memory import DIVERGENCE, Fault
+from metaschedule.codegen.cuda.emulator.memory import DIVERGENCE, STAGED, Fault
 from metaschedule.codegen.cuda.emulator.ptx import Instruction, Operand
-from metaschedule.codegen.cuda.emulator.threads import TYPES, Operands, Step, Threads, gathered
 from metaschedule.codegen.language.dtypes import Array
 
 LANES = 32
-_U32, _F32 = TYPES["u32"], TYPES["f32"]
+UNDEFINED = np.uint32(0x7FDEAD7F)
 # Where each lane's elements are in the matrices of mma.m16n8k16, as (row, column).
 _GROUP, _THREAD = np.divmod(np.arange(LANES)[:, None], 4)
 _EIGHT, _FOUR = np.arange(8), np.arange(4)
@@ -19,80 +18,70 @@ _IN_B = 2 * _THREAD + _FOUR % 2 + 8 * (_FOUR >= 2), _GROUP + 0 * _FOUR
 _IN_C = _GROUP + 8 * (_FOUR >= 2), 2 * _THREAD + _FOUR % 2
 
 
-def _registers(operand: Operand) -> tuple[Operand, ...]:
-    assert isinstance(operand, tuple)
-    return operand
+class Warps:
+    """Threads of a batch, by their `numbers`: all the lanes that their warps have, in order."""
 
+    def __init__(self, rows: Array, slots: dict[str, int], numbers: Array, block_size: int) -> None:
+        self.halves, self.slots = rows.view(np.uint32), slots
+        self.numbers, self.block_size = numbers, block_size
 
-def _require_full(t: Threads) -> None:
-    if t.batch.block_size % LANES:
-        raise Fault(
-            DIVERGENCE, "it needs all 32 lanes, and the block's last warp has fewer", t.numbers[-1]
-        )
+    def _get(self, operand: Operand) -> Array:
+        """A column for each 32-bit register."""
+        if isinstance(operand, tuple):
+            return np.hstack([self._get(each) for each in operand])
+        if isinstance(operand, int):
+            return np.full((len(self.numbers), 1), operand % 2**32, np.uint32)
+        return np.asarray(self.halves[self.numbers, 2 * self.slots[operand]][:, None])
 
+    def _put(self, operand: Operand, columns: Array) -> None:
+        names = operand if isinstance(operand, tuple) else (operand,)
+        self.halves[self.numbers[:, None], [2 * self.slots[str(name)] for name in names]] = columns
 
-def _shuffle(instruction: Instruction, operands: Operands) -> Step:
-    result, *rest = instruction.operands
-    value, by, _, members = (operands.source(each, _U32) for each in rest)
-    sink, mode = operands.sink(result, _U32), instruction.words[2]
-    if mode not in ("bfly", "down") or rest[2] != LANES - 1:
-        raise NotImplementedError(f"the emulator lacks the instruction {instruction.text}")
-
-    def step(t: Threads) -> None:
-        size = t.batch.block_size
-        thread = t.numbers % size
+    def _shuffle(self, instruction: Instruction) -> Fault | None:
+        values, by, _, members = self._get(instruction.operands[1:]).T  # type: ignore[arg-type]
+        thread = self.numbers % self.block_size
         lane = thread % LANES
-        present = np.minimum(size - (thread - lane), LANES)
-        if (wrong := members(t) != (1 << present) - 1).any():
-            raise Fault(DIVERGENCE, "its mask is not that of the warp's lanes", t.numbers[wrong][0])
-        source = lane ^ by(t) if mode == "bfly" else lane + by(t)
+        present = np.minimum(self.block_size - (thread - lane), LANES)
+        if (wrong := members != (1 << present) - 1).any():
+            return Fault(DIVERGENCE, "its mask is not the warp's lanes", self.numbers[wrong][0])
+        source = lane ^ by if instruction.words[2] == "bfly" else lane + by
         source = np.where(source < LANES, source, lane)
-        values = np.broadcast_to(value(t), lane.shape)
         taken = values.take(np.arange(len(lane)) + source - lane, mode="clip")
-        sink(t, np.where(source < present, taken, np.uint32(0x7FDEAD7F)))  # else it is undefined
+        self._put(instruction.operands[0], np.where(source < present, taken, UNDEFINED)[:, None])
+        return None
 
-    return step
-
-
-def _load_matrix(instruction: Instruction, operands: Operands) -> Step:
-    """Lanes 8n to 8n + 7 point at the rows of matrix n. Each lane gets two neighbours of each."""
-    sinks = [operands.sink(each, _U32) for each in _registers(instruction.operands[0])]
-    address = operands.source(instruction.operands[1], TYPES["s64"])
-
-    def step(t: Threads) -> None:
-        _require_full(t)
-        matrices = t.load(address(t), 16, "shared").view(np.uint16).reshape(-1, 4, 8, 8)
+    def _load_matrix(self, instruction: Instruction) -> None:
+        """Lanes 8n to 8n + 7 have read the rows of matrix n. Each gets two neighbours of each."""
+        rows = self.halves[self.numbers, 2 * STAGED : 2 * STAGED + 4]
+        matrices = rows.view(np.uint16).reshape(-1, 4, 8, 8)
         if "trans" in instruction.words:
             matrices = matrices.swapaxes(2, 3)
-        for n, sink in enumerate(sinks):
-            sink(t, matrices[:, n].copy().reshape(-1).view(_U32))
+        pairs = matrices.copy().view(np.uint32).reshape(-1, 4, LANES)
+        self._put(instruction.operands[0], pairs.swapaxes(1, 2).reshape(-1, 4))
 
-    return step
-
-
-def _multiply(instruction: Instruction, operands: Operands) -> Step:
-    if ".".join(instruction.words[3:]) != "m16n8k16.row.col.f32.f16.f16.f32":
-        raise NotImplementedError(f"the emulator lacks the instruction {instruction.text}")
-    result, *rest = map(_registers, instruction.operands)
-    sinks = [operands.sink(each, _F32) for each in result]
-    sources = [[operands.source(each, _U32) for each in part] for part in rest]
-
-    def matrix(t: Threads, which: int, dtype: str, places: tuple[Array, Array]) -> Array:
-        values = gathered(t, sources[which]).view(dtype).reshape(-1, *places[0].shape)
-        whole = np.empty((len(values), 16, values.shape[2] * 2), _F32)
+    def _matrix(self, operand: Operand, dtype: str, places: tuple[Array, Array]) -> Array:
+        values = self._get(operand).view(dtype).reshape(-1, *places[0].shape)
+        whole = np.empty((len(values), 16, 2 * values.shape[2]), np.float32)
         whole[:, *places] = values
         return whole
 
-    def step(t: Threads) -> None:
-        _require_full(t)
-        a, b = matrix(t, 0, "float16", _IN_A), matrix(t, 1, "float16", _IN_B)
-        total = (a @ b + matrix(t, 2, "float32", _IN_C))[:, *_IN_C]
-        for n, sink in enumerate(sinks):
-            sink(t, total[:, :, n].flatten())
+    def _multiply(self, instruction: Instruction) -> None:
+        result, a, b, c = instruction.operands
+        with np.errstate(all="ignore"):
+            product = self._matrix(a, "float16", _IN_A) @ self._matrix(b, "float16", _IN_B)
+            total = product + self._matrix(c, "float32", _IN_C)
+        self._put(result, total[:, *_IN_C].reshape(-1, 4).view(np.uint32))
 
-    return step
-
-
-def step_of(instruction: Instruction, operands: Operands) -> Step:
-    makers = {"shfl": _shuffle, "ldmatrix": _load_matrix, "mma": _multiply}
-    return makers[instruction.words[0]](instruction, operands)
+    def run(self, instruction: Instruction) -> Fault | None:
+        name = ".".join(instruction.words).replace(".trans", "")
+        if name in ("shfl.sync.bfly.b32", "shfl.sync.down.b32") and instruction.operands[3] == 31:
+            return self._shuffle(instruction)
+        if self.block_size % LANES:
+            return Fault(DIVERGENCE, "it needs 32 lanes, and a warp has fewer", self.numbers[-1])
+        if name == "ldmatrix.sync.aligned.m8n8.x4.shared.b16":
+            self._load_matrix(instruction)
+        elif name == "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32":
+            self._multiply(instruction)
+        else:
+            raise NotImplementedError(f"the emulator lacks `{instruction.text}`")
+        return None

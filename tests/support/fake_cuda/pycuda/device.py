@@ -104,7 +104,7 @@ class Device:
         arguments = [GlobalMemory("a buffer", view.size, 1) for view in views]
         for memory, view in zip(arguments, views, strict=True):
             memory.fill(view)
-            memory.is_input = False
+            memory.is_input, memory.cells[:, :2] = False, (1, -1)  # written by an earlier launch
         symbols = [symbol for symbol in code.shared if symbol.startswith(f"{name}_")]
         tiles = [machine.SharedTile(symbol, symbol, 0, shared_bytes, 1) for symbol in symbols]
         machine.launch(code.functions[name], grid, block, arguments, tiles)
