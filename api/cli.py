@@ -18,7 +18,7 @@ from tqdm import tqdm
 from metaschedule import collection, comparison, tuning
 from metaschedule.agents import AGENTS
 from metaschedule.codegen.errors import Error, InputError
-from metaschedule.codegen.target import FROZEN
+from metaschedule.codegen.target import FROZEN, CudaTarget
 from metaschedule.cost_model.archive import ARCHIVE, load_records, save_records
 from metaschedule.cost_model.model import MODEL, CostModel
 from metaschedule.cost_model.prior import Prior
@@ -35,7 +35,7 @@ app = typer.Typer(
 )
 
 
-_TARGETS = f"cpu, cpu-256 or cpu-128 (with shorter vectors), or one of {', '.join(FROZEN)}."
+_TARGETS = f"cpu, cpu-256 or cpu-128 (with shorter vectors), cuda, or one of {', '.join(FROZEN)}."
 Dataset = Annotated[str, typer.Argument(help="train, validation, test, suite, or one workload.")]
 TargetName = Annotated[str, typer.Option(help=_TARGETS)]
 RuleSetName = Annotated[str, typer.Option(help="default or legacy.")]
@@ -132,6 +132,8 @@ def fit(
     """Fit a cost model, like the shipped one, to measured records."""
     MODEL.require_writable(output)
     records = [record for source in sources for record in load_records(source) if record.ok]
+    if shipped and any(isinstance(record.target, CudaTarget) for record in records):
+        raise InputError("--shipped is for CPU records; a GPU model keeps its own, to be refitted")
     with _progress("record") as show:
         prior = Prior.fit(records, show)
     model = CostModel(records[0].target, replace(prior, records=None) if shipped else prior)

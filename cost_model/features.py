@@ -10,8 +10,9 @@ from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule.bounds import LoopNest, whole
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.schedule.stage import Wiring
-from metaschedule.codegen.target import Target
+from metaschedule.codegen.target import CudaTarget, Target
 from metaschedule.cost_model.footprint import LINE
+from metaschedule.cost_model.gpu import features as gpu
 from metaschedule.cost_model.profile import TRANSFER_CYCLES, Buffer, Profile, instructions, profile
 from metaschedule.cost_model.sharing import Exchange, exchange
 
@@ -24,6 +25,24 @@ OTHER_STAGES = 3  # beside the main one, the dearest that are described one by o
 class Features(NamedTuple):
     seconds: float
     row: list[float]
+
+
+class Layout(NamedTuple):
+    """The rows of one kind of processor. Trees over one kind's mean nothing for the other's."""
+
+    kind: str
+    key: str  # under which a file gives the version
+    version: int
+    width: int
+    basic: int
+
+
+CPU = Layout("CPU", "features", VERSION, WIDTH, BASIC)
+GPU = Layout("GPU", "gpu_features", gpu.VERSION, gpu.WIDTH, gpu.WIDTH)
+
+
+def layout_of(target: Target) -> Layout:
+    return GPU if isinstance(target, CudaTarget) else CPU
 
 
 def _in_full(profile: Profile, total: float) -> list[float]:
@@ -95,6 +114,8 @@ def extract(schedule: Schedule, target: Target) -> Features:
 
 
 def _extract(nests: LoopNest, target: Target) -> Features:
+    if isinstance(target, CudaTarget):
+        return Features(*gpu.describe(nests, target))
     graph, stages = nests.graph, nests.all()
     stored = {name: nests.storage(name) for name in graph.stages}
     buffers: dict[str, Buffer] = {}

@@ -19,7 +19,7 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target, as_target
 from metaschedule.cost_model.archive import records_from_data, records_to_data
-from metaschedule.cost_model.features import BASIC, VERSION, WIDTH, extract
+from metaschedule.cost_model.features import CPU, extract, layout_of
 from metaschedule.cost_model.files import Kind, PathLike
 from metaschedule.cost_model.forest import Forest
 from metaschedule.cost_model.prior import Prior
@@ -53,10 +53,16 @@ class CostModel:
     The first is an analytic estimate, which needs no data. The second, in a pretrained or fitted
     model, is the `prior`: that estimate's error, as learned from many workloads. The third is
     learned from the records that `update` is given.
+
+    A model is for CPUs or for GPUs, as its target is, and refuses the other kind.
     """
 
     def __init__(self, target: Target | str = "cpu", prior: Prior | None = None) -> None:
         self.target = as_target(target)
+        if prior and prior.layout != layout_of(self.target):
+            raise InputError(
+                f"a model fitted to {prior.layout.kind} records cannot predict for {self.target}"
+            )
         self.prior = prior
         self.records: list[Record] = []
         self.refits = 0
@@ -66,24 +72,41 @@ class CostModel:
 
     @staticmethod
     def pretrained(target: Target | str = "cpu") -> CostModel:
-        """The shipped model. Each call gives a new one, which has learned nothing since."""
-        return CostModel(target, _shipped())
+        """The shipped model. Each call gives a new one, which has learned nothing since.
+
+        None is shipped for GPUs, so theirs is the analytic estimate alone.
+        """
+        target = as_target(target)
+        return CostModel(target, _shipped() if layout_of(target) == CPU else None)
 
     @staticmethod
-    def fit(records: Sequence[Record], target: Target | str = "cpu") -> CostModel:
-        """A model like the shipped one, from records of any workloads and targets."""
-        return CostModel(target, Prior.fit(records))
+    def fit(records: Sequence[Record], target: Target | str | None = None) -> CostModel:
+        """A model like the shipped one, from records of any workloads, on CPUs or else on GPUs.
+
+        Its target is by default this machine's CPU, or the first record's GPU.
+        """
+        prior = Prior.fit(records)
+        if target is None:
+            target = "cpu" if prior.layout == CPU else next(r.target for r in records if r.ok)
+        return CostModel(target, prior)
+
+    def require_serves(self, target: Target) -> None:
+        if (layout := layout_of(self.target)) is not layout_of(target):
+            raise InputError(
+                f"this cost model is for {layout.kind}s ({self.target}), and cannot serve "
+                f"{target}; make one with that target"
+            )
 
     def _start(self, given: Sequence[Scorable | Record]) -> tuple[Array, Array]:
         """Rows of features, and the seconds before any correction."""
-        rows, seconds = np.empty((len(given), WIDTH), np.float32), np.empty(len(given))
+        rows = np.zeros((len(given), layout_of(self.target).width), np.float32)
+        seconds = np.full(len(given), math.inf)
         for n, each in enumerate(given):
             if isinstance(each, Schedule):
                 seconds[n], rows[n] = extract(each, self.target)
             elif getattr(each, "rejection", None) is None:
+                self.require_serves(each.target)
                 seconds[n], rows[n] = extract(each.schedule, each.target)
-            else:
-                seconds[n], rows[n] = math.inf, 0
         if self.prior:
             seconds *= np.exp(self.prior.errors(rows))
         return rows, seconds
@@ -109,8 +132,9 @@ class CostModel:
     def update(self, records: Iterable[Record]) -> None:
         """Learns from the trials that succeeded, and refits if enough of them are new."""
         timed = [record for record in records if record.ok]
+        basic = layout_of(self.target).basic
         for record, row, seconds in zip(timed, *self._start(timed), strict=True):
-            self._examples.append((row[:BASIC].copy(), math.log(record.seconds / seconds)))
+            self._examples.append((row[:basic].copy(), math.log(record.seconds / seconds)))
             self.records.append(replace(record))  # without its schedule, which is large
         self._seen += len(timed)
         if len(self.records) > MAX_RECORDS:
@@ -164,7 +188,9 @@ def as_cost_model(given: ModelSource, target: Target) -> CostModel:
     if word == "cold":
         return CostModel(target)
     if isinstance(given, str | os.PathLike):
-        return CostModel.load(given)
+        given = CostModel.load(given)
+    if isinstance(given, CostModel):
+        given.require_serves(target)
     if not callable(getattr(given, "predict", None)):
         raise InputError(f'cost_model must be "pretrained", "cold", a path or a model: {given!r}')
     return given
@@ -174,7 +200,8 @@ def model_digest(model: CostModel) -> str:
     """Tells apart models that would predict differently. A user's goes by its class alone."""
     parts: list[object] = [type(model).__qualname__]
     if isinstance(model, CostModel):
-        parts += [VERSION, model.prior and model.prior.errors.leaves.tobytes()]
+        version = layout_of(model.target).version
+        parts += [version, model.prior and model.prior.errors.leaves.tobytes()]
         parts += [(record.trace, record.seconds) for record in model.records]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 

@@ -96,6 +96,7 @@ class Prior:
     errors: Forest  # the logarithm of the true time over the analytic estimate
     spread: Forest  # by how much that is expected to miss, on a new workload
     records: dict[str, Any] | None  # packed; None in the shipped one, which each release refits
+    layout: features.Layout = features.CPU
 
     @staticmethod
     def fit(
@@ -105,13 +106,17 @@ class Prior:
         records = [record for record in records if record.ok]
         if len(records) < 2 * HELD_OUT:
             raise InputError(f"a fit needs {2 * HELD_OUT} timed records; there are {len(records)}")
+        layout, *others = {features.layout_of(record.target) for record in records}
+        if others:
+            raise InputError("the records are of both CPUs and GPUs; fit a model to each kind")
         data = training_set(records, on_progress)
         text = json.dumps(records_to_data(records), separators=(",", ":")).encode()
-        return Prior(fit_errors(*data), fit_spread(*data), packed(np.frombuffer(text, np.uint8)))
+        kept = packed(np.frombuffer(text, np.uint8))
+        return Prior(fit_errors(*data), fit_spread(*data), kept, layout)
 
     def to_data(self) -> dict[str, Any]:
         return {
-            "features": features.VERSION,
+            self.layout.key: self.layout.version,
             "errors": self.errors.to_data(),
             "spread": self.spread.to_data(),
             "records": self.records,
@@ -123,14 +128,16 @@ class Prior:
 
         None if those are the shipped ones.
         """
-        version, records = data["features"], data["records"]
-        if version > features.VERSION:
+        layout = features.GPU if features.GPU.key in data else features.CPU
+        version, records = data[layout.key], data["records"]
+        if version > layout.version:
             raise InputError(f"its features, version {version}, are from a newer release")
         text = None if records is None else unpacked(records, "uint8").tobytes()
-        if version == features.VERSION:
-            return Prior(
-                Forest.from_data(data["errors"]), Forest.from_data(data["spread"]), records
-            )
+        if version == layout.version:
+            errors, spread = Forest.from_data(data["errors"]), Forest.from_data(data["spread"])
+            return Prior(errors, spread, records, layout)
+        if text is None and layout == features.GPU:
+            raise InputError("its features are from an older release, and it has no records")
         return None if text is None else Prior.fit(records_from_data(json.loads(text)))
 
     def __deepcopy__(self, memo: object) -> Prior:

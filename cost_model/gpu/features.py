@@ -1,0 +1,139 @@
+"""A GPU schedule as a row of numbers, and the analytic estimate of its time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from metaschedule.codegen.cuda import plan
+from metaschedule.codegen.cuda.plan import TILE, WARP, Home
+from metaschedule.codegen.language.dtypes import BYTES
+from metaschedule.codegen.schedule.bounds import LoopNest, pitches, whole
+from metaschedule.codegen.schedule.stage import GLOBAL, SHARED
+from metaschedule.codegen.target import CudaTarget
+from metaschedule.cost_model.gpu.access import Access, Buffer
+from metaschedule.cost_model.gpu.estimate import Demand, Estimate, Waits, estimate
+from metaschedule.cost_model.gpu.warp import SECTOR
+
+VERSION = 1  # any change to a feature or to the estimate is a new version
+LAUNCH_SECONDS = 2e-6  # that each launch adds
+LAUNCHES_SHOWN = 2  # the dearest
+
+
+class Summary(NamedTuple):
+    """One launch. Means are over requests, and are 0 where there is none."""
+
+    share: float  # of the whole estimate
+    blocks: int
+    threads: int
+    registers: int
+    spilled: int
+    local_bytes: int
+    shared_bytes: int
+    resident_blocks: int
+    occupancy: float
+    waves: float
+    wave_use: float  # the share of the multiprocessors' turns that have a block
+    load_sectors: float  # of a request
+    store_sectors: float
+    coalescing: float  # the bytes that lanes ask for, over those of their sectors
+    load_bytes: float  # of a lane
+    store_bytes: float
+    shared_load_bytes: float
+    load_conflicts: float  # ways
+    store_conflicts: float
+    tensor_share: float  # of the arithmetic
+    lane_use: float  # in the stage with the most iterations, as are the next four
+    padding: float  # iterations that it runs, for each that it has
+    accumulators: int
+    unrolled: int
+    loads_per_update: float
+    barriers: float
+    buffers: int
+    asynchronous: float  # the share of the sectors that are read
+    exchanges: float
+    conditional: int  # stages
+    instructions: float
+    l2_bytes: float
+    memory_bytes: float
+
+
+_PER_LAUNCH = len(Summary._fields) + len(Demand._fields) + len(Waits._fields)
+WIDTH = 5 + LAUNCHES_SHOWN * _PER_LAUNCH
+
+
+def estimates(nests: LoopNest, target: CudaTarget) -> list[Estimate]:
+    """Of each launch. Raises `ScheduleError` for what the target could not run."""
+    graph, launches, buffers = nests.graph, plan.launches(nests), dict[str, Buffer]()
+    for name in graph.inputs:
+        shape, dtype = graph.tensor_type(name)
+        size, *strides = pitches(shape)
+        buffers[name] = Buffer(name, Home(GLOBAL, whole(shape), size, tuple(strides)), BYTES[dtype])
+    for launch in launches:
+        plan.check_limits(launch, target)
+        for name, role in launch.roles.items():
+            size, depth = BYTES[role.nest.stage.definition.dtype], len(nests.storage(name).outer)
+            buffers[name] = Buffer(name, role.home, size, depth)
+    nbytes = sum([e.home.size * e.size for e in buffers.values() if e.home.space == GLOBAL])
+    return [estimate(each, buffers, target, nbytes <= target.caches[2]) for each in launches]
+
+
+def _mean(pairs: Iterable[tuple[Access, float]]) -> float:
+    total = weights = 0.0
+    for each, value in pairs:
+        weight = each.count * each.statement.active.warps
+        total, weights = total + weight * value, weights + weight
+    return total / weights if weights else 0.0
+
+
+def summary(found: Estimate, target: CudaTarget, cycles: float) -> Summary:
+    """`cycles` are those of all launches."""
+    launch, works, home = found.launch, found.works, found.residence
+    accesses = [each for work in works for each in work.accesses]
+    loads, stores, shared_loads, shared_stores = (
+        [each for each in accesses if each.space == space and each.writes == writes]
+        for space in (GLOBAL, SHARED)
+        for writes in (False, True)
+    )
+    blocks, warps = math.prod(launch.grid), -(-launch.threads // WARP)
+    main = max(works, key=lambda work: work.role.nest.stage.definition.iterations)
+    at, per_trip = main.statement, TILE**3 / WARP if main.products else 1
+    tensor = sum([work.products * TILE**3 / WARP for work in works])
+    read = sum([each.sectors for each in loads])
+    copied = sum([each.sectors for work in works if work.asynchronous for each in work.accesses])
+    useful = _mean([(e, e.nbytes * e.statement.active.lanes) for e in loads + stores])
+    return Summary(
+        found.cycles / cycles, blocks, launch.threads, home.registers, home.spilled,
+        home.local_bytes, home.shared_bytes, home.blocks, home.occupancy, found.waves,
+        blocks / (-(-blocks // target.cores) * target.cores),
+        _mean([(each, each.request.sectors) for each in loads]),
+        _mean([(each, each.request.sectors) for each in stores]),
+        useful / _mean([(each, each.request.sectors * SECTOR) for each in loads + stores]),
+        *[_mean([(each, each.nbytes) for each in some]) for some in (loads, stores, shared_loads)],
+        *[_mean([(e, e.request.ways) for e in some]) for some in (shared_loads, shared_stores)],
+        tensor / max(tensor + sum([work.arithmetic for work in works]), 1),
+        at.active.threads / (warps * WARP),
+        blocks * at.active.threads * at.trips * per_trip
+        / main.role.nest.stage.definition.iterations,
+        main.role.accumulators, at.copies,
+        sum([e.count for e in main.accesses if e.indexed and not e.writes]) / at.trips,
+        found.barriers, max(map(launch.buffers, launch.roles.values())),
+        copied / read if read else 0.0, sum([work.exchanges for work in works]),
+        sum([work.conditional for work in works]), found.instructions, *found.traffic[:2],
+    )  # fmt: skip
+
+
+def describe(nests: LoopNest, target: CudaTarget) -> tuple[float, list[float]]:
+    found = sorted(estimates(nests, target), key=lambda each: -each.cycles)
+    cycles, limit = sum([e.cycles for e in found]), target.roofline_seconds(nests.graph.workload)
+    seconds = max(cycles / target.hertz + len(found) * LAUNCH_SECONDS, limit)
+    overhead = len(found) * LAUNCH_SECONDS / seconds
+    row = [seconds / limit, limit * 1e6, len(found), overhead, len(nests.graph.stages)]
+    for each in found[:LAUNCHES_SHOWN]:
+        blocks = -(-math.prod(each.launch.grid) // target.cores)
+        rounds = -(-blocks // each.residence.blocks)
+        row += summary(each, target, cycles)
+        row += [blocks * unit / each.cycles for unit in each.demand]
+        row += [rounds * wait / each.cycles for wait in each.waits]
+    return seconds, row + [0.0] * (WIDTH - len(row))

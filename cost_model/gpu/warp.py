@@ -1,0 +1,108 @@
+"""What one request of a warp costs, from the addresses that its lanes give."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from metaschedule.codegen.affine import Affine, Atom, Part, Var
+from metaschedule.codegen.cuda.plan import WARP
+
+SECTOR, LINE, WORD = 32, 128, 4  # bytes; a line is also one word of each bank
+Bound: TypeAlias = tuple[tuple[Var, int], ...]  # each thread loop, and its dimension of the block
+
+
+class Request(NamedTuple):
+    sectors: float  # of global memory
+    wavefronts: float  # cycles of the path that L1 and shared memory have in common
+    ways: float = 1.0  # of its bank conflict
+
+
+class Activity(NamedTuple):
+    lanes: int  # how many of the first warp's run the statement
+    warps: int  # of a block that have such a lane
+    threads: int
+
+
+def _value(form: Affine, values: Mapping[Atom, Any]) -> Any:
+    """For many threads at once. Any other loop is at its first iteration."""
+    total = form.const
+    for atom, k in form.terms.items():
+        if isinstance(atom, Part):
+            arg = _value(atom.arg, values)
+            total = total + k * (arg // atom.by if atom.is_quotient else arg % atom.by)
+        elif atom in values:
+            total = total + k * values[atom]
+    return total
+
+
+@lru_cache(maxsize=256)
+def _threads(block: tuple[int, ...]) -> Any:
+    """Each thread's index in each dimension, in the order that makes warps."""
+    return np.indices(block[::-1], np.int64).reshape(len(block), -1)[::-1]
+
+
+@lru_cache(maxsize=4096)
+def activity(guards: tuple[Affine, ...], bound: Bound, block: tuple[int, ...]) -> Activity:
+    indices = _threads(block)
+    values: dict[Atom, Any] = {var: indices[dim] for var, dim in bound}
+    runs = np.ones(indices.shape[1], bool)
+    for var, dim in bound:
+        if var.extent < block[dim]:
+            runs &= indices[dim] < var.extent
+    for guard in guards:
+        if (passed := runs & (_value(guard, values) >= 0)).any():  # or a later iteration passes
+            runs = passed
+    warps = np.flatnonzero(runs) // WARP
+    return Activity(max(int(runs[:WARP].sum()), 1), len(set(warps.tolist())), len(warps))
+
+
+def _addresses(offset: Affine, bound: Bound, block: tuple[int, ...], lanes: int) -> list[int]:
+    indices = _threads(block)[:, :WARP]
+    runs = np.ones(indices.shape[1], bool)
+    for var, dim in bound:
+        if var.extent < block[dim]:
+            runs &= indices[dim] < var.extent
+    found = _value(offset, {var: indices[dim] for var, dim in bound}) + 0 * indices[0]
+    addresses: list[int] = found[runs][:lanes].tolist()
+    return addresses
+
+
+def from_banks(addresses: Sequence[int], nbytes: int) -> Request:
+    """Wide requests go in phases, of as many lanes as fill the banks once. A phase takes twice as
+    many if lanes ask in pairs."""
+    size, count = min(LINE // nbytes, WARP), len(addresses)
+    if size < WARP and any(
+        all(n ^ by >= count or at == addresses[n ^ by] for n, at in enumerate(addresses))
+        for by in (1, 2)
+    ):
+        size *= 2
+    unit = max(nbytes, WORD)
+    phases = [{at // unit for at in addresses[n : n + size]} for n in range(0, count, size)]
+    turns = sum([max(Counter([at % (LINE // unit) for at in e]).values()) for e in phases])
+    return Request(0, turns, turns / len(phases))
+
+
+@lru_cache(maxsize=8192)
+def shared_request(
+    offset: Affine, nbytes: int, bound: Bound, block: tuple[int, ...], lanes: int
+) -> Request:
+    """`offset` is in bytes, and each lane asks for `nbytes`."""
+    return from_banks(_addresses(offset, bound, block, lanes), nbytes)
+
+
+@lru_cache(maxsize=8192)
+def global_request(
+    offset: Affine, shift: int, bound: Bound, block: tuple[int, ...], lanes: int
+) -> Request:
+    """The mean of a request at `offset` and one that is `shift` bytes further on."""
+    addresses, sectors, wavefronts = _addresses(offset, bound, block, lanes), 0.0, 0.0
+    for by in (shifts := {0, shift % SECTOR}):
+        touched = {(at + by) // SECTOR for at in addresses}
+        sectors += len(touched)
+        wavefronts += len({each * SECTOR // LINE for each in touched})
+    return Request(sectors / len(shifts), wavefronts / len(shifts))
