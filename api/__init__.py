@@ -5,6 +5,7 @@ import gymnasium
 from metaschedule import rules
 from metaschedule.codegen.compiler import build
 from metaschedule.codegen.cuda.emulator.memory import KernelFault
+from metaschedule.codegen.cuda.runtime import DeviceError
 from metaschedule.codegen.errors import Error, InputError, ScheduleError
 from metaschedule.codegen.kernel import Kernel
 from metaschedule.codegen.language.expr import (
@@ -42,12 +43,12 @@ from metaschedule.envs.workloads import dataset, workload
 from metaschedule.tuning import TuneResult, tune
 
 __all__ = [
-    "Candidate", "CostModel", "Database", "Decision", "Entrant", "Error", "InputError", "Kernel",
-    "KernelFault", "Measurement", "MeasurementError", "Record", "Schedule", "ScheduleError",
-    "Space", "Target", "Tensor", "TuneResult", "Workload", "build", "collect", "compare", "compute",
-    "dataset", "einsum", "erf", "exp", "if_then_else", "load_records", "log", "max", "maximum",
-    "measure", "min", "minimum", "operator", "placeholder", "reduce_axis", "rules", "save_records",
-    "sqrt", "sum", "tanh", "target", "tune", "workload",
+    "Candidate", "CostModel", "Database", "Decision", "DeviceError", "Entrant", "Error",
+    "InputError", "Kernel", "KernelFault", "Measurement", "MeasurementError", "Record", "Schedule",
+    "ScheduleError", "Space", "Target", "Tensor", "TuneResult", "Workload", "build", "collect",
+    "compare", "compute", "dataset", "einsum", "erf", "exp", "if_then_else", "load_records", "log",
+    "max", "maximum", "measure", "min", "minimum", "operator", "placeholder", "reduce_axis",
+    "rules", "save_records", "sqrt", "sum", "tanh", "target", "tune", "workload",
 ]  # fmt: skip
 
 gymnasium.register(

@@ -1,7 +1,7 @@
 """What NVPTX lacks, or has only roughly: functions of float64, `fmod`, and shuffles of any type.
 
 There is no libdevice, and LLVM ends the process on an intrinsic that it cannot select. The series
-are Taylor's, except for the tail of `erf`. Each function is within 2 units in the last place.
+are Taylor's, except for the tail of `erf`. Each function is within 3 units in the last place.
 """
 
 from __future__ import annotations

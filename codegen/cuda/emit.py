@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import MutableMapping, Sequence
 from functools import cache, reduce
 from typing import Any, NamedTuple
 
@@ -242,17 +242,17 @@ class _Emitter:
         else:
             self.memory.load_matrix(call._replace(places=places))
 
-    def _when(self, given: Sequence[Affine], body: Callable[[], None]) -> None:
-        tests = affine.undecided([test.substitute(self.unrolled) for test in given])
+    def _conditional(self, guard: If) -> None:
+        tests = affine.undecided([test.substitute(self.unrolled) for test in guard.tests])
         if not tests:
-            body()
+            self.block(guard.body)
         elif all(test.hi >= 0 for test in tests):
             holds = reduce(lambda a, b: self.a.apply("and", a, b), map(self.test, tests))
             then, end = self.f.fresh("then"), self.f.fresh("end")
             self.f.line(f"br {holds}, label %{then}, label %{end}")
             self.f.label(then)
             with self.f.branch():
-                body()
+                self.block(guard.body)
             self.f.line(f"br label %{end}")
             self.f.label(end)
 
@@ -290,7 +290,7 @@ class _Emitter:
             elif isinstance(statement, Call):
                 self._call(statement)
             elif isinstance(statement, If):
-                self._when(statement.tests, lambda body=statement.body: self.block(body))  # type: ignore[misc]
+                self._conditional(statement)
             else:
                 (self._serial if statement.kind == SERIAL else self._static)(statement)
 
@@ -302,7 +302,7 @@ def emit(program: Program) -> Code:
         emitter, name = _Emitter(entry, declarations), f"kernel{number}"
         used = {buffer for buffer, _ in tree.accesses(entry.body)}
         arguments = [n for n, buffer in enumerate(program.globals) if buffer in used]
-        bases, tiles, shared_bytes = emitter.memory.bases, [], 0
+        bases, tiles, shared_bytes = emitter.memory.bases, list[Tile](), 0
         bases |= {program.globals[n]: f"%buffer{n}" for n in arguments}
         for buffer in entry.buffers:
             if buffer.space == LOCAL:
@@ -316,7 +316,12 @@ def emit(program: Program) -> Code:
             shared_bytes += aligned(buffer.nbytes)
         emitter.block(entry.body)
         grid, block = (tuple([entry.indices[t].extent for t in tags]) for tags in (BLOCKS, THREADS))
-        parameters = ", ".join(f"ptr addrspace(1) noalias %buffer{n}" for n in arguments)
+        # To LLVM, a barrier could not change what a `noalias` pointer points at.
+        both = {e for e, writes in tree.accesses(entry.body) if not writes} & emitter.memory.written
+        parameters = ", ".join(
+            f"ptr addrspace(1) {'noalias ' * (program.globals[n] not in both)}%buffer{n}"
+            for n in arguments
+        )
         # With the block's size ptxas keeps to the registers that a launch can have.
         bounds = f'"nvvm.reqntid"="{",".join(map(str, block))}" "nvvm.minctasm"="1"'
         functions.append(f"; {grid} blocks, with {shared_bytes} bytes of shared memory")

@@ -261,7 +261,9 @@ class _Stage:
         return tree.guarded(tests, (call,))
 
     def _copy(self) -> Block:
-        return self._for_warp(tensor_cores.load_matrix(self.role, self.entry.views))
+        return self._for_warp(
+            tensor_cores.load_matrix(self.entry.launch, self.role, self.entry.views)
+        )
 
     def _reduction(self, reducer: str) -> Block:
         entry, role, nest = self.entry, self.role, self.nest

@@ -95,10 +95,10 @@ class Memory:
         )
         kind = "{i32, i32, i32, i32}"
         words = self.f.call(kind, f"{name}.b16.p3", self.address(*source), version=self.f.fresh())
-        for n in range(4):
+        for n, place in enumerate(call.pairs):
             word = self.f.value(f"extractvalue {kind} {words}, {n}")
             pair = Value(self.f.value(f"bitcast i32 {word} to {_PAIR}"), "float16", 2)
-            self._write(fragment, start + 2 * n, pair)
+            self._write(fragment, start + 2 * place, pair)
 
     def multiply(self, call: Call) -> None:
         """A 16 × 16 × 16 product is two instructions, each for 8 of the columns."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
-from metaschedule.codegen.cuda.plan import Role
+from metaschedule.codegen.cuda.plan import Launch, Role
 from metaschedule.codegen.cuda.tree import LDMATRIX_TRANSPOSED, Call
 from metaschedule.codegen.cuda.views import View, held_by
 from metaschedule.codegen.errors import ScheduleError
@@ -85,8 +85,21 @@ def multiply(role: Role, views: Mapping[str, View], totals: tuple[Buffer, Affine
     return Call(MMA, (totals, operands[m], operands[n]))
 
 
-def load_matrix(role: Role, views: Mapping[str, View]) -> Call:
-    """Each lane gives the address of one row, of one of the tile's four 8 × 8 quarters."""
+def _is_right_operand(launch: Launch, fragment: str, views: Mapping[str, View]) -> bool:
+    return any(
+        _rows_and_columns(role, views)[1] in index.vars
+        for role in launch.roles.values()
+        for tensor, indices in role.nest.reads
+        for index in indices
+        if role.intrinsic == MMA and tensor == fragment and index
+    )
+
+
+def load_matrix(launch: Launch, role: Role, views: Mapping[str, View]) -> Call:
+    """Each lane gives the address of one row, of one of the tile's four 8 × 8 quarters.
+
+    They arrive in the order in which `mma` takes them: any other costs a move for each register.
+    """
     nest, name = role.nest, role.nest.stage.name
     load, (row, column) = nest.stage.definition.term, _rows_and_columns(role, views)
     if load.op != "load" or views[load.value].home.space != SHARED:
@@ -94,7 +107,8 @@ def load_matrix(role: Role, views: Mapping[str, View]) -> Call:
     source, lane = views[load.value], views[name].lane
     offset = source.offset(_indices(nest, load))
     quarter, line = lane.divmod(8)
-    down, across = (quarter % 2) * 8, (quarter // 2) * 8
+    right = _is_right_operand(launch, name, views)
+    across, down = (half * 8 for half in quarter.divmod(2)[:: -1 if right else 1])
     straight = offset.stride(column) == 1
     at = {row: down + line, column: across} if straight else {row: down, column: across + line}
     start = offset.substitute(at).recombined()
@@ -102,4 +116,5 @@ def load_matrix(role: Role, views: Mapping[str, View]) -> Call:
     if not runs or affine.alignment(start, ROW_HALVES) != ROW_HALVES:
         raise ScheduleError(f"ldmatrix needs rows of {source.name} that start on 16 bytes")
     target = _tile_of(views[name], nest.stored_at, row, column)
-    return Call(LDMATRIX if straight else LDMATRIX_TRANSPOSED, (target, (source.buffer, start)))
+    op, places = LDMATRIX if straight else LDMATRIX_TRANSPOSED, (target, (source.buffer, start))
+    return Call(op, places, pairs=(0, 2, 1, 3) if right else (0, 1, 2, 3))

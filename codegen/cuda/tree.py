@@ -35,6 +35,7 @@ class Call(NamedTuple):
     op: str
     places: tuple[tuple[Buffer, Affine], ...] = ()
     in_flight: int = 0
+    pairs: tuple[int, ...] = ()  # of a lane's elements, in the order that ldmatrix fills them
 
 
 class For(NamedTuple):

@@ -71,7 +71,7 @@ def _step(factor: Expr, axes: Sequence[Var], shapes: dict[str, tuple[int, ...]])
 def _contraction(definition: Definition, shapes: tuple[tuple[int, ...], ...]) -> Contraction | None:
     if gemm_view(definition) is None or definition.where:
         return None
-    term, casts, conditions = definition.term, list[str](), []
+    term, casts, conditions = definition.term, list[str](), list[Expr]()
     while term.op != "mul":
         if term.op == "cast":
             casts.insert(0, term.dtype)

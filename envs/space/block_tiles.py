@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -62,7 +63,7 @@ def _cycles(problem: Problem, target: CudaTarget, tile: tuple[int, ...]) -> floa
         ceil_div(blocks * parts, target.cores)
         * (depth / parts + 2 * problem.unit)
         * (max(compute, loads, fetch) + 0.2 * (loads + fetch))
-        * max(6 / (warps * ceil_div(blocks * parts, target.cores)), 1) ** 0.5
+        * math.sqrt(max(6 / (warps * ceil_div(blocks * parts, target.cores)), 1))
         + (parts > 1) * (2000 + parts * blocks * height * width / (2 * target.cores))
         for parts in (1, 4, 16, 64)
     )

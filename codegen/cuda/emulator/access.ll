@@ -1,7 +1,7 @@
 ; Checks each access of emulated PTX, and runs threads. `memory.py` describes the tables.
 ;
-; A fault is noted in the context, and the access goes to a dummy. The thread then runs on to its
-; next stop, so translated code needs no branch for faults.
+; A fault is noted in the context, and the access goes to a dummy. The thread runs on, so translated
+; code needs no branch for faults. A race replaces a read of unwritten memory, which it may explain.
 
 %Thread = type { i64, i64, i64, i64, i64, i64, i64, i64, i64, i64 }
 %Buffer = type { i64, i64, ptr, ptr, i64, i64, i64, i64 }
@@ -79,9 +79,7 @@ each:
   %read = extractvalue %Cell %cell, 3
   %reader = extractvalue %Cell %cell, 4
   %is.fresh = icmp eq i32 %written, 0
-  br i1 %is.fresh, label %fresh, label %copies
-fresh:
-  br i1 %reads, label %fault, label %write
+  br i1 %is.fresh, label %use, label %copies
 copies:
   %mine = icmp eq i32 %writer, %id
   %writer.wide = sext i32 %writer to i64
@@ -122,7 +120,7 @@ note:
   store i32 %epoch, ptr %read.at
   %reader.at = getelementptr %Cell, ptr %cell.at, i64 0, i32 4
   store i32 %readers, ptr %reader.at
-  br label %next
+  br i1 %is.fresh, label %fault, label %next
 overwrite:
   br i1 %contested, label %fault, label %write
 write:
@@ -143,10 +141,14 @@ next:
 done:
   ret ptr %result
 fault:
-  %kind = phi i64 [1, %find], [1, %found], [2, %bounds], [3, %alignment], [4, %input], [5, %fresh], [6, %landing], [7, %visible], [8, %overwrite]
+  %kind = phi i64 [1, %find], [1, %found], [2, %bounds], [3, %alignment], [4, %input], [5, %note], [6, %landing], [7, %visible], [8, %overwrite]
   %before = load i64, ptr %context
   %is.first = icmp eq i64 %before, 0
-  br i1 %is.first, label %report, label %nowhere
+  %was.unwritten = icmp eq i64 %before, 5
+  %is.race = icmp ugt i64 %kind, 5
+  %explains = and i1 %was.unwritten, %is.race
+  %reports = or i1 %is.first, %explains
+  br i1 %reports, label %report, label %nowhere
 report:
   %number.at = getelementptr %Thread, ptr %thread, i64 0, i32 3
   %culprit = load i64, ptr %number.at
@@ -162,7 +164,7 @@ nowhere:
   ret ptr %dummy
 }
 
-; Runs each thread that is ready as far as it can go alone, until one has a fault.
+; Runs each thread that is ready as far as it can go alone.
 define void @run(ptr %code, ptr %threads, i64 %count, ptr %context) {
 entry:
   %pitch.at = getelementptr %Context, ptr %context, i64 0, i32 7
@@ -184,10 +186,7 @@ resume:
 next:
   %following = add i64 %n, 1
   %more = icmp ult i64 %following, %count
-  %fault = load i64, ptr %context
-  %sound = icmp eq i64 %fault, 0
-  %again = and i1 %more, %sound
-  br i1 %again, label %each, label %done
+  br i1 %more, label %each, label %done
 done:
   ret void
 }

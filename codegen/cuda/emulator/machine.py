@@ -92,9 +92,10 @@ class _Launch:
         blocks, threads = np.divmod(numbers, self.size)
         rows = np.full((len(numbers), self.row_words), -1, np.int64)
         ids = numbers + first * self.size
-        head = memory.START, 1, ids, numbers, blocks, ids - threads, 1, 0, 0, 0
-        for word, values in enumerate(head):
-            rows[:, word] = values
+        rows[:, STOP], rows[:, [READY, memory.EPOCH]] = memory.START, 1
+        rows[:, memory.ID], rows[:, memory.LEADER] = ids, ids - threads
+        rows[:, memory.NUMBER], rows[:, memory.BLOCK] = numbers, blocks
+        rows[:, [memory.COMMITTED, memory.LANDED, memory.LANDED_AT_BARRIER]] = 0
         indices = *_coordinates(threads, self.block), *_coordinates(blocks + first, self.grid)
         for name, values in zip(SPECIAL, indices, strict=True):
             rows[:, self.code.slots[name]] = values
@@ -107,8 +108,8 @@ class _Launch:
         sizes = self.size if is_barrier else np.minimum(self.size - (thread - rank), LANES)
         return np.asarray(numbers[np.bincount(numbers - rank)[numbers - rank] == sizes])
 
-    def _release(self, rows: Array) -> tuple[Fault | None, str] | None:
-        """Lets go the threads whose wait is over. None if all have ended."""
+    def _release(self, rows: Array) -> Fault | None:
+        """Lets go the threads whose wait is over."""
         stops, stuck = rows[:, STOP].copy(), None
         together = stops.min() == stops.max()
         for stop in stops[:1] if together else np.unique(stops):
@@ -118,13 +119,13 @@ class _Launch:
                 rows[numbers, READY] = 1
                 if not len(numbers):
                     detail = f"only some of the {'block' if is_barrier else 'warp'} gets here"
-                    stuck = Fault(memory.DIVERGENCE, detail, waiting[0]), last.text
+                    stuck = Fault(memory.DIVERGENCE, detail, waiting[0], text=last.text)
                 elif is_barrier:
                     rows[numbers, memory.EPOCH] += 1
                     rows[numbers, memory.LANDED_AT_BARRIER] = rows[numbers, memory.LANDED]
                 elif fault := Warps(rows, self.code.slots, numbers, self.size).run(last):
-                    return fault, last.text
-        return (None, "") if rows[:, READY].any() else stuck
+                    return fault._replace(text=last.text)
+        return None if rows[:, READY].any() else stuck
 
     def run(self, first: int, count: int) -> None:
         rows, memories = self._rows(first, count), list[Memory](self.arguments)
@@ -134,20 +135,19 @@ class _Launch:
         context = Context([*memories, Memory("local memory", *local)], self.size, self.row_words)
         run, fault = _Run(_runtime()["run"]), None
         arguments = self.library["thread"], rows.ctypes.data, len(rows), context.words.ctypes.data
-        while fault is None:
+        while not fault and rows[:, READY].any():
             run(*arguments)
-            if fault := context.fault():
-                text = self.code.lines[fault.line]
-            elif outcome := self._release(rows):
-                fault, text = outcome
-            else:
+            fault = self._release(rows)
+        if not fault:  # a barrier that only some reach goes first, as the cause of what follows
+            if not (fault := context.fault()):
                 return
+            fault = fault._replace(text=self.code.lines[fault.line])
         block, thread = divmod(int(fault.thread), self.size)
         where = [
             tuple(map(int, _coordinates(*each)))
             for each in ((thread, self.block), (block + first, self.grid))
         ]
-        detail = f"{fault.detail}; thread {where[0]} of block {where[1]}, at `{text}`"
+        detail = f"{fault.detail}; thread {where[0]} of block {where[1]}, at `{fault.text}`"
         raise KernelFault(fault.kind, detail)
 
 

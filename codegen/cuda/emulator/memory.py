@@ -54,7 +54,8 @@ class Fault(NamedTuple):
     kind: str
     detail: str
     thread: int  # its number in the batch
-    line: int = -1
+    line: int = -1  # the instruction's number, where its `text` is not known yet
+    text: str = ""
 
 
 def address_of(number: int) -> int:

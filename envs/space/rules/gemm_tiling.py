@@ -25,6 +25,7 @@ from metaschedule.envs.space.places import can_inline
 
 MAX_EXCHANGED_BYTES = 32 * 1024  # of partial results, where K is sliced
 MAX_STEP = 2048  # multiply-adds of a thread that are unrolled
+LAUNCH = 256  # steps of K that take about as long as a second launch
 WARPS_TO_FILL = 8  # a multiprocessor
 
 
@@ -178,8 +179,10 @@ class GemmTiling:
         def cost(splits: int, slices: int) -> float:
             """In steps of K."""
             each = ceil_div(blocks * splits, target.cores)
-            idle = max(WARPS_TO_FILL * WARP / (each * threads * slices), 1) ** 0.7
-            return each * idle * (total / splits + 4 * slices) + least * 8 * (splits > 1)
+            idle = math.pow(max(WARPS_TO_FILL * WARP / (each * threads * slices), 1), 0.7)
+            return each * idle * (total / splits + 4 * slices) + LAUNCH * problem.unit * (
+                splits > 1
+            )
 
         def fits(slices: int) -> bool:
             sliced = shape._replace(slices=slices, depth=self.depths[0])
@@ -190,17 +193,20 @@ class GemmTiling:
                 and _shared_bytes(problem, sliced, 1) <= target.shared_bytes
             )
 
+        def costs_at(splits: int) -> dict[int, float]:
+            counts = [n for n in POWERS[:4] if n == 1 or total >= splits * n * least]
+            return {n: cost(splits, n) for n in counts if fits(n)}
+
         counts = [n for n in POWERS[:9] if n == 1 or total >= 4 * n * least]
         counts = [n for n in counts if n == 1 or blocks * n <= 4 * target.cores]
         splits = yield by_merit(
-            f"{name}.k.blocks", "rfactor", {n: cost(n, 1) for n in counts}, name, total,
-            lambda n: Effect(jobs=blocks * n),
+            f"{name}.k.blocks", "rfactor", {n: min(costs_at(n).values()) for n in counts}, name,
+            total, lambda n: Effect(jobs=blocks * n),
         )  # fmt: skip
-        counts = [n for n in POWERS[:4] if fits(n) and (n == 1 or total >= splits * n * least)]
         slices = yield by_merit(
             f"{name}.k.threads",
             "rfactor",
-            {n: cost(splits, n) for n in counts},
+            costs_at(splits),
             name,
             total,
             worst=1.5,
