@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from metaschedule.codegen.errors import InputError
+from metaschedule.codegen.errors import InputError, ScheduleError
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule.schedule import Schedule
@@ -102,11 +102,17 @@ class CostModel:
         rows = np.zeros((len(given), layout_of(self.target).width), np.float32)
         seconds = np.full(len(given), math.inf)
         for n, each in enumerate(given):
-            if isinstance(each, Schedule):
-                seconds[n], rows[n] = extract(each, self.target)
-            elif getattr(each, "rejection", None) is None:
-                self.require_serves(each.target)
-                seconds[n], rows[n] = extract(each.schedule, each.target)
+            if getattr(each, "rejection", None) is not None:
+                continue
+            schedule, target = (
+                (each, self.target) if isinstance(each, Schedule) else (each.schedule, each.target)
+            )
+            self.require_serves(target)
+            try:
+                seconds[n], rows[n] = extract(schedule, target)
+            except ScheduleError:
+                if isinstance(each, Record) or layout_of(target) == CPU:
+                    raise
         if self.prior:
             seconds *= np.exp(self.prior.errors(rows))
         return rows, seconds
@@ -118,7 +124,8 @@ class CostModel:
         return rows, seconds
 
     def predict(self, candidates: Iterable[Scorable]) -> Array:
-        """Seconds for each, in one batch. A rejected candidate gets infinity."""
+        """Seconds for each, in one batch. A rejected candidate gets infinity, and so does a
+        schedule that its GPU could not launch."""
         return self._corrected(candidates)[1]
 
     def predict_with_uncertainty(self, candidates: Iterable[Scorable]) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.cuda.lower import VECTOR_BYTES
 from metaschedule.codegen.cuda.plan import TILE, WARP, Home
-from metaschedule.codegen.schedule.stage import FRAGMENT, GLOBAL, LOCAL, SHARED, THREADS
+from metaschedule.codegen.schedule.stage import FRAGMENT, GLOBAL, LOCAL, THREADS
 from metaschedule.cost_model.gpu import warp
 from metaschedule.cost_model.gpu.reuse import distinct
 from metaschedule.cost_model.gpu.statement import Statement
@@ -35,8 +35,7 @@ class Access(NamedTuple):
     statement: Statement
     indexed: bool  # its offset is known only at run time, so it cannot be a register
     width: int  # elements in a request, for each lane
-    count: float  # requests of one warp
-    live: int  # elements that are kept for a later copy of the statement
+    requests: float  # of one warp
     request: Request
 
     @property
@@ -50,12 +49,12 @@ class Access(NamedTuple):
     @property
     def sectors(self) -> float:
         """That a block asks for."""
-        return self.count * self.statement.active.warps * self.request.sectors
+        return self.requests * self.statement.active.warps * self.request.sectors
 
 
 def offset_in(buffer: Buffer, indices: Sequence[Affine | None], statement: Statement) -> Affine:
     """An index that depends on data is taken to differ for each thread and each iteration."""
-    home, local = buffer.home, []
+    home, local = buffer.home, list[Affine]()
     for index, base in zip(indices, home.box.base, strict=True):
         if index is None:
             moving = [*[each.var for each in statement.levels], *[v for v, _ in statement.bound]]
@@ -65,7 +64,7 @@ def offset_in(buffer: Buffer, indices: Sequence[Affine | None], statement: State
             local.append(index.plus(base, -1) if base.terms or base.const else index)
     offset, size = affine.strided(local, home.strides), home.size
     if home.space != FRAGMENT and (home.threads or home.virtual):
-        threads = {THREADS[dim]: var for var, dim in statement.bound}
+        threads = {THREADS[dim]: var for var, dim in statement.bound if var.hi}
         for var in [*[threads[t] for t in home.threads[::-1] if t in threads], *home.virtual[::-1]]:
             offset, size = offset.plus(affine.of(var), size), size * var.extent
     return offset
@@ -75,7 +74,7 @@ def _width(offset: Affine, size: int, at: Statement, writes: bool, tested: Colle
     """Stores need a vectorized loop. Loads make do with any unrolled one that walks along a row."""
     for each in reversed(at.levels):
         var = each.var
-        if offset.terms.get(var) == 1 and (var is at.vector or not writes):
+        if offset.terms.get(var) == 1 and (var is at.vector or not (writes or tested)):
             if var in at.guarded or var in tested or offset.stride(var) != 1:
                 continue
             most = math.gcd(VECTOR_BYTES // size, each.copies, var.extent)
@@ -83,10 +82,10 @@ def _width(offset: Affine, size: int, at: Statement, writes: bool, tested: Colle
     return 1
 
 
-def _shared_loads(offset: Affine, at: Statement, depth: int) -> tuple[float, int]:
-    """The elements that a thread asks for, when equal loads are made once; and how many it keeps."""
+def _shared_loads(offset: Affine, at: Statement, depth: int) -> float:
+    """The elements that a thread asks for, if equal loads are made once."""
     used, counts = offset.vars, dict[Var, int]()
-    covered, reached, live = 1.0, 1, 1
+    covered, reached = 1.0, 1
     for each in reversed(at.levels):
         var = each.var
         if each.depth < max(depth, at.outer) or var in at.guarded:
@@ -97,30 +96,29 @@ def _shared_loads(offset: Affine, at: Statement, depth: int) -> tuple[float, int
             if each.turns > 1:
                 break
         elif each.turns == 1 or reached <= MOST_HOISTED:
-            covered, live = covered * var.extent, reached
+            covered *= var.extent
         else:
-            covered, live = covered * each.copies, reached if each.copies > 1 else live
+            covered *= each.copies
             break
-    kept = distinct(offset, counts) if len(counts) > 1 else reached
-    return at.trips / covered * kept, min(live, kept)
+    return at.trips / covered * (distinct(offset, counts) if len(counts) > 1 else reached)
 
 
 def access(
     buffer: Buffer, offset: Affine, at: Statement, writes: bool, tested: Collection[Var] = ()
 ) -> Access:
-    """`tested` are the loops in the conditions that it is under, besides the statement's guards."""
+    """`tested` are the loops in the conditions of a load that has a branch of its own."""
     space, size, lanes = buffer.home.space, buffer.size, at.active.lanes
     if space == FRAGMENT:
         indexed = any(each.turns > 1 and each.var in offset.vars for each in at.levels)
         words = 1 if at.in_tile else TILE * TILE // WARP * size // WORD
-        count = _shared_loads(offset, at, buffer.depth)[0] * words if indexed else 0
-        return Access(buffer, writes, offset, at, indexed, 1, count, 0, Request(WORD, 1))
+        count = _shared_loads(offset, at, buffer.depth) * words if indexed else 0
+        return Access(buffer, writes, offset, at, indexed, 1, count, Request(WORD, 1))
     offset = offset.substitute(at.in_tile) if at.in_tile else offset
-    elements, live = _shared_loads(offset, at, buffer.depth)
+    elements = at.trips if tested else _shared_loads(offset, at, buffer.depth)
     if space == LOCAL:
         indexed = not at.unrolled.issuperset(offset.vars)
         request = Request(size * lanes / SECTOR, max(size // WORD, 1))
-        return Access(buffer, writes, offset, at, indexed, 1, elements, 0, request)
+        return Access(buffer, writes, offset, at, indexed, 1, elements, request)
     width = _width(offset, size, at, writes, tested)
     bound = {var for var, _ in at.bound}
     across = {atom: k * size for atom, k in offset.terms.items() if not bound.isdisjoint(atom.vars)}
@@ -131,13 +129,12 @@ def access(
     else:
         request = warp.shared_request(Affine(across), width * size, at.bound, at.block, lanes)
     count = max(elements / width, 1)
-    return Access(buffer, writes, offset, at, True, width, count, live * width, request)
+    return Access(buffer, writes, offset, at, True, width, count, request)
 
 
 def matrix_load(buffer: Buffer, offset: Affine, at: Statement) -> Access:
     """`ldmatrix` reads four quarters of a tile, each as eight rows of 16 bytes."""
     pitch = max([abs(offset.terms.get(var, 0)) for var in at.tile]) * buffer.size
     ways = warp.from_banks([row * pitch for row in range(_QUARTER_ROWS)], VECTOR_BYTES).ways
-    shared = buffer.home.space == SHARED
-    request = Request(0, 4 * ways, ways) if shared else Request(TILE, TILE)
-    return Access(buffer, False, offset, at, True, _QUARTER_ROWS, at.trips, 0, request)
+    request = Request(0, 4 * ways, ways)
+    return Access(buffer, False, offset, at, True, _QUARTER_ROWS, at.trips, request)

@@ -71,11 +71,15 @@ def _overlapped(*cycles: float) -> float:
 
 def _requests(each: Work, home: Residence) -> tuple[float, float]:
     """A warp's instructions that reach memory, and their wavefronts."""
+    if each.asynchronous:  # one instruction, and the data passes once
+        return each.accesses[0].requests, max(
+            [e.requests * e.request.wavefronts for e in each.accesses]
+        )
     count = wavefronts = each.exchanges
     for one in each.accesses:
         if one.space != LOCAL or one.buffer.name in home.in_memory:
-            count += one.count * (not (each.asynchronous and one.writes))
-            wavefronts += one.count * one.request.wavefronts
+            count += one.requests
+            wavefronts += one.requests * one.request.wavefronts
     return count, wavefronts
 
 
@@ -112,7 +116,7 @@ def _stalls(each: Work, home: Residence, moved: Traffic, misses: float, far: flo
     runs = at.trips / at.copies
     if words := loaded_words(each, GLOBAL):
         batches = max(words / home.ahead * (1 + each.conditional), min(words, 1))
-        requests = sum([e.count for e in each.accesses if e.space == GLOBAL and not e.writes])
+        requests = sum([e.requests for e in each.accesses if e.space == GLOBAL and not e.writes])
         waits[0] += runs * batches * NEAR
         waits[1] += min(runs * batches, requests * misses) * far
     if words := loaded_words(each, SHARED):
@@ -165,7 +169,7 @@ def estimate(
             path += distant
 
     each_has = -(-blocks // target.cores)
-    l2_bytes = moved.l2_bytes + blocks * spills * WORD * WARP * max(moved.local_misses, 0.25)
+    l2_bytes = moved.l2_bytes + blocks * spills * WORD * WARP * moved.local_misses
     from_l2 = max(
         l2_bytes / blocks / target.bytes_per_cycle(1),
         l2_bytes / each_has / target.cores / target.bytes_per_cycle(2),

@@ -82,7 +82,7 @@ def estimates(nests: LoopNest, target: CudaTarget) -> list[Estimate]:
 def _mean(pairs: Iterable[tuple[Access, float]]) -> float:
     total = weights = 0.0
     for each, value in pairs:
-        weight = each.count * each.statement.active.warps
+        weight = each.requests * each.statement.active.warps
         total, weights = total + weight * value, weights + weight
     return total / weights if weights else 0.0
 
@@ -102,26 +102,45 @@ def summary(found: Estimate, target: CudaTarget, cycles: float) -> Summary:
     tensor = sum([work.products * TILE**3 / WARP for work in works])
     read = sum([each.sectors for each in loads])
     copied = sum([each.sectors for work in works if work.asynchronous for each in work.accesses])
-    useful = _mean([(e, e.nbytes * e.statement.active.lanes) for e in loads + stores])
+    moved = [(each, each.request.sectors * SECTOR) for each in loads + stores]
+    useful = _mean([(e, min(e.nbytes * e.statement.active.lanes, n)) for e, n in moved])
+    reads = sum([each.requests for each in main.accesses if each.indexed and not each.writes])
+    iterations = blocks * at.active.threads * at.trips * per_trip
     return Summary(
-        found.cycles / cycles, blocks, launch.threads, home.registers, home.spilled,
-        home.local_bytes, home.shared_bytes, home.blocks, home.occupancy, found.waves,
-        blocks / (-(-blocks // target.cores) * target.cores),
-        _mean([(each, each.request.sectors) for each in loads]),
-        _mean([(each, each.request.sectors) for each in stores]),
-        useful / _mean([(each, each.request.sectors * SECTOR) for each in loads + stores]),
-        *[_mean([(each, each.nbytes) for each in some]) for some in (loads, stores, shared_loads)],
-        *[_mean([(e, e.request.ways) for e in some]) for some in (shared_loads, shared_stores)],
-        tensor / max(tensor + sum([work.arithmetic for work in works]), 1),
-        at.active.threads / (warps * WARP),
-        blocks * at.active.threads * at.trips * per_trip
-        / main.role.nest.stage.definition.iterations,
-        main.role.accumulators, at.copies,
-        sum([e.count for e in main.accesses if e.indexed and not e.writes]) / at.trips,
-        found.barriers, max(map(launch.buffers, launch.roles.values())),
-        copied / read if read else 0.0, sum([work.exchanges for work in works]),
-        sum([work.conditional for work in works]), found.instructions, *found.traffic[:2],
-    )  # fmt: skip
+        share=found.cycles / cycles,
+        blocks=blocks,
+        threads=launch.threads,
+        registers=home.registers,
+        spilled=home.spilled,
+        local_bytes=home.local_bytes,
+        shared_bytes=home.shared_bytes,
+        resident_blocks=home.blocks,
+        occupancy=home.occupancy,
+        waves=found.waves,
+        wave_use=blocks / (-(-blocks // target.cores) * target.cores),
+        load_sectors=_mean([(each, each.request.sectors) for each in loads]),
+        store_sectors=_mean([(each, each.request.sectors) for each in stores]),
+        coalescing=useful / _mean(moved),
+        load_bytes=_mean([(each, each.nbytes) for each in loads]),
+        store_bytes=_mean([(each, each.nbytes) for each in stores]),
+        shared_load_bytes=_mean([(each, each.nbytes) for each in shared_loads]),
+        load_conflicts=_mean([(each, each.request.ways) for each in shared_loads]),
+        store_conflicts=_mean([(each, each.request.ways) for each in shared_stores]),
+        tensor_share=tensor / max(tensor + sum([work.arithmetic for work in works]), 1),
+        lane_use=at.active.threads / (warps * WARP),
+        padding=iterations / main.role.nest.stage.definition.iterations,
+        accumulators=main.role.accumulators,
+        unrolled=at.copies,
+        loads_per_update=reads / at.trips,
+        barriers=found.barriers,
+        buffers=max(map(launch.buffers, launch.roles.values())),
+        asynchronous=copied / read if read else 0.0,
+        exchanges=sum([work.exchanges for work in works]),
+        conditional=sum([work.conditional for work in works]),
+        instructions=found.instructions,
+        l2_bytes=found.traffic.l2_bytes,
+        memory_bytes=found.traffic.memory_bytes,
+    )
 
 
 def describe(nests: LoopNest, target: CudaTarget) -> tuple[float, list[float]]:

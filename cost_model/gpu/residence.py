@@ -14,9 +14,10 @@ from metaschedule.cost_model.gpu.work import Work, accumulators_of
 
 SCHEDULERS = 4  # each has a quarter of the registers, and issues for its own warps
 MOST_BLOCKS, REGISTER_UNIT, RESERVED_BYTES = 32, 8, KIB
-BASE_REGISTERS = 14
-MOST_AHEAD = 32  # registers that ptxas spends on loading early, if it has them
-MOST_KEPT = 48  # and on addresses and conditions that it would otherwise work out again
+# What ptxas uses if it has room, beyond a thread's buffers: fitted to the counts of `ptxas -v`.
+BASE_REGISTERS, MOST_OPERANDS = 16, 40
+EARLY, KEPT = 0.75, 0.35  # for each word of an unrolled body's loads, and for each of its indices
+LEAST_AHEAD, MOST_AHEAD = 4, 96
 
 
 class Residence(NamedTuple):
@@ -35,7 +36,7 @@ def loaded_words(work: Work, *spaces: str) -> float:
     if work.asynchronous:
         return 0
     reads = [each for each in work.accesses if not each.writes and each.space in spaces]
-    words = sum([each.count * max(each.nbytes / WORD, 1) for each in reads])
+    words = sum([each.requests * max(each.nbytes / WORD, 1) for each in reads])
     return words * work.statement.copies / work.statement.trips
 
 
@@ -64,17 +65,13 @@ def residence(launch: Launch, works: Sequence[Work], target: CudaTarget) -> Resi
     most = per_lane // -(-warps // SCHEDULERS) // REGISTER_UNIT * REGISTER_UNIT
     most = min(most, target.registers)
     in_memory, held, local_bytes = _buffers(launch, works)
-    operands = max([
-        sum([e.live * max(e.buffer.size // WORD, 1) for e in work.accesses if not e.writes])
-        for work in works
-    ])  # fmt: skip
-    loaded = max([loaded_words(work, GLOBAL, SHARED) for work in works])
-    kept = min(sum([work.indices for work in works]), MOST_KEPT)
-    needed = BASE_REGISTERS + held + min(operands, loaded, MOST_AHEAD) / 2
-    wanted = BASE_REGISTERS + held + min(operands, loaded, 2 * MOST_AHEAD) / 2
-    wanted += min(loaded, MOST_AHEAD) + kept
-    registers, spilled = int(min(wanted, most)), int(max(needed - most, 0))
-    ahead = max(min(most - needed, MOST_AHEAD), 4)
+    early = max([EARLY * loaded_words(work, GLOBAL) for work in works])
+    for work in works:
+        if not work.role.intrinsic:  # `ldmatrix` loads into the fragments
+            early = max(early, min(loaded_words(work, SHARED), MOST_OPERANDS + held / 4))
+    needed = BASE_REGISTERS + held
+    registers = int(min(needed + early + KEPT * sum([work.indices for work in works]), most))
+    spilled, ahead = int(max(needed - most, 0)), max(min(most - needed, MOST_AHEAD), LEAST_AHEAD)
 
     allotted = -(-registers // REGISTER_UNIT) * REGISTER_UNIT
     shared_bytes = launch.nbytes(SHARED)

@@ -14,8 +14,10 @@ from metaschedule.codegen.cuda.views import held_by
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule.stage import (
     BLOCKS,
+    FRAGMENT,
     INTRINSICS,
     LDMATRIX,
+    LOCAL,
     THREADS,
     UNROLL,
     VECTOR,
@@ -24,6 +26,7 @@ from metaschedule.codegen.schedule.stage import (
 from metaschedule.cost_model.gpu import warp
 
 LANE, _PAIR, _HALF = Var("lane", WARP), Var("pair", 4), Var("half", 2)
+_STORER = Var("storer", 1)  # of threads that hold the same result, one stores it
 _HELD = held_by(affine.of(LANE), affine.of(_PAIR) * 2 + affine.of(_HALF))
 
 
@@ -47,19 +50,16 @@ class Statement:
         nest = role.nest
         self.block, self.outer = block, len(nest.outer)
         self.levels: list[Level] = []
-        self.blocks: list[Var] = []
         self.tile: list[Var] = []  # the data-parallel loops that are tensorized
         self.vector: Var | None = None
         bound, summed = list[tuple[Var, int]](), set[Var]()
         loops = [*nest.outer, *nest.loops]
         for depth, (var, loop) in enumerate(loops):
             own, kind = depth >= self.outer, loop.kind
-            if not var.hi or kind == VTHREAD:
+            if not var.hi or kind == VTHREAD or kind in BLOCKS:
                 continue
             if own and result and loop.reduces:
                 summed.add(var)
-            elif kind in BLOCKS:
-                self.blocks.append(var)
             elif kind in THREADS:
                 if own or role.around.get(kind) is var:
                     bound.append((var, THREADS.index(kind)))
@@ -75,18 +75,23 @@ class Statement:
         at = len(self.levels) - (self.vector is not None and not role.intrinsic)
         self.levels[at:at] = [Level(var, var.extent, len(loops)) for var in role.virtual]
         self.in_tile: dict[Var, Affine] = {}
+        stores = result or not nest.stage.definition.reducer
         if role.intrinsic:
             bound.append((LANE, 0))
             self.vector = None
-            if role.intrinsic != LDMATRIX and (result or not nest.stage.definition.reducer):
+            if role.intrinsic != LDMATRIX and stores:
                 self.in_tile, self.vector = dict(zip(self.tile, _HELD, strict=False)), _HALF
                 self.levels += [Level(var, var.extent, len(loops)) for var in (_PAIR, _HALF)]
+        if stores and role.home.space not in (LOCAL, FRAGMENT):
+            spread = {dim for _, dim in bound}
+            bound += [(_STORER, dim) for dim, n in enumerate(block) if n > 1 and dim not in spread]
         self.bound = tuple(bound)
         self.unrolled = {each.var for each in self.levels if each.turns == 1}
         self.trips = math.prod([each.var.extent for each in self.levels])
         self.guards = self.at_run_time([g for g in nest.guards if summed.isdisjoint(g.vars)])
         self.guarded = {var for guard in self.guards for var in guard.vars}
-        self.active = warp.activity(self.guards, self.bound, block)
+        limits = [each for each in self.guards if max(each.terms.values()) < 0]
+        self.active = warp.activity(tuple(limits), self.bound, block)
         # The body is what the innermost real loop holds.
         self.body: list[Level] = []
         for each in reversed(self.levels):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from metaschedule.codegen.affine import Var
 from metaschedule.codegen.cuda.lower import VECTOR_BYTES
 from metaschedule.codegen.cuda.plan import Launch
-from metaschedule.codegen.schedule.stage import GLOBAL
+from metaschedule.codegen.schedule.stage import BLOCKS, GLOBAL
 from metaschedule.codegen.target import KIB, CudaTarget
 from metaschedule.cost_model.gpu.access import Access
 from metaschedule.cost_model.gpu.residence import Residence
@@ -50,7 +50,7 @@ def _wave(launch: Launch, blocks: int) -> dict[Var, int]:
     """How far each loop over blocks runs, among the first that are started."""
     counts = {}
     for var, loop in sorted(launch.root.nest.loops, key=lambda each: each[1].kind):
-        if loop.kind.startswith("blockIdx"):
+        if loop.kind in BLOCKS:
             counts[var] = min(var.extent, blocks)
             blocks = -(-blocks // counts[var])
     return counts

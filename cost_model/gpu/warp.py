@@ -11,6 +11,7 @@ import numpy as np
 
 from metaschedule.codegen.affine import Affine, Atom, Part, Var
 from metaschedule.codegen.cuda.plan import WARP
+from metaschedule.codegen.language.dtypes import Array
 
 SECTOR, LINE, WORD = 32, 128, 4  # bytes; a line is also one word of each bank
 Bound: TypeAlias = tuple[tuple[Var, int], ...]  # each thread loop, and its dimension of the block
@@ -28,9 +29,9 @@ class Activity(NamedTuple):
     threads: int
 
 
-def _value(form: Affine, values: Mapping[Atom, Any]) -> Any:
+def _value(form: Affine, values: Mapping[Atom, Array]) -> Any:
     """For many threads at once. Any other loop is at its first iteration."""
-    total = form.const
+    total: Any = form.const
     for atom, k in form.terms.items():
         if isinstance(atom, Part):
             arg = _value(atom.arg, values)
@@ -41,34 +42,30 @@ def _value(form: Affine, values: Mapping[Atom, Any]) -> Any:
 
 
 @lru_cache(maxsize=256)
-def _threads(block: tuple[int, ...]) -> Any:
-    """Each thread's index in each dimension, in the order that makes warps."""
-    return np.indices(block[::-1], np.int64).reshape(len(block), -1)[::-1]
+def _threads(bound: Bound, block: tuple[int, ...]) -> tuple[dict[Atom, Array], Array]:
+    """Each loop's value in each thread, in the order that makes warps; and which threads have an
+    iteration of them all."""
+    indices = np.indices(block[::-1], np.int64).reshape(len(block), -1)[::-1]
+    runs = np.ones(indices.shape[1], bool)
+    for var, dim in bound:
+        runs &= indices[dim] < var.extent
+    return {var: indices[dim] for var, dim in bound}, runs
 
 
 @lru_cache(maxsize=4096)
-def activity(guards: tuple[Affine, ...], bound: Bound, block: tuple[int, ...]) -> Activity:
-    indices = _threads(block)
-    values: dict[Atom, Any] = {var: indices[dim] for var, dim in bound}
-    runs = np.ones(indices.shape[1], bool)
-    for var, dim in bound:
-        if var.extent < block[dim]:
-            runs &= indices[dim] < var.extent
-    for guard in guards:
-        if (passed := runs & (_value(guard, values) >= 0)).any():  # or a later iteration passes
+def activity(limits: tuple[Affine, ...], bound: Bound, block: tuple[int, ...]) -> Activity:
+    """`limits` are guards that the most threads pass in the first iteration."""
+    values, runs = _threads(bound, block)
+    for limit in limits:
+        if (passed := runs & (_value(limit, values) >= 0)).any():
             runs = passed
     warps = np.flatnonzero(runs) // WARP
     return Activity(max(int(runs[:WARP].sum()), 1), len(set(warps.tolist())), len(warps))
 
 
 def _addresses(offset: Affine, bound: Bound, block: tuple[int, ...], lanes: int) -> list[int]:
-    indices = _threads(block)[:, :WARP]
-    runs = np.ones(indices.shape[1], bool)
-    for var, dim in bound:
-        if var.extent < block[dim]:
-            runs &= indices[dim] < var.extent
-    found = _value(offset, {var: indices[dim] for var, dim in bound}) + 0 * indices[0]
-    addresses: list[int] = found[runs][:lanes].tolist()
+    values, runs = _threads(bound, block)
+    addresses: list[int] = np.broadcast_to(_value(offset, values), len(runs))[runs][:lanes].tolist()
     return addresses
 
 

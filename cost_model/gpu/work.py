@@ -11,6 +11,7 @@ from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Part
 from metaschedule.codegen.cuda.plan import WARP, Home, Launch, Role
 from metaschedule.codegen.language.dtypes import BYTES
+from metaschedule.codegen.language.expr import walk
 from metaschedule.codegen.schedule.bounds import whole
 from metaschedule.codegen.schedule.stage import (
     FRAGMENT,
@@ -50,6 +51,7 @@ class _Term(NamedTuple):
     arithmetic: float
     widened: frozenset[str]  # the tensors that are converted once for each load, not for each use
     tests: tuple[Affine, ...]
+    selected: frozenset[str]  # the tensors that are read on one side of a condition
     is_copy: bool  # of one element, or else of zero
 
 
@@ -63,7 +65,9 @@ def _term(definition: Definition) -> _Term:
     wide = 2 if BYTES[definition.term.dtype] > WORD else 1
     arithmetic = 0 if is_copy else (instructions(definition) - len(casts)) * wide
     tests = tuple([node.value for node in nodes if node.op == "test"])
-    return _Term(arithmetic, frozenset(casts), tests, is_copy)
+    sides = [side for node in nodes if node.op == "select" for side in node.args[1:]]
+    selected = [each.value for side in sides for each in walk(side) if each.op == "load"]
+    return _Term(arithmetic, frozenset(casts), tests, frozenset(selected), is_copy)
 
 
 def _parts(forms: Iterable[Affine], found: dict[Part, None]) -> dict[Part, None]:
@@ -133,9 +137,10 @@ def work(launch: Launch, role: Role, buffers: Mapping[str, Buffer]) -> Work:
         if role.intrinsic == LDMATRIX:
             accesses.append(matrix_load(buffer, offset, at))
             continue
-        accesses.append(read := access(buffer, offset, at, False, tested))
+        read = access(buffer, offset, at, False, tested if tensor in term.selected else ())
+        accesses.append(read)
         if tensor in term.widened and role.intrinsic != MMA:
-            arithmetic += read.count * read.width
+            arithmetic += read.requests * read.width
     indexing, indices_kept = _indexing(at, accesses, (*at.guards, *tests))
     if conditional := bool(tests or at.guards):
         indexing += at.evaluations([*at.guarded, *tested])
@@ -157,7 +162,7 @@ def work(launch: Launch, role: Role, buffers: Mapping[str, Buffer]) -> Work:
     )
     if asynchronous and source.width != write.width:  # one instruction does both
         narrow = min(write.width, source.width)
-        accesses = [e._replace(width=narrow, count=at.trips / narrow) for e in accesses]
+        accesses = [e._replace(width=narrow, requests=at.trips / narrow) for e in accesses]
     products = at.trips if role.intrinsic == MMA else 0
     return Work(
         role, at, tuple(accesses), arithmetic + exchanges, products, indexing, indices_kept,
