@@ -336,11 +336,17 @@ def emit(program: Program) -> Code:
 
 
 @cache
-def _machine(architecture: str) -> Any:
+def _nvptx() -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    nvptx = llvm.Target.from_triple(TRIPLE)
-    return nvptx.create_target_machine(cpu=architecture, features=PTX_VERSION, opt=2)
+    # The schedule decides which accesses are vectors. This pass takes seconds over a long block.
+    llvm.set_option("metaschedule", "-disable-nvptx-load-store-vectorizer")
+    return llvm.Target.from_triple(TRIPLE)
+
+
+@cache
+def _machine(architecture: str) -> Any:
+    return _nvptx().create_target_machine(cpu=architecture, features=PTX_VERSION, opt=2)
 
 
 def to_ptx(ir: str, architecture: str) -> str:
