@@ -25,9 +25,9 @@ from metaschedule.codegen.cpu.memory import (
 from metaschedule.codegen.ir.arithmetic import Arithmetic, Value, literal
 from metaschedule.codegen.ir.function import Function
 from metaschedule.codegen.language.dtypes import INDEX
-from metaschedule.codegen.language.expr import Expr, rewrite
+from metaschedule.codegen.language.expr import Expr
 from metaschedule.codegen.lowering import tree
-from metaschedule.codegen.lowering.elementary import expanded
+from metaschedule.codegen.lowering.elementary import expansion
 from metaschedule.codegen.lowering.tree import Block, Buffer, For, If, Program, Store
 from metaschedule.codegen.schedule.stage import PARALLEL, UNROLL, VECTOR
 from metaschedule.codegen.target import Target
@@ -48,7 +48,6 @@ class _Module:
         self.target = target
         self.declarations: dict[str, None] = {}
         self.tasks: list[str] = []
-        self.expressions: dict[Expr, Expr] = {}
         self.offsets: dict[Buffer, int] = {}
         sizes = [0, 0]
         for buffer in program.temporaries:
@@ -119,6 +118,8 @@ class _Emitter:
                 value = self.a.apply(reducer, *(self.a.shuffle(value, half) for half in halves))
             return value
         args = [self.evaluate(arg, lanes, done) for arg in node.args]
+        if spelled := expansion(op, node.dtype):
+            return self.evaluate(spelled.value, lanes, {id(spelled.operand): args[0]})
         if op == "cast":
             return self.a.cast(args[0], node.dtype)
         if op in ("and", "or"):
@@ -154,10 +155,7 @@ class _Emitter:
                 }
 
     def _store(self, store: Store) -> None:
-        expressions = self.module.expressions
-        if store.value not in expressions:
-            expressions[store.value] = rewrite(store.value, expanded)
-        value = self.evaluate(expressions[store.value], self.lanes, {})
+        value = self.evaluate(store.value, self.lanes, {})
         offset = self.fixed(store.offset)
         if store.buffer.space == tree.REGISTER:  # idle lanes hold anything, and are never stored
             self.registers[store.buffer, offset.const] = self.a.widen(value, self.lanes.width)

@@ -115,10 +115,12 @@ def _erf(x: Expr) -> Expr:
 _DOUBLES = {"exp": _exp, "log": _log, "tanh": _tanh, "erf": _erf}
 
 
-def expanded(node: Expr) -> Expr:
-    if node.op in _DOUBLES and node.dtype == F64:
-        return _DOUBLES[node.op](node.args[0])
-    return elementary.expanded(node)
+@cache
+def expansion(op: str, dtype: str) -> elementary.Expansion | None:
+    if op in _DOUBLES and dtype == F64:
+        operand = Expr("operand", F64)
+        return elementary.Expansion(operand, _DOUBLES[op](operand))
+    return elementary.expansion(op, dtype)
 
 
 class CudaArithmetic(Arithmetic):

@@ -18,14 +18,14 @@ import llvmlite.binding as llvm
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Part, Var
 from metaschedule.codegen.cuda import tree
-from metaschedule.codegen.cuda.arithmetic import CudaArithmetic, expanded
+from metaschedule.codegen.cuda.arithmetic import CudaArithmetic, expansion
 from metaschedule.codegen.cuda.memory import POINTERS, VECTOR_BYTES, Memory, run_length
 from metaschedule.codegen.cuda.plan import WARP, aligned
 from metaschedule.codegen.cuda.tree import Block, Call, Entry, For, If, Program, Store
 from metaschedule.codegen.ir.arithmetic import ELEMENTS, Value, literal
 from metaschedule.codegen.ir.function import Function
 from metaschedule.codegen.language.dtypes import BOOL, BYTES, INDEX
-from metaschedule.codegen.language.expr import Expr, rewrite, walk
+from metaschedule.codegen.language.expr import Expr, walk
 from metaschedule.codegen.lowering.tree import Buffer
 from metaschedule.codegen.schedule.stage import BLOCKS, LOCAL, MMA, SERIAL, SHARED, THREADS
 
@@ -84,7 +84,6 @@ class _Emitter:
         self.entry = entry
         self.unrolled: Point = {}
         self.whole: dict[Var, set[Buffer]] = {}  # unrolled loops whose steps all run: their stores
-        self.expressions: dict[Expr, Expr] = {}
         for tag, var in entry.indices.items():
             if var.hi:
                 name = f"llvm.nvvm.read.ptx.sreg.{'tid' if tag in THREADS else 'ctaid'}.{tag[-1]}"
@@ -129,9 +128,16 @@ class _Emitter:
             case "load":
                 return self._load(node, points, done)
             case "select":
-                return self._select(node, points, done)
-        lanes = zip(*[self.evaluate(arg, points, done) for arg in node.args], strict=True)
-        return [self._apply(node, args) for args in lanes]
+                # A step that the condition leaves out must not be read by another step's vector.
+                tests, outside = self.evaluate(node.args[0], points, done), self.whole
+                self.whole = self._whole_under(node.args[0])
+                values = self._select(tests, node.args[1:], points, done)
+                self.whole = outside
+                return values
+        operands = [self.evaluate(arg, points, done) for arg in node.args]
+        if spelled := expansion(node.op, node.dtype):
+            return self.evaluate(spelled.value, points, {id(spelled.operand): operands[0]})
+        return [self._apply(node, args) for args in zip(*operands, strict=True)]
 
     def _apply(self, node: Expr, args: Sequence[Value]) -> Value:
         if node.op == "cast":
@@ -162,9 +168,10 @@ class _Emitter:
                 return [self.memory.load(buffer, run)[step] for run in runs]
         return self.memory.load(buffer, offsets)
 
-    def _select(self, node: Expr, points: Sequence[Point], done: Done) -> list[Value]:
+    def _select(
+        self, tests: Sequence[Value], sides: Sequence[Expr], points: Sequence[Point], done: Done
+    ) -> list[Value]:
         """A side that reads memory is under a branch, since only the side taken may be read."""
-        tests, sides = self.evaluate(node.args[0], points, done), node.args[1:]
         same = len(set(tests)) == 1
         if same and tests[0].text in ("true", "false"):
             return self.evaluate(sides[tests[0].text == "false"], points, done)
@@ -176,17 +183,15 @@ class _Emitter:
             known = [
                 {key: each[n : n + 1] for key, each in done.items()} for n in range(len(points))
             ]
-            pairs = zip(points, known, strict=True)
-            return [self._select(node, [point], own)[0] for point, own in pairs]
+            apart = zip(tests, points, known, strict=True)
+            return [self._select([test], sides, [point], own)[0] for test, point, own in apart]
         labels, end, arms = [self.f.fresh("then"), self.f.fresh("else")], self.f.fresh("end"), []
         self.f.line(f"br {tests[0]}, label %{labels[0]}, label %{labels[1]}")
-        outside, self.whole = self.whole, self._whole_under(node.args[0])
         for label, side in zip(labels, sides, strict=True):
             self.f.label(label)
             with self.f.branch():
                 arms.append((self.evaluate(side, points, ChainMap({}, done)), self.f.block))
             self.f.line(f"br label %{end}")
-        self.whole = outside
         self.f.label(end)
         results = [value._replace(text=self.f.fresh()) for value in arms[0][0]]
         for n, result in enumerate(results):
@@ -223,10 +228,7 @@ class _Emitter:
         offsets = [store.offset.substitute(point) for point in points]
         if store.deferred and self._copies(store, points, offsets):
             return
-        if store.value not in self.expressions:
-            self.expressions[store.value] = rewrite(store.value, expanded)
-        values = self.evaluate(self.expressions[store.value], points, {})
-        self.memory.store(store.buffer, offsets, values)
+        self.memory.store(store.buffer, offsets, self.evaluate(store.value, points, {}))
 
     def _call(self, call: Call) -> None:
         places = tuple([(buffer, at.substitute(self.unrolled)) for buffer, at in call.places])

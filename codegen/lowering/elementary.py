@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -106,8 +107,17 @@ def erf(x: Expr) -> Expr:
 EXPANSIONS = {"exp": exp, "log": log, "tanh": tanh, "erf": erf}
 
 
-def expanded(node: Expr) -> Expr:
-    """One node, spelled out if it is one of these functions of a float32 or a float16."""
-    if node.op not in EXPANSIONS or node.dtype == "float64":
-        return node
-    return cast(EXPANSIONS[node.op](cast(node.args[0], F32)), node.dtype)
+class Expansion(NamedTuple):
+    """A function's `value` in terms of `operand`, a leaf that an emitter gives a value to."""
+
+    operand: Expr
+    value: Expr
+
+
+@cache
+def expansion(op: str, dtype: str) -> Expansion | None:
+    """None unless it is one of these functions, of a float32 or a float16."""
+    if op not in EXPANSIONS or dtype == "float64":
+        return None
+    operand = Expr("operand", dtype)
+    return Expansion(operand, cast(EXPANSIONS[op](cast(operand, F32)), dtype))

@@ -18,6 +18,7 @@ from metaschedule.codegen.schedule.stage import (
     THREADS,
     UNROLL,
     VECTOR,
+    VTHREAD,
     Attachment,
 )
 from metaschedule.codegen.schedule.trace import Step
@@ -263,7 +264,8 @@ class StageHandle:
         A reduction loop on `threadIdx` is a cross-thread reduction. Virtual threads take turns at
         each statement.
         """
-        tag = one_word("tag", tag, TAGS)
+        tag = one_word("tag", tag, (*TAGS, *[f"{VTHREAD}.{axis}" for axis in "xyz"]))
+        tag = VTHREAD if tag.startswith(VTHREAD) else tag
         self._done(self._try(binding.bind, loop, tag), "bind", loop, tag)
 
     def env_threads(self, tag: str, extent: int) -> None:

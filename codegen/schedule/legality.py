@@ -188,7 +188,7 @@ def check(graph: Graph, *changed: str) -> None:
                 if name != at.host and around[name].get(at.host, 0) < depth:
                     raise Illegal(
                         f"{source} cannot be computed in {at.host} at {at.loop}: its consumer "
-                        f"{name} is outside that loop", at.host, at.loop
+                        f"{name} is outside that loop; attach consumers first", at.host, at.loop
                     )  # fmt: skip
             elif place and not (place.after and place.host == source):
                 root = [*around[name]][-1]

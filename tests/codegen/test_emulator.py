@@ -162,6 +162,21 @@ def test_functions_are_within_three_units_in_the_last_place(name, dtype):
     assert (abs(got[finite] - want[finite]) / np.spacing(abs(want[finite]))).max() <= 3
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_long_chain_of_functions_builds_for_a_gpu_and_a_cpu(dtype):
+    def chain(x):
+        for n in range(90):
+            x = (ms.erf, ms.tanh)[n % 2](x) + 1
+        return x
+
+    x = np.linspace(-2, 2, 8, dtype=dtype)
+    got, want = applied(chain, x)
+    np.testing.assert_allclose(got, want, 1e-6)
+    a = ms.placeholder(8, dtype, "A")
+    on_cpu = ms.build(ms.Workload(a, ms.compute(8, lambda i: chain(a[i]), "Y")))
+    np.testing.assert_allclose(on_cpu(x), want, 1e-6)
+
+
 def test_a_gather_with_a_bad_index_stays_inside_its_tensor():
     table, at = ms.placeholder(5, name="T"), ms.placeholder(4, "int64", "at")
     kernel = ms.build(ms.Workload([table, at], ms.compute(4, lambda i: table[at[i]], "Y")), TARGET)

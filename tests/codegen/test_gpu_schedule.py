@@ -75,7 +75,7 @@ def test_virtual_threads_share_one_fetch_and_interleave_their_work():
     s = ms.Schedule("matmul(m=4, n=32, k=6)")
     virtual, thread = s["C"].split("j", 8)
     s["C"].bind("i", "blockIdx.x")
-    s["C"].bind(virtual, "vthread")
+    s["C"].bind(virtual, "vthread.x")
     s["C"].bind(thread, X)
     s[s.cache_read("B", "shared", "C")].compute_at("C", "k")
     s["B.shared"].bind(s["B.shared"].split("ax1", 8)[1], X)
@@ -92,6 +92,26 @@ def test_a_vectorized_loop_loads_16_bytes_only_where_that_is_aligned(n, vector):
     stage.bind(thread, X)
     stage.vectorize(lane)
     assert bool(re.search(r"ld\.global\.nc\.(v4\.b32|v2\.b64)", ptx(s))) == vector
+
+
+def test_an_unrolled_loop_reads_no_step_that_a_condition_leaves_out():
+    a = ms.placeholder(3, name="A")
+    s = ms.Schedule(ms.Workload(a, ms.compute(4, lambda i: ms.if_then_else(i < 3, a[i], 0), "C")))
+    s["C"].unroll("i")
+    assert ptx(s).count("ld.global") == 3
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_an_asynchronous_copy_may_depend_on_a_function_of_data(dtype):
+    a, gate = ms.placeholder((4, 8), dtype, "A"), ms.placeholder(4, dtype, "G")
+    b = ms.compute((4, 8), lambda i, j: ms.if_then_else(ms.tanh(gate[i]) > 0.3, a[i, j], 0), "B")
+    s = ms.Schedule(ms.Workload([a, gate], ms.compute((4, 8), lambda i, j: b[i, 7 - j], "C")))
+    s["C"].bind("j", X)
+    s["B"].compute_at("C", "i")
+    s["B"].set_scope("shared")
+    s["B"].bind("j", X)
+    s["B"].double_buffer()
+    assert "cp.async.ca" in ptx(s)
 
 
 def test_the_max_of_negative_rows_by_11_threads_takes_nothing_from_idle_lanes():

@@ -101,6 +101,12 @@ def test_no_episode_ends_past_a_hardware_limit(rules):
     assert most[0] >= 512 and most[1] > 49152  # the masks are not simply timid
 
 
+def test_a_reduction_that_fills_the_device_is_not_split_over_blocks():
+    a, k = ms.placeholder((16384, 16384), name="A"), ms.reduce_axis(16384, "k")
+    c = ms.compute(a.shape, lambda i, j: ms.sum(abs(a[i, k] - a[k, j]), k), "C")
+    assert ms.build(decided(ms.Workload(a, c)), TARGETS[0]).scratch_bytes == 0
+
+
 def test_the_legacy_preset_is_the_roadmaps():
     tiling, inline, unroll = R.LEGACY_CUDA.rules
     assert ms.Space("GMM:0", TARGETS[0], "legacy").rules is R.LEGACY_CUDA

@@ -29,7 +29,7 @@ class SpreadReduction:
                 * max(results * parts * min(lanes, 512) / capacity, 1)
                 + LAUNCH_STEPS * (parts > 1)
                 for parts in POWERS
-                if depth >= 64 * parts
+                if parts == 1 or (depth >= 64 * parts and results * parts <= capacity)
             }
             parts = yield by_merit(
                 f"{name}.blocks", "rfactor", costs, name, depth,
