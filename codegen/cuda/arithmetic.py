@@ -7,7 +7,6 @@ are Taylor's, except for the tail of `erf`. Each function is within 3 units in t
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from fractions import Fraction
 from functools import cache
 
@@ -15,63 +14,50 @@ import numpy as np
 
 from metaschedule.codegen.ir.arithmetic import Arithmetic, Value, literal
 from metaschedule.codegen.language.dtypes import BYTES, FLOATS
-from metaschedule.codegen.language.expr import Expr, Operand, as_expr, cast, if_then_else
+from metaschedule.codegen.language.expr import Expr, as_expr, cast, if_then_else
 from metaschedule.codegen.lowering import elementary
+from metaschedule.codegen.lowering.elementary import (
+    at_most,
+    bits_of,
+    fma,
+    polynomial,
+    shift,
+    with_sign,
+)
 
-F64, I64 = "float64", "int64"
+F64 = "float64"
 _LN2 = sum(Fraction(1, n * 2**n) for n in range(1, 128))
 LN2_HIGH = math.floor(_LN2 * 2**32) / 2**32  # its product with an exponent is exact
 LN2_LOW = float(_LN2 - Fraction(LN2_HIGH))
-
-
-def _fma(a: Operand, b: Operand, c: Operand) -> Expr:
-    return Expr("fma", F64, (as_expr(a, F64), as_expr(b, F64), as_expr(c, F64)))
-
-
-def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
-    value = as_expr(coefficients[-1], F64)
-    for coefficient in coefficients[-2::-1]:
-        value = _fma(value, x, coefficient)
-    return value
-
-
-def _bits(x: Expr) -> Expr:
-    return Expr("bits", I64 if x.dtype == F64 else F64, (x,))
-
-
-def _shift(op: str, x: Expr, by: int) -> Expr:
-    return Expr(op, I64, (x, as_expr(by, I64)))
 
 
 def _number(value: float) -> Expr:
     return as_expr(value, F64)
 
 
-def _with_sign(magnitude: Expr, of: Expr) -> Expr:
-    return _bits(_bits(magnitude) | (_bits(of) & -(2**63)))
-
-
 def _exp(x: Expr) -> Expr:
-    x = if_then_else(x > 710.0, _number(710.0), if_then_else(x < -746.0, _number(-746.0), x))
+    x = at_most(if_then_else(x < -746.0, _number(-746.0), x), 710.0)
     magic = 1.5 * 2**52 + 2046  # adding it rounds to an integer, and leaves two biases in the bits
-    shifted = _fma(x, math.log2(math.e), magic)
+    shifted = fma(x, math.log2(math.e), magic)
     n = shifted - magic
-    r = _fma(n, -LN2_LOW, _fma(n, -LN2_HIGH, x))
-    power = _polynomial([1 / math.factorial(k) for k in range(14)], r)
-    half = _shift("shr", _bits(shifted), 1)
-    return power * _bits(_shift("shl", half, 52)) * _bits(_shift("shl", _bits(shifted) - half, 52))
+    r = fma(n, -LN2_LOW, fma(n, -LN2_HIGH, x))
+    power = polynomial([1 / math.factorial(k) for k in range(14)], r)
+    half = shift("shr", bits_of(shifted), 1)
+    return (
+        power * bits_of(shift("shl", half, 52)) * bits_of(shift("shl", bits_of(shifted) - half, 52))
+    )
 
 
 def _log(x: Expr) -> Expr:
     """log(1 + f) is 2 atanh(s), with s = f / (2 + f), and 2s is f - f * s."""
     denormal = x < 2.0**-1022
-    bits = _bits(if_then_else(denormal, x * 2.0**54, x))
-    exponent = _shift("shr", bits - int(np.float64(math.sqrt(0.5)).view(np.int64)), 52)
-    f = _bits(bits - _shift("shl", exponent, 52)) - 1.0
+    bits = bits_of(if_then_else(denormal, x * 2.0**54, x))
+    exponent = shift("shr", bits - int(np.float64(math.sqrt(0.5)).view(np.int64)), 52)
+    f = bits_of(bits - shift("shl", exponent, 52)) - 1.0
     n = cast(exponent, F64) - if_then_else(denormal, _number(54.0), 0.0)
     s = f / (f + 2.0)
-    rest = _polynomial([2 / (2 * k + 3) for k in range(11)], s * s) * (s * s)
-    value = _fma(n, LN2_HIGH, _fma(s, rest - f, n * LN2_LOW) + f)
+    rest = polynomial([2 / (2 * k + 3) for k in range(11)], s * s) * (s * s)
+    value = fma(n, LN2_HIGH, fma(s, rest - f, n * LN2_LOW) + f)
     special = if_then_else(x == 0.0, _number(-math.inf), if_then_else(x < 0.0, math.nan, x))
     return if_then_else((x > 0.0) & (x < math.inf), value, special)
 
@@ -89,8 +75,8 @@ def _tanh_series() -> list[float]:
 
 def _tanh(x: Expr) -> Expr:
     size, square = abs(x), x * x
-    near = _fma(_polynomial(_tanh_series(), square) * square, size, size)
-    return _with_sign(if_then_else(size < 0.625, near, 1.0 - 2.0 / (_exp(size + size) + 1.0)), x)
+    near = fma(polynomial(_tanh_series(), square) * square, size, size)
+    return with_sign(if_then_else(size < 0.625, near, 1.0 - 2.0 / (_exp(size + size) + 1.0)), x)
 
 
 @cache
@@ -106,10 +92,10 @@ def _erfc_series() -> list[float]:
 def _erf(x: Expr) -> Expr:
     size, scale = abs(x), 2 / math.sqrt(math.pi)
     series = [scale * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(19)]
-    near = _fma(_polynomial([scale - 1, *series[1:]], x * x), size, size)
-    y = if_then_else(size > 6.0, _number(6.0), size)
-    far = _fma(-_exp(-(y * y)), _polynomial(_erfc_series(), (y - 2.5) / (y + 2.5)), 1.0)
-    return _with_sign(if_then_else(size < 1.0, near, far), x)
+    near = fma(polynomial([scale - 1, *series[1:]], x * x), size, size)
+    y = at_most(size, 6.0)
+    far = fma(-_exp(-(y * y)), polynomial(_erfc_series(), (y - 2.5) / (y + 2.5)), 1.0)
+    return with_sign(if_then_else(size < 1.0, near, far), x)
 
 
 _DOUBLES = {"exp": _exp, "log": _log, "tanh": _tanh, "erf": _erf}

@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.cuda import exchange, passes, plan, tensor_cores, tree
+from metaschedule.codegen.cuda.memory import VECTOR_BYTES
 from metaschedule.codegen.cuda.plan import LANES, PER_LANE_OF_TILE, Home, Launch, Role
 from metaschedule.codegen.cuda.tree import Block, Call, Entry, Program, Store
 from metaschedule.codegen.cuda.views import View
@@ -44,7 +45,6 @@ from metaschedule.codegen.schedule.stage import (
 )
 from metaschedule.codegen.target import CudaTarget
 
-VECTOR_BYTES = 16
 MAX_UNROLLED_VECTORS = 8  # a longer vectorized loop stays a loop, over vectors
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from metaschedule.codegen.ir.function import Function
-from metaschedule.codegen.language.dtypes import BOOL, BYTES, FLOATS, INDEX
+from metaschedule.codegen.language.dtypes import BOOL, BYTES, FLOATS, INDEX, SAME_BITS
 
 ELEMENTS = {
     "float16": "half", "float32": "float", "float64": "double", "int8": "i8", "uint8": "i8",
@@ -22,7 +22,6 @@ _INTEGER_OPS = {
     "add": "add", "sub": "sub", "mul": "mul", "and": "and", "or": "or", "shl": "shl", "shr": "ashr",
     "lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq", "ne": "icmp ne",
 }  # fmt: skip
-_SAME_BITS = {"float32": "int32", "int32": "float32", "float64": "int64", "int64": "float64"}
 _UNSIGNED_OPS = _INTEGER_OPS | {"lt": "icmp ult", "le": "icmp ule"}
 
 
@@ -127,7 +126,7 @@ class Arithmetic:
             case "neg":
                 return x._replace(text=self.f.value(f"fneg {x}"))
             case "bits":
-                return self.convert("bitcast", x, _SAME_BITS[x.dtype])
+                return self.convert("bitcast", x, SAME_BITS[x.dtype])
             case "max" | "min":
                 return self._extreme(op, x, rest[0])
             case "floordiv" | "mod":
@@ -186,7 +185,7 @@ class Arithmetic:
             case "abs":
                 return apply("max", x, apply("neg", x)) if signed else x
             case "bits":
-                return self.convert("bitcast", x, _SAME_BITS[x.dtype])
+                return self.convert("bitcast", x, SAME_BITS[x.dtype])
             case "max" | "min":
                 return self.intrinsic(("s" if signed else "u") + op, x, *rest)
         # Dividing by 0 gives 0, and the least integer by -1 wraps. The processor would trap.

@@ -15,6 +15,7 @@ FLOATS = ("float16", "float32", "float64")
 INTEGERS = ("int8", "uint8", "int32", "int64")
 BOOL = "bool"
 INDEX = "index"  # arithmetic on axes: 64 bits wide, and it yields to any tensor's type
+SAME_BITS = {"float32": "int32", "int32": "float32", "float64": "int64", "int64": "float64"}
 BYTES = {name: np.dtype(name).itemsize for name in FLOATS + INTEGERS} | {BOOL: 1, INDEX: 8}
 
 

@@ -2,24 +2,24 @@
 
 Each is within 3 units in the last place, and treats NaN, infinities and denormals as NumPy does.
 The polynomials interpolate at Chebyshev points. Beside the language's own operations these use
-`fma`, `bits` (the same bits as the other of float32 and int32), `shl` and `shr`.
+`fma`, `bits` (a float as an integer of its size, or back), `shl` and `shr`.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
+from metaschedule.codegen.language.dtypes import BYTES, SAME_BITS
 from metaschedule.codegen.language.expr import Expr, Operand, as_expr, cast, if_then_else
 
-F32, I32 = "float32", "int32"
+F32 = "float32"
 LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
 LN2_LOW = math.log(2) - LN2_HIGH
-SIGN = -(2**31)
 
 _CURVES: dict[str, tuple[Callable[[float], float], float, float, int]] = {
     # name: (function, from, to, degree)
@@ -38,70 +38,71 @@ def _coefficients(name: str) -> list[float]:
     return [float(each) for each in fit.convert(kind=np.polynomial.Polynomial).coef]
 
 
-def _fma(a: Operand, b: Operand, c: Operand) -> Expr:
-    return Expr("fma", F32, (as_expr(a, F32), as_expr(b, F32), as_expr(c, F32)))
+def fma(a: Expr, b: Operand, c: Operand) -> Expr:
+    return Expr("fma", a.dtype, (a, as_expr(b, a.dtype), as_expr(c, a.dtype)))
 
 
-def _polynomial(name: str, x: Expr) -> Expr:
-    *lower, highest = _coefficients(name)
-    value = as_expr(highest, F32)
-    for coefficient in reversed(lower):
-        value = _fma(value, x, coefficient)
+def polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
+    value = as_expr(coefficients[-1], x.dtype)
+    for coefficient in coefficients[-2::-1]:
+        value = fma(value, x, coefficient)
     return value
 
 
-def _bits(x: Expr) -> Expr:
-    return Expr("bits", I32 if x.dtype == F32 else F32, (x,))
+def bits_of(x: Expr) -> Expr:
+    return Expr("bits", SAME_BITS[x.dtype], (x,))
 
 
-def _shift(op: str, x: Expr, by: int) -> Expr:
-    return Expr(op, I32, (x, as_expr(by, I32)))
+def shift(op: str, x: Expr, by: int) -> Expr:
+    return Expr(op, x.dtype, (x, as_expr(by, x.dtype)))
 
 
-def _at_most(x: Expr, limit: float) -> Expr:
-    return if_then_else(x > limit, limit, x)
+def at_most(x: Expr, limit: float) -> Expr:
+    return if_then_else(x > limit, as_expr(limit, x.dtype), x)
 
 
-def _with_sign(magnitude: Expr, of: Expr) -> Expr:
-    return _bits(_bits(magnitude) | (_bits(of) & SIGN))
+def with_sign(magnitude: Expr, of: Expr) -> Expr:
+    return bits_of(bits_of(magnitude) | (bits_of(of) & -(2 ** (8 * BYTES[of.dtype] - 1))))
 
 
 def exp(x: Expr) -> Expr:
     """2^n * e^r, with 2^n in two factors so that it may overflow and underflow gradually."""
-    x = _at_most(if_then_else(x < -104.0, -104.0, x), 89.0)
+    x = at_most(if_then_else(x < -104.0, -104.0, x), 89.0)
     magic = 1.5 * 2**23 + 254  # adding it rounds to an integer, and leaves two biases in the bits
-    shifted = _fma(x, math.log2(math.e), magic)
+    shifted = fma(x, math.log2(math.e), magic)
     n = shifted - magic
-    r = _fma(n, -LN2_LOW, _fma(n, -LN2_HIGH, x))
-    power = _fma(_fma(_polynomial("exp", r), r, 1.0), r, 1.0)
-    half = _shift("shr", _bits(shifted), 1)
-    return power * _bits(_shift("shl", half, 23)) * _bits(_shift("shl", _bits(shifted) - half, 23))
+    r = fma(n, -LN2_LOW, fma(n, -LN2_HIGH, x))
+    power = fma(fma(polynomial(_coefficients("exp"), r), r, 1.0), r, 1.0)
+    half = shift("shr", bits_of(shifted), 1)
+    return (
+        power * bits_of(shift("shl", half, 23)) * bits_of(shift("shl", bits_of(shifted) - half, 23))
+    )
 
 
 def log(x: Expr) -> Expr:
     """n * log 2 + log(1 + f), with 1 + f between the square roots of a half and of two."""
     denormal = x < 2.0**-126
-    bits = _bits(if_then_else(denormal, x * 2.0**23, x))
-    exponent = _shift("shr", bits - int(np.float32(math.sqrt(0.5)).view(np.int32)), 23)
-    f = _bits(bits - _shift("shl", exponent, 23)) - 1.0
+    bits = bits_of(if_then_else(denormal, x * 2.0**23, x))
+    exponent = shift("shr", bits - int(np.float32(math.sqrt(0.5)).view(np.int32)), 23)
+    f = bits_of(bits - shift("shl", exponent, 23)) - 1.0
     n = cast(exponent, F32) - if_then_else(denormal, 23.0, 0.0)
-    value = _fma(n, LN2_HIGH, _fma(_polynomial("log", f), f * f, n * LN2_LOW) + f)
+    value = fma(n, LN2_HIGH, fma(polynomial(_coefficients("log"), f), f * f, n * LN2_LOW) + f)
     special = if_then_else(x == 0.0, -math.inf, if_then_else(x < 0.0, math.nan, x))
     return if_then_else((x > 0.0) & (x < math.inf), value, special)
 
 
 def tanh(x: Expr) -> Expr:
     size, square = abs(x), x * x
-    near = _fma(_polynomial("tanh", square) * square, size, size)
+    near = fma(polynomial(_coefficients("tanh"), square) * square, size, size)
     far = 1.0 - 2.0 / (exp(size + size) + 1.0)
-    return _with_sign(if_then_else(size < 0.625, near, far), x)
+    return with_sign(if_then_else(size < 0.625, near, far), x)
 
 
 def erf(x: Expr) -> Expr:
     size = abs(x)
-    near = _fma(_polynomial("erf", x * x), size, size)
-    far = 1.0 - exp(_polynomial("erfc", _at_most(size, 4.0) - 1.0))
-    return _with_sign(if_then_else(size < 1.0, near, far), x)
+    near = fma(polynomial(_coefficients("erf"), x * x), size, size)
+    far = 1.0 - exp(polynomial(_coefficients("erfc"), at_most(size, 4.0) - 1.0))
+    return with_sign(if_then_else(size < 1.0, near, far), x)
 
 
 EXPANSIONS = {"exp": exp, "log": log, "tanh": tanh, "erf": erf}

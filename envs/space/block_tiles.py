@@ -81,8 +81,8 @@ def block_tiles(problem: Problem, target: CudaTarget) -> Tiles:
         wasteful = rows > units[0] or columns > units[1] or across * columns >= 2 * units[1]
         wasteful |= down * rows >= 2 * units[0] and threads > WARP
         small = threads < WARP and (down * rows < units[0] or across * columns < units[1])
-        if threads <= MAX_THREADS and not (wasteful or small):  # noqa: SIM102
-            if problem.fits_registers(rows, columns, threads):
-                merits[tile] = 1 / _cycles(problem, target, tile)
+        fits = threads <= MAX_THREADS and problem.fits_registers(rows, columns, threads)
+        if fits and not (wasteful or small):
+            merits[tile] = 1 / _cycles(problem, target, tile)
     best = max(merits.values())
     return tree_of({tile: merit / best for tile, merit in merits.items() if merit >= KEEP * best})

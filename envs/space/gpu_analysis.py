@@ -91,11 +91,12 @@ def tile_elements(
             [affine.of(v) * bool(v.hi) for v in (outer, inner)], (1, size)
         )
         moving.add(inner)
-    reads = [read.indices for read in definition.reads if read.tensor == tensor]
-    spans = [
-        hull([(at[dim] and at[dim].substitute(values), moving) for at in reads], extent)[1]  # type: ignore[union-attr]
-        for dim, extent in enumerate(shape)
+    reads = [
+        [(index and index.substitute(values), moving) for index in read.indices]
+        for read in definition.reads
+        if read.tensor == tensor
     ]
+    spans = [hull([at[dim] for at in reads], extent)[1] for dim, extent in enumerate(shape)]
     return math.prod(map(min, spans, shape))
 
 

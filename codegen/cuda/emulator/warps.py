@@ -38,7 +38,7 @@ class Warps:
         self.halves[self.numbers[:, None], [2 * self.slots[str(name)] for name in names]] = columns
 
     def _shuffle(self, instruction: Instruction) -> Fault | None:
-        values, by, _, members = self._get(instruction.operands[1:]).T  # type: ignore[arg-type]
+        values, by, _, members = [self._get(each)[:, 0] for each in instruction.operands[1:]]
         thread = self.numbers % self.block_size
         lane = thread % LANES
         present = np.minimum(self.block_size - (thread - lane), LANES)

@@ -24,7 +24,6 @@ from metaschedule.envs.space.gpu_analysis import POWERS, by_merit, gpu_of, is_fr
 from metaschedule.envs.space.places import can_inline
 
 MAX_EXCHANGED_BYTES = 32 * 1024  # of partial results, where K is sliced
-MAX_STEP = 2048  # multiply-adds of a thread that are unrolled
 LAUNCH = 256  # steps of K that take about as long as a second launch
 WARPS_TO_FILL = 8  # a multiprocessor
 
@@ -180,9 +179,8 @@ class GemmTiling:
             """In steps of K."""
             each = ceil_div(blocks * splits, target.cores)
             idle = math.pow(max(WARPS_TO_FILL * WARP / (each * threads * slices), 1), 0.7)
-            return each * idle * (total / splits + 4 * slices) + LAUNCH * problem.unit * (
-                splits > 1
-            )
+            second_launch = LAUNCH * problem.unit * (splits > 1)
+            return each * idle * (total / splits + 4 * slices) + second_launch
 
         def fits(slices: int) -> bool:
             sliced = shape._replace(slices=slices, depth=self.depths[0])
@@ -204,20 +202,14 @@ class GemmTiling:
             total, lambda n: Effect(jobs=blocks * n),
         )  # fmt: skip
         slices = yield by_merit(
-            f"{name}.k.threads",
-            "rfactor",
-            costs_at(splits),
-            name,
-            total,
-            worst=1.5,
+            f"{name}.k.threads", "rfactor", costs_at(splits), name, total, worst=1.5
         )
         shapes = {n: shape._replace(splits=splits, slices=slices, depth=n) for n in self.depths}
         sizes = {n: _shared_bytes(problem, each, 1) for n, each in shapes.items()}
         costs = {
             n: (1 + self.depths[0] / (2 * n)) / fill(total, n * slices * splits * problem.unit)
             for n in self.depths
-            if n == self.depths[0]
-            or (sizes[n] <= target.shared_bytes // 2 and shape.rows * shape.columns * n <= MAX_STEP)
+            if n == self.depths[0] or sizes[n] <= target.shared_bytes // 2
         }
         depth = yield by_merit(
             f"{name}.k.tile", "reduction_tile", costs, name, total,

@@ -21,9 +21,7 @@ class SpreadReduction:
             results, depth = points(definition.axes), points(definition.reduce_axes)
             if depth < 256 or name in draft.combiners or not is_free(s.graph, name):
                 continue
-            lanes = (
-                2048 if reads_along_rows(draft, name) else 32
-            )  # elements that one block reads at once
+            lanes = 2048 if reads_along_rows(draft, name) else 32  # a block reads these at once
             costs = {
                 parts: (depth / (parts * lanes) + 2)
                 * max(results * parts * min(lanes, 512) / capacity, 1)
@@ -31,10 +29,8 @@ class SpreadReduction:
                 for parts in POWERS
                 if parts == 1 or (depth >= 64 * parts and results * parts <= capacity)
             }
-            parts = yield by_merit(
-                f"{name}.blocks", "rfactor", costs, name, depth,
-                lambda n, results=results: Effect(jobs=n * results), worst=2,  # type: ignore[misc]
-            )  # fmt: skip
+            effect = {n: Effect(jobs=n * results) for n in costs}.__getitem__
+            parts = yield by_merit(f"{name}.blocks", "rfactor", costs, name, depth, effect, worst=2)
             if parts > 1:
                 stage = s[name]
                 fused = stage.fuse(*[axis.name for axis in definition.reduce_axes])

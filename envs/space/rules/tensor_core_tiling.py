@@ -15,7 +15,8 @@ from metaschedule.envs.space.rules.gemm_tiling import GemmTiling, Shape
 
 def _in_fragments(draft: Draft, name: str, intrinsic: str) -> None:
     stage = draft.schedule[name]
-    *outer, first, _ = stage.tile(*stage.loops[-2:], TILE, TILE)  # type: ignore[call-arg, arg-type]
+    *_, rows, columns = stage.loops
+    *outer, first, _ = stage.tile(rows, columns, TILE, TILE)
     for loop in outer:
         stage.unroll(loop)
     draft.intrinsics[name] = first, intrinsic
