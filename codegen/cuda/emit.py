@@ -19,8 +19,8 @@ from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Part, Var
 from metaschedule.codegen.cuda import tree
 from metaschedule.codegen.cuda.arithmetic import CudaArithmetic, expansion
-from metaschedule.codegen.cuda.memory import POINTERS, VECTOR_BYTES, Memory, run_length
-from metaschedule.codegen.cuda.plan import WARP, aligned
+from metaschedule.codegen.cuda.memory import POINTERS, Memory, run_length
+from metaschedule.codegen.cuda.plan import VECTOR_BYTES, WARP, aligned
 from metaschedule.codegen.cuda.tree import Block, Call, Entry, For, If, Program, Store
 from metaschedule.codegen.ir.arithmetic import ELEMENTS, Value, literal
 from metaschedule.codegen.ir.function import Function

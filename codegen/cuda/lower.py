@@ -17,8 +17,7 @@ from collections.abc import Callable, Sequence
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.cuda import exchange, passes, plan, tensor_cores, tree
-from metaschedule.codegen.cuda.memory import VECTOR_BYTES
-from metaschedule.codegen.cuda.plan import LANES, PER_LANE_OF_TILE, Home, Launch, Role
+from metaschedule.codegen.cuda.plan import LANES, PER_LANE_OF_TILE, VECTOR_BYTES, Home, Launch, Role
 from metaschedule.codegen.cuda.tree import Block, Call, Entry, Program, Store
 from metaschedule.codegen.cuda.views import View
 from metaschedule.codegen.errors import ScheduleError

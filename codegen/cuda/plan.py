@@ -41,7 +41,7 @@ WARP, TILE, PER_LANE_OF_TILE = 32, 16, 8  # a fragment's tile is 16 × 16, sprea
 MAX_THREADS, MAX_BLOCK, MAX_GRID = 1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535)
 MAX_LOCAL_BYTES = 512 * 1024
 BLOCK_REGISTERS = 65536
-SHARED_ALIGNMENT = 16
+VECTOR_BYTES = 16  # the widest access, on which shared buffers start
 LANES = THREADS[0]  # a tensorized stage's warps lie along this
 
 
@@ -141,7 +141,7 @@ class Launch(NamedTuple):
 
 
 def aligned(nbytes: int) -> int:
-    return -(-nbytes // SHARED_ALIGNMENT) * SHARED_ALIGNMENT
+    return -(-nbytes // VECTOR_BYTES) * VECTOR_BYTES
 
 
 def _intrinsic(nest: Nest) -> str | None:

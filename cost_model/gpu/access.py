@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
-from metaschedule.codegen.cuda.lower import VECTOR_BYTES
-from metaschedule.codegen.cuda.plan import TILE, WARP, Home
+from metaschedule.codegen.cuda.plan import TILE, VECTOR_BYTES, WARP, Home
 from metaschedule.codegen.schedule.stage import FRAGMENT, GLOBAL, LOCAL, THREADS
 from metaschedule.cost_model.gpu import warp
 from metaschedule.cost_model.gpu.reuse import distinct

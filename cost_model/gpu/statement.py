@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
-from metaschedule.codegen.cuda.lower import MAX_UNROLLED_VECTORS, VECTOR_BYTES
-from metaschedule.codegen.cuda.plan import WARP, Role
+from metaschedule.codegen.cuda.lower import MAX_UNROLLED_VECTORS
+from metaschedule.codegen.cuda.plan import VECTOR_BYTES, WARP, Role
 from metaschedule.codegen.cuda.views import held_by
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule.stage import (

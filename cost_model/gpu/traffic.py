@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from metaschedule.codegen.affine import Var
-from metaschedule.codegen.cuda.lower import VECTOR_BYTES
-from metaschedule.codegen.cuda.plan import Launch
+from metaschedule.codegen.cuda.plan import VECTOR_BYTES, Launch
 from metaschedule.codegen.schedule.stage import BLOCKS, GLOBAL
 from metaschedule.codegen.target import KIB, CudaTarget
 from metaschedule.cost_model.gpu.access import Access

@@ -114,6 +114,14 @@ def test_an_asynchronous_copy_may_depend_on_a_function_of_data(dtype):
     assert "cp.async.ca" in ptx(s)
 
 
+def test_a_full_block_with_too_many_accumulators_spills_and_so_can_still_launch():
+    s = ms.Schedule("matmul(m=96, n=1024, k=8)")
+    s["C"].reorder("j", "k", "i")
+    s["C"].bind("j", X)
+    s["C"].unroll("i")
+    assert assemble(ms.build(s, TARGET)) > 0
+
+
 def test_the_max_of_negative_rows_by_11_threads_takes_nothing_from_idle_lanes():
     s = rows((1024, 11), ms.max)
     s["C"].bind("i", "blockIdx.x")
