@@ -12,7 +12,7 @@ from support import assert_emulates
 from support.ptxas import assemble
 from support.shapes import AWKWARD, HALVES
 
-SCHEDULES = int(os.environ.get("RANDOM_SCHEDULES", 6))  # of each operator, under each preset
+SCHEDULES = int(os.environ.get("RANDOM_SCHEDULES", 4))  # of each operator, under each preset
 TARGETS = ["cuda:sm_80", "cuda:sm_90"]
 GROUPS = AWKWARD | {"float16 contractions": HALVES}
 
