@@ -70,13 +70,10 @@ class _Emitter:
         self.lanes = Lanes()
         self.registers: Slots = {}
 
-    def top(self, instruction: str) -> str:
-        return self.f.hoist(instruction, 0, shared=False).text
-
     def allocate(self, base: str, private: bool) -> None:
         for buffer in self.module.program.temporaries:
             if buffer.private == private:
-                self.memory.bases[buffer] = self.top(
+                self.memory.bases[buffer] = self.f.top(
                     f"alloca [{padded_bytes(buffer)} x i8], align {LINE}"
                     if buffer.space == tree.STACK
                     else f"getelementptr i8, ptr {base}, i64 {self.module.offsets[buffer]}"
@@ -123,9 +120,7 @@ class _Emitter:
         if op == "cast":
             return self.a.cast(args[0], node.dtype)
         if op in ("and", "or"):
-            for known, other in (args, args[::-1]):
-                if known.text in ("true", "false"):
-                    return other if (known.text == "true") == (op == "and") else known
+            return self.a.logic(op, *args)
         return self.a.apply(op, *args)
 
     def _select(self, node: Expr, lanes: Lanes, done: MutableMapping[int, Value]) -> Value:
@@ -266,25 +261,24 @@ class _Emitter:
         module, task = self.module, _Emitter(self.module)
         task.unrolled = dict(self.unrolled)
         variables = self.f.variables()
-        context = self.top(f"alloca [{1 + len(self.memory.bases) + len(variables)} x i64]")
+        context = self.f.top(f"alloca [{1 + len(self.memory.bases) + len(variables)} x i64]")
         count = 0
 
         def passed(kind: str, text: str) -> str:
             nonlocal count
             slot = self.f.value(f"getelementptr i64, ptr {context}, i64 {count}")
             self.f.line(f"store {kind} {text}, ptr {slot}")
-            source = task.top(f"getelementptr i64, ptr %context, i64 {count}")
+            source = task.f.top(f"getelementptr i64, ptr %context, i64 {count}")
             count += 1
-            return task.top(f"load {kind}, ptr {source}")
+            return task.f.top(f"load {kind}, ptr {source}")
 
         task.memory.bases = {each: passed("ptr", base) for each, base in self.memory.bases.items()}
         for var, text in variables.items():
             task.f.define(var, passed("i64", text))
-        start = task.top(
-            f"add i64 {task.top(f'mul i64 %thread, {module.thread_bytes}')}, {module.shared_bytes}"
-        )
+        own = task.f.top(f"mul i64 %thread, {module.thread_bytes}")
+        start = task.f.top(f"add i64 {own}, {module.shared_bytes}")
         task.allocate(
-            task.top(f"getelementptr i8, ptr {passed('ptr', '%scratch')}, i64 {start}"), True
+            task.f.top(f"getelementptr i8, ptr {passed('ptr', '%scratch')}, i64 {start}"), True
         )
         task._serial(loop, "%begin", "%end")
         name = f"@task{len(module.tasks)}"
@@ -304,8 +298,8 @@ def emit(program: Program, target: Target) -> Code:
     module = _Module(program, target)
     main = _Emitter(module)
     for position, buffer in enumerate(program.arguments):
-        slot = main.top(f"getelementptr ptr, ptr %arguments, i64 {position}")
-        main.memory.bases[buffer] = main.top(f"load ptr, ptr {slot}")
+        slot = main.f.top(f"getelementptr ptr, ptr %arguments, i64 {position}")
+        main.memory.bases[buffer] = main.f.top(f"load ptr, ptr {slot}")
     main.allocate("%scratch", private=False)
     main.block(program.body)
     kernel = main.f.text("void @kernel(ptr %arguments, ptr %scratch, ptr %launch)")

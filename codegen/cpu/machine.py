@@ -9,6 +9,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from metaschedule.codegen.ir.module import compiled
 from metaschedule.codegen.target import Target, host
 
 _libraries = itertools.count()
@@ -33,11 +34,7 @@ def _machine(target: Target, level: int) -> Any:
 
 def compile_ir(ir: str, target: Target, assembly: bool = False, quickly: bool = False) -> Any:
     """An object file's bytes, or its assembly text. Code that is made `quickly` is slow."""
-    machine = _machine(target, 0 if quickly else 2)
-    header = f'target datalayout = "{machine.target_data}"\ntarget triple = "{machine.triple}"\n'
-    with llvm.create_context() as context, llvm.parse_assembly(header + ir, context) as module:
-        module.verify()
-        return machine.emit_assembly(module) if assembly else machine.emit_object(module)
+    return compiled(ir, _machine(target, 0 if quickly else 2), assembly)
 
 
 @cache

@@ -19,6 +19,7 @@ from metaschedule.codegen.lowering import elementary
 from metaschedule.codegen.lowering.elementary import (
     at_most,
     bits_of,
+    exp_by,
     fma,
     polynomial,
     shift,
@@ -37,15 +38,7 @@ def _number(value: float) -> Expr:
 
 def _exp(x: Expr) -> Expr:
     x = at_most(if_then_else(x < -746.0, _number(-746.0), x), 710.0)
-    magic = 1.5 * 2**52 + 2046  # adding it rounds to an integer, and leaves two biases in the bits
-    shifted = fma(x, math.log2(math.e), magic)
-    n = shifted - magic
-    r = fma(n, -LN2_LOW, fma(n, -LN2_HIGH, x))
-    power = polynomial([1 / math.factorial(k) for k in range(14)], r)
-    half = shift("shr", bits_of(shifted), 1)
-    return (
-        power * bits_of(shift("shl", half, 52)) * bits_of(shift("shl", bits_of(shifted) - half, 52))
-    )
+    return exp_by(x, (LN2_HIGH, LN2_LOW), [1 / math.factorial(k) for k in range(14)])
 
 
 def _log(x: Expr) -> Expr:

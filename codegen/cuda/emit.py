@@ -24,8 +24,10 @@ from metaschedule.codegen.cuda.plan import VECTOR_BYTES, WARP, aligned
 from metaschedule.codegen.cuda.tree import Block, Call, Entry, For, If, Program, Store
 from metaschedule.codegen.ir.arithmetic import ELEMENTS, Value, literal
 from metaschedule.codegen.ir.function import Function
+from metaschedule.codegen.ir.module import compiled
 from metaschedule.codegen.language.dtypes import BOOL, BYTES, INDEX
 from metaschedule.codegen.language.expr import Expr, walk
+from metaschedule.codegen.language.normal import vars_in
 from metaschedule.codegen.lowering.tree import Buffer
 from metaschedule.codegen.schedule.stage import BLOCKS, LOCAL, MMA, SERIAL, SHARED, THREADS
 
@@ -80,7 +82,9 @@ class _Emitter:
         self.index_type = "int32" if narrow and max(extents, default=0) < 2**31 else "int64"
         self.f = Function(declarations, ELEMENTS[self.index_type])
         self.a = CudaArithmetic(self.f, native_maximum=True)
-        self.memory = Memory(self.a, {each for each, writes in tree.accesses(entry.body) if writes})
+        uses = set(tree.accesses(entry.body))
+        self.read = {buffer for buffer, writes in uses if not writes}
+        self.memory = Memory(self.a, {buffer for buffer, writes in uses if writes})
         self.entry = entry
         self.unrolled: Point = {}
         self.whole: dict[Var, set[Buffer]] = {}  # unrolled loops whose steps all run: their stores
@@ -88,12 +92,9 @@ class _Emitter:
             if var.hi:
                 name = f"llvm.nvvm.read.ptx.sreg.{'tid' if tag in THREADS else 'ctaid'}.{tag[-1]}"
                 declarations[f"declare i32 @{name}()"] = None
-                text = self.top(f"call range(i32 0, {var.extent}) i32 @{name}()")
+                text = self.f.top(f"call range(i32 0, {var.extent}) i32 @{name}()")
                 wide = self.index_type == "int64"
-                self.f.define(var, self.top(f"zext i32 {text} to i64") if wide else text)
-
-    def top(self, instruction: str) -> str:
-        return self.f.hoist(instruction, 0, shared=False).text
+                self.f.define(var, self.f.top(f"zext i32 {text} to i64") if wide else text)
 
     def test(self, form: Affine) -> Value:
         if form.lo >= 0 or form.hi < 0:
@@ -144,9 +145,8 @@ class _Emitter:
             return self.a.cast(args[0], node.dtype)
         if node.op == "shuffle":
             return self.a.from_lane(args[0], node.value[0], node.value[1], self._members())
-        for known, other in (args, args[::-1]) if node.op in ("and", "or") else ():
-            if known.text in ("true", "false"):
-                return other if (known.text == "true") == (node.op == "and") else known
+        if node.op in ("and", "or"):
+            return self.a.logic(node.op, *args)
         return self.a.apply("select" if node.op == "choose" else node.op, *args)
 
     def _load(self, node: Expr, points: Sequence[Point], done: Done) -> list[Value]:
@@ -200,7 +200,7 @@ class _Emitter:
         return results
 
     def _whole_under(self, condition: Expr) -> dict[Var, set[Buffer]]:
-        used = {v for e in walk(condition) if e.op in ("index", "test") for v in e.value.vars}
+        used = vars_in(condition)
         return {var: stored for var, stored in self.whole.items() if var not in used}
 
     def _copies(self, store: Store, points: Sequence[Point], offsets: Sequence[Affine]) -> bool:
@@ -302,24 +302,24 @@ def emit(program: Program) -> Code:
     functions, launches = [], []
     for number, entry in enumerate(program.entries):
         emitter, name = _Emitter(entry, declarations), f"kernel{number}"
-        used = {buffer for buffer, _ in tree.accesses(entry.body)}
+        used = emitter.read | emitter.memory.written
         arguments = [n for n, buffer in enumerate(program.globals) if buffer in used]
         bases, tiles, shared_bytes = emitter.memory.bases, list[Tile](), 0
         bases |= {program.globals[n]: f"%buffer{n}" for n in arguments}
         for buffer in entry.buffers:
             if buffer.space == LOCAL:
                 kind = f"[{buffer.size} x {ELEMENTS[buffer.dtype]}]"
-                bases[buffer] = emitter.top(f"alloca {kind}, align {max(BYTES[buffer.dtype], 4)}")
+                bases[buffer] = emitter.f.top(f"alloca {kind}, align {max(BYTES[buffer.dtype], 4)}")
                 continue
             tiles.append(tile := Tile(f"{name}_shared{len(tiles)}", shared_bytes, buffer))
             declarations[f"@{tile.symbol} = external addrspace(3) global [0 x i8], align 16"] = None
             start = f"getelementptr i8, {POINTERS[SHARED]} @{tile.symbol}, i64 {tile.start}"
-            bases[buffer] = emitter.top(start)
+            bases[buffer] = emitter.f.top(start)
             shared_bytes += aligned(buffer.nbytes)
         emitter.block(entry.body)
         grid, block = (tuple([entry.indices[t].extent for t in tags]) for tags in (BLOCKS, THREADS))
         # To LLVM, a barrier could not change what a `noalias` pointer points at.
-        both = {e for e, writes in tree.accesses(entry.body) if not writes} & emitter.memory.written
+        both = emitter.read & emitter.memory.written
         parameters = ", ".join(
             f"ptr addrspace(1) {'noalias ' * (program.globals[n] not in both)}%buffer{n}"
             for n in arguments
@@ -352,8 +352,4 @@ def _machine(architecture: str) -> Any:
 
 
 def to_ptx(ir: str, architecture: str) -> str:
-    machine = _machine(architecture)
-    header = f'target datalayout = "{machine.target_data}"\ntarget triple = "{TRIPLE}"\n'
-    with llvm.create_context() as context, llvm.parse_assembly(header + ir, context) as module:
-        module.verify()
-        return str(machine.emit_assembly(module))
+    return str(compiled(ir, _machine(architecture), assembly=True))

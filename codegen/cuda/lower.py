@@ -11,23 +11,22 @@ A reduction always goes through accumulators of the thread's own:
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.cuda import exchange, passes, plan, tensor_cores, tree
-from metaschedule.codegen.cuda.plan import LANES, PER_LANE_OF_TILE, VECTOR_BYTES, Home, Launch, Role
+from metaschedule.codegen.cuda.plan import LANES, PER_LANE_OF_TILE, Launch, Role
 from metaschedule.codegen.cuda.tree import Block, Call, Entry, Program, Store
 from metaschedule.codegen.cuda.views import View
 from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.language import normal
-from metaschedule.codegen.language.dtypes import BYTES, identity
+from metaschedule.codegen.language.dtypes import identity
 from metaschedule.codegen.language.expr import Expr, cast, const, rewrite
 from metaschedule.codegen.lowering.build import MAX_UNROLLED_STORES
 from metaschedule.codegen.lowering.tree import Buffer
 from metaschedule.codegen.lowering.values import combined, flat_load, load_from
-from metaschedule.codegen.schedule.bounds import LoopNest, pitches, whole
+from metaschedule.codegen.schedule.bounds import LoopNest
 from metaschedule.codegen.schedule.stage import (
     BLOCKS,
     FRAGMENT,
@@ -43,8 +42,6 @@ from metaschedule.codegen.schedule.stage import (
     VTHREAD,
 )
 from metaschedule.codegen.target import CudaTarget
-
-MAX_UNROLLED_VECTORS = 8  # a longer vectorized loop stays a loop, over vectors
 
 
 class _Entry:
@@ -169,8 +166,8 @@ class _Stage:
             return body
         kind, step, outer_kind = loop.kind, loop.unroll_factor or var.extent, SERIAL
         if kind == VECTOR:
-            step = math.gcd(VECTOR_BYTES // BYTES[self.definition.dtype], var.extent)
-            outer_kind = UNROLL if var.extent <= MAX_UNROLLED_VECTORS * step else SERIAL
+            step, few = plan.vector_steps(self.definition.dtype, var.extent)
+            outer_kind = UNROLL if few else SERIAL
         if step >= var.extent:
             return tree.loop(var, kind, body)
         outer, inner = Var(var.name, -(-var.extent // step)), Var(var.name, step)
@@ -318,9 +315,8 @@ def lower(nests: LoopNest, target: CudaTarget) -> Program:
     labels = [graph.workload.names[t] for t in graph.workload.inputs + graph.workload.outputs]
     for name, label in zip((*graph.inputs, *graph.outputs), labels, strict=True):
         shape, dtype = graph.tensor_type(name)
-        size, *strides = pitches(shape)
-        home = Home(GLOBAL, whole(shape), size, tuple(strides))
-        views[name] = View(name, Buffer(dtype, size, GLOBAL), home)
+        home = plan.argument_home(shape)
+        views[name] = View(name, Buffer(dtype, home.size, GLOBAL), home)
         names[views[name].buffer] = label
     entries = []
     for launch in plan.launches(nests):

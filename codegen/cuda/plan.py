@@ -21,7 +21,7 @@ from metaschedule.codegen.affine import Var
 from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule import legality
-from metaschedule.codegen.schedule.bounds import Box, LoopNest, Nest, pitches
+from metaschedule.codegen.schedule.bounds import Box, LoopNest, Nest, pitches, whole
 from metaschedule.codegen.schedule.stage import (
     BLOCKS,
     FRAGMENT,
@@ -41,6 +41,7 @@ WARP, TILE, PER_LANE_OF_TILE = 32, 16, 8  # a fragment's tile is 16 × 16, sprea
 MAX_THREADS, MAX_BLOCK, MAX_GRID = 1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535)
 MAX_LOCAL_BYTES = 512 * 1024
 BLOCK_REGISTERS = 65536
+MAX_UNROLLED_VECTORS = 8  # a longer vectorized loop stays a loop, over vectors
 VECTOR_BYTES = 16  # the widest access, on which shared buffers start
 LANES = THREADS[0]  # a tensorized stage's warps lie along this
 
@@ -142,6 +143,17 @@ class Launch(NamedTuple):
 
 def aligned(nbytes: int) -> int:
     return -(-nbytes // VECTOR_BYTES) * VECTOR_BYTES
+
+
+def vector_steps(dtype: str, extent: int) -> tuple[int, bool]:
+    """The lanes of a vectorized loop's vectors, and whether they are few enough to unroll."""
+    step = math.gcd(VECTOR_BYTES // BYTES[dtype], extent)
+    return step, extent <= MAX_UNROLLED_VECTORS * step
+
+
+def argument_home(shape: tuple[int, ...]) -> Home:
+    size, *strides = pitches(shape)
+    return Home(GLOBAL, whole(shape), size, tuple(strides))
 
 
 def _intrinsic(nest: Nest) -> str | None:

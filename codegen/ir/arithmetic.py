@@ -97,6 +97,13 @@ class Arithmetic:
             )
         return vector
 
+    def logic(self, op: str, a: Value, b: Value) -> Value:
+        """`and` or `or`, with no instruction if one side is known."""
+        for known, other in ((a, b), (b, a)):
+            if known.text in ("true", "false"):
+                return other if (known.text == "true") == (op == "and") else known
+        return self.apply(op, a, b)
+
     def apply(self, op: str, *operands: Value) -> Value:
         lanes = max([each.lanes for each in operands])
         if op == "select":

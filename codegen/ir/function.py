@@ -91,9 +91,14 @@ class Function:
     def variables(self) -> dict[Var, str]:
         return {var: value.text for var, value in self._vars.items()}
 
-    def hoist(self, instruction: str, depth: int, shared: bool = True) -> Hoisted:
+    def top(self, instruction: str) -> str:
+        """A value of its own, at the function's start."""
+        self._heads[0][1].pop(instruction, None)
+        return self.hoist(instruction, 0).text
+
+    def hoist(self, instruction: str, depth: int) -> Hoisted:
         lines, known = self._heads[depth]
-        if not shared or instruction not in known:
+        if instruction not in known:
             known[instruction] = self.fresh()
             lines.append(f"{known[instruction]} = {instruction}")
         return Hoisted(known[instruction], depth)

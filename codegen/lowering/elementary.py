@@ -65,18 +65,27 @@ def with_sign(magnitude: Expr, of: Expr) -> Expr:
     return bits_of(bits_of(magnitude) | (bits_of(of) & -(2 ** (8 * BYTES[of.dtype] - 1))))
 
 
-def exp(x: Expr) -> Expr:
-    """2^n * e^r, with 2^n in two factors so that it may overflow and underflow gradually."""
-    x = at_most(if_then_else(x < -104.0, -104.0, x), 89.0)
-    magic = 1.5 * 2**23 + 254  # adding it rounds to an integer, and leaves two biases in the bits
+def exp_by(x: Expr, ln2: tuple[float, float], series: Sequence[float]) -> Expr:
+    """2^n * e^r, with 2^n in two factors so that it may overflow and underflow gradually.
+
+    `x` has been clamped to where that is so, and `series` gives e^r.
+    """
+    limits = np.finfo(x.dtype)
+    digits, bias = int(limits.nmant), int(limits.maxexp) - 1
+    magic = (
+        1.5 * 2**digits + 2 * bias
+    )  # adding it rounds to an integer, with two biases in its bits
     shifted = fma(x, math.log2(math.e), magic)
     n = shifted - magic
-    r = fma(n, -LN2_LOW, fma(n, -LN2_HIGH, x))
-    power = fma(fma(polynomial(_coefficients("exp"), r), r, 1.0), r, 1.0)
+    r = fma(n, -ln2[1], fma(n, -ln2[0], x))
     half = shift("shr", bits_of(shifted), 1)
-    return (
-        power * bits_of(shift("shl", half, 23)) * bits_of(shift("shl", bits_of(shifted) - half, 23))
-    )
+    first, second = (bits_of(shift("shl", e, digits)) for e in (half, bits_of(shifted) - half))
+    return polynomial(series, r) * first * second
+
+
+def exp(x: Expr) -> Expr:
+    x = at_most(if_then_else(x < -104.0, -104.0, x), 89.0)
+    return exp_by(x, (LN2_HIGH, LN2_LOW), [1.0, 1.0, *_coefficients("exp")])
 
 
 def log(x: Expr) -> Expr:

@@ -185,7 +185,7 @@ class Nest:
             return [index.substitute(self.point) for index in definition.scatter.indices]
         return [self.point[axis] for axis in definition.axes]
 
-    def moving(self, depth: int, in_block: bool = False) -> set[Var]:
+    def moving(self, depth: int, in_block: bool) -> set[Var]:
         """The variables that run during one iteration of the `depth` outermost loops of all:
         in one thread, or `in_block` in all that run it side by side."""
         found = {
@@ -252,7 +252,7 @@ def needed(
     shape: tuple[int, ...],
     depth: int,
     consumers: tuple[Nest, ...],
-    in_block: bool = False,
+    in_block: bool,
 ) -> Box:
     """What `consumers` read of a tensor in one iteration of the `depth` outermost loops."""
     reads = [
@@ -345,11 +345,7 @@ class LoopNest:
             if not place.after:
                 depth = len(host.outer) + host.stage.loops.positions[place.loop] + 1
                 shape, readers = stage.definition.shape, self.consumers(name)
-                region = (
-                    needed(name, shape, depth, readers, True)
-                    if stage.scope == SHARED
-                    else needed(name, shape, depth, readers)
-                )
+                region = needed(name, shape, depth, readers, stage.scope == SHARED)
         # If another thread was quicker, its guests already use that one's variables.
         return self._nests.setdefault(name, _placed(stage, host, region))
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from metaschedule.codegen.cuda import plan
-from metaschedule.codegen.cuda.plan import TILE, WARP, Home
+from metaschedule.codegen.cuda.plan import TILE, WARP
 from metaschedule.codegen.language.dtypes import BYTES
-from metaschedule.codegen.schedule.bounds import LoopNest, pitches, whole
+from metaschedule.codegen.schedule.bounds import LoopNest
 from metaschedule.codegen.schedule.stage import GLOBAL, SHARED
 from metaschedule.codegen.target import CudaTarget
 from metaschedule.cost_model.gpu.access import Access, Buffer
@@ -68,8 +68,7 @@ def estimates(nests: LoopNest, target: CudaTarget) -> list[Estimate]:
     graph, launches, buffers = nests.graph, plan.launches(nests), dict[str, Buffer]()
     for name in graph.inputs:
         shape, dtype = graph.tensor_type(name)
-        size, *strides = pitches(shape)
-        buffers[name] = Buffer(name, Home(GLOBAL, whole(shape), size, tuple(strides)), BYTES[dtype])
+        buffers[name] = Buffer(name, plan.argument_home(shape), BYTES[dtype])
     for launch in launches:
         plan.check_limits(launch, target)
         for name, role in launch.roles.items():

@@ -8,10 +8,8 @@ from typing import NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
-from metaschedule.codegen.cuda.lower import MAX_UNROLLED_VECTORS
-from metaschedule.codegen.cuda.plan import VECTOR_BYTES, WARP, Role
+from metaschedule.codegen.cuda.plan import WARP, Role, vector_steps
 from metaschedule.codegen.cuda.views import held_by
-from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule.stage import (
     BLOCKS,
     FRAGMENT,
@@ -68,8 +66,8 @@ class Statement:
             else:
                 copies = min(loop.unroll_factor or var.extent, var.extent) if kind == UNROLL else 1
                 if kind == VECTOR:
-                    step = math.gcd(VECTOR_BYTES // BYTES[nest.stage.definition.dtype], var.extent)
-                    copies = var.extent if var.extent <= MAX_UNROLLED_VECTORS * step else step
+                    step, few = vector_steps(nest.stage.definition.dtype, var.extent)
+                    copies = var.extent if few else step
                 self.vector = var if own and kind == VECTOR else None
                 self.levels.append(Level(var, copies, depth, own and loop.reduces))
         at = len(self.levels) - (self.vector is not None and not role.intrinsic)

@@ -9,6 +9,7 @@ from typing import Any
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Var
+from metaschedule.codegen.cuda.plan import VECTOR_BYTES
 from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule import placement
@@ -66,7 +67,7 @@ def _is_vector(definition: Definition, shapes: Sequence[tuple[int, ...]], width:
 
 @lru_cache(maxsize=4096)
 def _widest(definition: Definition, shapes: tuple[tuple[int, ...], ...], extent: int) -> int:
-    width = math.gcd(extent, 16 // BYTES[definition.dtype])
+    width = math.gcd(extent, VECTOR_BYTES // BYTES[definition.dtype])
     while width > 1 and not _is_vector(definition, shapes, width):
         width //= 2
     return width

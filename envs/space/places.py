@@ -78,7 +78,8 @@ def _places_by_host(
                 return found
             if var.extent > 1:
                 trips *= var.extent
-                box = needed(stage, definition.shape, len(host.outer) + position + 1, consumers)
+                outside = len(host.outer) + position + 1
+                box = needed(stage, definition.shape, outside, consumers, False)
                 count, at = math.prod(box.extents), Attachment(name, var.name, False)
                 places[_label(host, position)] = Place(
                     at, count, trips * count / size, count * width

@@ -73,7 +73,7 @@ class _Launch:
         symbol, self.local_bytes = function.local or ("", 0)
         names = [*function.parameters, *[tile.symbol for tile in tiles], symbol]
         self.code = translate(function, {e: memory.address_of(n) for n, e in enumerate(names)})
-        self.library = _compiled(self.code.ir)
+        self.mapped = _compiled(self.code.ir)
         self.row_words = memory.FIRST_REGISTER + len(self.code.slots)
         moves = (e.words for basic in function.blocks for e in basic.body)
         types = [TYPES[words[-1]] for words in moves if words[0] == "st"]
@@ -134,7 +134,7 @@ class _Launch:
         local = self.local_bytes, self.local_itemsize, "local", len(rows)
         context = Context([*memories, Memory("local memory", *local)], self.size, self.row_words)
         run, fault = _Run(_runtime()["run"]), None
-        arguments = self.library["thread"], rows.ctypes.data, len(rows), context.words.ctypes.data
+        arguments = self.mapped["thread"], rows.ctypes.data, len(rows), context.words.ctypes.data
         while not fault and rows[:, READY].any():
             run(*arguments)
             fault = self._release(rows)

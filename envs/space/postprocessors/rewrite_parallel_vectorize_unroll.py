@@ -37,7 +37,7 @@ def _vector_run(draft: Draft, name: str, limit: int) -> list[str]:
     return run[[extents[loop] > 1 for loop in run].index(True) :] if total > 1 else []
 
 
-def _parallel_run(draft: Draft, name: str, jobs: int) -> list[str]:
+def parallel_run(draft: Draft, name: str, jobs: float = math.inf) -> list[str]:
     """The outermost loops, until they give `jobs` or one has a stage attached."""
     extents, hosting = draft.schedule[name].extents, _hosting(draft, name)
     run, total = [], 1
@@ -71,7 +71,7 @@ def _apply(draft: Draft, name: str, plan: Plan) -> None:
     if run := _vector_run(draft, name, plan.vector_extent):
         stage.vectorize(stage.fuse(*run))
     is_root = not draft.schedule.graph.stages[name].attachment
-    if is_root and (run := _parallel_run(draft, name, plan.jobs)):
+    if is_root and (run := parallel_run(draft, name, plan.jobs)):
         stage.parallel(stage.fuse(*run))
     _unroll(draft, name, plan.unroll_steps)
 

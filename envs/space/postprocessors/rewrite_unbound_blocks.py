@@ -6,8 +6,9 @@ import math
 from dataclasses import dataclass
 
 from metaschedule.codegen.schedule import legality
-from metaschedule.codegen.schedule.stage import INTRINSICS, SERIAL, TAGS
+from metaschedule.codegen.schedule.stage import INTRINSICS, TAGS
 from metaschedule.envs.space.draft import Draft
+from metaschedule.envs.space.postprocessors.rewrite_parallel_vectorize_unroll import parallel_run
 
 
 @dataclass(frozen=True)
@@ -24,19 +25,8 @@ class RewriteUnboundBlocks:
             if any(loop.kind in TAGS + INTRINSICS for loop in nest.stage.loops)
         }
         for name in legality.root_order(s.graph):
-            run, hosting = (
-                list[str](),
-                {e.attachment and e.attachment.loop for e in s.graph.guests(name)},
-            )
-            for loop in s.graph.stages[name].loops if name not in bound else ():
-                if (
-                    not legality.independent(loop)
-                    or loop.kind != SERIAL
-                    or hosting.intersection(run)
-                ):
-                    break
-                run.append(loop.name)
-            if (count := math.prod([s[name].extents[loop] for loop in run])) > 1:
+            if name not in bound and (run := parallel_run(draft, name)):
+                count = math.prod([s[name].extents[loop] for loop in run])
                 block, thread = s[name].split(s[name].fuse(*run), min(count, self.threads))
                 s[name].bind(block, "blockIdx.x")
                 s[name].bind(thread, "threadIdx.x")

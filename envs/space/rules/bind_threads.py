@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import partial
 
-from metaschedule.codegen.cuda.plan import WARP
+from metaschedule.codegen.cuda.plan import VECTOR_BYTES, WARP
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.envs.space.analysis import ceil_div, has_data_reuse, points
@@ -61,7 +61,7 @@ class BindThreads:
         most = min(MAX_RESULTS, max(MAX_NODES // max(len(each.nodes) for each in near), 1))
         stage, tile, size = s[name], list[str](), 1
         for axis in [each for each in definition.axes if each.hi][:-3:-1]:
-            vectors = [n for n in POWERS if n * BYTES[definition.dtype] <= 16]
+            vectors = [n for n in POWERS if n * BYTES[definition.dtype] <= VECTOR_BYTES]
             sizes = range(1, 9 if reuse else 3) if tile else vectors
             sizes = [n for n in sizes if not axis.extent % n and n * size <= most]
             weights = [min(count / (n * capacity), 1) * n ** (0.5 if tile else 0.9) for n in sizes]

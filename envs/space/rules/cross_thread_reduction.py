@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from metaschedule.codegen.cuda.plan import WARP
+from metaschedule.codegen.cuda.plan import VECTOR_BYTES, WARP
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.envs.space.analysis import accesses, ceil_div, fill, points
@@ -114,7 +114,11 @@ class CrossThreadReduction:
             f"{name}.rows", "tile", [n for n in groups if n >= fewest], None, name, count,
             lambda n: Effect(jobs=ceil_div(count, n)),
         )  # fmt: skip
-        most = 16 // max(BYTES[draft.definition(each).dtype] for each in summing) if along else 1
+        most = (
+            VECTOR_BYTES // max(BYTES[draft.definition(each).dtype] for each in summing)
+            if along
+            else 1
+        )
         widths = [
             n for n in POWERS if n == 1 or (n <= most and not longest % n and n * lanes <= longest)
         ]

@@ -12,7 +12,7 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from metaschedule.codegen.cuda.plan import WARP
+from metaschedule.codegen.cuda.plan import VECTOR_BYTES, WARP
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule.implicit_gemm import Contraction, contraction
 from metaschedule.codegen.schedule.stage import LOCAL, SHARED
@@ -135,7 +135,7 @@ class GemmTiling:
             s[operand].set_scope(SHARED)
             s[operand].compute_at(tiled, step)
             if padding and (k_last or self.tensor_cores):  # rows an odd number of vectors apart
-                vector = 16 // BYTES[draft.definition(operand).dtype]
+                vector = VECTOR_BYTES // BYTES[draft.definition(operand).dtype]
                 s[operand].storage_align(s[operand].loops[1], 2 * vector, vector)
             if buffers > 1:
                 s[operand].double_buffer(buffers)
@@ -227,7 +227,7 @@ class GemmTiling:
         """
         stage = draft.schedule[name]
         *batch, _, _, k = stage.loops
-        lanes = 16 // problem.operand_bytes
+        lanes = VECTOR_BYTES // problem.operand_bytes
         counts = zip((shape.rows, shape.columns), problem.k_last, strict=True)
         runs = [1 if k_last else math.gcd(count, lanes) for count, k_last in counts]
         m = stage.split("m", factors=[shape.rows // runs[0], shape.down, runs[0]])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
+from metaschedule.codegen.cuda.plan import VECTOR_BYTES
 from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule import placement
@@ -95,7 +96,9 @@ class MultiLevelTiling:
             s[cache].compute_at(tiled, levels[level - 1][-1])
             if limits and limits.read_level:
                 row = [1, *[n for n in s[cache].extents.values() if n > 1]][-1]
-                most = min(self.max_vector_load, 16 // BYTES[draft.definition(cache).dtype])
+                most = min(
+                    self.max_vector_load, VECTOR_BYTES // BYTES[draft.definition(cache).dtype]
+                )
                 widths = [n for n in range(1, most + 1) if not row % n]
                 width = yield Decision(f"{cache}.vector", "vector", widths, None, cache, row)
                 draft.fetches[cache] = Fetch(width)
