@@ -40,6 +40,7 @@ from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.draft import Decision
 from metaschedule.envs.space.space import Space
 from metaschedule.envs.workloads import dataset, workload
+from metaschedule.specialization import specialize
 from metaschedule.tuning import TuneResult, tune
 
 __all__ = [
@@ -48,7 +49,7 @@ __all__ = [
     "ScheduleError", "Space", "Target", "Tensor", "TuneResult", "Workload", "build", "collect",
     "compare", "compute", "dataset", "einsum", "erf", "exp", "if_then_else", "load_records", "log",
     "max", "maximum", "measure", "min", "minimum", "operator", "placeholder", "reduce_axis",
-    "rules", "save_records", "sqrt", "sum", "tanh", "target", "tune", "workload",
+    "rules", "save_records", "specialize", "sqrt", "sum", "tanh", "target", "tune", "workload",
 ]  # fmt: skip
 
 gymnasium.register(
