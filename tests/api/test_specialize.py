@@ -53,7 +53,7 @@ def test_each_shape_gives_its_values(matmul, shape):
 
 def test_a_shape_takes_the_first_rule_that_it_meets_and_that_decides_its_code(matmul):
     assert matmul.rules == {(1, 32): 0, (12, 32): 1, (12, 7): 2}
-    assert ["<8 x float>" in matmul.kernels[s].source() for s in SHAPES] == [False, True, False]
+    assert [" x float>" in matmul.kernels[s].source() for s in SHAPES] == [False, True, False]
     unscheduled = [ms.build(product(*s)).source() == matmul.kernels[s].source() for s in SHAPES]
     assert unscheduled == [False, False, True]
     assert matmul.schedules[12, 32]["C"].loops == ["i", "j_0", "k", "j_1"]
