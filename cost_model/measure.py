@@ -9,15 +9,19 @@ import math
 import os
 import selectors
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
+import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import cache
 from pathlib import Path
+from selectors import EVENT_READ, EVENT_WRITE
 from typing import Any, NamedTuple
 
 import psutil
@@ -44,11 +48,22 @@ CHECKED_BYTES_PER_SECOND = 1e8  # the least at which arrays go to a device, retu
 SLOWEST = 200  # times the roofline, which a large workload's one run may take by default
 START_SECONDS = 120.0  # for the worker to start; the reference of a large workload gets more
 RUNS_WHILE_TIMING = 6
+LOG_BYTES = 4096  # that are kept of what the worker prints
 MAX_REQUESTS, MAX_GROWTH_BYTES = 2000, 2**30  # then the worker is replaced, since LLVM leaks
 WORKER = "from metaschedule.cost_model.worker import main; main()"
 _ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 # Candidates would crowd the driver's cache on disk, and launches that wait could not be timed.
 _DRIVER = {"CUDA_CACHE_DISABLE": "1", "CUDA_LAUNCH_BLOCKING": "0"}
+# What code brings on itself. Any other signal comes from outside.
+_FAULTS = {
+    signal.SIGSEGV,
+    signal.SIGBUS,
+    signal.SIGILL,
+    signal.SIGFPE,
+    signal.SIGABRT,
+    signal.SIGTRAP,
+}
+_STARTING = ("reference", "device")  # phases in which no candidate has a part
 
 
 class MeasurementError(Error, RuntimeError):
@@ -89,55 +104,93 @@ def _limits(workload: Workload, target: Target, timeout: float | None) -> dict[s
 
 def machine_lock() -> AbstractContextManager[object]:
     """Compiling is under it too: a compiler on one core would slow a kernel on all."""
-    path = Path(tempfile.gettempdir(), f"metaschedule-{os.getuid()}.lock")
-    return FileLock(path).acquire(poll_interval=0.003)
+    try:
+        folder = os.environ.get("TMPDIR", "/tmp")  # `gettempdir` passes over one that is full
+        if not os.access(folder, os.W_OK):
+            folder = tempfile.gettempdir()
+        path = Path(folder, f"metaschedule-{os.getuid()}.lock")
+        return FileLock(path).acquire(poll_interval=0.003)
+    except OSError as error:
+        raise MeasurementError(
+            f"cannot take the lock that keeps timings apart: {error}; set TMPDIR to another folder"
+        ) from None
 
 
 class _Worker:
-    """A plain subprocess, which even a daemon may start. It ends when its input closes."""
+    """A plain subprocess, which even a daemon may start. It ends when its channel closes."""
 
     def __init__(self) -> None:
-        self.log = tempfile.TemporaryFile()  # noqa: SIM115
         script = f"import sys; sys.path[:] = sys.argv[1:]; {WORKER}"
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", script, *map(str, sys.path)],
-            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self.log,
-            env=os.environ | _DRIVER | _ONE_THREAD,  # idle BLAS threads spin, and spoil timings
-            start_new_session=True,  # Ctrl-C is the parent's to handle
-        )  # fmt: skip
-        assert self.process.stdin and self.process.stdout
-        self.input, self.output = self.process.stdin, self.process.stdout
-        self.pending = b""
+        self.channel, theirs = socket.socketpair()
+        with theirs:
+            theirs.setblocking(True)
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", script, *map(str, sys.path)],
+                stdin=theirs.fileno(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, bufsize=0,
+                env=os.environ | _DRIVER | _ONE_THREAD,  # idle BLAS threads spin, and spoil timings
+                start_new_session=True,  # Ctrl-C is the parent's to handle
+            )  # fmt: skip
+        assert self.process.stdout
+        self.output = self.process.stdout
+        self.channel.setblocking(False)
+        self.unsent = self.pending = self.log = b""
+        self.busy = False  # it owes a reply
         self.requests = 0
         self.resident: dict[str, int] = {}
 
     def send(self, request: dict[str, Any]) -> None:
+        """The bytes leave during `receive`, under its time limit."""
+        self.busy = True
         self.requests += 1
-        with suppress(BrokenPipeError):  # it has died, which `receive` will find
-            self.input.write(json.dumps(request).encode() + b"\n")
-            self.input.flush()
+        self.unsent = json.dumps(request).encode() + b"\n"
 
     def receive(self, seconds: float) -> dict[str, Any]:
+        deadline = time.monotonic() + min(seconds, 1e6)
         with selectors.PollSelector() as selector:
-            selector.register(self.output, selectors.EVENT_READ)
+            selector.register(self.output, EVENT_READ)
+            selector.register(self.channel, EVENT_READ)
             while b"\n" not in self.pending:
-                if not selector.select(min(seconds, 1e6)):
+                selector.modify(self.channel, EVENT_READ | EVENT_WRITE * bool(self.unsent))
+                late = time.monotonic() > deadline
+                ready = {
+                    key.fileobj: how for key, how in selector.select(deadline - time.monotonic())
+                }
+                if self.output in ready and not self._read_log():
+                    selector.unregister(self.output)
+                if self.channel in ready:
+                    self._transfer(ready[self.channel])
+                elif late:
                     raise TimeoutError
-                if not (data := os.read(self.output.fileno(), 65536)):
-                    raise EOFError
-                self.pending += data
         line, _, self.pending = self.pending.partition(b"\n")
         return dict(json.loads(line))
 
+    def _transfer(self, how: int) -> None:
+        with suppress(ConnectionError):
+            if not how & EVENT_READ:
+                self.unsent = self.unsent[self.channel.send(self.unsent) :]
+                return
+            if data := self.channel.recv(65536):
+                self.pending += data
+                return
+        raise EOFError
+
+    def _read_log(self) -> bool:
+        data = self.output.read(65536)
+        self.log = (self.log + data)[-LOG_BYTES:]
+        return bool(data)
+
     def is_worn(self, workload: Workload) -> bool:
-        now = psutil.Process(self.process.pid).memory_info().rss
+        try:
+            now = psutil.Process(self.process.pid).memory_info().rss
+        except psutil.NoSuchProcess:
+            return True
         first = self.resident.setdefault(workload.key, now)
         return self.requests >= MAX_REQUESTS or now - first > MAX_GROWTH_BYTES
 
     def last_words(self) -> str:
-        code = self.process.wait()
-        self.log.seek(0)
-        lines = self.log.read().decode(errors="replace").strip().splitlines()
+        while self._read_log():
+            pass
+        code, lines = self.process.wait(), self.log.decode(errors="replace").strip().splitlines()
         how = (signal.strsignal(-code) or f"signal {-code}") if code < 0 else f"exit status {code}"
         return f"{how}: {lines[-1]}" if lines else how
 
@@ -147,9 +200,23 @@ class _Worker:
         self.release()
 
     def release(self) -> None:
-        for file in (self.input, self.output, self.log):
-            with suppress(BrokenPipeError):
-                file.close()
+        self.channel.close()
+        self.output.close()
+
+
+_measurers: weakref.WeakSet[Measurer] = weakref.WeakSet()
+_spawning = threading.RLock()  # a fork waits, or it would keep a channel open that it cannot find
+
+
+def _after_fork() -> None:
+    _spawning.release()
+    for each in _measurers:
+        each._disown()
+
+
+os.register_at_fork(
+    before=_spawning.acquire, after_in_parent=_spawning.release, after_in_child=_after_fork
+)
 
 
 class Measurer:
@@ -162,27 +229,46 @@ class Measurer:
         self.kernels = 0  # how many have been sent to the hardware
         self._mutex = threading.RLock()
         self.phases: Counter[str] = Counter()  # seconds in each phase of all the trials so far
+        _measurers.add(self)
 
-    def _exchange(self, request: dict[str, Any], limits: dict[str, float]) -> dict[str, Any]:
-        if self._worker and self._worker.process.poll() is not None:
-            self.close()  # it died while idle, which is no candidate's fault
-        worker = self._worker = self._worker or _Worker()
-        worker.send(request)
-        phase, marks = "reference", []
+    def _idle_worker(self) -> _Worker:
+        if self._worker and (self._worker.busy or self._worker.process.poll() is not None):
+            self.close()
         try:
+            with _spawning:
+                self._worker = self._worker or _Worker()
+        except OSError as error:
+            raise MeasurementError(
+                f"the measuring worker could not start: {error.strerror}"
+            ) from None
+        return self._worker
+
+    def _exchange(
+        self, request: dict[str, Any], limits: dict[str, float], may_repeat: bool = True
+    ) -> dict[str, Any]:
+        """A death that the candidate may have had no part in earns it a second try."""
+        worker, phase, marks = self._idle_worker(), "reference", []
+        try:
+            worker.send(request)
             while "phase" in (reply := worker.receive(limits[phase])):
                 phase = reply["phase"]
                 marks.append(reply)
+            worker.busy = False
         except (TimeoutError, EOFError) as error:
             hung = isinstance(error, TimeoutError)
             cause = f"over {limits[phase]:.3g} s" if hung else worker.last_words()
             self.close()
-            broken = hung or (worker.process.returncode or 0) > 0
-            if phase == "device" or (phase == "reference" and broken):
-                raise MeasurementError(f"the measuring worker could not start: {cause}") from None
-            return {"status": TIMEOUT if hung else CRASH, "detail": f"{phase}: {cause}"}
+            number = -worker.process.returncode
+            from_outside = number > 0 and number not in _FAULTS
+            if may_repeat and not hung and (phase in _STARTING or from_outside):
+                return self._exchange(request, limits, may_repeat=False)
+            if phase not in _STARTING:
+                return {"status": TIMEOUT if hung else CRASH, "detail": f"{phase}: {cause}"}
+            if number == signal.SIGKILL and not hung:
+                cause += " twice; the machine may be out of memory"
+            raise MeasurementError(f"the measuring worker could not start: {cause}") from None
         except BaseException:
-            self.close()  # interrupted: its reply must not be taken for the next candidate's
+            self.close()  # interrupted, perhaps because the kernel hangs
             raise
         for mark, following in itertools.pairwise([*marks, reply]):
             self.phases[mark["phase"]] += following["clock"] - mark["clock"]
@@ -270,7 +356,6 @@ def measurer() -> Measurer:
     """The one that everything in this process shares."""
     shared = Measurer()
     atexit.register(shared.close)
-    os.register_at_fork(after_in_child=shared._disown)
     return shared
 
 

@@ -1,7 +1,7 @@
 """The process that compiles, checks and times. It may crash, hang or leak without harm.
 
-It reads a JSON request from each line of its input. Before each phase it writes `{"phase": ...}`,
-so that the parent can time the phase out and name it, and at the end the result.
+Its input is a socket, with a JSON request on each line. Before each phase it answers
+`{"phase": ...}`, so that the parent can time the phase out and name it, and at the end the result.
 """
 
 from __future__ import annotations
@@ -11,8 +11,10 @@ import math
 import os
 import queue
 import resource
+import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from functools import cached_property, lru_cache
 from time import perf_counter
@@ -113,18 +115,24 @@ def handle(request: Message, begin: Begin) -> Message:
 
 def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # so that nothing that a library prints is taken for a reply
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    replies = os.fdopen(os.dup(0), "w", buffering=1)
     requests: queue.SimpleQueue[str] = queue.SimpleQueue()
 
     def listen() -> None:
-        for line in sys.stdin:
-            requests.put(line)
-        os._exit(0)  # the parent has gone, and a kernel may be hanging
+        try:
+            for line in sys.stdin:
+                requests.put(line)
+        finally:
+            os._exit(0)  # the parent has gone, and a kernel may be hanging
 
     def send(message: Message) -> None:
         print(json.dumps(message | {"clock": perf_counter()}), file=replies)
 
     threading.Thread(target=listen, daemon=True).start()
-    while True:
-        send(handle(json.loads(requests.get()), lambda phase: send({"phase": phase})))
+    try:
+        while True:
+            send(handle(json.loads(requests.get()), lambda phase: send({"phase": phase})))
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)  # an orderly exit could hang, or print over the cause

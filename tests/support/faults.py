@@ -1,7 +1,15 @@
-"""Makes the measuring worker misbehave for real, on schedules that a test marks."""
+"""Makes the measuring worker misbehave for real, on schedules that a test marks.
+
+If `FAULTS_FOLDER` is set, the worker notes what it does in a journal there, and is sent the signals
+that the test has left for it.
+"""
 
 import ctypes
-import time
+import json
+import os
+import re
+import signal
+from pathlib import Path
 
 from metaschedule.codegen.cpu.kernel import CpuKernel
 from metaschedule.codegen.cuda.emit import Dispatch
@@ -12,6 +20,7 @@ from metaschedule.cost_model import worker
 WORKER = "from support.faults import main; main()"
 CRASHES, HANGS, IS_WRONG, DOES_NOT_COMPILE = 2, 3, 4, 5
 OVERRUNS, OVERRUNS_SCRATCH, SKIPS_FIRST_LAUNCH = 6, 7, 8  # only on a device
+RAISES = 9  # only on a processor
 # One thread runs this after the kernel. Its buffer is the last output, or else the last scratch.
 ENTRY = """
 .visible .entry fault(.param .u64 fault_buffer)
@@ -25,6 +34,14 @@ ENTRY = """
 }}
 """
 STORE = "st.volatile.global.b8 [%at+{}], %byte;"
+SPIN = """
+define void @kernel(ptr %arguments, ptr %scratch, ptr %launch) {
+  br label %again
+again:
+  %first = load volatile ptr, ptr %arguments
+  br label %again
+}
+"""
 
 
 def marked(schedule, fault):
@@ -45,14 +62,16 @@ class Faulty(CpuKernel):
         super().__init__(schedule, target)
         if _mark(schedule) == DOES_NOT_COMPILE:
             self._code = self._code._replace(ir="this is no IR")
+        elif _mark(schedule) == HANGS:
+            self._code = self._code._replace(ir=SPIN)
 
     def run_unchecked(self, arrays, scratch):
         super().run_unchecked(arrays, scratch)
         fault = _mark(self.schedule)
         if fault == CRASHES:
             ctypes.string_at(0)
-        elif fault == HANGS:
-            time.sleep(1000)
+        elif fault == RAISES:
+            bytearray(2**60)
         elif fault == IS_WRONG:
             arrays[-1].flat[-1] += 1
 
@@ -84,6 +103,50 @@ def lowered(schedule, target):
     return (FaultyOnDevice if isinstance(target, CudaTarget) else Faulty)(schedule, target)
 
 
+def journal(folder):
+    """Each entry has a `phase`, or else a trial's `trace`, `status` and `seconds`."""
+    path = folder / "journal"
+    return (
+        [json.loads(line) for line in re.findall(".*\n", path.read_text())] if path.exists() else []
+    )
+
+
+def leave_signal(folder, phase, number, times=1):
+    """The next workers to reach `phase` get the signal there. The last phase is "reply"."""
+    for n in range(times):
+        (folder / f"{phase}.{n}").write_text(str(int(number)))
+
+
+def _watched(handle, folder):
+    file = os.open(folder / "journal", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+
+    def note(**entry):
+        os.write(file, f"{json.dumps(entry)}\n".encode())
+
+    def meet_signal(phase):
+        for path in folder.glob(f"{phase}.*"):
+            number = int(path.read_text())
+            path.unlink()
+            signal.raise_signal(number)
+
+    def watched(request, begin):
+        def beginning(phase):
+            begin(phase)
+            note(phase=phase, finalists="seconds_each" in request)
+            meet_signal(phase)
+
+        reply = handle(request, beginning)
+        if "seconds_each" not in request:
+            note(trace=request["traces"][0], **reply)
+        meet_signal("reply")
+        return reply
+
+    meet_signal("start")
+    return watched
+
+
 def main():
     worker.lowered = lowered
+    if folder := os.environ.get("FAULTS_FOLDER"):
+        worker.handle = _watched(worker.handle, Path(folder))
     worker.main()
