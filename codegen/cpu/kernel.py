@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import os
+import weakref
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -11,7 +13,7 @@ import numpy as np
 
 from metaschedule.codegen.cpu import machine
 from metaschedule.codegen.cpu.emit import emit
-from metaschedule.codegen.cpu.runtime import aligned_bytes, aligned_empty, runtime
+from metaschedule.codegen.cpu.runtime import LLVM_LOCK, aligned_bytes, aligned_empty, runtime
 from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.kernel import Kernel
 from metaschedule.codegen.language.dtypes import Array
@@ -22,6 +24,7 @@ from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target, host
 
 _CONTIGUOUS_ALIGNED, _WRITEABLE = 0x101, 0x400  # NumPy's flag bits
+_SCRATCH_IN_USE = 2  # its place in a kernel's header
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 
 
@@ -30,10 +33,6 @@ class _Loaded:
 
     def __init__(self, kernel: CpuKernel) -> None:
         workload = kernel.workload
-        kernel.target.require_runnable()
-        require_memory(
-            workload.name, kernel.scratch_bytes + sum(t.nbytes for t in workload.outputs)
-        )
         self.mapped = machine.load(kernel.image, "kernel")
         self.entry = _Entry(self.mapped["kernel"])
         self.scratch = aligned_bytes(kernel.scratch_bytes)
@@ -51,6 +50,17 @@ class _Loaded:
             len(tensors), self.arguments.ctypes.data,
         )  # fmt: skip
         self.call = runtime().caller(ctypes.addressof(self.header))
+        _all_loaded.add(self)
+
+
+def _free_all_scratch() -> None:
+    """In the child of a fork, where the threads that were using it are gone."""
+    for loaded in _all_loaded:
+        loaded.header[_SCRATCH_IN_USE] = 0
+
+
+_all_loaded: weakref.WeakSet[_Loaded] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_free_all_scratch)
 
 
 class CpuKernel(Kernel):
@@ -74,7 +84,15 @@ class CpuKernel(Kernel):
 
     @cached_property
     def _loaded(self) -> _Loaded:
-        return _Loaded(self)
+        """Threads that come at once get the same one: a second would free the first as it ran."""
+        self.target.require_runnable()
+        outputs = sum(tensor.nbytes for tensor in self.workload.outputs)
+        require_memory(self.workload.name, self.scratch_bytes + outputs)
+        self.compile()  # `image` has a lock of its own in Python 3.11, which must come first
+        with LLVM_LOCK:
+            if "_loaded" not in vars(self):
+                self._loaded = _Loaded(self)
+            return self._loaded
 
     def compile(self) -> None:
         _ = self.image

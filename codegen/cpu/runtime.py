@@ -1,18 +1,21 @@
-"""Loads the native runtime, the thread pool and the call stub, once in a process."""
+"""Loads the native runtime, the thread pool and the call stub, and sees them through a fork."""
 
 from __future__ import annotations
 
 import ctypes
 import math
 import os
+import sys
+import threading
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from importlib import resources
 from string import Template
 from typing import NamedTuple, cast
 
 import numpy as np
+from llvmlite.binding import ffi
 
 from metaschedule.codegen.cpu import machine
 from metaschedule.codegen.language.dtypes import BYTES, Array
@@ -26,6 +29,24 @@ _RELAX = {  # (declaration, call): a hint that the thread is spinning
     "aarch64": ("declare void @llvm.aarch64.isb(i32)", "call void @llvm.aarch64.isb(i32 15)"),
 }
 
+# llvmlite's own, which every call into LLVM takes. A fork waits for it: in the child, the thread
+# that held it would be gone. Whoever loads code holds it throughout, so that it is loaded once.
+LLVM_LOCK = ffi.lib._lock._lock
+
+
+def _after_fork() -> None:
+    LLVM_LOCK.release()
+    if sys.version_info < (3, 12):  # where a cached property has one lock for all instances
+        modules = [m for name, m in list(sys.modules.items()) if name.startswith("metaschedule.")]
+        for kind in {v for module in modules for v in vars(module).values() if isinstance(v, type)}:
+            for each in vars(kind).values():
+                if isinstance(each, cached_property):
+                    vars(each)["lock"] = threading.RLock()
+
+
+os.register_at_fork(
+    before=LLVM_LOCK.acquire, after_in_parent=LLVM_LOCK.release, after_in_child=_after_fork
+)
 
 _METH_O = 8
 _new_builtin = ctypes.PYFUNCTYPE(
@@ -71,6 +92,7 @@ def source(target: Target) -> str:
 
 @cache
 def runtime() -> Runtime:
+    """The first call must hold `LLVM_LOCK`."""
     library = machine.load(
         machine.compile_ir(source(host()), host()), "call", "launch", "forget_threads"
     )
