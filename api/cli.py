@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import errno
 import inspect
+import io
 import json
+import math
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Never
+from typing import Annotated, Any, Never
 
 import typer
 from tqdm import tqdm
@@ -20,6 +24,7 @@ from metaschedule.agents import AGENTS
 from metaschedule.codegen.errors import Error, InputError
 from metaschedule.codegen.target import FROZEN, CudaTarget
 from metaschedule.cost_model.archive import ARCHIVE, load_records, save_records
+from metaschedule.cost_model.measure import NoKernelError
 from metaschedule.cost_model.model import MODEL, CostModel
 from metaschedule.cost_model.prior import Prior
 from metaschedule.cost_model.records import Record
@@ -44,19 +49,54 @@ Queries = Annotated[int | None, typer.Option(help="The most that the model may s
 Folder = Annotated[Path, typer.Option(help="Gets the results. Run again, it resumes from there.")]
 
 
+class _Lossy(io.FileIO):
+    """A full disk or a closed pipe under the progress bar must not end a run."""
+
+    def write(self, data: Any, /) -> int:
+        with suppress(OSError):
+            super().write(data)
+        return len(data)
+
+
+def _explained(message: str, error: BaseException) -> str:
+    return "\n".join([message, *getattr(error, "__notes__", ())])
+
+
 @contextmanager
 def _progress(unit: str) -> Iterator[Callable[..., None]]:
-    """The bar appears at the first report, when the arguments are known to be good."""
+    """The bar appears at the first report, when the arguments are known to be good.
+
+    Python drops a Ctrl-C that lands in a finaliser, so the next report raises it again.
+    """
     bars: list[tqdm[Never]] = []
-    with ExitStack() as stack:
+    interrupted = False
 
-        def show(done: int, total: int, note: str = "") -> None:
-            if not bars:
-                bars.append(stack.enter_context(tqdm(total=total, initial=done, unit=unit)))
-            bars[0].set_postfix_str(note, refresh=False)
-            bars[0].update(min(done, total) - bars[0].n)
+    def interrupt(*_: object) -> None:
+        nonlocal interrupted
+        interrupted = True
+        raise KeyboardInterrupt
 
-        yield show
+    def show(done: int, total: int, note: str = "") -> None:
+        if interrupted:
+            raise KeyboardInterrupt
+        if not bars:
+            raw, encoding = _Lossy(2, "w", closefd=False), sys.stderr.encoding
+            file = io.TextIOWrapper(raw, encoding, "replace", write_through=True)
+            bar = tqdm(total=total, initial=done, unit=unit, file=file, dynamic_ncols=raw.isatty())
+            bars.append(stack.enter_context(bar))
+        bars[0].set_postfix_str(note, refresh=False)
+        bars[0].update(min(done, total) - bars[0].n)
+
+    try:
+        with ExitStack() as stack:
+            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                stack.callback(
+                    signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupt)
+                )
+            yield show
+    except KeyboardInterrupt as stop:
+        print(_explained("interrupted", stop), file=sys.stderr)
+        raise
 
 
 @app.command()
@@ -73,16 +113,27 @@ def tune(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Search for a fast schedule, and print it."""
-    with _progress("trial") as show:
+    best: Record | None = None
+    seen = 0
 
-        def report(history: Sequence[Record]) -> None:
-            times = [record.seconds for record in history if record.ok]
-            note = f"best {min(times) * 1e6:,.1f} µs" if times else ""
-            show(len(history), max(trials, len(history)), note)
+    def report(history: Sequence[Record]) -> None:
+        nonlocal best, seen
+        for record in history[seen:]:
+            if record.seconds < (best.seconds if best else math.inf):
+                best = record
+        seen = len(history)
+        show(seen, max(trials, seen), f"best {best.seconds * 1e6:,.1f} µs" if best else "")
 
-        result = tuning.tune(
-            workload, trials, agent, target, seed, rules, cost_model, queries, database, report
-        )
+    try:
+        with _progress("trial") as show:
+            result = tuning.tune(
+                workload, trials, agent, target, seed, rules, cost_model, queries, database, report
+            )
+    except (KeyboardInterrupt, Error) as stop:
+        if best and not as_json and not isinstance(stop, NoKernelError):
+            speed = f"{best.seconds * 1e6:,.2f} µs, {best.workload.flops / best.seconds / 1e9:,.1f}"
+            print(f"{best.schedule}\n\nbest of {seen} trials so far: {speed} GFLOP/s")
+        raise
     summary = {
         "workload": result.workload.name,
         "target": result.best.target.key,
@@ -112,12 +163,16 @@ def collect(
         ARCHIVE.require_writable(archive)
         if archive.expanduser().resolve() == database.expanduser().resolve():
             raise InputError("the archive and the database must be different files")
-    archived = load_records(archive) if archive and archive.expanduser().exists() else []
+
+    def archived() -> list[Record]:
+        return load_records(archive) if archive and archive.expanduser().exists() else []
+
+    archived()  # a damaged one is refused now, but another run may yet add to it
     with _progress("trial") as show:
         new = collection.collect(dataset, database, trials, target, rules, cost_model, seed, show)
     records = load_records(database)
     if archive:
-        both = {(r.workload, r.target, r.trace, r.seconds): r for r in archived + records}
+        both = {(r.workload, r.target, r.trace, r.seconds): r for r in archived() + records}
         save_records(archive, list(both.values()))
     failed = sum(not record.ok for record in records)
     print(f"{database} holds {len(records):,} records: {new:,} are new, and {failed:,} failed")
@@ -214,6 +269,14 @@ def workloads(
 
 def main() -> None:
     try:
-        app(prog_name="metaschedule")
+        try:
+            app(prog_name="metaschedule")
+        finally:
+            sys.stdout.flush()
     except Error as error:
-        sys.exit(f"error: {error}")
+        sys.exit(_explained(f"error: {error}", error))
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again as it exits
+        sys.exit(f"error: cannot write {error.filename or 'the output'}: {error.strerror}")

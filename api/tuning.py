@@ -12,7 +12,7 @@ from functools import cached_property
 
 from metaschedule.agents import Agent, Search, as_agent
 from metaschedule.codegen.compiler import build
-from metaschedule.codegen.errors import InputError, whole_number
+from metaschedule.codegen.errors import Error, InputError, whole_number
 from metaschedule.codegen.kernel import Kernel
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule.schedule import Schedule
@@ -92,9 +92,9 @@ def run_trials(
         if candidate.target != space.target:
             raise InputError(f"a candidate is for {candidate.target}, and not for {space.target}")
         record = Record.of(candidate, measurer().measure(candidate, best), space.rules.name)
+        search.add(record)
         if database:
             database.add(record)
-        search.add(record)
         best = min(best, record.seconds)
         on_trial()
 
@@ -146,6 +146,8 @@ def tune(
         queries: the most candidates that the model may score.
         database: an SQLite file that gets each trial as it finishes, and that a run resumes from.
         on_trial: called with the history, at the start and after each trial.
+
+    If Ctrl-C or an `Error` ends the search, the exception's `history` has the trials so far.
     """
     space = Space(workload, target, rules)
     trials, seed = whole_number("trials", trials), whole_number("seed", seed, least=0)
@@ -154,6 +156,8 @@ def tune(
     searcher, model = as_agent(agent), as_cost_model(cost_model, space.target)
     store = None if database is None else Database(database)
     earlier = store.records(space.workload, space.target) if store else []
+    if store and len(earlier) < trials:
+        store.require_writable()
     search = Search(space, model, trials, queries, [seed, len(earlier)])
     for record in earlier:
         search.add(record)
@@ -161,7 +165,13 @@ def tune(
     report(search.history)
     try:
         run_trials(search, searcher, store, lambda: report(search.history))
-        winner = winner_of(search.history, space.target, store)
+        read_only = store and not store.is_writable
+        winner = winner_of(search.history, space.target, None if read_only else store)
+    except (KeyboardInterrupt, Error) as stop:
+        vars(stop)["history"] = search.history
+        if store and (kept := sum(record.id is not None for record in search.history)):
+            stop.add_note(f"{kept} finished trials are in {store.path}")
+        raise
     finally:
         measurer().close()
     if model is cost_model:  # the caller keeps it, so it should have the last trials too

@@ -6,18 +6,24 @@ import json
 import math
 import os
 import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
+from metaschedule.cost_model.files import why_unwritable
 from metaschedule.cost_model.records import Record, target_from_json, target_to_json
 
 APPLICATION_ID = int.from_bytes(b"MSGY")
 FORMAT = 1
 BUSY_SECONDS = 60
+ATTEMPT_SECONDS = 1  # SQLite waits for a lock in C, where Ctrl-C is not heard
 _SCHEMA = (
     "CREATE TABLE workloads (key TEXT PRIMARY KEY, name TEXT NOT NULL, definition TEXT NOT NULL)",
     "CREATE TABLE targets (key TEXT PRIMARY KEY, description TEXT NOT NULL)",
@@ -38,6 +44,14 @@ _SCHEMA = (
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT}",
 )
+T = TypeVar("T")
+
+# Held while a file is open. SQLite in a forked child would for ever wait for a transaction that it
+# had inherited, and closing any descriptor of a file drops the whole process's locks on it.
+_in_use = threading.RLock()
+os.register_at_fork(
+    before=_in_use.acquire, after_in_parent=_in_use.release, after_in_child=_in_use.release
+)
 
 
 def _target_key(target: Target) -> str:
@@ -46,7 +60,7 @@ def _target_key(target: Target) -> str:
     return target.key if target.key == here else f"{target.key} on {here}"
 
 
-def _select(db: sqlite3.Connection, workload: Workload, target: Target, key: str) -> list[Record]:
+def _select(workload: Workload, target: Target, key: str, db: sqlite3.Connection) -> list[Record]:
     rows = db.execute(
         "SELECT trace, status, seconds, detail, rules, decisions, retimed, id FROM records "
         "WHERE workload = ? AND target = ? ORDER BY id",
@@ -70,11 +84,13 @@ class Database:
             raise InputError(
                 f"cannot use the database {path}: there is no folder {self.path.parent}"
             )
-        with self._connect() as db:
-            if self._is_blank(db):
-                db.execute("BEGIN IMMEDIATE")
-                for statement in _SCHEMA if self._is_blank(db) else ():
-                    db.execute(statement)
+        self._transact(self._create, may_create=True)
+
+    def _create(self, db: sqlite3.Connection) -> None:
+        if self._is_blank(db):
+            db.execute("BEGIN IMMEDIATE")
+            for statement in _SCHEMA if self._is_blank(db) else ():
+                db.execute(statement)
 
     def _is_blank(self, db: sqlite3.Connection) -> bool:
         """Raises if the file holds anything but records of a format that this release knows."""
@@ -92,29 +108,63 @@ class Database:
             )
         return not owner
 
-    @contextmanager
-    def _connect(self) -> Iterator[sqlite3.Connection]:
-        try:
-            with closing(sqlite3.connect(self.path, BUSY_SECONDS)) as db, db:
-                yield db
-        except (sqlite3.Error, json.JSONDecodeError) as error:
-            raise InputError(f"cannot use the database {self.path}: {error}") from None
+    def _transact(self, work: Callable[[sqlite3.Connection], T], may_create: bool = False) -> T:
+        """Commits all that `work` does, or none. While the file is locked, it starts over."""
+        address = f"{self.path.as_uri()}?mode={'rwc' if may_create else 'rw'}"
+        deadline = time.monotonic() + BUSY_SECONDS
+        while True:
+            try:
+                with (
+                    _in_use,
+                    closing(sqlite3.connect(address, ATTEMPT_SECONDS, uri=True)) as db,
+                    db,
+                ):
+                    return work(db)
+            except (sqlite3.Error, json.JSONDecodeError) as error:
+                code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+                if code != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise self._unusable(self._cause(code, may_create) or error) from None
+            time.sleep(0.001)  # another thread's turn
+
+    def _cause(self, code: int, may_create: bool) -> str | None:
+        """Where SQLite's own words would not name it."""
+        if code == sqlite3.SQLITE_BUSY:
+            return f"another process has kept it locked for {BUSY_SECONDS} s"
+        if code == sqlite3.SQLITE_IOERR:
+            return "disk I/O error; the disk may be full, or a quota or size limit reached"
+        if code not in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY):
+            return None
+        if not may_create and not os.path.exists(self.path):
+            return "it has been removed"
+        return why_unwritable(self.path)
+
+    def _unusable(self, cause: object) -> InputError:
+        return InputError(f"cannot use the database {self.path}: {cause}")
+
+    @property
+    def is_writable(self) -> bool:
+        return not why_unwritable(self.path)
+
+    def require_writable(self) -> None:
+        """Before measuring what could not be kept."""
+        if cause := why_unwritable(self.path):
+            raise self._unusable(cause)
 
     @staticmethod
     def is_sqlite(path: Path) -> bool:
         if not os.access(path, os.R_OK) or not path.is_file():
             return False
-        with path.open("rb") as file:
+        with _in_use, path.open("rb") as file:
             return file.read(16) == b"SQLite format 3\0"
 
     def add(self, *records: Record) -> None:
         """In one transaction."""
-        with self._connect() as db:
-            for record in records:
-                self._insert(db, record)
+        numbers = self._transact(lambda db: [self._insert(db, record) for record in records])
+        for record, number in zip(records, numbers, strict=True):
+            record.id = number
 
     @staticmethod
-    def _insert(db: sqlite3.Connection, record: Record) -> None:
+    def _insert(db: sqlite3.Connection, record: Record) -> int | None:
         workload, target = record.workload, _target_key(record.target)
         db.execute(
             "INSERT OR IGNORE INTO workloads VALUES (?, ?, ?)",
@@ -123,7 +173,7 @@ class Database:
         db.execute(
             "INSERT OR IGNORE INTO targets VALUES (?, ?)", (target, target_to_json(record.target))
         )
-        record.id = db.execute(
+        return db.execute(
             "INSERT INTO records (workload, target, rules, decisions, trace, status, seconds, "
             "detail) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
             (workload.key, target, record.rules, json.dumps(record.decisions), record.trace,
@@ -131,26 +181,22 @@ class Database:
         ).lastrowid  # fmt: skip
 
     def save_retimed(self, record: Record) -> None:
-        with self._connect() as db:
-            db.execute("UPDATE records SET retimed = ? WHERE id = ?", (record.retimed, record.id))
+        update = "UPDATE records SET retimed = ? WHERE id = ?"
+        self._transact(lambda db: db.execute(update, (record.retimed, record.id)))
 
     def records(self, workload: Workload, target: Target) -> list[Record]:
         """The trials of a workload on a target, as timed by this kind of machine, oldest first."""
-        with self._connect() as db:
-            return _select(db, workload, target, _target_key(target))
+        return self._transact(partial(_select, workload, target, _target_key(target)))
 
     def everything(self) -> list[Record]:
-        """All the trials, by workload and target."""
-        with self._connect() as db:
-            tasks = db.execute(
-                "SELECT name, definition, description, target FROM records "
-                "JOIN workloads ON workload = workloads.key JOIN targets ON target = targets.key "
-                "GROUP BY workload, target ORDER BY min(id)"
-            ).fetchall()
-            return [
-                record
-                for name, definition, description, key in tasks
-                for record in _select(
-                    db, Workload.from_json(definition, name), target_from_json(description), key
-                )
-            ]
+        """All the trials, by workload and target. Writers get their turns in between."""
+        query = (
+            "SELECT name, definition, description, target FROM records "
+            "JOIN workloads ON workload = workloads.key JOIN targets ON target = targets.key "
+            "GROUP BY workload, target ORDER BY min(id)"
+        )
+        records: list[Record] = []
+        for name, text, description, key in self._transact(lambda db: db.execute(query).fetchall()):
+            workload, target = Workload.from_json(text, name), target_from_json(description)
+            records += self._transact(partial(_select, workload, target, key))
+        return records

@@ -7,6 +7,7 @@ import json
 import lzma
 import math
 import os
+import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator
@@ -40,13 +41,37 @@ def _contents(path: PathLike, limit: int) -> bytes:
         return bytes(data)
 
 
-def write_whole(path: PathLike, data: bytes) -> None:
-    """The file is either as it was or complete, whenever the process ends."""
+def why_unwritable(path: Path) -> str | None:
+    """What is in the way of changing a file safely, which takes another file beside it."""
+    path = Path(os.path.realpath(path))
+    if not os.path.isdir(path.parent):
+        return f"there is no folder {path.parent}"
+    if os.path.exists(path) and not path.is_file():
+        return "it is not a file"
+    if os.path.exists(path) and not os.access(path, os.W_OK):
+        return "it is read-only"
+    return None if os.access(path.parent, os.W_OK | os.X_OK) else "its folder is read-only"
+
+
+def _writable(path: PathLike) -> Path:
     path = Path(path).expanduser()
+    if cause := why_unwritable(path):
+        raise InputError(f"cannot write {path}: {cause}")
+    return path
+
+
+def write_whole(path: PathLike, data: bytes) -> None:
+    """The file is either as it was or complete, whenever the process or the machine stops."""
+    real = Path(os.path.realpath(_writable(path)))
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as folder:
-            Path(folder, "file").write_bytes(data)
-            Path(folder, "file").replace(path)
+        with tempfile.TemporaryDirectory(dir=real.parent, prefix=".writing-") as folder:
+            with (new := Path(folder, "file")).open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file)
+            if real.exists():
+                shutil.copymode(real, new)
+            new.replace(real)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 
@@ -100,10 +125,8 @@ class Kind(NamedTuple):
             raise InputError(f"cannot load the {self.noun} {path}: {cause}") from None
 
     def require_writable(self, path: PathLike) -> None:
-        """Before long work: the folder must exist, and no file of another kind be in the way."""
-        path = Path(path).expanduser()
-        if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
-            raise InputError(f"cannot write {path}: there is no writable folder {path.parent}")
+        """Before long work: it must be writable, and no file of another kind be in the way."""
+        path = _writable(path)
         try:
             if not path.exists() or f'"{self.label}"'.encode() in _contents(path, 200):
                 return

@@ -79,6 +79,8 @@ class _Standing:
 
 class Scorer:
     def __init__(self, mode: str, model: CostModel, database: Database | None) -> None:
+        if database and mode != "model":
+            database.require_writable()
         self.mode = mode
         self.model = model
         self.database = database
@@ -90,9 +92,9 @@ class Scorer:
 
     def _standing(self, space: Space) -> _Standing:
         if space.workload not in self._standings:
-            self._standings[space.workload] = _Standing()
             if self.database and self.mode != "model":
                 teach(self.model, self.database.records(space.workload, space.target))
+            self._standings[space.workload] = _Standing()
         return self._standings[space.workload]
 
     def _measure(self, space: Space, candidate: Candidate) -> Measurement:

@@ -105,7 +105,7 @@ def test_other_files_are_refused_and_left_as_they_are(tmp_path, make, message):
 def test_paths_that_cannot_be_files(tmp_path):
     with pytest.raises(ms.InputError, match="there is no folder"):
         ms.Database(tmp_path / "missing" / "a.db")
-    with pytest.raises(ms.InputError, match="unable to open"):
+    with pytest.raises(ms.InputError, match="it is not a file"):
         ms.Database(tmp_path)
 
 
