@@ -1,0 +1,125 @@
+"""The property. `attempt` holds one primitive to it, and `check` a finished schedule."""
+
+import math
+import re
+
+import numpy as np
+
+import metaschedule as ms
+from metaschedule.codegen.schedule import legality
+from metaschedule.cost_model import features
+
+from .data import samples
+from .fences import Fenced
+
+POISONS = 0xFF, 0x5A  # NaN or -1, and then a large number in every type
+
+# Why the manual lets `ms.build` refuse a schedule whose primitives all applied.
+ANYWHERE = ("unrolls to \\d+ statements",)
+ON_A_CPU = ("uses .*, which needs a CUDA target",)
+ON_A_GPU = (
+    "is parallel; on a GPU",
+    "only a stage at the top level has blocks",
+    "blocks cannot wait for each other",
+    "which is bound to it already",
+    "fuses a reduction loop with a data-parallel one",
+    "is double-buffered, so it must be|cannot be computed ahead of",
+    "is read by another launch|which other threads cannot read",
+    "has a store predicate on|is stored by threadIdx",
+    "needs \\d+ of threadIdx|the limit on cuda",
+    "tensorized|fragment|ldmatrix|to_gemm pads a contraction|do not run over a tile",
+)
+
+
+class Violation(AssertionError):
+    def __init__(self, kind, detail=""):
+        super().__init__(f"{kind}: {detail}")
+        self.kind, self.detail = kind, detail
+
+
+def _state(s):
+    return dict(s.graph.stages), s.graph.outputs, s.trace
+
+
+def attempt(s, primitive, printing=True):
+    """Returns what `primitive()` does, or the `ScheduleError` with which it changed nothing.
+
+    Printing the nest and the refusal costs more than most primitives, so it can be left out.
+    """
+    before, nest = _state(s), printing and str(s)
+    try:
+        result = primitive()
+    except ms.ScheduleError as error:
+        if _state(s) != before or (printing and str(s) != nest):
+            raise Violation("a refusal changed the schedule", error.reason) from None
+        if not (str(error) if printing else error.reason):
+            raise Violation("a refusal gives no reason") from None
+        return error
+    legality.check(s.graph, *s.stages)  # a primitive checks only the stages that it may affect
+    return result
+
+
+def _compare(workload, got, want):
+    for tensor, ours, theirs in zip(workload.outputs, got, want, strict=True):
+        wrong = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
+        if wrong.any():
+            at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
+            raise Violation(
+                "wrong values",
+                f"{workload.names[tensor]}{list(at)} is {ours[at]}, not {theirs[at]}; "
+                f"{wrong.sum()} of {wrong.size} elements are wrong",
+            )
+
+
+def _unlike(expected):
+    return np.where(np.isnan(expected), 0, np.nan) if expected.dtype.kind == "f" else ~expected
+
+
+def _run(kernel, sample, poison, at_end):
+    start = [*sample.inputs, *[_unlike(each).astype(each.dtype) for each in sample.outputs]]
+    buffers = [Fenced(n, each.nbytes, poison, at_end) for n, each in enumerate(start)]
+    arrays = [buffer.holding(each) for buffer, each in zip(buffers, start, strict=True)]
+    scratch = Fenced("scratch", kernel.scratch_bytes, poison, at_end)
+    kernel.run_unchecked(arrays, scratch.bytes)
+    if not all(buffer.is_intact for buffer in (*buffers, scratch)):
+        raise Violation("a write outside a buffer")
+    if any(a.tobytes() != b.tobytes() for a, b in zip(arrays, sample.inputs, strict=False)):
+        raise Violation("a write to an input")
+    _compare(kernel.workload, arrays[len(sample.inputs) :], sample.outputs)
+
+
+def _emulate(kernel, sample):
+    """The emulator has its own poison and bounds."""
+    try:
+        outputs = kernel.emulate(*sample.inputs)
+    except ms.KernelFault as fault:
+        raise Violation(f"the emulator found: {fault.kind}", str(fault)) from None
+    _compare(kernel.workload, outputs if isinstance(outputs, tuple) else [outputs], sample.outputs)
+
+
+def _round_trip(s):
+    text = s.trace.to_json()
+    again = ms.Schedule.from_json(s.workload, text)
+    if str(again) != str(s) or again.trace.to_json() != text:
+        raise Violation("the trace replays to another schedule", f"{s}\n{again}")
+
+
+def check(s, target):
+    """Returns whether the schedule was built and run, rather than refused as the manual allows."""
+    on_gpu, (first, second) = target.startswith("cuda"), samples(s.workload)
+    _round_trip(s)
+    try:
+        kernel = ms.build(s, target)
+    except ms.ScheduleError as error:
+        if re.search("|".join(ANYWHERE + (ON_A_GPU if on_gpu else ON_A_CPU)), error.reason):
+            return False
+        raise Violation("a refusal to build that the manual does not list", error.reason) from None
+    if on_gpu:
+        _emulate(kernel, first)
+    else:
+        _run(kernel, first, POISONS[0], at_end=True)
+        _run(kernel, second, POISONS[1], at_end=False)
+    seconds, row = features.extract(s, kernel.target)
+    if not (0 < seconds < math.inf and np.isfinite(row).all()):
+        raise Violation("features that are not finite", f"{seconds} s, {row}")
+    return True

@@ -1,0 +1,80 @@
+"""Inputs on which every order of a sum gives the same bits, so that results must be equal.
+
+They are small whole numbers, never 0, so one dropped or repeated term changes a sum.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from metaschedule.codegen.language import reference
+from metaschedule.codegen.language.expr import walk
+
+EXACT = 2**24  # up to here, float32 holds every whole number
+
+
+class Inexact(Exception):
+    """Right kernels of this workload could differ, so it cannot be checked."""
+
+
+class Sample(NamedTuple):
+    inputs: list
+    outputs: list
+
+
+def _drawn(tensor, rng):
+    signed = tensor.dtype != "uint8"
+    signs = rng.choice([-1, 1], tensor.shape) if signed else 1
+    return np.asarray(rng.integers(1, 8, tensor.shape) * signs).astype(tensor.dtype)
+
+
+def _truncations(stage):
+    casts = (node for node in walk(stage.body) if node.op == "cast" and "int" in node.dtype)
+    return [node for node in casts if "float" in node.args[0].dtype]
+
+
+def _require_exact(stage, values):
+    box = reference.whole_box(stage.axes + stage.reduce_axes)
+
+    def at_each_point(node):
+        return reference.evaluate(node, box, values).astype(np.float64)
+
+    for node in _truncations(stage):
+        limits, operand = np.iinfo(node.dtype), at_each_point(node.args[0])
+        if not (limits.min <= operand.min() and operand.max() < limits.max):
+            raise Inexact(f"{stage.name} converts a float that is out of range")
+    if "float" in stage.dtype:
+        for term in map(at_each_point, stage.body.args if stage.reduce_axes else [stage.body]):
+            count = np.prod([axis.extent for axis in stage.reduce_axes])
+            if not (np.abs(term).max() * count < EXACT and (term == np.round(term)).all()):
+                raise Inexact(f"{stage.name} may round")
+
+
+def _sample(workload, rng):
+    inputs = [_drawn(tensor, rng) for tensor in workload.inputs]
+    values = reference.run(workload.stages, dict(zip(workload.inputs, inputs, strict=True)))
+    with np.errstate(all="ignore"):
+        for stage in workload.stages:
+            _require_exact(stage, values)
+    return Sample(inputs, [values[tensor] for tensor in workload.outputs])
+
+
+def _with_specials(workload, sample, rng):
+    """Some NaN or infinity, which shows a term that was multiplied by 0 rather than left out."""
+    inputs = [array.copy() for array in sample.inputs]
+    for array in inputs:
+        if array.dtype.kind == "f" and array.size > 3:
+            array.flat[rng.integers(array.size)] = rng.choice([np.inf, -np.inf, np.nan])
+    outputs = workload.reference(*inputs)
+    return Sample(inputs, list(outputs) if isinstance(outputs, tuple) else [outputs])
+
+
+@lru_cache(maxsize=4)
+def samples(workload):
+    """Two, so that what one run leaves in memory is wrong for the next."""
+    rng = np.random.default_rng(0)
+    first, second = _sample(workload, rng), _sample(workload, rng)
+    if not any(map(_truncations, workload.stages)):
+        second = _with_specials(workload, second, rng)
+    return first, second

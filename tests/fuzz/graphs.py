@@ -1,0 +1,353 @@
+"""The kinds of stage that a graph is made of. Each maker writes one `ms.compute`, or a few.
+
+Every stage holds whole numbers, which keeps sums exact. An axis is a pair of its text and extent.
+"""
+
+import math
+
+SIZES = (2, 1, 3, 4, 4, 5, 6, 7, 8, 8, 9, 11, 12, 13, 15, 16, 16, 17, 24, 31, 32, 33, 65)
+DTYPES = {"float32": 8, "int32": 2, "float16": 3, "float64": 1, "int8": 1, "uint8": 1, "int64": 1}
+REDUCERS = {"sum": 3, "max": 1, "min": 1}
+MAX_ELEMENTS = 700
+MAKERS = {}
+
+
+def maker(weight):
+    def add(function):
+        MAKERS[function] = weight
+        return function
+
+    return add
+
+
+def axes_of(shape):
+    return list(zip("ijlmn", shape, strict=False))
+
+
+def plus(index, offset):
+    return f"{index} {'-+'[offset > 0]} {abs(offset)}" if offset else index
+
+
+def at(tensor, indices):
+    return f"{tensor.name}[{', '.join(indices) or '()'}]"
+
+
+def texts(axes):
+    return [text for text, _ in axes]
+
+
+def extents(axes):
+    return tuple(extent for _, extent in axes)
+
+
+def replaced(items, position, *new):
+    return [*items[:position], *new, *items[position + 1 :]]
+
+
+class Graph:
+    def __init__(self, script):
+        self.script, self.dice, self.dtype = script, None, None
+        self.inputs, self.stages = [], []
+
+    def grow(self, dice):
+        self.dice = dice
+        make = dice.weighted(MAKERS)
+        self.dtype = self.dtype or dice.weighted(DTYPES)
+        make(self, dice)
+
+    def define(self, prefix, expression):
+        name = f"{prefix}{len(self.script.lines)}"
+        self.script.define(f"{name} = {expression.replace('NAME', repr(name))}")
+        return name
+
+    def size(self, room):
+        return self.dice.pick([n for n in SIZES if n <= max(room, 1)])
+
+    def shape(self, rank, room=MAX_ELEMENTS):
+        sizes = []
+        for left in reversed(range(rank)):
+            sizes.append(self.size(room // math.prod(sizes) // 2**left))
+        return tuple(self.dice.shuffled(sizes))
+
+    def input(self, shape, dtype=None):
+        dtype = dtype or (self.dice.weighted(DTYPES) if self.dice.chance(0.1) else self.dtype)
+        name = self.define("x", f"ms.placeholder({tuple(shape)}, {dtype!r}, NAME)")
+        self.inputs.append(self.script.names[name])
+        return self.inputs[-1]
+
+    def stage(self, axes, body):
+        names = ", ".join(texts(axes))
+        name = self.define("t", f"ms.compute({extents(axes)}, lambda {names}: {body}, NAME)")
+        self.stages.append(self.script.names[name])
+        return self.stages[-1]
+
+    def reduce_axis(self, extent):
+        """Its name, and an index that runs from 0 wherever the axis starts."""
+        start = self.dice.pick([0, 0, 0, 1, -1, -2, 5])
+        span = (start, start + extent) if start else extent
+        name = self.define("k", f"ms.reduce_axis({span}, NAME)")
+        return name, f"({plus(name, -start)})" if start else name
+
+    def reduced(self, term, names):
+        return f"ms.{self.dice.weighted(REDUCERS)}({term}, [{', '.join(names)}])"
+
+    def source(self, ranks=(1, 2, 3, 4), room=2 * MAX_ELEMENTS):
+        """Mostly the last stage, so that graphs are deep."""
+        fit = [
+            each
+            for each in (*self.stages[::-1], *self.inputs)
+            if len(each.shape) in ranks and math.prod(each.shape) <= room
+        ]
+        if fit:
+            return self.dice.pick(fit) if self.dice.chance(0.3) else fit[0]
+        rank = self.dice.weighted({n: (1, 2, 6, 3, 1)[n] for n in ranks})
+        return self.input(self.shape(rank, min(room, MAX_ELEMENTS)))
+
+    def fitted(self, axis, size):
+        """An index in `range(size)` that is made of the axis."""
+        (text, extent), dice = axis, self.dice
+        if extent > size:
+            return dice.pick([f"{text} % {size}", f"{text} // {-(-extent // size)}"])
+        step = dice.between(1, min((size - 1) // max(extent - 1, 1), 3) or 1)
+        first = dice.between(0, size - 1 - (extent - 1) * step)
+        scaled = f"{text} * {step}" if step > 1 else text
+        return f"{size - 1 - first} - {scaled}" if dice.chance(0.15) else plus(scaled, first)
+
+    def operand(self, axes):
+        """A read over some of the axes: of a new input, or of any tensor, which makes a diamond."""
+        dice, known = self.dice, [*self.stages[::-1], *self.inputs]
+        if not (axes and known and dice.chance(0.55)):
+            used = dice.some(axes, 0) if dice.chance(0.5) else axes
+            return at(self.input(extents(used)), texts(used))
+        tensor, free, indices = dice.pick(known), list(axes), []
+        for size in tensor.shape:
+            axis = next((each for each in free if each[1] == size), None) or dice.pick(free or axes)
+            free = [each for each in free if each != axis]
+            indices.append(self.fitted(axis, size))
+        return at(tensor, indices)
+
+    def whole(self, ranks=(1, 2, 3, 4), room=2 * MAX_ELEMENTS):
+        """A tensor, its axes, and one dimension."""
+        tensor = self.source(ranks, room)
+        return tensor, axes_of(tensor.shape), self.dice.between(0, max(len(tensor.shape) - 1, 0))
+
+    def outputs(self, stages):
+        """Those that nothing reads, and some that are read too."""
+        read = {source.name for stage in stages for source in _sources(stage)}
+        return [e.name for e in stages if e.name not in read or self.dice.chance(0.12)]
+
+
+def _sources(stage):
+    for source in stage.sources:
+        yield from _sources(source) if source.name.endswith(".reduce") else [source]
+
+
+UNARY = ("{} + 1", "{} * 2", "-{}", "abs({})", "ms.maximum({}, 0)", "{} ** 2", "{} // 2", "{} % 5")
+BINARY = (
+    "{0} + {1}", "{0} - {1}", "{0} * {1}", "{0} * 3 + {1}", "ms.maximum({0}, {1})",
+    "ms.minimum({0}, {1})", "ms.if_then_else({0} > 1, {1}, {0})",
+    "ms.if_then_else(({0} < {1}) | ({1} == 2), {0} + 1, {1})",
+)  # fmt: skip
+ROUNDED = (  # at whole numbers, these are far from the next step of the conversion that follows
+    "{} / 3", "ms.sqrt(abs({}.astype('float32')))", "ms.tanh({}) * 8 + 0.4", "ms.erf({}) * 8 + 0.4",
+    "ms.exp(ms.minimum({}, 3)) + 0.4", "ms.log(ms.minimum(ms.maximum({}, 1), 6)) * 2 + 0.3",
+)  # fmt: skip
+
+
+@maker(4)
+def unary(g, dice):
+    x, axes, _ = g.whole((1, 2, 3, 4, 0))
+    g.stage(axes, dice.pick(UNARY).format(at(x, texts(axes))))
+
+
+@maker(6)
+def binary(g, dice):
+    x, axes, _ = g.whole()
+    g.stage(axes, dice.pick(BINARY).format(at(x, texts(axes)), g.operand(axes)))
+
+
+@maker(0.7)
+def function(g, dice):
+    x, axes, _ = g.whole()
+    value = dice.pick(ROUNDED).format(at(x, texts(axes)))
+    g.stage(axes, f"({value}).astype('int32').astype({x.dtype!r})")
+
+
+@maker(1.5)
+def cast(g, dice):
+    x, axes, _ = g.whole()
+    g.stage(axes, f"{at(x, texts(axes))}.astype({dice.pick(list(DTYPES))!r})")
+
+
+@maker(1.5)
+def of_indices(g, dice):
+    x, axes, _ = g.whole()
+    (a, _), (b, n), value = dice.pick(axes), dice.pick(axes), at(x, texts(axes))
+    number = dice.pick([a, f"({a} * 3 - {b}) // 2", f"({a} - {b}) % 3"])
+    test = dice.pick([f"{a} <= {b}", f"({a} + {b}) % 2 == 0", f"{b} // 2 != 1", f"{b} * 2 > {n}"])
+    masked = f"ms.if_then_else({test}, {value}, {g.operand(axes)})"
+    g.stage(axes, dice.pick([masked, f"{value} + ({number}).astype({x.dtype!r})"]))
+
+
+@maker(1.5)
+def broadcast(g, dice):
+    x = g.source((1, 2, 3, 0), MAX_ELEMENTS // 2)
+    dim, shape = dice.between(0, len(x.shape)), list(x.shape)
+    shape.insert(dim, g.size(MAX_ELEMENTS // math.prod(shape)))
+    axes = axes_of(shape)
+    value = at(x, replaced(texts(axes), dim))
+    g.stage(axes, f"{value} + {g.operand(axes)}" if dice.chance(0.7) else value)
+
+
+@maker(2)
+def transpose(g, dice):
+    x, axes, _ = g.whole((2, 3, 4))
+    g.stage(dice.shuffled(axes)[::-1], at(x, texts(axes)))
+
+
+@maker(3)
+def sliced(g, dice):
+    """Cropped, strided, reversed, repeated or wrapped around."""
+    x, axes, dim = g.whole()
+    name, size = axes[dim]
+    most = 2 * size + 1 if math.prod(x.shape) < MAX_ELEMENTS // 2 and dice.chance(0.3) else size
+    axis = name, most + 1 - dice.between(1, most)
+    rolled = f"({name} * {dice.between(1, 3)} - {dice.between(0, 5)}) % {size}"
+    index = rolled if dice.chance(0.2) else g.fitted(axis, size)
+    g.stage(replaced(axes, dim, axis), at(x, replaced(texts(axes), dim, index)))
+
+
+@maker(1.5)
+def reshape(g, dice):
+    x, axes, dim = g.whole((2, 1, 3))
+    name, size = axes[dim]
+    if dim and dice.chance(0.6):
+        merged = [*axes[: dim - 1], (name, axes[dim - 1][1] * size), *axes[dim + 1 :]]
+        g.stage(
+            merged, at(x, replaced(texts(merged), dim - 1, f"{name} // {size}, {name} % {size}"))
+        )
+    else:
+        inner = dice.between(1, min(size, 8))
+        cut = replaced(axes, dim, (name, size // inner), ("p", inner))
+        g.stage(cut, at(x, replaced(texts(axes), dim, f"{name} * {inner} + p")))
+
+
+@maker(3)
+def stencil(g, dice):
+    x, axes, _ = g.whole()
+    reach = [dice.between(0, min(size - 1, 3)) for size in x.shape]
+    taps = [
+        at(x, [plus(name, dice.between(0, n)) for name, n in zip(texts(axes), reach, strict=True)])
+        for _ in range(dice.between(2, 3))
+    ]
+    inner = [(name, size - n) for (name, size), n in zip(axes, reach, strict=True)]
+    g.stage(inner, " - ".join(taps))
+
+
+@maker(3)
+def padded(g, dice):
+    x, axes, _ = g.whole(room=MAX_ELEMENTS)
+    indices, tests = texts(axes), []
+    for dim in dice.some(range(len(axes)))[:2]:
+        (name, size), before, after = axes[dim], dice.between(0, 2), dice.between(0, 2)
+        axes[dim], indices[dim] = (name, before + size + after), plus(name, -before)
+        tests += [f"({name} >= {before})", f"({name} < {before + size})"]
+    inside, value, fill = " & ".join(tests), at(x, indices), dice.pick([0, 0, 9])
+    ways = f"{inside}, {value}, {fill}", f"~({inside}), {fill}, {value}"
+    g.stage(axes, f"ms.if_then_else({dice.pick(ways)})")
+
+
+@maker(1.5)
+def concatenated(g, dice):
+    x, axes, dim = g.whole(room=MAX_ELEMENTS)
+    name, size = axes[dim]
+    more = dice.between(1, size + 1)
+    rest = g.operand(replaced(axes, dim, (f"({name} - {size})", more)))
+    body = f"ms.if_then_else({name} < {size}, {at(x, texts(axes))}, {rest})"
+    g.stage(replaced(axes, dim, (name, size + more)), body)
+
+
+@maker(1.5)
+def gather(g, dice):
+    """Some of the indices are out of range, and so are clamped."""
+    x, axes, dim = g.whole()
+    name, size = axes[dim]
+    axes[dim] = name, g.size(MAX_ELEMENTS * size // math.prod(x.shape))
+    used = dice.some(axes) if dice.chance(0.3) else [axes[dim]]
+    table = g.input(extents(used), dice.pick(["int32", "int64", "int8", "uint8"]))
+    index = plus(at(table, texts(used)), size // 2)
+    if dice.chance(0.3):
+        index = at(g.stage(used, index), texts(used))
+    g.stage(axes, at(x, replaced(texts(axes), dim, index)))
+
+
+@maker(6)
+def reduction(g, dice):
+    x, axes, _ = g.whole()
+    indices, names, kept = texts(axes), [], list(axes)
+    for dim in dice.some(range(len(axes)))[: dice.pick([1, 1, 2, 3])]:
+        name, indices[dim] = g.reduce_axis(axes[dim][1])
+        names.append(name)
+        kept.remove(axes[dim])
+    term = dice.pick(["{}", "{}", "{}", "{} - 8", *UNARY[:4]]).format(at(x, indices))
+    total = g.reduced(term, names)
+    result = g.stage(kept, f"{total} + {g.operand(kept)}" if dice.chance(0.15) else total)
+    if dice.chance(0.3):  # as in softmax
+        g.stage(axes, f"{at(x, texts(axes))} - {at(result, texts(kept))}")
+
+
+@maker(3)
+def window(g, dice):
+    """Pooling or a convolution along one dimension, which may pad as it reads."""
+    x, axes, dim = g.whole((2, 1, 3))
+    (name, size), pad = axes[dim], dice.pick([0, 0, 1, 2])
+    taps = dice.between(1, min(size + 2 * pad, 5))
+    dilation = 2 if 2 * taps <= size and dice.chance(0.2) else 1
+    stride, (k, tap) = dice.pick([1, 1, 2, 3]), g.reduce_axis(taps)
+    axes[dim] = name, (size + 2 * pad - dilation * (taps - 1) - 1) // stride + 1
+    index = plus(f"{name} * {stride} + {tap} * {dilation}".replace(" * 1", ""), -pad)
+    term = at(x, replaced(texts(axes), dim, index))
+    if pad:
+        term = f"ms.if_then_else(({index} >= 0) & ({index} < {size}), {term}, 0)"
+    if dice.chance(0.5):
+        filters = [("p", g.size(MAX_ELEMENTS // math.prod(extents(axes))))][: dice.between(0, 1)]
+        weights = g.input((taps, *extents(filters)))
+        g.stage(axes + filters, f"ms.sum({term} * {at(weights, [tap, *texts(filters)])}, {k})")
+    else:
+        g.stage(axes, g.reduced(term, [k]))
+
+
+@maker(0.7)
+def triangular(g, dice):
+    x, axes, dim = g.whole((1, 2), 200)
+    k, index = g.reduce_axis(axes[dim][1])
+    value = at(x, replaced(texts(axes), dim, index))
+    g.stage(axes, g.reduced(f"ms.if_then_else({index} <= {axes[dim][0]}, {value}, 1)", [k]))
+
+
+@maker(5)
+def contraction(g, dice, dtype=None):
+    x, axes, _ = g.whole((2, 3, 1))
+    indices, summed, names, kept = texts(axes), [], [], list(axes)
+    for dim in dice.shuffled(range(len(axes)))[: 1 + (len(axes) > 2 and dice.chance(0.4))]:
+        name, indices[dim] = g.reduce_axis(axes[dim][1])
+        summed.append((indices[dim], axes[dim][1]))
+        names.append(name)
+        kept.remove(axes[dim])
+    batch = kept[: len(kept) > 1 and dice.chance(0.5)]
+    largest = max(math.prod(extents(kept)), math.prod(extents(batch + summed)))
+    column = "p", g.size(2 * MAX_ELEMENTS // largest)
+    own = dice.shuffled([*batch, *summed, column])
+    right = g.operand(own) if dice.chance(0.3) else at(g.input(extents(own), dtype), texts(own))
+    wide = "float32" if "float" in x.dtype else "int32"
+    widened = f".astype({wide!r})" if dice.chance(0.3) else ""
+    term = f"{at(x, indices)}{widened} * {right}{widened}"
+    g.stage([*kept, column], f"ms.sum({term}, [{', '.join(names)}])")
+
+
+@maker(1.2)
+def for_tensor_cores(g, dice):
+    x, axes, _ = g.whole((2, 3))
+    if x.dtype != "float16":
+        g.stage(axes, f"{at(x, texts(axes))}.astype('float16')")
+    contraction(g, dice, "float16")

@@ -1,0 +1,307 @@
+"""Moves on a schedule: one primitive, or a few that are seldom met together by chance.
+
+A move gets the schedule `s`, one of its stages, and dice. It aims at what is legal, but need not
+hit. It ends at the first refusal.
+"""
+
+from metaschedule.codegen.schedule import placement
+
+from .script import Code, Refused
+
+FACTORS = (2, 3, 4, 4, 5, 7, 8, 8, 16, 1, 17, 32)
+MOVES = {"cpu": {}, "cuda": {}}
+OPENINGS = {"cpu": {}, "cuda": {}}  # for a reduction that has not been scheduled yet
+
+
+def move(cpu, cuda=None, table=MOVES):
+    """Gives a move its weight on each back end."""
+
+    def add(function):
+        table["cpu"][function], table["cuda"][function] = cpu, cpu if cuda is None else cuda
+        return function
+
+    return add
+
+
+def one(dice, options):
+    if not options:
+        raise Refused
+    return dice.pick(options)
+
+
+def state(s, stage):
+    if stage.name not in s.stages:
+        raise Refused
+    return s.graph.stages[stage.name]
+
+
+def plain(s, stage, reduces=None):
+    """The loops that have no kind yet: all, or those of reductions, or the others."""
+    loops = state(s, stage).loops
+    return [e.name for e in loops if e.kind == "serial" and reduces in (None, e.reduces)]
+
+
+def a_loop(s, stage, dice, reduces=None):
+    """Mostly one that is plain, and runs more than once."""
+    if dice.chance(0.08):
+        return one(dice, stage.loops)
+    loops, extents = plain(s, stage, reduces), stage.extents
+    return one(dice, [name for name in loops if extents[name] > 1] or loops)
+
+
+def a_factor(stage, loop, dice):
+    extent = stage.extents[loop]
+    return dice.pick(FACTORS if dice.chance(0.2) else [n for n in FACTORS if n < extent] or [2])
+
+
+def cut(stage, loop, dice):
+    return stage.split(loop, factor=a_factor(stage, loop, dice))
+
+
+def a_scope(dice):
+    return dice.pick(["global", "local", "local", "shared"])
+
+
+def aimed(s, stage, dice, suits):
+    """Mostly a stage that suits the move: this one, if it does."""
+    if dice.chance(0.1) or suits(state(s, stage)):
+        return stage
+    return s[one(dice, [name for name, each in s.graph.stages.items() if suits(each)])]
+
+
+def a_reduction(s, stage, dice):
+    return aimed(s, stage, dice, lambda each: each.definition.reduce_axes)
+
+
+def is_inner(s, each):
+    return each.name not in s.graph.outputs
+
+
+def producers(s, stage):
+    return [name for name in state(s, stage).definition.sources if name in s.stages]
+
+
+def consumers(s, stage):
+    return [each.name for each in s.graph.consumers(stage.name)]
+
+
+def attach(s, stage, dice, after):
+    """At any loop of a neighbour, or of what a neighbour is inside, which is mostly legal."""
+    hosts = producers(s, stage) if after else consumers(s, stage)
+    for host in hosts:
+        if (place := s.graph.stages[host].attachment) and place.host not in hosts:
+            hosts.append(place.host)
+    places = [(host, loop) for host in hosts for loop in s[host].loops]
+    for _ in range(4):
+        place = one(dice, places)
+        wanted = placement.Attachment(*place, after)
+        if placement.is_legal(placement.attach, s.graph, state(s, stage), wanted):
+            break
+    (stage.reverse_compute_at if after else stage.compute_at)(*place)
+
+
+@move(7)
+def split(s, stage, dice):
+    loop = a_loop(s, stage, dice)
+    factor = a_factor(stage, loop, dice)
+    ways = [{"factor": factor}] * 4 + [
+        {"nparts": factor},
+        {"factors": [dice.between(1, 3), factor]},
+    ]
+    stage.split(loop, **dice.pick(ways))
+
+
+@move(3)
+def fuse(s, stage, dice):
+    loops = stage.loops
+    start = dice.between(0, max(len(loops) - 2, 0))
+    fused = stage.fuse(*loops[start : start + dice.pick([2, 2, 2, 2, 3, 3, 1, 0])])
+    if dice.chance(0.5):
+        cut(stage, fused, dice)
+
+
+@move(4)
+def reorder(s, stage, dice):
+    stage.reorder(*dice.some(stage.loops, 2)[::-1])
+
+
+@move(1.5)
+def tile(s, stage, dice):
+    x = a_loop(s, stage, dice)
+    y = one(dice, [name for name in plain(s, stage) if name != x] or [x])
+    stage.tile(x, y, a_factor(stage, x, dice), a_factor(stage, y, dice))
+
+
+@move(2, 0.05)
+def parallel(s, stage, dice):
+    stage.parallel(a_loop(s, stage, dice, reduces=False))
+
+
+@move(4, 2.5)
+def vectorize(s, stage, dice):
+    loop = a_loop(s, stage, dice, reduces=False)
+    if dice.chance(0.6):
+        loop = (plain(s, stage, reduces=False) or [loop])[-1]
+    stage.vectorize(cut(stage, loop, dice)[1] if dice.chance(0.4) else loop)
+
+
+@move(3, 2)
+def unroll(s, stage, dice):
+    loop = a_loop(s, stage, dice)
+    if stage.extents[loop] > 8 or dice.chance(0.3):
+        stage.unroll(loop, factor=dice.between(1, 4))
+    else:
+        stage.unroll(loop)
+
+
+@move(6)
+def compute_at(s, stage, dice):
+    stage = aimed(s, stage, dice, lambda each: is_inner(s, each))
+    if dice.chance(0.4):
+        split(s, s[one(dice, consumers(s, stage))], dice)
+    attach(s, stage, dice, after=False)
+
+
+@move(6)
+def reverse_compute_at(s, stage, dice):
+    stage = aimed(s, stage, dice, lambda each: producers(s, each))
+    if dice.chance(0.4):
+        dice.pick([split, fuse])(s, s[one(dice, producers(s, stage))], dice)
+    attach(s, stage, dice, after=True)
+
+
+@move(1)
+def attach_anywhere(s, stage, dice):
+    host = dice.pick(s.stages)
+    dice.pick([stage.compute_at, stage.reverse_compute_at])(host, one(dice, s[host].loops))
+
+
+@move(0.4)
+def compute_root(s, stage, dice):
+    stage.compute_root()
+
+
+@move(1)
+def compute_inline(s, stage, dice):
+    stage = aimed(s, stage, dice, lambda e: is_inner(s, e) and not e.definition.reduce_axes)
+    stage.compute_inline()
+
+
+@move(1)
+def reverse_compute_inline(s, stage, dice):
+    stage = aimed(
+        s, stage, dice, lambda e: placement.is_legal(placement.reverse_inline, s.graph, e)
+    )
+    stage.reverse_compute_inline()
+
+
+@move(1.2)
+def decompose_reduction(s, stage, dice):
+    stage = a_reduction(s, stage, dice)
+    stage.decompose_reduction(one(dice, stage.loops[: dice.between(1, 4)]))
+
+
+@move(1.5, 1)
+def cache_read(s, stage, dice):
+    tensor = one(dice, state(s, stage).definition.sources)
+    readers = dice.some(consumers(s, s[tensor])) if dice.chance(0.4) else [stage.name]
+    cache = s[s.cache_read(tensor, a_scope(dice), readers)]
+    if dice.chance(0.3):
+        transform_layout(s, cache, dice)
+    if dice.chance(0.8):
+        attach(s, cache, dice, after=False)
+
+
+@move(1.5)
+def cache_write(s, stage, dice):
+    cache = s[s.cache_write(stage.name, a_scope(dice))]
+    if dice.chance(0.8):
+        after = dice.chance(0.6)
+        attach(s, stage if after else cache, dice, after)
+
+
+@move(1.5)
+def rfactor(s, stage, dice):
+    stage = a_reduction(s, stage, dice)
+    loop = a_loop(s, stage, dice, reduces=True)
+    loop = dice.pick(cut(stage, loop, dice)) if dice.chance(0.6) else loop
+    partial = s[s.rfactor(stage.name, loop, factor_axis=dice.pick([0, -1, -1, 1, -2]))]
+    if dice.chance(0.4):
+        attach(s, partial, dice, after=False)
+
+
+@move(1.5)
+def transform_layout(s, stage, dice):
+    stage = aimed(s, stage, dice, lambda each: each.is_untouched and is_inner(s, each))
+    shape = state(s, stage).definition.shape
+    names = [f"a{dim}" for dim in range(len(shape))]
+    indices, dim, by = list(names), one(dice, range(len(shape))), dice.pick([2, 3, 4, 8])
+    a, b, size = names[dim], names[dim - 1], shape[dim]
+    flat = f"({b} * {size + dice.between(0, 1)} + {a})"
+    blocked = f"({a} + {dice.between(0, 2)})"
+    merges = dim > 0 and dice.chance(0.25)
+    if merges:
+        ways = [[flat], [f"{flat} // {by}", f"{flat} % {by}"]]
+    else:
+        ways = [[f"{each} // {by}", f"{each} % {by}"] for each in (a, a, a, a, blocked)]
+        ways += [[a], [f"{size - 1} - {a}"], [f"{a} * 2 + 1"], [f"{a} + {b}"], [f"{a} % {by}"]]
+    indices[dim - merges : dim + 1] = dice.pick(ways)
+    new = ", ".join(dice.shuffled(indices))
+    stage.transform_layout(Code(f"lambda {', '.join(names)}: [{new}]"))
+
+
+@move(0.7, 1.5)
+def set_scope(s, stage, dice):
+    stage.set_scope("fragment" if dice.chance(0.05) else a_scope(dice))
+
+
+@move(0.8)
+def storage_align(s, stage, dice):
+    stage = aimed(s, stage, dice, lambda each: is_inner(s, each))
+    factor = dice.pick([2, 4, 8, 3, 32])
+    axis = one(dice, state(s, stage).definition.axes).name
+    stage.storage_align(axis, factor, dice.between(0, min(factor, 4)))
+
+
+@move(0.8)
+def reindex(s, stage, dice):
+    stage.reindex(tensor := one(dice, producers(s, stage)))
+    if dice.chance(0.7):
+        stage.reverse_compute_at(tensor, one(dice, s[tensor].loops))
+
+
+@move(0.4)
+@move(1, table=OPENINGS)
+def to_gemm(s, stage, dice):
+    stage = a_reduction(s, stage, dice)
+    *_, product = s.to_gemm(stage.name, [dice.pick([1, 2, 4, 5, 8]) for _ in "mnk"])
+    if dice.chance(0.6):
+        stage.reindex(product)
+        stage.reverse_compute_at(product, cut(s[product], dice.pick("mn"), dice)[0])
+
+
+@move(1, 0.3)
+@move(4, 0.5, OPENINGS)
+def register_tile(s, stage, dice):
+    """Reduction loops around a tile that is unrolled and vectorized, and seldom divides."""
+    summed = plain(s, stage, reduces=True)
+    if summed and dice.chance(0.5):
+        summed[-1:] = cut(stage, summed[-1], dice)
+    spatial = plain(s, stage, reduces=False)
+    *rows, columns = (dice.shuffled(spatial) if dice.chance(0.4) else spatial)[-2:] or [None]
+    pairs = [stage.split(loop, factor=dice.pick([2, 3, 4, 4])) for loop in rows]
+    pairs.append(stage.split(columns, factor=dice.pick([4, 8, 16, 3, 12, 32])))
+    outer, inner = zip(*pairs, strict=True)
+    early = dice.between(0, len(summed) // 2)
+    stage.reorder(*summed[:early], *outer, *summed[early:], *inner)
+    for loop in inner[:-1]:
+        stage.unroll(loop)
+    stage.vectorize(inner[-1])
+
+
+@move(0.4)
+@move(0.7, table=OPENINGS)
+def unrolled_reduction(s, stage, dice):
+    stage = a_reduction(s, stage, dice)
+    last = one(dice, plain(s, stage, reduces=True)[-1:])
+    stage.unroll(stage.split(last, factor=dice.pick([4, 8, 2, 16]))[1])
