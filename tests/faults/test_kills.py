@@ -4,6 +4,7 @@ Two witnesses say what was finished, and neither reads the database: the progres
 the worker's journal of its results. The parent had taken all of those but perhaps the last.
 """
 
+import itertools
 import json
 import os
 import random
@@ -27,9 +28,16 @@ VICTIMS = ["parent", "both", "worker"]
 
 
 def results(folder):
-    """By trace, in order. A result that a killed worker never sent is measured again."""
-    entries = [entry for entry in faults.journal(folder) if "trace" in entry]
-    return list({e["trace"]: (e["trace"], e["status"], *e["seconds"]) for e in entries}.values())
+    return [entry for entry in faults.journal(folder) if "trace" in entry]
+
+
+def possible_histories(folder):
+    """Each worker's results, with or without its last, which may have been on its way."""
+    histories = [[]]
+    for _, entries in itertools.groupby(results(folder), lambda entry: entry["worker"]):
+        own = [(entry["trace"], entry["status"], *entry["seconds"]) for entry in entries]
+        histories = [history + more for history in histories for more in (own, own[:-1])]
+    return histories
 
 
 def wait_for_a_moment(processes, process, stage, rng):
@@ -90,6 +98,7 @@ def test_a_kill_at_any_moment_loses_no_finished_trial(processes, folder, monkeyp
     by_then = len(results(folder))
     status = process.wait(120)
     processes.assert_none_left()
+    log = processes.text("err")
     in_commit = (folder / "run.db-journal").exists()
 
     records = ms.Database(path).records(ms.workload(WORKLOAD), ms.target("cpu"))
@@ -97,19 +106,17 @@ def test_a_kill_at_any_moment_loses_no_finished_trial(processes, folder, monkeyp
         assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         assert db.execute("PRAGMA foreign_key_check").fetchall() == []
     kept = [(record.trace, record.status, record.seconds) for record in records]
-    measured = [(r.trace, r.status, r.seconds) for r in earlier] + results(folder)
-    counted = [int(n) for n in re.findall(rf" (\d+)/{total} ", processes.text("err"))]
-    assert kept in (measured, measured[:-1])
+    before = [(record.trace, record.status, record.seconds) for record in earlier]
+    counted = [int(n) for n in re.findall(rf" (\d+)/{total} ", log)]
+    assert kept in [before + history for history in possible_histories(folder)]
     assert len(kept) >= max([len(earlier), *counted])
     if victim == "worker":
-        assert status == 0, processes.text("err")
+        assert status == 0, log
         summary = json.loads(processes.text("out"))
         assert (summary["trials"], summary["failures"], max(counted)) == (total, {}, total)
     elif by_then:
         assert len(results(folder)) <= by_then + 1
-        assert "Traceback" not in processes.text("err") or "Exception ignored" in processes.text(
-            "err"
-        )
+        assert "Traceback" not in log or "Exception ignored" in log
     if by_then > 1:
         assert counted
 

@@ -104,7 +104,7 @@ def lowered(schedule, target):
 
 
 def journal(folder):
-    """Each entry has a `phase`, or else a trial's `trace`, `status` and `seconds`."""
+    """Each entry has a `phase`, or else a trial's `trace`, `worker`, `status` and `seconds`."""
     path = folder / "journal"
     return (
         [json.loads(line) for line in re.findall(".*\n", path.read_text())] if path.exists() else []
@@ -137,7 +137,7 @@ def _watched(handle, folder):
 
         reply = handle(request, beginning)
         if "seconds_each" not in request:
-            note(trace=request["traces"][0], **reply)
+            note(trace=request["traces"][0], worker=os.getpid(), **reply)
         meet_signal("reply")
         return reply
 
