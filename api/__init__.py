@@ -4,6 +4,7 @@ import gymnasium
 
 from metaschedule import rules
 from metaschedule.codegen.compiler import build
+from metaschedule.codegen.cpu.tensor_intrinsic import TensorIntrinsic
 from metaschedule.codegen.cuda.emulator.memory import KernelFault
 from metaschedule.codegen.cuda.runtime import DeviceError
 from metaschedule.codegen.errors import Error, InputError, ScheduleError
@@ -18,6 +19,8 @@ from metaschedule.codegen.language.expr import (
     sqrt,
     tanh,
 )
+from metaschedule.codegen.language.recurrence import scan
+from metaschedule.codegen.language.reducers import reducer
 from metaschedule.codegen.language.tensor import Tensor, compute, placeholder, reduce_axis
 from metaschedule.codegen.language.tensor import reduce_max as max
 from metaschedule.codegen.language.tensor import reduce_min as min
@@ -46,10 +49,11 @@ from metaschedule.tuning import TuneResult, tune
 __all__ = [
     "Candidate", "CostModel", "Database", "Decision", "DeviceError", "Entrant", "Error",
     "InputError", "Kernel", "KernelFault", "Measurement", "MeasurementError", "Record", "Schedule",
-    "ScheduleError", "Space", "Target", "Tensor", "TuneResult", "Workload", "build", "collect",
-    "compare", "compute", "dataset", "einsum", "erf", "exp", "if_then_else", "load_records", "log",
-    "max", "maximum", "measure", "min", "minimum", "operator", "placeholder", "reduce_axis",
-    "rules", "save_records", "specialize", "sqrt", "sum", "tanh", "target", "tune", "workload",
+    "ScheduleError", "Space", "Target", "Tensor", "TensorIntrinsic", "TuneResult", "Workload",
+    "build", "collect", "compare", "compute", "dataset", "einsum", "erf", "exp", "if_then_else",
+    "load_records", "log", "max", "maximum", "measure", "min", "minimum", "operator", "placeholder",
+    "reduce_axis", "reducer", "rules", "save_records", "scan", "specialize", "sqrt", "sum", "tanh",
+    "target", "tune", "workload",
 ]  # fmt: skip
 
 gymnasium.register(

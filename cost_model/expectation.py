@@ -16,12 +16,14 @@ import numpy as np
 
 from metaschedule.codegen.language import reference
 from metaschedule.codegen.language.dtypes import FLOATS, Array, accumulator_type
-from metaschedule.codegen.language.expr import Expr, walk
+from metaschedule.codegen.language.expr import Expr, parts, walk
 from metaschedule.codegen.language.tensor import Tensor
 from metaschedule.codegen.language.workload import Workload
 
 _ROUNDINGS = {"float16": 2, "float32": 8, "float64": 16}  # allowed for the last few operations
 _FUNCTION_ERRORS = {"float16": 1, "float32": 5, "float64": 4}  # ours and NumPy's together, in eps
+_EXACT = ("operand", "const", "select", "max", "min", "abs", "neg")
+LOOSEST = 1e-2  # a scan that amplifies its roundings beyond this is tried on smaller inputs
 # NaN would match any mistake, so other ranges are tried for workloads with a `log` or a `sqrt`.
 _RANGES: Sequence[Callable[[Array], Array]] = (
     np.asarray,
@@ -72,11 +74,23 @@ def _rms(values: Array) -> float:
     return top * math.sqrt(np.mean(np.square(finite / top), dtype=np.float64)) if top else 0.0
 
 
-def _error(node: Expr, value: Array) -> Any:
-    """How far a right kernel's sum, or its function, may be from `value`."""
+def _reducer_error(node: Expr, value: Array, largest_term: float) -> Any:
+    """A user's has none in a field that only picks among its terms, as argmax's do."""
+    whole, field = (node.args[0], node.value) if node.op == "field" else (node, 0)
+    steps = walk(parts(whole.value[0].combine)[field])
+    if all(each.op in _EXACT or each.dtype not in FLOATS for each in steps):
+        return None
+    drift = math.sqrt(_terms(whole)) * float(np.finfo(accumulator_type(node.dtype)).eps)
+    return (np.abs(value) + largest_term) * (drift + float(np.finfo(node.dtype).eps) / 2)
+
+
+def _error(node: Expr, value: Array, largest_term: float | None = None) -> Any:
+    """How far a right kernel's reduction, or its function, may be from `value`."""
     if node.dtype not in FLOATS:
         return None
     eps = float(np.finfo(node.dtype).eps)
+    if largest_term is not None:
+        return _reducer_error(node, value, largest_term)
     if node.op != "reduce":
         return np.abs(value) * (_FUNCTION_ERRORS[node.dtype] * eps)
     if np.array_equal(value, value.astype(np.float32)):
@@ -108,9 +122,9 @@ def expectation(workload: Workload, seed: int = 0) -> Expectation:
         """With every rounding error added with `sign`, flipped at random under a `pattern`."""
         rng = np.random.default_rng(pattern or 0)
 
-        def rounding(node: Expr, value: Array) -> Array:
+        def rounding(node: Expr, value: Array, /, *terms: float) -> Array:
             nonlocal inexact
-            error = _error(node, value)
+            error = _error(node, value, *terms)
             inexact |= error is not None
             if error is None or not sign:
                 return value
@@ -121,17 +135,22 @@ def expectation(workload: Workload, seed: int = 0) -> Expectation:
         values = reference.run(workload.stages, given, rounding)
         return [values[tensor] for tensor in workload.outputs]
 
+    def tolerances(inputs: list[Array], expected: list[Array]) -> list[Any]:
+        ways = [(sign, pattern) for pattern in (None, 1) for sign in (1, -1)] if inexact else []
+        roughs = [outputs(inputs, *way) for way in ways]
+        with np.errstate(all="ignore"):
+            return [_tolerance(each, [r[n] for r in roughs]) for n, each in enumerate(expected)]
+
     drawn, fewest = _random_inputs(workload, np.random.default_rng(seed)), math.inf
     for move in _RANGES:
         moved = [np.asarray(move(x)) if x.dtype.kind == "f" else x for x in drawn]
         results = outputs(moved)
         lost = sum(int(np.count_nonzero(~np.isfinite(each))) for each in results)
+        if workload.cells and not lost:
+            pairs = zip(tolerances(moved, results), results, strict=True)
+            lost = sum(int(np.count_nonzero(e > LOOSEST * _rms(r.astype(float)))) for e, r in pairs)
         if lost < fewest:
             inputs, expected, fewest = moved, results, lost
         if not lost:
             break
-    ways = [(sign, pattern) for pattern in (None, 1) for sign in (1, -1)] if inexact else []
-    roughs = [outputs(inputs, *way) for way in ways]
-    with np.errstate(all="ignore"):
-        tolerances = [_tolerance(each, [r[n] for r in roughs]) for n, each in enumerate(expected)]
-    return Expectation(inputs, expected, tolerances)
+    return Expectation(inputs, expected, tolerances(inputs, expected))

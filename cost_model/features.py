@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from metaschedule.codegen.language.dtypes import BYTES
+from metaschedule.codegen.schedule import pragmas
 from metaschedule.codegen.schedule.bounds import LoopNest, whole
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.schedule.stage import Wiring
@@ -109,7 +110,9 @@ def _main_stage(wiring: Wiring) -> str:
 
 def extract(schedule: Schedule, target: Target) -> Features:
     nests, key = schedule.nests, (extract, target)
-    found: Features = nests.memo.get(key) or nests.memo.setdefault(key, _extract(nests, target))
+    found: Features = nests.memo.get(key) or nests.memo.setdefault(
+        key, _extract(pragmas.applied(nests), target)
+    )
     return found
 
 

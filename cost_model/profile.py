@@ -12,6 +12,7 @@ from typing import NamedTuple
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Part, Var
 from metaschedule.codegen.language.dtypes import BOOL, BYTES, INDEX
+from metaschedule.codegen.language.expr import Reducer, walk
 from metaschedule.codegen.lowering.build import MAX_ACCUMULATORS, MAX_UNROLLED_VECTORS
 from metaschedule.codegen.schedule.bounds import Box, Nest
 from metaschedule.codegen.schedule.stage import PARALLEL, SERIAL, UNROLL, VECTOR, Definition
@@ -21,7 +22,7 @@ from metaschedule.cost_model.sharing import Portion, portion
 
 _INSTRUCTIONS = {
     "div": 9, "sqrt": 12, "exp": 15, "log": 24, "tanh": 36, "erf": 40, "floordiv": 40, "mod": 40,
-    "max": 2, "min": 2, "select": 0.5, "load": 0, "const": 0,
+    "max": 2, "min": 2, "select": 0.5, "load": 0, "const": 0, "tuple": 0, "field": 0, "operand": 0,
 }  # fmt: skip
 LATENCY, LOAD_PORTS, ISSUE_WIDTH = 4, 2, 4
 LAUNCH_CYCLES, LOOP_EXIT_CYCLES = 1800, 4
@@ -85,9 +86,9 @@ class Profile(NamedTuple):
 @lru_cache(maxsize=4096)
 def instructions(definition: Definition) -> float:
     """Vector instructions for one point, loads and stores apart."""
-    count = sum(
-        _INSTRUCTIONS.get(n.op, 1) for n in definition.nodes if n.dtype not in (INDEX, BOOL)
-    )
+    reducer, nodes = definition.reducer, definition.nodes
+    nodes += tuple(walk(reducer.combine)) if isinstance(reducer, Reducer) else ()
+    count = sum(_INSTRUCTIONS.get(n.op, 1) for n in nodes if n.dtype not in (INDEX, BOOL))
     if definition.reducer == "add":
         return count + ("mul" not in definition.ops)
     return count + (3 if definition.reducer else 0)
@@ -201,6 +202,7 @@ def profile(nest: Nest, buffers: tuple[Buffer, ...], target: Target, main: bool)
             real *= axis.extent / span
             tile = 1 + sum([abs(at.terms.get(var, 0)) * var.hi for var in copies])
             tail_waste *= -(-axis.extent // tile) * tile / axis.extent
+    real *= nest.window.share if nest.window else 1
     points = loops.trips[-1] * real
     lanes = vector.extent / -(-vector.extent // full) if vector else 1
     unrolled = math.prod(copies.values())
@@ -208,7 +210,7 @@ def profile(nest: Nest, buffers: tuple[Buffer, ...], target: Target, main: bool)
     bodies = points * math.sqrt(tail_waste) / (lanes * unrolled)
 
     own_box, own_width = buffers[0]
-    written = _offset(tuple([nest.point[axis] for axis in definition.axes]), own_box)
+    written = _offset(tuple(nest.stored_at), own_box)
     offsets, streams = [written], [loops.stream(written, own_width, True)]
     loads = gathers = live = 0.0
     divisions = 0

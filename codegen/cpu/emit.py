@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
+from metaschedule.codegen.cpu import foreign
 from metaschedule.codegen.cpu.memory import (
-    LINE,
     NOWHERE,
     Lanes,
     Memory,
@@ -29,6 +29,8 @@ from metaschedule.codegen.language.expr import Expr
 from metaschedule.codegen.lowering import tree
 from metaschedule.codegen.lowering.elementary import expansion
 from metaschedule.codegen.lowering.tree import Block, Buffer, For, If, Program, Store
+from metaschedule.codegen.schedule.bounds import LINE
+from metaschedule.codegen.schedule.intrinsic import Intrinsic
 from metaschedule.codegen.schedule.stage import PARALLEL, UNROLL, VECTOR
 from metaschedule.codegen.target import Target
 
@@ -48,6 +50,9 @@ class _Module:
         self.target = target
         self.declarations: dict[str, None] = {}
         self.tasks: list[str] = []
+        self.intrinsics: dict[Intrinsic, None] = {}
+        loops = (each for each in tree.statements(program.body) if isinstance(each, For))
+        self.has_hints = any(loop.kind == tree.HINTED for loop in loops)
         self.offsets: dict[Buffer, int] = {}
         sizes = [0, 0]
         for buffer in program.temporaries:
@@ -146,12 +151,26 @@ class _Emitter:
             else:
                 self.block(statement.body)
                 self.registers = {
-                    k: v for k, v in self.registers.items() if k[0] is not statement.buffer
+                    k: v for k, v in self.registers.items() if k[0] not in statement.buffers
                 }
 
+    def _call(self, store: Store) -> None:
+        (intrinsic, strides), args = store.value.value, list[tuple[str, str]]()
+        places = [(load.value, load.args[0].value) for load in store.value.args]
+        for (buffer, at), steps in zip([*places, store[:2]], strides, strict=True):
+            args.append(("ptr", self.memory.address(buffer, self.fixed(at))))
+            args += [("i64", str(step)) for step in steps]
+        self.module.intrinsics[intrinsic] = None
+        self.f.call("void", foreign.symbol_of(intrinsic), *args)
+        self.memory.forget(store.buffer)
+
     def _store(self, store: Store) -> None:
-        value = self.evaluate(store.value, self.lanes, {})
         offset = self.fixed(store.offset)
+        if store.value.op == tree.PREFETCH:
+            return self.memory.prefetch(store.buffer, offset, writes=store.value.value)
+        if store.value.op == tree.CALL:
+            return self._call(store)
+        value = self.evaluate(store.value, self.lanes, {})
         if store.buffer.space == tree.REGISTER:  # idle lanes hold anything, and are never stored
             self.registers[store.buffer, offset.const] = self.a.widen(value, self.lanes.width)
         else:
@@ -247,7 +266,12 @@ class _Emitter:
             self._conditional(tests, loop.body)
         f.line(f"{following} = add nuw nsw i64 {counter}, 1")
         f.line(f"{again} = icmp ne i64 {following}, {stop.text}")
-        f.line(f"br i1 {again}, label %{head}, label %{done}")
+        note = (
+            f.unrolling(var.extent if loop.kind == tree.HINTED else 1)
+            if self.module.has_hints
+            else ""
+        )
+        f.line(f"br i1 {again}, label %{head}, label %{done}{note}")
         phis.append(f"{counter} = phi i64 [{first.text}, %{entry}], [{following}, %{f.block}]")
         for key, value in carried.items():
             sources = f"[{before[key].text}, %{entry}], [{self.registers[key].text}, %{f.block}]"
@@ -306,4 +330,5 @@ def emit(program: Program, target: Target) -> Code:
     bits = 8 * target.vector_bytes
     attributes = f'attributes #0 = {{ nounwind "prefer-vector-width"="{bits}" }}'
     parts = [NOWHERE, kernel, *module.tasks, "\n".join(module.declarations), attributes]
-    return Code("\n\n".join(parts) + "\n", module.shared_bytes, module.thread_bytes)
+    ir = foreign.linked("\n\n".join(parts) + "\n", list(module.intrinsics), target)
+    return Code(ir, module.shared_bytes, module.thread_bytes)

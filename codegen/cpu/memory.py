@@ -17,8 +17,8 @@ from metaschedule.codegen.ir.arithmetic import (
 )
 from metaschedule.codegen.language.dtypes import BOOL, BYTES, INDEX
 from metaschedule.codegen.lowering.tree import ARGUMENT, Buffer
+from metaschedule.codegen.schedule.bounds import LINE
 
-LINE = 64
 # A load whose condition fails is pointed here instead. It holds 128 lanes of any type.
 NOWHERE = "@nowhere = internal constant [1024 x i8] zeroinitializer, align 64"
 
@@ -117,7 +117,7 @@ class Memory:
         bits = self.f.value(f"bitcast {self._full_mask(lanes)} to i{lanes.width}")
         return Value(self.f.value(f"icmp ne i{lanes.width} {bits}, 0"), BOOL)
 
-    def _address(self, buffer: Buffer, form: Affine, extra: Value | None = None) -> str:
+    def address(self, buffer: Buffer, form: Affine, extra: Value | None = None) -> str:
         element = ELEMENTS[buffer.dtype]
         address = self.f.address(element, self.bases[buffer], form)
         return (
@@ -145,7 +145,7 @@ class Memory:
         ragged = self.masked_loads and BYTES[dtype] >= 4 and lanes.active.bit_count() > 1
         plain = not ragged and (lanes.mask is None or lanes.mask.lanes == 1)
         if stride == 0 or (stride == 1 and plain):
-            address = self._address(buffer, first, extra)
+            address = self.address(buffer, first, extra)
             if lanes.mask:
                 address = self.f.value(f"select {self._any(lanes)}, ptr {address}, ptr @nowhere")
             value = self._read(buffer, address, lanes.active if stride else 1)
@@ -154,7 +154,7 @@ class Memory:
             return self.a.shuffle(value, [min(n, value.lanes) for n in range(width)])
         vector, suffix = type_of(dtype, width), suffix_of(dtype, width)
         if stride == 1:
-            source = "ptr", f"align {BYTES[dtype]} {self._address(buffer, first, extra)}"
+            source = "ptr", f"align {BYTES[dtype]} {self.address(buffer, first, extra)}"
             name = f"llvm.masked.load.{suffix}.p0"
         elif lanes.mask or extra:
             offsets = self.a.widen(self.index(form, lanes), width)
@@ -164,11 +164,11 @@ class Memory:
             name = f"llvm.masked.gather.{suffix}.v{width}p0"
         elif stride == 2 and lanes.active == width:  # two loads that overlap by one element
             low, high = (
-                self._read(buffer, self._address(buffer, first + n), width) for n in (0, width - 1)
+                self._read(buffer, self.address(buffer, first + n), width) for n in (0, width - 1)
             )
             return self.a.shuffle(low, [2 * n + (2 * n >= width) for n in range(width)], high)
         else:
-            addresses = [self._address(buffer, lanes.at(form, n)) for n in range(lanes.active)]
+            addresses = [self.address(buffer, lanes.at(form, n)) for n in range(lanes.active)]
             return self.a.pack([self._read(buffer, each, 1) for each in addresses], width)
         args = source, self._full_mask(lanes).typed, (vector, "zeroinitializer")
         return Value(self.f.call(vector, name, *args, version=self._version(buffer)), dtype, width)
@@ -182,7 +182,7 @@ class Memory:
         rows = []
         for row in range(4):
             starts = [lanes.at(form, lane) for lane in range(row, lanes.width, 4)]
-            parts = [self._read(buffer, self._address(buffer, start), 4) for start in starts]
+            parts = [self._read(buffer, self.address(buffer, start), 4) for start in starts]
             while len(parts) > 1:
                 pairs = zip(parts[::2], parts[1::2], strict=True)
                 parts = [self.a.shuffle(a, range(2 * a.lanes), b) for a, b in pairs]
@@ -196,8 +196,17 @@ class Memory:
         low, high = in_fours(rows[0], rows[1], mix), in_fours(rows[2], rows[3], mix)
         return in_fours(low, high, (pair, pair + 1, width + pair, width + pair + 1))
 
-    def store(self, buffer: Buffer, form: Affine, value: Value, lanes: Lanes) -> None:
+    def prefetch(self, buffer: Buffer, form: Affine, writes: bool) -> None:
+        """Into all levels of the data caches. It never faults, wherever it points."""
+        options = [("i32", str(each)) for each in (int(writes), 3, 1)]
+        self.f.call("void", "llvm.prefetch.p0", ("ptr", self.address(buffer, form)), *options)
+
+    def forget(self, buffer: Buffer) -> None:
+        """No earlier load of it is used again."""
         self._stores[buffer] = self._stores.get(buffer, 0) + 1
+
+    def store(self, buffer: Buffer, form: Affine, value: Value, lanes: Lanes) -> None:
+        self.forget(buffer)
         width, align = lanes.width, f"align {BYTES[buffer.dtype]}"
         value = self.a.widen(value, width)
         contiguous = width == 1 or lanes.stride(form) == 1
@@ -205,7 +214,7 @@ class Memory:
             suffix = suffix_of(buffer.dtype, width)
             if contiguous:
                 name = f"llvm.masked.store.{suffix}.p0"
-                place = "ptr", f"{align} {self._address(buffer, lanes.at(form, 0))}"
+                place = "ptr", f"{align} {self.address(buffer, lanes.at(form, 0))}"
             else:
                 name = f"llvm.masked.scatter.{suffix}.v{width}p0"
                 place = self._addresses(buffer, self.a.widen(self.index(form, lanes), width))
@@ -217,5 +226,5 @@ class Memory:
         for run in runs:
             part = value if len(run) == width else self.a.shuffle(value, run)
             self.f.line(
-                f"store {part}, ptr {self._address(buffer, lanes.at(form, run[0]))}, {align}"
+                f"store {part}, ptr {self.address(buffer, lanes.at(form, run[0]))}, {align}"
             )

@@ -28,7 +28,7 @@ from metaschedule.codegen.ir.module import compiled
 from metaschedule.codegen.language.dtypes import BOOL, BYTES, INDEX
 from metaschedule.codegen.language.expr import Expr, walk
 from metaschedule.codegen.language.normal import vars_in
-from metaschedule.codegen.lowering.tree import Buffer
+from metaschedule.codegen.lowering.tree import HINTED, Buffer
 from metaschedule.codegen.schedule.stage import BLOCKS, LOCAL, MMA, SERIAL, SHARED, THREADS
 
 TRIPLE, PTX_VERSION = "nvptx64-nvidia-cuda", "+ptx78"  # the first that has sm_90
@@ -268,7 +268,8 @@ class _Emitter:
             self.block(loop.body)
         f.line(f"{following} = add nuw nsw {integer} {counter}, 1")
         f.line(f"{again} = icmp ne {integer} {following}, {loop.var.extent}")
-        f.line(f"br i1 {again}, label %{head}, label %{done}, !llvm.loop !0")
+        note = f.unrolling(loop.var.extent if loop.kind == HINTED else 1)
+        f.line(f"br i1 {again}, label %{head}, label %{done}{note}")
         phis.append(f"{counter} = phi {integer} [0, %{entry}], [{following}, %{f.block}]")
         f.label(done)
 
@@ -294,7 +295,7 @@ class _Emitter:
             elif isinstance(statement, If):
                 self._conditional(statement)
             else:
-                (self._serial if statement.kind == SERIAL else self._static)(statement)
+                (self._serial if statement.kind in (SERIAL, HINTED) else self._static)(statement)
 
 
 def emit(program: Program) -> Code:
@@ -329,11 +330,7 @@ def emit(program: Program) -> Code:
         functions.append(f"; {grid} blocks, with {shared_bytes} bytes of shared memory")
         functions.append(emitter.f.text(f"ptx_kernel void @{name}({parameters}) {bounds}"))
         launches.append(Dispatch(name, grid, block, tuple(arguments), shared_bytes, tuple(tiles)))
-    ending = [
-        "attributes #0 = { convergent nounwind }",
-        '!0 = !{!0, !1}\n!1 = !{!"llvm.loop.unroll.disable"}',
-    ]
-    ir = "\n".join([*functions, *declarations, *ending]) + "\n"
+    ir = "\n".join([*functions, *declarations, "attributes #0 = { convergent nounwind }\n"])
     return Code(ir, tuple(launches), program.globals, program.names)
 
 

@@ -13,11 +13,10 @@ from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.cuda import tree
 from metaschedule.codegen.cuda.plan import WARP, Launch, Role
-from metaschedule.codegen.cuda.tree import Block, Store
+from metaschedule.codegen.cuda.tree import Block
 from metaschedule.codegen.language import normal
-from metaschedule.codegen.language.expr import Expr
-from metaschedule.codegen.lowering.tree import Buffer
-from metaschedule.codegen.lowering.values import load_from
+from metaschedule.codegen.language.expr import Expr, joined, merged, parts
+from metaschedule.codegen.lowering.values import Accumulator, Buffers, load_from, writes
 from metaschedule.codegen.schedule.stage import SERIAL, THREADS, UNROLL
 
 MAX_UNROLLED_PARTIALS = 33
@@ -27,9 +26,9 @@ def all_reduce(
     launch: Launch,
     role: Role,
     threads: dict[str, Affine],
-    place: tuple[Buffer, Affine],
+    place: Accumulator,
     each_slot: Callable[[Block], Block],
-    meeting: Buffer | None,
+    meeting: Buffers,
 ) -> Block:
     """`place` is an accumulator, and `each_slot` repeats statements for all of them."""
 
@@ -38,23 +37,29 @@ def all_reduce(
             [threads[t] for t in tags[::-1]], list(map(launch.extent, tags[::-1]))
         )
 
-    def merged(term: Expr) -> Expr:
-        return Expr(str(role.nest.stage.definition.reducer), total.dtype, (total, term))
+    def merged_with_lane(mode: str, by: int, where: Expr | None = None) -> Block:
+        """Every lane shuffles, so no `select` may stand around that: one evaluates only the side
+        taken. A user's reducer may hold one, so it is given its operand in the spares."""
+        other = joined([Expr("shuffle", e.dtype, (e,), (mode, by)) for e in parts(total)])
+        fetch = writes(place.spares, place.aside + 1, other) if place.spares else []
+        value = merged(reducer, total, load_from(place.spares, place.aside + 1) if fetch else other)
+        if where is not None:
+            sides = zip(parts(value), parts(total), strict=True)
+            value = joined([Expr("choose", new.dtype, (where, new, old)) for new, old in sides])
+        return tree.stores(fetch + place.set_to(value))
 
-    def shuffled(mode: str, by: int) -> Expr:
-        return Expr("shuffle", total.dtype, (total,), (mode, by))
-
-    total, (size, neighbours) = load_from(*place), launch.group(role)
+    total, (size, neighbours) = place.value, launch.group(role)
+    reducer = role.nest.stage.definition.reducer or ""
     steps = [1 << n for n in range((min(size, WARP) - 1).bit_length())]
-    if meeting is None:
-        return each_slot(tuple([Store(*place, merged(shuffled("bfly", by))) for by in steps]))
+    if not meeting:
+        return each_slot(tuple([each for by in steps for each in merged_with_lane("bfly", by)]))
 
     rank = flat([tag for tag in THREADS if tag in role.reduced])
     group = flat([tag for tag in THREADS if tag not in role.reduced])
     groups, count = launch.threads // size, launch.partials(role)
 
     def seat(part: Affine) -> Affine:
-        return (place[1] * count + part) * groups + group
+        return (place.slot * count + part) * groups + group
 
     part = Var("part", count)
     exists: tuple[Affine, ...] = ()
@@ -64,20 +69,17 @@ def all_reduce(
         given: Block = ()
         for by in steps:
             near = normal.test(affine.below(rank + by, size)), normal.test(-lane + (WARP - 1 - by))
-            inside = normal.fold(Expr("and", "bool", near))
-            # Every lane shuffles, so this is no `select`, which evaluates only the side taken.
-            value = Expr("choose", total.dtype, (inside, merged(shuffled("down", by)), total))
-            given += (Store(*place, value),)
+            given += merged_with_lane("down", by, normal.fold(Expr("and", "bool", near)))
         leads = [(-lane,)] + [(-rank, lane - 1)] * bool(size % WARP)
         for tests in leads:
-            given += tree.guarded(tests, (Store(meeting, seat(warp), total),))
+            given += tree.guarded(tests, tree.stores(writes(meeting, seat(warp), total)))
         exists = (first + (size - 1) - affine.of(part) * WARP,)
     else:
-        given = (Store(meeting, seat(rank), total),)
-    more = Store(*place, merged(load_from(meeting, seat(affine.of(part)))))
-    rest = tree.guarded((affine.of(part) - 1, *exists), (more,))
+        given = tree.stores(writes(meeting, seat(rank), total))
+    more = place.set_to(merged(reducer, total, load_from(meeting, seat(affine.of(part)))))
+    rest = tree.guarded((affine.of(part) - 1, *exists), tree.stores(more))
     taken = (
-        Store(*place, load_from(meeting, seat(affine.ZERO))),
+        *tree.stores(writes(place.buffers, place.slot, load_from(meeting, seat(affine.ZERO)))),
         *tree.loop(part, UNROLL if count <= MAX_UNROLLED_PARTIALS else SERIAL, rest),
     )
     return (*each_slot(given), *each_slot(taken))

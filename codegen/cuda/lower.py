@@ -7,11 +7,15 @@ its variable becomes the block's or the thread's index. Guards stand around sing
 A reduction always goes through accumulators of the thread's own:
 
     acc[slots] = identity;  for k: acc[slots] += term;  reduce across threads;  C[...] = acc[slots]
+
+A scan reads its state from its own buffer. The passes see that as another, which nothing writes,
+since one barrier at the end of each step is all that it needs.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
@@ -21,11 +25,12 @@ from metaschedule.codegen.cuda.tree import Block, Call, Entry, Program, Store
 from metaschedule.codegen.cuda.views import View
 from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.language import normal
-from metaschedule.codegen.language.dtypes import identity
-from metaschedule.codegen.language.expr import Expr, cast, const, rewrite
+from metaschedule.codegen.language.dtypes import fields
+from metaschedule.codegen.language.expr import Expr, Reducer, parts, rewrite, start_of
 from metaschedule.codegen.lowering.build import MAX_UNROLLED_STORES
-from metaschedule.codegen.lowering.tree import Buffer
-from metaschedule.codegen.lowering.values import combined, flat_load, load_from
+from metaschedule.codegen.lowering.tree import HINTED, Buffer
+from metaschedule.codegen.lowering.values import Accumulator, combined, flat_load, writes
+from metaschedule.codegen.schedule import pragmas, scans
 from metaschedule.codegen.schedule.bounds import LoopNest
 from metaschedule.codegen.schedule.stage import (
     BLOCKS,
@@ -59,26 +64,35 @@ class _Entry:
         }
         for name, role in launch.roles.items():
             self.views[name] = self.views.get(name) or self._view(name, role)
+        self.pasts: dict[Buffer, Buffer] = {}
+        scan = launch.root.nest.stage
+        for state, buffer in zip(
+            scan.definition.states, self.views[scan.name].buffers, strict=False
+        ):
+            self.views[state] = self.views[scan.name]._replace(buffer=replace(buffer), others=())
+            self.pasts[self.views[state].buffer] = buffer
 
-    def allocate(self, name: str, dtype: str, size: int, space: str) -> Buffer:
-        buffer = Buffer(dtype, size, space)
-        self.names[buffer] = name
-        self.buffers += [buffer] * (space != GLOBAL)
-        return buffer
+    def allocate(self, name: str, dtype: str, size: int, space: str) -> list[Buffer]:
+        """One for each field."""
+        buffers = [Buffer(each, size, space) for each in fields(dtype)]
+        self.names |= dict.fromkeys(buffers, name)
+        self.buffers += buffers * (space != GLOBAL)
+        return buffers
 
     def _view(self, name: str, role: Role) -> View:
         home, launch = role.home, self.launch
         space = LOCAL if home.space == FRAGMENT else home.space
-        buffer = self.allocate(name, role.nest.stage.definition.dtype, launch.elements(role), space)
+        buffer, *others = self.allocate(
+            name, role.nest.stage.definition.dtype, launch.elements(role), space
+        )
         which = [*map(affine.of, home.virtual), *[self.forms[tag] for tag in home.threads]]
         counts = [*[var.extent for var in home.virtual], *map(launch.extent, home.threads)]
         if (buffers := launch.buffers(role)) > 1:
             step = role.nest.outer[-1][0]
             which, counts = [affine.of(step) % buffers, *which], [buffers, *counts]
         transposed = home.space == FRAGMENT and tensor_cores.is_transposed(self.nests, name)
-        return View(
-            name, buffer, home, affine.flatten(which, counts), self.forms[LANES], transposed
-        )
+        copy = affine.flatten(which, counts)
+        return View(name, buffer, home, copy, self.forms[LANES], transposed, tuple(others))
 
     def lower(self) -> Entry:
         root = self.launch.root
@@ -88,9 +102,9 @@ class _Entry:
             for var, loop in role.nest.loops
             if loop.kind in self.forms
         }
-        body = tree.substituted(_Stage(self, root, (), bound).lower(), bound)
-        name = root.nest.stage.name
-        return Entry(name, self.indices, tuple(self.buffers), passes.finished(body))
+        body = passes.finished(tree.substituted(_Stage(self, root, (), bound).lower(), bound))
+        body = tree.reading(body, self.pasts) if self.pasts else body
+        return Entry(root.nest.stage.name, self.indices, tuple(self.buffers), body)
 
 
 class _Stage:
@@ -135,13 +149,15 @@ class _Stage:
 
     def _term(self) -> Expr:
         def convert(node: Expr) -> Expr:
+            if node.op == "field":
+                return parts(node.args[0])[int(node.value)]
             if node.op != "load":
                 return node
             view = self.entry.views[node.value]
             if view.home.space == FRAGMENT and any(arg.op != "index" for arg in node.args):
                 raise ScheduleError(f"{self.name} gathers from the fragment {node.value}")
             extents, strides = view.home.box.extents, view.home.strides
-            return flat_load(node, view.buffer, view.offset, extents, strides)
+            return flat_load(node, view.buffers, view.offset, extents, strides)
 
         term = normal.substitute(self.definition.term, self.nest.point)
         return rewrite(normal.substitute(term, self.in_tile), convert)
@@ -149,9 +165,9 @@ class _Stage:
     def _result(self, value: Expr, tests: tuple[Affine, ...]) -> Block:
         """Stores a point, or in a tensorized stage the lane's eight."""
         at = [index.substitute(self.in_tile) for index in self.nest.stored_at]
-        store = Store(self.view.buffer, self.view.offset(at), cast(value, self.definition.dtype))
+        stores = tree.stores(writes(self.view.buffers, self.view.offset(at), value))
         tests = tuple([test.substitute(self.in_tile) for test in (*tests, *self._is_storer())])
-        body = tree.guarded(tests, (store,))
+        body = tree.guarded(tests, stores)
         if not self.in_tile:
             return body
         pair, half = Var("pair", PER_LANE_OF_TILE // 2), Var("half", 2)
@@ -165,7 +181,9 @@ class _Stage:
         if var in self.bound:
             return body
         kind, step, outer_kind = loop.kind, loop.unroll_factor or var.extent, SERIAL
-        if kind == VECTOR:
+        if kind == SERIAL and loop.unroll_factor:
+            kind = HINTED
+        elif kind == VECTOR:
             step, few = plan.vector_steps(self.definition.dtype, var.extent)
             outer_kind = UNROLL if few else SERIAL
         if step >= var.extent:
@@ -204,11 +222,19 @@ class _Stage:
                 after += self._lower_guest(role)
             elif role.nest.stage.settings.buffers == 1:
                 before += self._lower_guest(role)
-        body = (*before, *self._loops(start + 1, stop, core), *after)
+        body = (*before, *self._loops(start + 1, stop, core), *self._end_of_step(start), *after)
         if ahead := self._ahead(start):
             first, each = self._pipeline(self.nest.vars[start], ahead)
             return (*first, *self._loop(start, (*each, *body)))
         return self._loop(start, body)
+
+    def _end_of_step(self, depth: int) -> Block:
+        """A scan's barrier, unless each thread reads only what it has written itself."""
+        stage, graph = self.nest.stage, self.entry.nests.graph
+        if not self.definition.states or depth != scans.time_loops(stage)[-1]:
+            return ()
+        shares = scans.coupled_axes(graph, stage) or scans.cell(graph, stage)
+        return (Call(tree.BARRIER),) if shares and self.entry.launch.threads > 1 else ()
 
     def _pipeline(self, var: Var, roles: list[Role]) -> tuple[Block, Block]:
         """What goes in front of a loop whose producers run ahead, and at the top of its body.
@@ -217,7 +243,7 @@ class _Stage:
         """
         fetch = tuple([each for role in roles for each in self._lower_guest(role)])
         lead = self.entry.launch.buffers(roles[0]) - 1
-        filled = {self.entry.views[role.nest.stage.name].buffer for role in roles}
+        filled = {e for role in roles for e in self.entry.views[role.nest.stage.name].buffers}
         shared = any(buffer.space == SHARED for buffer in filled)
 
         def marked(block: Block, ahead: bool) -> Block:
@@ -261,7 +287,7 @@ class _Stage:
             tensor_cores.load_matrix(self.entry.launch, self.role, self.entry.views)
         )
 
-    def _reduction(self, reducer: str) -> Block:
+    def _reduction(self, reducer: str | Reducer) -> Block:
         entry, role, nest = self.entry, self.role, self.nest
         wide, loops = self.definition.term.dtype, nest.stage.loops
         first = min(next(n for n, loop in enumerate(loops) if loop.reduces), self.plain)
@@ -269,14 +295,20 @@ class _Stage:
         totals = entry.allocate(f"{self.name}'s accumulators", wide, role.accumulators, LOCAL)
         slot = affine.flatten(map(affine.of, role.slots), [var.extent for var in role.slots])
         tile = slot * PER_LANE_OF_TILE
-        place = totals, tile + affine.of(self.slot) if role.intrinsic else slot
+        place = Accumulator(totals, tile + affine.of(self.slot) if role.intrinsic else slot)
+        if isinstance(reducer, Reducer):  # two for each virtual thread, since those take turns
+            aside = (
+                affine.flatten(map(affine.of, role.virtual), [e.extent for e in role.virtual]) * 2
+            )
+            spares = entry.allocate(f"{self.name}'s spares", wide, aside.hi + 2, LOCAL)
+            place = place._replace(spares=spares, aside=aside)
         inner = [n for n in range(first, self.plain) if loops[n].spatial]
 
         def update() -> Block:
             if role.intrinsic:
-                return self._for_warp(tensor_cores.multiply(role, entry.views, (totals, tile)))
-            store = Store(*place, combined(reducer, load_from(*place), self._term()))
-            return tree.guarded(self._tests(set()), (store,))
+                return self._for_warp(tensor_cores.multiply(role, entry.views, (totals[0], tile)))
+            stores = tree.stores(place.set_to(combined(reducer, place.value, self._term())))
+            return tree.guarded(self._tests(set()), stores)
 
         def each_point(body: Block) -> Block:
             for depth in reversed(inner):
@@ -295,22 +327,23 @@ class _Stage:
             body = self._loops(first, self.plain, update)
             if role.reduced:
                 size, name = entry.launch.exchanged(role), f"{self.name}'s partial results"
-                meeting = entry.allocate(name, wide, size, SHARED) if size else None
+                meeting = entry.allocate(name, wide, size, SHARED) if size else []
                 body += exchange.all_reduce(
                     entry.launch, role, entry.forms, place, each_slot, meeting
                 )
             summed = {var for var, loop in nest.loops if loop.reduces}
-            return (*body, *each_point(self._result(load_from(*place), self._tests(summed))))
+            return (*body, *each_point(self._result(place.value, self._tests(summed))))
 
         def initialised() -> Block:
-            every, nothing = Var("slot", totals.size), const(identity(reducer, wide), wide)
-            fill = tree.short_loop(every, (Store(totals, affine.of(every), nothing),))
+            every, nothing = Var("slot", role.accumulators), start_of(reducer, wide)
+            fill = tree.short_loop(every, tree.stores(writes(totals, affine.of(every), nothing)))
             return (*fill, *self._loops(start, first, reduced))
 
         return self._loops(0, start, initialised)
 
 
 def lower(nests: LoopNest, target: CudaTarget) -> Program:
+    nests = pragmas.applied(nests)
     graph, views, names = nests.graph, dict[str, View](), dict[Buffer, str]()
     labels = [graph.workload.names[t] for t in graph.workload.inputs + graph.workload.outputs]
     for name, label in zip((*graph.inputs, *graph.outputs), labels, strict=True):

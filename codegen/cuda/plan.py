@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from metaschedule.codegen.affine import Var
 from metaschedule.codegen.errors import ScheduleError
-from metaschedule.codegen.language.dtypes import BYTES
+from metaschedule.codegen.language.dtypes import BYTES, fields
 from metaschedule.codegen.schedule import legality
 from metaschedule.codegen.schedule.bounds import Box, LoopNest, Nest, pitches, whole
 from metaschedule.codegen.schedule.stage import (
@@ -133,11 +133,13 @@ class Launch(NamedTuple):
         sizes = []
         for role in self.roles.values():
             definition = role.nest.stage.definition
-            wide = BYTES[definition.term.dtype]
-            if role.home.space in spaces:
-                sizes.append(self.elements(role) * BYTES[definition.dtype])
-            sizes += [self.exchanged(role) * wide] * (SHARED in spaces)
-            sizes += [role.accumulators * wide] * (LOCAL in spaces)
+            for own, wide in zip(
+                *map(fields, (definition.dtype, definition.term.dtype)), strict=True
+            ):
+                if role.home.space in spaces:
+                    sizes.append(self.elements(role) * BYTES[own])
+                sizes += [self.exchanged(role) * BYTES[wide]] * (SHARED in spaces)
+                sizes += [role.accumulators * BYTES[wide]] * (LOCAL in spaces)
         return sum(map(aligned, sizes) if SHARED in spaces else sizes)
 
 
@@ -176,11 +178,13 @@ def _home(nests: LoopNest, nest: Nest, around: dict[str, Var], virtual: tuple[Va
     stage, graph = nest.stage, nests.graph
     name, scope = stage.name, stage.scope
     box, outer = nests.storage(name)
-    size, *strides = pitches(box.extents, stage.settings.alignments)
+    size, *strides = pitches(box.extents, stage, VECTOR_BYTES)
     places = [consumer.attachment for consumer in graph.consumers(name)]
     leads = stage.attachment and not stage.attachment.after
     followed = all(place and place.after and place.host == name for place in places)
-    if name in graph.outputs or not (leads or followed):
+    if stage.definition.states and scope != GLOBAL:
+        raise ScheduleError(f"{name} is a scan, so on a GPU its scope must be global")
+    if name in graph.outputs or stage.definition.states or not (leads or followed):
         if scope != GLOBAL:
             raise ScheduleError(
                 f"{name} is in {scope} memory, but is read by another launch: compute it at its "
@@ -198,8 +202,10 @@ def _home(nests: LoopNest, nest: Nest, around: dict[str, Var], virtual: tuple[Va
             f'{apart[0].name} is spread over threads: make it "shared", or attach further in'
         )
     if scope == FRAGMENT:
-        if not tensorized or stage.settings.alignments:
-            raise ScheduleError(f"{name} is a fragment, so it must be tensorized, and not aligned")
+        if not tensorized or stage.settings.is_padded or "," in stage.definition.dtype:
+            raise ScheduleError(
+                f"{name} is a fragment, so it must be tensorized, of one value, and not padded"
+            )
         if len(box.extents) < 2 or any(extent % TILE for extent in box.extents[-2:]):
             raise ScheduleError(f"the fragment {name} is {box.extents}, not tiles of 16 × 16")
         return Home(FRAGMENT, box, size // WARP, tuple(strides), copies)
@@ -221,6 +227,10 @@ def _role(nests: LoopNest, nest: Nest, host: Role | None) -> Role:
             loops = nest.outer
             virtual = tuple([var for var, e in loops if e.kind == VTHREAD and var in used])
         _check_place(nest, host)
+    if stage.settings.intrinsic:
+        raise ScheduleError(f"{stage.name} uses a TensorIntrinsic, which needs a CPU target")
+    if stage.loops.noted and any(loop.prefetches for loop in stage.loops):
+        raise ScheduleError(f"{stage.name} prefetches, which needs a CPU target; see double_buffer")
     intrinsic = _intrinsic(nest)
     own, reduced, slots = dict[str, Var](), [], []
     start = nest.init_depth() if stage.definition.reducer else len(nest.vars)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.expr import Expr, rewrite, walk
-from metaschedule.codegen.lowering.tree import STATIC, Buffer
+from metaschedule.codegen.lowering.tree import HINTED, STATIC, Buffer
 from metaschedule.codegen.schedule.stage import SERIAL, UNROLL, VECTOR
 
 LDMATRIX_TRANSPOSED, BARRIER, COMMIT, WAIT = "ldmatrix.trans", "barrier", "commit", "wait"
@@ -145,12 +145,35 @@ def substituted(block: Block, values: Mapping[Var, Affine]) -> Block:
     return mapped(block, change, change) if values else block
 
 
+def reading(block: Block, buffers: Mapping[Buffer, Buffer]) -> Block:
+    """`block`, with its loads of some buffers from others."""
+
+    def convert(node: Expr) -> Expr:
+        moved = node.op == "load" and node.value in buffers
+        return Expr("load", node.dtype, node.args, buffers[node.value]) if moved else node
+
+    result: list[Statement] = []
+    for each in block:
+        if isinstance(each, Store):
+            each = each._replace(value=rewrite(each.value, convert))
+        elif not isinstance(each, Call):
+            each = each._replace(body=reading(each.body, buffers))
+        result.append(each)
+    return tuple(result)
+
+
+def stores(writes: Iterable[tuple[Buffer, Affine, Expr]]) -> Block:
+    return tuple([Store(*each) for each in writes])
+
+
 def unrolled_size(block: Block) -> int:
     """How many statements the code has once it is unrolled."""
     size = 0
     for each in block:
         if isinstance(each, For | If):
-            copies = each.var.extent if isinstance(each, For) and each.kind in STATIC else 1
+            copies = (
+                each.var.extent if isinstance(each, For) and each.kind in (*STATIC, HINTED) else 1
+            )
             size += copies * unrolled_size(each.body)
         else:
             size += 1

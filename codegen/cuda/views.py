@@ -31,10 +31,14 @@ class View(NamedTuple):
     copy: Affine = affine.ZERO  # which of the buffer's copies is this thread's
     lane: Affine = affine.ZERO
     transposed: bool = False  # of a fragment: whether its rows are the tensor's last dimension
+    others: tuple[Buffer, ...] = ()  # of a record: the fields after the first
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self.buffer, *self.others
 
     def offset(self, indices: Sequence[Affine]) -> Affine:
-        box = self.home.box
-        local = [index - base for index, base in zip(indices, box.base, strict=True)]
+        local = self.home.box.local(indices)
         if self.home.space == FRAGMENT:
             return self._in_fragment(local) + self.copy * self.home.size
         return affine.strided(local, self.home.strides) + self.copy * self.home.size

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from metaschedule.codegen.affine import Affine, Atom, Part, Var
+from metaschedule.codegen.ir.module import UNROLL_HINT
 
 
 class Hoisted(NamedTuple):
@@ -84,6 +85,12 @@ class Function:
             yield
         del self._vars[var]
         self._heads.pop()
+
+    def unrolling(self, count: int) -> str:
+        """What follows a loop's last branch, to have LLVM unroll it that many times."""
+        hint = f'!"{UNROLL_HINT}", i32 {count}' if count > 1 else '!"llvm.loop.unroll.disable"'
+        self.declarations[f"!{count} = distinct !{{!{count}, !{{{hint}}}}}"] = None
+        return f", !llvm.loop !{count}"
 
     def define(self, var: Var, text: str) -> None:
         self._vars[var] = Hoisted(text, 0)

@@ -6,10 +6,26 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+UNROLL_HINT = "llvm.loop.unroll.count"
+
+
+def _run_passes(module: Any, machine: Any, ir: str) -> None:
+    """Only those that the text asks for, by an intrinsic of a user's or by a hint on a loop."""
+    inlines, unrolls = "alwaysinline" in ir, UNROLL_HINT in ir
+    if not inlines and not unrolls:
+        return
+    passes = llvm.create_new_module_pass_manager()
+    if unrolls:
+        passes.add_loop_unroll_pass()
+    if inlines:
+        passes.add_always_inliner_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+
 
 def compiled(ir: str, machine: Any, assembly: bool) -> Any:
     """An object file's bytes, or its assembly text."""
     header = f'target datalayout = "{machine.target_data}"\ntarget triple = "{machine.triple}"\n'
     with llvm.create_context() as context, llvm.parse_assembly(header + ir, context) as module:
         module.verify()
+        _run_passes(module, machine, ir)
         return machine.emit_assembly(module) if assembly else machine.emit_object(module)

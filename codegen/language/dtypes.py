@@ -1,4 +1,8 @@
-"""Element types, and how two of them combine."""
+"""Element types, and how two of them combine.
+
+A stage with several values at each point has a record's type, such as "float32,int32". Each field
+gets a buffer of its own.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,22 @@ INTEGERS = ("int8", "uint8", "int32", "int64")
 BOOL = "bool"
 INDEX = "index"  # arithmetic on axes: 64 bits wide, and it yields to any tensor's type
 SAME_BITS = {"float32": "int32", "int32": "float32", "float64": "int64", "int64": "float64"}
-BYTES = {name: np.dtype(name).itemsize for name in FLOATS + INTEGERS} | {BOOL: 1, INDEX: 8}
+
+
+def fields(dtype: str) -> list[str]:
+    return dtype.split(",")
+
+
+class _Widths(dict[str, int]):
+    """A record is as wide as its widest field, which is what sets the lanes of a vector."""
+
+    def __missing__(self, dtype: str) -> int:
+        if "," not in dtype:
+            raise KeyError(dtype)
+        return max(self[each] for each in fields(dtype))
+
+
+BYTES = _Widths({name: np.dtype(name).itemsize for name in FLOATS + INTEGERS} | {BOOL: 1, INDEX: 8})
 
 
 def element_type(dtype: Any) -> str:
@@ -46,7 +65,7 @@ def common_type(a: str, b: str) -> str:
 
 
 def accumulator_type(dtype: str) -> str:
-    return "float32" if dtype == "float16" else dtype
+    return dtype.replace("float16", "float32")
 
 
 def identity(reducer: str, dtype: str) -> int | float:

@@ -5,7 +5,10 @@
 | `const` | | the number |
 | `axis` | | its `Axis` |
 | `load` | indices | the tensor (in a schedule its name, and once lowered its buffer) |
-| `reduce` | the term | (`"add"`, `"max"` or `"min"`, the axes) |
+| `reduce` | the term | (`"add"`, `"max"`, `"min"` or a `Reducer`, the axes) |
+| `tuple` | the fields of a record | |
+| `field` | a record | its position |
+| `operand` | | only in a `Reducer`: its position |
 | `select` | condition, then, else | |
 | `cast`, and the ops in the tables below | operands | |
 | `index`, `test` | | only in a schedule: an affine form, and whether one is at least 0 |
@@ -16,7 +19,7 @@ Expressions are graphs that share nodes, so everything that visits one goes thro
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias
 
@@ -29,6 +32,8 @@ from metaschedule.codegen.language.dtypes import (
     INDEX,
     common_type,
     element_type,
+    fields,
+    identity,
     numpy_type,
 )
 
@@ -133,6 +138,8 @@ def as_expr(operand: object, beside: str = INDEX) -> Expr:
     if isinstance(operand, Expr):
         if operand.depth >= MAX_DEPTH:
             raise InputError(f"an expression is nested more than {MAX_DEPTH} deep")
+        if "," in operand.dtype:
+            raise InputError(f"expected one value, got a record of {operand.dtype}")
         return operand
     if isinstance(operand, bool | np.bool_):
         return const(bool(operand), BOOL)
@@ -146,7 +153,59 @@ def as_expr(operand: object, beside: str = INDEX) -> Expr:
 
 
 def cast(operand: Expr, dtype: str) -> Expr:
-    return operand if operand.dtype == dtype else Expr("cast", dtype, (operand,))
+    if operand.dtype == dtype:
+        return operand
+    if "," in dtype:
+        return joined(list(map(cast, parts(operand), fields(dtype))))
+    return Expr("cast", dtype, (operand,))
+
+
+def parts(value: Expr) -> tuple[Expr, ...]:
+    """The fields of a record. Any other value is its own one field."""
+    if "," not in value.dtype:
+        return (value,)
+    if value.op == "tuple":
+        return value.args
+    if value.op == "select":
+        sides = zip(*map(parts, value.args[1:]), strict=True)
+        return tuple([Expr("select", a.dtype, (value.args[0], a, b)) for a, b in sides])
+    return tuple([Expr("field", each, (value,), n) for n, each in enumerate(fields(value.dtype))])
+
+
+def joined(values: Sequence[Expr]) -> Expr:
+    if len(values) == 1:
+        return values[0]
+    return Expr("tuple", ",".join([each.dtype for each in values]), tuple(values))
+
+
+@dataclass(frozen=True, eq=False)
+class Reducer:
+    """A user's, for the types of one reduction's accumulators.
+
+    The operands of `combine` are the fields of one value, and then those of the other.
+    """
+
+    name: str
+    identity: Expr
+    combine: Expr
+
+    def __call__(self, a: Expr, b: Expr) -> Expr:
+        operands = parts(a) + parts(b)
+        return rewrite(self.combine, lambda e: operands[e.value] if e.op == "operand" else e)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def start_of(reducer: str | Reducer, dtype: str) -> Expr:
+    """The value that a reduction starts from."""
+    if isinstance(reducer, Reducer):
+        return reducer.identity
+    return const(identity(reducer, dtype), dtype)
+
+
+def merged(reducer: str | Reducer, a: Expr, b: Expr) -> Expr:
+    return reducer(a, b) if isinstance(reducer, Reducer) else Expr(reducer, a.dtype, (a, b))
 
 
 def _unified(a: object, b: object) -> tuple[Expr, Expr]:

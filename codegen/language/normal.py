@@ -92,6 +92,8 @@ def fold(node: Expr) -> Expr:
                 return other if known.value == (op == "and") else known
     elif op == "not":
         return negated(args[0])
+    elif op == "field" and args[0].op == "tuple":
+        return args[0].args[int(node.value)]
     elif op == "neg" and args[0].op == "index":
         return index(-args[0].value)
     elif op != "load" and len(args) == 2 and args[0].op == args[1].op == "index":

@@ -17,7 +17,7 @@ from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.expr import Expr, axes_in, walk
 from metaschedule.codegen.language.normal import conjuncts, negated, normalise
 from metaschedule.codegen.language.reference import boxes, evaluate, whole_box
-from metaschedule.codegen.language.tensor import Tensor
+from metaschedule.codegen.language.tensor import Tensor, point_of
 
 MAX_POINTS = 2**26
 MAX_PATHS = 100_000
@@ -33,9 +33,11 @@ def _facts(condition: Expr, holds: bool) -> list[Expr]:
     return [part for part in parts if not _reads_data(part)]
 
 
-def _guarded_loads(name: str, body: Expr) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:
+def _guarded_loads(
+    name: str, body: Expr, given: tuple[Expr, ...]
+) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:
     seen: dict[tuple[int, int], object] = {}
-    stack: list[tuple[Expr, tuple[Expr, ...]]] = [(body, ())]
+    stack: list[tuple[Expr, tuple[Expr, ...]]] = [(body, given)]
     while stack:
         node, facts = stack.pop()
         if (id(node), id(facts)) in seen:
@@ -90,9 +92,11 @@ def _counterexample(index: Expr, extent: int, facts: tuple[Expr, ...]) -> str | 
     return None
 
 
-def check_reads(tensor: Tensor) -> None:
+def check_reads(tensor: Tensor, start: int = 0) -> None:
+    """In a scan's cell, the first axis runs only from `start`."""
     assert tensor.body is not None
-    for load, facts in _guarded_loads(tensor.name, tensor.body):
+    given = (point_of(tensor.axes)[0] >= start,) if start else ()
+    for load, facts in _guarded_loads(tensor.name, tensor.body, given):
         source = load.value
         for dim, (index, extent) in enumerate(zip(load.args, source.shape, strict=True)):
             if _reads_data(index) or _proved(tensor, index, extent, facts):

@@ -9,17 +9,32 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, Protocol
 
 import numpy as np
 
+from metaschedule.codegen.language import recurrence
 from metaschedule.codegen.language.dtypes import FLOATS, Array, identity, numpy_type
-from metaschedule.codegen.language.expr import TRANSCENDENTAL, Axis, Expr, axes_in, walk
+from metaschedule.codegen.language.expr import (
+    TRANSCENDENTAL,
+    Axis,
+    Expr,
+    Reducer,
+    axes_in,
+    parts,
+    rewrite,
+    walk,
+)
 from metaschedule.codegen.language.tensor import Tensor
 
 BOX_ELEMENTS = 2**20
 Box = dict[Axis, range]
-Rounding = Callable[[Expr, Array], Array]
+
+
+class Rounding(Protocol):
+    def __call__(self, node: Expr, value: Array, /, *terms: float) -> Array:
+        """For a user's reducer, `node` is the field, and `terms` the largest of its terms."""
 
 
 def _erf(x: Array) -> Array:
@@ -39,7 +54,11 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate(
-    root: Expr, box: Box, tensors: Mapping[Tensor, Array], rounding: Rounding | None = None
+    root: Expr,
+    box: Box,
+    tensors: Mapping[Tensor, Array],
+    rounding: Rounding | None = None,
+    operands: Sequence[Array] = (),
 ) -> Array:
     """`root` over `box`, with a dimension for each axis, of length 1 where it is not used."""
     grids = dict(zip(box, np.ix_(*(np.arange(r.start, r.stop) for r in box.values())), strict=True))
@@ -52,6 +71,12 @@ def evaluate(
             value = grids[node.value]
         elif node.op == "load":
             value = _load(tensors[node.value], args)
+        elif node.op == "operand":
+            value = operands[node.value]
+        elif node.op == "field":
+            value = _fields(args[0])[node.value]
+        elif node.op == "tuple":
+            value = _record(args, node.dtype)
         elif node.op == "cast":
             narrowing = node.args[0].dtype in FLOATS and node.dtype in ("int8", "uint8")
             value = args[0].astype(np.int32) if narrowing else args[0]
@@ -62,6 +87,24 @@ def evaluate(
         values[id(node)] = np.asarray(value).astype(numpy_type(node.dtype), copy=False)
     result = values[id(root)]
     return result if result.ndim else result.reshape((1,) * len(box))
+
+
+def _fields(array: Array) -> list[Array]:
+    return [array[name] for name in array.dtype.names] if array.dtype.names else [array]
+
+
+def _record(values: Sequence[Array], dtype: str) -> Array:
+    record = np.empty(np.broadcast_shapes(*map(np.shape, values)), dtype)
+    for field, value in zip(_fields(record), values, strict=True):
+        field[...] = value
+    return record
+
+
+def values_of(root: Expr, operands: Sequence[Array]) -> list[Array]:
+    """Each field of an expression in `operands` alone, in their shape."""
+    shape = np.broadcast_shapes(*map(np.shape, operands))
+    result = evaluate(root, {}, {}, None, operands)
+    return [np.broadcast_to(each, shape) for each in _fields(result)]
 
 
 def _load(array: Array, indices: list[Array]) -> Array:
@@ -108,24 +151,66 @@ def _contract(left: Array, right: Array, rank: int, lengths: Sequence[int]) -> A
     return np.asarray(product.reshape(shape).transpose([order.index(d) for d in range(rank)]))
 
 
-def _stage(
-    tensor: Tensor, body: Expr, tensors: Mapping[Tensor, Array], rounding: Rounding | None
+def _place(box: Box, whole: Box, rank: int) -> tuple[slice, ...]:
+    spans = zip(box.values(), whole.values(), strict=True)
+    return tuple(slice(part.start - of.start, part.stop - of.start) for part, of in spans)[:rank]
+
+
+@lru_cache(maxsize=64)
+def _in_float64(root: Expr) -> Expr:
+    return rewrite(
+        root, lambda e: Expr(e.op, e.dtype.replace("float32", "float64"), e.args, e.value)
+    )
+
+
+def _by_reducer(
+    body: Expr, whole: Box, rank: int, tensors: Mapping[Tensor, Array], rounding: Rounding | None
 ) -> Array:
-    rank = len(tensor.axes)
-    whole = whole_box(tensor.axes + tensor.reduce_axes)
+    """A user's reduction, as a tree: each pass combines one half of the terms with the other."""
+    combine, start = _in_float64(body.value[0].combine), _in_float64(body.value[0].identity)
+    shape, nothing = [len(each) for each in whole.values()][:rank], values_of(start, ())
+    totals, sizes = [np.full(shape, each) for each in nothing], [0.0] * len(nothing)
+    for box in boxes(whole, [list(whole)]):
+        lengths, at = [len(each) for each in box.values()], _place(box, whole, rank)
+        terms = np.broadcast_to(evaluate(body.args[0], box, tensors, rounding), lengths)
+        left = [each.reshape(*lengths[:rank], -1) for each in _fields(terms)]
+        for n, each in enumerate(left):
+            sizes[n] = max(sizes[n], float(np.abs(each[np.isfinite(each)]).max(initial=0)))
+        left = values_of(combine, nothing + left)
+        while half := left[0].shape[-1] // 2:
+            pairs = [e[..., :half] for e in left] + [e[..., half : 2 * half] for e in left]
+            odd = [each[..., 2 * half :] for each in left]
+            left = [np.concatenate(e, -1) for e in zip(values_of(combine, pairs), odd, strict=True)]
+        both = [total[at] for total in totals] + [each[..., 0] for each in left]
+        for total, value in zip(totals, values_of(combine, both), strict=True):
+            total[at] = value
+    if rounding:
+        totals = list(map(rounding, parts(body), totals, sizes))
+    return _record(totals, body.dtype)
+
+
+def _stage(
+    tensor: Tensor, whole: Box, tensors: Mapping[Tensor, Array], rounding: Rounding | None
+) -> Array:
+    """Its values in `whole`, which has its reduction axes too."""
+    body, rank = tensor.body, len(tensor.axes)
+    shape = [len(whole[axis]) for axis in tensor.axes]
+    assert body is not None
 
     def place(box: Box) -> tuple[slice, ...]:
-        return tuple(slice(box[axis].start, box[axis].stop) for axis in tensor.axes)
+        return _place(box, whole, rank)
 
     if body.op != "reduce":
-        result = np.empty(tensor.shape, tensor.dtype)
+        result = np.empty(shape, tensor.dtype)
         for box in boxes(whole, [tensor.axes]):
             result[place(box)] = evaluate(body, box, tensors, rounding)
         return result
+    if isinstance(body.value[0], Reducer):
+        return _by_reducer(body, whole, rank, tensors, rounding)
 
     reducer, term = body.value[0], body.args[0]
     wide = np.dtype("float64" if tensor.dtype in FLOATS else "int64")
-    result = np.full(tensor.shape, identity(reducer, tensor.dtype), wide)
+    result = np.full(shape, identity(reducer, tensor.dtype), wide)
     combine: Any = _FUNCTIONS[reducer]
     contracts = reducer == "add" and term.op == "mul"
     spans: list[Sequence[Axis]] = [list(whole)]
@@ -146,14 +231,33 @@ def _stage(
     return rounding(body, result) if rounding and reducer == "add" else result
 
 
+def _scan(cell: recurrence.Cell, tensors: dict[Tensor, Array], rounding: Rounding | None) -> None:
+    """Fills in the cell's stages and the states, a step at a time."""
+    inits, updates, states = cell.recurrence
+    tensors |= {each: np.zeros(each.shape, each.dtype) for each in (*states, *cell.stages)}
+    for state, init in zip(states, inits, strict=True):
+        tensors[state][: cell.start] = tensors[init]
+    for step in range(cell.start, cell.scan.shape[0]):
+        for tensor in cell.stages:
+            box = whole_box(tensor.axes + tensor.reduce_axes)
+            box[tensor.axes[0]] = range(step, step + 1)
+            tensors[tensor][step : step + 1] = _stage(tensor, box, tensors, rounding)
+        for state, update in zip(states, updates, strict=True):
+            tensors[state][step] = tensors[update][step]
+
+
 def run(
     stages: Sequence[Tensor], inputs: Mapping[Tensor, Array], rounding: Rounding | None = None
 ) -> dict[Tensor, Array]:
     """Every tensor's value. `rounding` may alter those of sums and transcendental functions."""
-    tensors = dict(inputs)
+    tensors, cells = dict(inputs), {cell.scan: cell for cell in recurrence.cells(stages)}
+    stepped = {tensor for cell in cells.values() for tensor in cell.stages}
     with np.errstate(all="ignore"):
         for tensor in stages:
-            assert tensor.body is not None
-            value = _stage(tensor, tensor.body, tensors, rounding)
-            tensors[tensor] = np.asarray(value).astype(tensor.dtype, copy=False)
+            if tensor in cells:
+                _scan(cells[tensor], tensors, rounding)
+            if tensor not in stepped:
+                box = whole_box(tensor.axes + tensor.reduce_axes)
+                value = _stage(tensor, box, tensors, rounding)
+                tensors[tensor] = np.asarray(value).astype(tensor.dtype, copy=False)
     return tensors

@@ -6,23 +6,40 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, overload
 
 from metaschedule.codegen.errors import InputError, whole_number
-from metaschedule.codegen.language.dtypes import BOOL, BYTES, FLOATS, INDEX, element_type
+from metaschedule.codegen.language.dtypes import BOOL, BYTES, FLOATS, INDEX, element_type, fields
 from metaschedule.codegen.language.expr import (
     Axis,
     Expr,
     Operand,
+    Reducer,
     as_expr,
     axes_in,
     cast,
+    joined,
+    parts,
     rewrite,
     walk,
 )
 
 MAX_RANK = 16
 MAX_ELEMENTS = 2**40
+MAX_FIELDS = 16
+
+
+class Recurrence(NamedTuple):
+    """What a scan was made from, with an entry for each of its states."""
+
+    inits: tuple[Tensor, ...]
+    updates: tuple[Tensor, ...]
+    states: tuple[Tensor, ...]
+
+    @property
+    def start(self) -> int:
+        """The first step that is updated."""
+        return self.inits[0].shape[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +51,7 @@ class Tensor:
     dtype: str
     axes: tuple[Axis, ...] = field(default=(), repr=False)
     body: Expr | None = field(default=None, repr=False)
+    recurrence: Recurrence | None = field(default=None, repr=False)
 
     def __getitem__(self, indices: Operand | tuple[Operand, ...]) -> Expr:
         given = indices if isinstance(indices, tuple) else (indices,)
@@ -53,7 +71,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * BYTES[self.dtype]
+        return math.prod(self.shape) * sum(BYTES[each] for each in fields(self.dtype))
 
     @property
     def reduce_axes(self) -> tuple[Axis, ...]:
@@ -101,7 +119,13 @@ def reduce_axis(extent: int | tuple[int, int], name: str = "k") -> Expr:
     return Expr("axis", INDEX, value=Axis(name, extent, start, reduces=True))
 
 
-def reduction(reducer: str, term: Operand, axis: Expr | Sequence[Expr]) -> Expr:
+def stored(value: Operand) -> Expr:
+    """`value` in a type that a tensor can have."""
+    source = as_expr(value)
+    return cast(source, "int32") if source.dtype in (BOOL, INDEX) else source
+
+
+def reduction(reducer: str | Reducer, term: Operand, axis: Expr | Sequence[Expr]) -> Expr:
     given = list(axis) if isinstance(axis, Sequence) else [axis]
     if not given or not all(
         isinstance(each, Expr) and each.op == "axis" and each.value.reduces for each in given
@@ -110,11 +134,9 @@ def reduction(reducer: str, term: Operand, axis: Expr | Sequence[Expr]) -> Expr:
     axes = tuple(each.value for each in given)
     if len(set(axes)) < len(axes):
         raise InputError("a reduction names the same axis twice")
-    source = as_expr(term)
+    source = term if isinstance(reducer, Reducer) and isinstance(term, Expr) else stored(term)
     if any(node.op == "reduce" for node in walk(source)):
         raise InputError("reductions cannot nest; give the inner one a compute of its own")
-    if source.dtype in (BOOL, INDEX):
-        source = cast(source, "int32")
     return Expr("reduce", source.dtype, (source,), (reducer, axes))
 
 
@@ -145,38 +167,68 @@ def argument_names(function: Callable[..., Any], count: int, what: str) -> list[
     return names
 
 
+@overload
 def compute(
     shape: int | Sequence[int],
     body: Callable[..., Operand],
+    name: str = ...,
+    axes: Sequence[str] | None = ...,
+) -> Tensor: ...
+@overload
+def compute(
+    shape: int | Sequence[int],
+    body: Callable[..., Sequence[Operand]],
+    name: str = ...,
+    axes: Sequence[str] | None = ...,
+) -> tuple[Tensor, ...]: ...
+def compute(
+    shape: int | Sequence[int],
+    body: Callable[..., Any],
     name: str = "compute",
     axes: Sequence[str] | None = None,
-) -> Tensor:
+) -> Tensor | tuple[Tensor, ...]:
     """The tensor whose element at (i, j, ...) is `body(i, j, ...)`.
 
     Its loops are named after the arguments of `body`, or by `axes`. A reduction inside a larger
     expression becomes a stage of its own, called `<name>.reduce`.
+
+    A body with several values gives a tensor for each: `<name>.v0`, `<name>.v1` and so on. Their
+    reduction is then the stage `<name>`.
     """
     extents = _checked_shape(shape, name)
     names = axes or argument_names(body, len(extents), f"the body of {name}")
     if len(names) != len(extents):
         raise InputError(f"{name} has {len(extents)} dimensions but {len(names)} axis names")
     own = tuple(Axis(checked_name(n), extent) for n, extent in zip(names, extents, strict=True))
-    point = tuple(Expr("axis", INDEX, value=axis) for axis in own)
-    value = as_expr(body(*point))
-    if value.dtype == BOOL:
+    point = point_of(own)
+    result = body(*point)
+    if isinstance(result, Expr) and result.op == "reduce":
+        return stage(name, own, result)
+    several = isinstance(result, tuple | list)
+    if several and not 1 <= len(result) <= MAX_FIELDS:
+        raise InputError(f"{name} has {len(result)} values; it may have from 1 to {MAX_FIELDS}")
+    values = [as_expr(each) for each in (result if several else [result])]
+    if any(value.dtype == BOOL for value in values):
         raise InputError(f"{name} would hold conditions; give it a type with .astype(dtype)")
-    if value.dtype == INDEX:
-        value = cast(value, "int32")
 
     def outline(node: Expr) -> Expr:
         if node.op != "reduce":
             return node
-        return _stage(f"{name}.reduce", own, node)[point]
+        return stage(name if several else f"{name}.reduce", own, node)[point]
 
-    return _stage(name, own, value if value.op == "reduce" else rewrite(value, outline))
+    value = rewrite(joined(list(map(stored, values))), outline)
+    return stage_of_each(name, own, value) if several else stage(name, own, value)
 
 
-def _stage(name: str, axes: tuple[Axis, ...], body: Expr) -> Tensor:
+def point_of(axes: Sequence[Axis]) -> tuple[Expr, ...]:
+    return tuple(Expr("axis", INDEX, value=axis) for axis in axes)
+
+
+def stage_of_each(name: str, axes: tuple[Axis, ...], value: Expr) -> tuple[Tensor, ...]:
+    return tuple(stage(f"{name}.v{n}", axes, each) for n, each in enumerate(parts(value)))
+
+
+def stage(name: str, axes: tuple[Axis, ...], body: Expr) -> Tensor:
     tensor = Tensor(name, tuple(axis.extent for axis in axes), body.dtype, axes, body)
     for axis in axes_in(body):
         if axis not in axes and axis not in tensor.reduce_axes:

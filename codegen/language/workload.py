@@ -13,9 +13,9 @@ import numpy as np
 import psutil
 
 from metaschedule.codegen.errors import InputError, fresh_name
-from metaschedule.codegen.language import reference, serial
-from metaschedule.codegen.language.dtypes import BOOL, INDEX, Array
-from metaschedule.codegen.language.expr import ARITHMETIC, UNARY, walk
+from metaschedule.codegen.language import recurrence, reference, serial
+from metaschedule.codegen.language.dtypes import BOOL, INDEX, Array, fields
+from metaschedule.codegen.language.expr import ARITHMETIC, UNARY, Expr, Reducer, walk
 from metaschedule.codegen.language.reads import check_reads
 from metaschedule.codegen.language.tensor import Tensor, checked_name
 
@@ -32,25 +32,41 @@ def _tensor_list(what: str, given: Tensor | Sequence[Tensor]) -> tuple[Tensor, .
         if (tensor.body is None) != (what == "inputs"):
             maker = "placeholder" if what == "inputs" else "compute"
             raise InputError(f"{what} must be made by {maker}, and {tensor.name} is not")
+        if "," in tensor.dtype:
+            raise InputError(f"{tensor.name} has several values; list their tensors as outputs")
     return tensors
 
 
 def _in_order(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """The computed tensors, each after those that it reads."""
     order: dict[Tensor, None] = {}
+    read: dict[Tensor, None] = {}
     stack = [(tensor, False) for tensor in outputs[::-1]]
     while stack:
         tensor, ready = stack.pop()
         if ready:
             order[tensor] = None
         elif tensor.body is None:
-            if tensor not in inputs:
-                raise InputError(f"the placeholder {tensor.name} is read but is not in `inputs`")
+            read[tensor] = None
         elif tensor not in order:
             stack += [(tensor, True), *((source, False) for source in tensor.sources[::-1])]
     if len(order) > MAX_STAGES:
         raise InputError(f"the workload has {len(order)} stages; the limit is {MAX_STAGES}")
+    known = {*inputs, *recurrence.states_of(order)}
+    for tensor in read:
+        if tensor not in known:
+            raise InputError(f"the placeholder {tensor.name} is read but is not in `inputs`")
     return tuple(order)
+
+
+def _operations(root: Expr) -> int:
+    count = 0
+    for node in walk(root):
+        if node.op == "reduce" and isinstance(node.value[0], Reducer):
+            count += _operations(node.value[0].combine)
+        elif node.op in (*ARITHMETIC, *UNARY, "reduce"):
+            count += node.dtype not in (INDEX, BOOL)
+    return count
 
 
 def require_memory(what: str, nbytes: int) -> None:
@@ -79,12 +95,14 @@ class Workload:
         if not self.outputs:
             raise InputError("a workload needs at least one output")
         self.stages = _in_order(self.inputs, self.outputs)
+        self.cells = recurrence.checked_cells(self.inputs, self.stages, self.outputs)
         self.names: dict[Tensor, str] = {}
-        for tensor in self.inputs + self.stages:
+        for tensor in (*self.inputs, *recurrence.states_of(self.stages), *self.stages):
             self.names[tensor] = fresh_name(tensor.name, self.names.values())
         self.tensors = {name: tensor for tensor, name in self.names.items()}
+        starts = {each: cell.start for cell in self.cells for each in cell.stages}
         for tensor in self.stages:
-            check_reads(tensor)
+            check_reads(tensor, starts.get(tensor, 0))
         shapes = ", ".join(f"{t.name}{list(t.shape)}" for t in self.outputs)
         self.name = shapes if name is None else checked_name(name)
 
@@ -94,11 +112,8 @@ class Workload:
         total = 0
         for tensor in self.stages:
             assert tensor.body is not None
-            each_point = sum(
-                node.op in (*ARITHMETIC, *UNARY, "reduce") and node.dtype not in (INDEX, BOOL)
-                for node in walk(tensor.body)
-            )
-            total += each_point * math.prod(a.extent for a in tensor.axes + tensor.reduce_axes)
+            points = math.prod(axis.extent for axis in tensor.axes + tensor.reduce_axes)
+            total += _operations(tensor.body) * points
         return total
 
     @cached_property
@@ -109,7 +124,7 @@ class Workload:
     @cached_property
     def reference_bytes(self) -> int:
         """What evaluating the reference holds at once: all stages, and one of them in float64."""
-        widest = max(math.prod(tensor.shape) for tensor in self.stages)
+        widest = max(math.prod(each.shape) * len(fields(each.dtype)) for each in self.stages)
         return sum(tensor.nbytes for tensor in self.names) + 8 * widest
 
     def checked_inputs(self, arrays: Sequence[Any]) -> list[Array]:
@@ -145,7 +160,7 @@ class Workload:
     @cached_property
     def _definition(self) -> str:
         data = {
-            "format": serial.FORMAT,
+            "format": serial.format_of(self.stages),
             "tensors": [serial.tensor_to_data(tensor, self.names) for tensor in self.names],
             "outputs": [self.names[tensor] for tensor in self.outputs],
         }
@@ -168,7 +183,8 @@ class Workload:
             known: dict[str, Tensor] = {}
             for entry in data["tensors"]:
                 known[entry["name"]] = serial.tensor_from_data(entry, known)
-            inputs = [tensor for tensor in known.values() if tensor.body is None]
+            states = recurrence.states_of(known.values())
+            inputs = [each for each in known.values() if each.body is None and each not in states]
             return Workload(inputs, [known[output] for output in data["outputs"]], name)
         except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise InputError(f"not a workload's definition: {error}") from None

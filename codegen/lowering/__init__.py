@@ -5,10 +5,11 @@ from __future__ import annotations
 from metaschedule.codegen.lowering.build import build_tree
 from metaschedule.codegen.lowering.peel import peel
 from metaschedule.codegen.lowering.tree import Program
+from metaschedule.codegen.schedule import pragmas
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target
 
 
 def lower(schedule: Schedule, target: Target) -> Program:
-    program = build_tree(schedule.nests, target)
+    program = build_tree(pragmas.applied(schedule.nests), target)
     return program._replace(body=peel(program.body))

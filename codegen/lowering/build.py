@@ -22,18 +22,18 @@ from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Part, Var
 from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.language import normal
-from metaschedule.codegen.language.dtypes import BYTES, identity
-from metaschedule.codegen.language.expr import Expr, cast, const, rewrite
-from metaschedule.codegen.lowering import tree
+from metaschedule.codegen.language.dtypes import fields
+from metaschedule.codegen.language.expr import Expr, Reducer, parts, rewrite, start_of
+from metaschedule.codegen.lowering import prefetch, tree
+from metaschedule.codegen.lowering.storage import Storage, View
 from metaschedule.codegen.lowering.tree import Block, Buffer, For, If, Program, Registers, Store
-from metaschedule.codegen.lowering.values import combined, flat_load, load_from
-from metaschedule.codegen.schedule import legality
-from metaschedule.codegen.schedule.bounds import Box, LoopNest, Nest, pitches, whole
+from metaschedule.codegen.lowering.values import Accumulator, Buffers, combined, load_from, writes
+from metaschedule.codegen.schedule import intrinsic, legality, prefetching
+from metaschedule.codegen.schedule.bounds import LoopNest, Nest
 from metaschedule.codegen.schedule.stage import (
     FRAGMENT,
-    LOCAL,
     PARALLEL,
-    PLAIN,
+    REPLACED,
     SERIAL,
     UNROLL,
     VECTOR,
@@ -46,7 +46,6 @@ MAX_UNROLLED_STORES = 16384
 MAX_ACCUMULATORS = 64
 MAX_UNROLLED_VECTORS = 8  # a longer vectorized loop stays a loop, over vectors
 MAX_FOLD = 128  # neighbours that are reduced as one vector
-MAX_STACK_BYTES = 64 * 1024  # for all of a kernel's local buffers
 
 
 class Level(NamedTuple):
@@ -54,20 +53,6 @@ class Level(NamedTuple):
     kind: str
     loop: Loop
     depth: int  # the position of `loop` in its stage
-
-
-class View(NamedTuple):
-    """A buffer that holds a box of a tensor, once for each lane if it is inside a vector loop."""
-
-    buffer: Buffer
-    box: Box
-    strides: Sequence[int]
-    lane: Var | None = None
-
-    def offset(self, indices: Sequence[Affine]) -> Affine:
-        local = [index - base for index, base in zip(indices, self.box.base, strict=True)]
-        offset = affine.strided(local, self.strides)
-        return offset * self.lane.extent + affine.of(self.lane) if self.lane else offset
 
 
 def _without_quotient(test: Affine, var: Var) -> Affine:
@@ -83,51 +68,12 @@ def _without_quotient(test: Affine, var: Var) -> Affine:
     return test
 
 
-class _Program:
-    """What the stages share: buffers, and the fate of the loops entered so far."""
-
-    def __init__(self, nests: LoopNest, target: Target) -> None:
-        self.nests = nests
-        self.target = target
-        self.values: dict[Var, Affine] = {}  # loops that became two levels
-        self.lanes: dict[Var, Var] = {}  # loops that run in lanes, and the variable for those
-        self.threaded: set[Var] = set()
-        self.temporaries: list[Buffer] = []
-        self.views: dict[str, View] = {}
-        graph = nests.graph
-        for name in (*graph.inputs, *graph.outputs):
-            shape, dtype = graph.tensor_type(name)
-            buffer = Buffer(dtype, math.prod(shape), tree.ARGUMENT)
-            self.views[name] = View(buffer, whole(shape), pitches(shape)[1:])
-        self.arguments = tuple(view.buffer for view in self.views.values())
-
-    def allocate(self, dtype: str, box: Box, outer: Sequence[Var], stage: Stage | None) -> View:
-        """For a stage's results, or else for its partial ones."""
-        lane = next((self.lanes[var] for var in outer if var in self.lanes), None)
-        size, *strides = pitches(box.extents, stage.settings.alignments if stage else ())
-        size *= lane.extent if lane else 1
-        used = sum(each.nbytes for each in self.temporaries if each.space == tree.STACK)
-        fits = stage and stage.scope == LOCAL and used + size * BYTES[dtype] <= MAX_STACK_BYTES
-        private = not self.threaded.isdisjoint(outer)
-        self.temporaries.append(Buffer(dtype, size, tree.STACK if fits else tree.SCRATCH, private))
-        base = tuple(each.substitute(self.values) for each in box.base)
-        return View(self.temporaries[-1], Box(base, box.extents), strides, lane)
-
-    def view(self, name: str) -> View:
-        if name not in self.views:
-            stage, (box, outer) = self.nests[name].stage, self.nests.storage(name)
-            around = [var for var, _ in outer]
-            self.views[name] = self.allocate(stage.definition.dtype, box, around, stage)
-        return self.views[name]
-
-    def flat_load(self, load: Expr) -> Expr:
-        view = self.view(load.value)
-        strides = [each * (view.lane.extent if view.lane else 1) for each in view.strides]
-        return flat_load(load, view.buffer, view.offset, view.box.extents, strides)
+def _stores(buffers: Buffers, offset: Affine, value: Expr) -> Block:
+    return tuple(map(Store._make, writes(buffers, offset, value)))
 
 
 class _Stage:
-    def __init__(self, program: _Program, nest: Nest) -> None:
+    def __init__(self, program: Storage, nest: Nest) -> None:
         self.program = program
         self.nest = nest
         self.definition = nest.stage.definition
@@ -139,6 +85,7 @@ class _Stage:
         guards = [guard.substitute(program.values) for guard in nest.guards] + tails
         self.guards = affine.undecided(map(self._for_lanes, guards))
         self.guests = [program.nests[g.name] for g in program.nests.graph.guests(nest.stage.name)]
+        self.fetches = prefetching.fetches(program.nests, nest.stage.name)
 
     def _for_lanes(self, test: Affine) -> Affine:
         return _without_quotient(test, self.lane) if self.lane else test
@@ -157,7 +104,9 @@ class _Stage:
                 kind, step = UNROLL, MAX_UNROLLED_VECTORS
             elif kind == VECTOR:
                 step = program.target.lanes(self.definition.dtype)
-            elif kind == PARALLEL and (in_lanes or in_threads):
+            elif kind == SERIAL and loop.unroll_factor:
+                kind = tree.HINTED
+            elif kind == REPLACED or (kind == PARALLEL and (in_lanes or in_threads)):
                 kind = SERIAL
             elif kind == PARALLEL:
                 program.threaded.add(var)
@@ -206,6 +155,9 @@ class _Stage:
             return core()
         before: Block = ()
         after: Block = ()
+        for fetch in self.fetches:
+            if fetch.position == start:
+                before += prefetch.requests(self.program, fetch, self.nest.vars[start])
         for guest in self.guests:
             if guest.depth == start + 1 and guest.stage.attachment:
                 block = _Stage(self.program, guest).lower()
@@ -225,6 +177,8 @@ class _Stage:
         def convert(node: Expr) -> Expr:
             if node.op == "test":
                 return normal.test(self._for_lanes(node.value))
+            if node.op == "field":
+                return parts(node.args[0])[int(node.value)]
             return self.program.flat_load(node) if node.op == "load" else node
 
         # In two steps: indices simplify best by the loops' true extents, which a split rounds up.
@@ -233,14 +187,36 @@ class _Stage:
 
     def lower(self) -> Block:
         view = self.program.view(self.nest.stage.name)
-        if self.definition.reducer:
+        if self.nest.stage.settings.intrinsic:
+            body = self._tensorized(view)
+        elif self.definition.reducer:
             body = self._reduction(self.definition.reducer, view)
         else:
-            store = Store(view.buffer, view.offset(self.indices), self._term())
-            body = self._loops(0, len(self.nest.vars), lambda: (store,))
+            stores = _stores(view.buffers, view.offset(self.indices), self._term())
+            body = self._loops(0, len(self.nest.vars), lambda: stores)
         own = {level.var for level in self.levels}
         tests = tuple(guard for guard in self.guards if own.isdisjoint(guard.vars))
         return (If(tests, body),) if tests else body
+
+    def _tensorized(self, view: View) -> Block:
+        """A call for each whole tile, and plain loops for one that a guard cuts short."""
+        nest, program, reducer = self.nest, self.program, self.definition.reducer
+        depth, operands, whole = intrinsic.match(program.nests, nest.stage.name, program.offset)
+        offset, value = view.offset(self.indices), self._term()
+        inputs = [load_from(program.view(e.tensor).buffers, e.start) for e in operands[:-1]]
+        callee = nest.stage.settings.intrinsic, tuple([each.strides for each in operands])
+        call = Expr(tree.CALL, value.dtype, tuple(inputs), callee)
+        tile = _stores(view.buffers, operands[-1].start, call)
+        if reducer:
+            value = combined(reducer, load_from(view.buffers, offset), value)
+        if whole:
+            plain = self._loops(depth, len(nest.vars), lambda: _stores(view.buffers, offset, value))
+            tile = (If(tuple([test.substitute(program.values) for test in whole]), tile, plain),)
+        if not reducer:
+            return self._loops(0, depth, lambda: tile)
+        start, nothing = min(nest.init_depth(), depth), start_of(reducer, value.dtype)
+        init = self._each_point(start, _stores(view.buffers, offset, nothing))
+        return self._loops(0, start, lambda: (*init, *self._loops(start, depth, lambda: tile)))
 
     def _register_depth(self, least: int) -> int:
         """The loop in front of which the accumulators are loaded."""
@@ -269,18 +245,19 @@ class _Stage:
             and term.args[0].value.stride(var) == 1
             and not any(var in guard.vars for guard in self.guards)
             and not any(guest.depth > depth for guest in self.guests)
+            and not any(fetch.position >= depth for fetch in self.fetches)
         )
 
-    def _update(self, reducer: str, registers: Buffer, slot: Affine) -> Store:
+    def _update(self, reducer: str | Reducer, total: Accumulator) -> Block:
         term = self._term()
-        if self._folds(term):
+        if isinstance(reducer, str) and self._folds(term):
             term = Expr("fold", term.dtype, (term,), (reducer, self.levels.pop().var))
-        return Store(registers, slot, combined(reducer, load_from(registers, slot), term))
+        return tuple(map(Store._make, total.set_to(combined(reducer, total.value, term))))
 
-    def _reduction(self, reducer: str, result: View) -> Block:
+    def _reduction(self, reducer: str | Reducer, result: View) -> Block:
         nest, stage = self.nest, self.nest.stage
         wide = self.definition.term.dtype
-        start = const(identity(reducer, wide), wide)
+        start = start_of(reducer, wide)
         init_depth = nest.init_depth()
         first_depth = next(n for n, loop in enumerate(stage.loops) if loop.reduces)
         depth = self._register_depth(first_depth)
@@ -288,7 +265,7 @@ class _Stage:
         # Under a loop that is both kinds, a point's first visit is not where the others are 0.
         separate = stage.init_before is not None or any(e.loop.spatial for e in passes)
         partial = result
-        if wide != result.buffer.dtype and (passes or separate):
+        if wide != self.definition.dtype and (passes or separate):
             around = [*self.outer, *nest.vars[:init_depth]]
             partial = self.program.allocate(wide, nest.box(init_depth), around, None)
         offset = partial.offset(self.indices)
@@ -298,44 +275,46 @@ class _Stage:
         ]
         extents = [var.extent for var in tile]
         slot = affine.flatten(map(affine.of, tile), extents)
-        registers = Buffer(wide, math.prod(extents), tree.REGISTER)
+        registers = [Buffer(each, math.prod(extents), tree.REGISTER) for each in fields(wide)]
+        spares = [Buffer(each.dtype, 1, tree.REGISTER) for each in registers if len(registers) > 1]
+        total = Accumulator(registers, slot, spares)
 
         def in_registers() -> Block:
-            fresh = self._each_point(depth, (Store(registers, slot, start),))
+            fresh = self._each_point(depth, _stores(registers, slot, start))
             resumed = self._each_point(
-                depth, (Store(registers, slot, load_from(partial.buffer, offset)),)
+                depth, _stores(registers, slot, load_from(partial.buffers, offset))
             )
             fill = resumed if separate else fresh
             if passes and not separate:
                 first = Affine({level.var: -1 for level in passes})
                 fill = (If((first,), fresh, resumed),)
-            update = self._update(reducer, registers, slot)
-            work = self._loops(depth, len(nest.vars), lambda: (update,))
-            value = cast(load_from(registers, slot), partial.buffer.dtype)
-            drain = self._each_point(depth, (Store(partial.buffer, offset, value),))
-            return (Registers(registers, (*fill, *work, *drain)),)
+            update = self._update(reducer, total)
+            work = self._loops(depth, len(nest.vars), lambda: update)
+            drain = self._each_point(depth, _stores(partial.buffers, offset, total.value))
+            return (Registers((*registers, *spares), (*fill, *work, *drain)),)
 
         def reduced() -> Block:
             body = self._loops(first_depth, depth, in_registers)
             if partial is result:
                 return body
-            value = cast(load_from(partial.buffer, offset), result.buffer.dtype)
-            store = Store(result.buffer, result.offset(self.indices), value)
-            return (*body, *self._each_point(first_depth, (store,)))
+            value = load_from(partial.buffers, offset)
+            stores = _stores(result.buffers, result.offset(self.indices), value)
+            return (*body, *self._each_point(first_depth, stores))
 
         def initialised() -> Block:
-            init = self._each_point(init_depth, (Store(partial.buffer, offset, start),))
+            init = self._each_point(init_depth, _stores(partial.buffers, offset, start))
             return (*(init if separate else ()), *self._loops(init_depth, first_depth, reduced))
 
         return self._loops(0, init_depth, initialised)
 
 
 def _require_for_cpu(stage: Stage, target: Target) -> None:
-    uses = [e.kind for e in stage.loops if e.kind not in (SERIAL, PARALLEL, VECTOR, UNROLL)]
-    uses += ["a fragment"] * (stage.scope == FRAGMENT)
-    primitives = ("double_buffer", "env_threads", "set_store_predicate")
-    settings = zip(primitives, stage.settings[1:], PLAIN[1:], strict=True)
-    uses += [name for name, value, plain in settings if value != plain]
+    kinds, settings = (SERIAL, PARALLEL, VECTOR, UNROLL, REPLACED), stage.settings
+    uses = [loop.kind for loop in stage.loops if loop.kind not in kinds]
+    uses += ["a fragment"] * (stage.scope == FRAGMENT) + ["double_buffer"] * (settings.buffers > 1)
+    uses += ["env_threads"] * len(settings.threads) + ["set_store_predicate"] * len(
+        settings.storers
+    )
     if uses:
         raise ScheduleError(f"{stage.name} uses {uses[0]}, which needs a CUDA target, not {target}")
 
@@ -343,7 +322,7 @@ def _require_for_cpu(stage: Stage, target: Target) -> None:
 def build_tree(nests: LoopNest, target: Target) -> Program:
     for stage in nests.graph.stages.values():
         _require_for_cpu(stage, target)
-    program = _Program(nests, target)
+    program = Storage(nests, target)
     nests.all()
     body: Block = ()
     for root in legality.root_order(nests.graph):

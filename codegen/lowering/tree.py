@@ -2,6 +2,10 @@
 
 A lowered `load` has its `Buffer` as its value. Its operands add up to the offset: an `index`, and
 for a gather one more expression.
+
+Two values make a `Store` do something else at its place. A `PREFETCH` asks the caches for it. A
+`CALL` has an intrinsic write a tile there: its operands are loads of the first element of each
+input, and its value is the intrinsic, with the strides of each input and of the result.
 """
 
 from __future__ import annotations
@@ -17,6 +21,8 @@ from metaschedule.codegen.schedule.stage import UNROLL, VECTOR
 
 ARGUMENT, SCRATCH, STACK, REGISTER = "argument", "scratch", "stack", "register"
 STATIC = (UNROLL, VECTOR)  # kinds of loop that leave no loop in the code
+HINTED = "hinted"  # a serial loop that LLVM is to unroll
+PREFETCH, CALL = "prefetch", "call"
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +61,7 @@ class If(NamedTuple):
 class Registers(NamedTuple):
     """The life of a tile of accumulators, whose offsets are constants once loops are unrolled."""
 
-    buffer: Buffer
+    buffers: tuple[Buffer, ...]
     body: Block
 
 
@@ -96,7 +102,7 @@ def unrolled_size(block: Block) -> int:
     for statement in block:
         if isinstance(statement, Store):
             size += 1
-        elif isinstance(statement, For) and statement.kind == UNROLL:
+        elif isinstance(statement, For) and statement.kind in (UNROLL, HINTED):
             size += statement.var.extent * unrolled_size(statement.body)
         else:
             size += unrolled_size(statement.body)

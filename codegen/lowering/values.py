@@ -1,39 +1,85 @@
-"""The lowered expressions that every back end builds alike."""
+"""The lowered expressions that every back end builds alike.
+
+A value with several fields has a buffer for each, all with the same offsets.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine
 from metaschedule.codegen.language import normal
-from metaschedule.codegen.language.dtypes import FLOATS, INDEX, identity
-from metaschedule.codegen.language.expr import Expr, cast, const
+from metaschedule.codegen.language.dtypes import FLOATS, INDEX
+from metaschedule.codegen.language.expr import (
+    Expr,
+    Reducer,
+    cast,
+    const,
+    joined,
+    merged,
+    parts,
+    start_of,
+)
 from metaschedule.codegen.lowering.tree import Buffer
 
+Buffers: TypeAlias = Sequence[Buffer]
+Write: TypeAlias = tuple[Buffer, Affine, Expr]
 
-def load_from(buffer: Buffer, offset: Affine) -> Expr:
-    return Expr("load", buffer.dtype, (normal.index(offset),), buffer)
+
+def load_from(buffers: Buffers, offset: Affine) -> Expr:
+    return joined([Expr("load", each.dtype, (normal.index(offset),), each) for each in buffers])
 
 
-def combined(reducer: str, total: Expr, term: Expr) -> Expr:
-    if term.op == "select":
-        test, then, otherwise = term.args
-        if otherwise.op == "const" and otherwise.value == identity(reducer, term.dtype):
-            return Expr("select", term.dtype, (test, combined(reducer, total, then), total))
+def writes(buffers: Buffers, offset: Affine, value: Expr) -> list[Write]:
+    """One for each field, in its buffer's type."""
+    pairs = zip(buffers, parts(value), strict=True)
+    return [(buffer, offset, cast(field, buffer.dtype)) for buffer, field in pairs]
+
+
+def _is_start(reducer: str | Reducer, value: Expr) -> bool:
+    pairs = zip(parts(value), parts(start_of(reducer, value.dtype)), strict=True)
+    return all(each.op == "const" and each.value == start.value for each, start in pairs)
+
+
+def combined(reducer: str | Reducer, total: Expr, term: Expr) -> Expr:
+    if term.op == "select" and _is_start(reducer, term.args[2]):
+        test, then, _ = term.args
+        return Expr("select", term.dtype, (test, combined(reducer, total, then), total))
     if reducer == "add" and term.op == "mul" and term.dtype in FLOATS:
         return Expr("fma", term.dtype, (*term.args, total))
-    return Expr(reducer, term.dtype, (total, term))
+    return merged(reducer, total, term)
+
+
+class Accumulator(NamedTuple):
+    """One of a reduction's running results. A user's reducer works in `spares`, at `aside`."""
+
+    buffers: Buffers
+    slot: Affine
+    spares: Buffers = ()
+    aside: Affine = affine.ZERO
+
+    @property
+    def value(self) -> Expr:
+        return load_from(self.buffers, self.slot)
+
+    def set_to(self, value: Expr) -> list[Write]:
+        """`value` may read any field, so all of it is worked out before one is written."""
+        if len(self.buffers) == 1:
+            return writes(self.buffers, self.slot, value)
+        first = writes(self.spares, self.aside, value)
+        return first + writes(self.buffers, self.slot, load_from(self.spares, self.aside))
 
 
 def flat_load(
     load: Expr,
-    buffer: Buffer,
+    buffers: Buffers,
     offset_of: Callable[[Sequence[Affine]], Affine],
     extents: Sequence[int],
     strides: Sequence[int],
 ) -> Expr:
-    """A tensor's load as one of its buffer. An index that is not affine is clamped."""
+    """A tensor's load as one of its buffers. An index that is not affine is clamped."""
     gathered: Expr | None = None
     for arg, extent, stride in zip(load.args, extents, strides, strict=True):
         if arg.op != "index":
@@ -43,4 +89,5 @@ def flat_load(
             gathered = step if gathered is None else Expr("add", INDEX, (gathered, step))
     exact = [arg.value if arg.op == "index" else affine.ZERO for arg in load.args]
     offset = normal.index(offset_of(exact))
-    return Expr("load", load.dtype, (offset,) if gathered is None else (offset, gathered), buffer)
+    args = (offset,) if gathered is None else (offset, gathered)
+    return joined([Expr("load", each.dtype, args, each) for each in buffers])

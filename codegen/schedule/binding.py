@@ -6,8 +6,6 @@ change with later primitives, so `cuda.plan` checks that when the schedule is bu
 
 from __future__ import annotations
 
-from typing import Any
-
 from metaschedule.codegen.language.expr import Expr
 from metaschedule.codegen.schedule import legality
 from metaschedule.codegen.schedule.legality import Illegal
@@ -48,13 +46,9 @@ def bind(graph: Graph, stage: Stage, name: str, tag: str) -> Graph:
     return graph.with_stage(stage.with_loops(with_kind(stage.loops, position, tag, None)))
 
 
-def _with_settings(graph: Graph, stage: Stage, **changes: Any) -> Graph:
-    return graph.with_stage(stage._replace(settings=stage.settings._replace(**changes)))
-
-
 def env_threads(graph: Graph, stage: Stage, tag: str, extent: int) -> Graph:
     threads = dict(stage.settings.threads) | {tag: extent}
-    return _with_settings(graph, stage, threads=tuple(threads.items()))
+    return graph.with_settings(stage, threads=tuple(threads.items()))
 
 
 def set_store_predicate(graph: Graph, stage: Stage, tag: str, index: int) -> Graph:
@@ -63,7 +57,7 @@ def set_store_predicate(graph: Graph, stage: Stage, tag: str, index: int) -> Gra
             reason = f"each {tag} has results of its own in {stage.name}, which would be lost"
             raise Illegal(f"cannot set the store predicate: {reason}", stage.name, loop.name)
     storers = dict(stage.settings.storers) | {tag: index}
-    return _with_settings(graph, stage, storers=tuple(storers.items()))
+    return graph.with_settings(stage, storers=tuple(storers.items()))
 
 
 def double_buffer(graph: Graph, stage: Stage, buffers: int) -> Graph:
@@ -72,7 +66,7 @@ def double_buffer(graph: Graph, stage: Stage, buffers: int) -> Graph:
         raise Illegal(f"cannot double-buffer {stage.name}: {reason}", stage.name)
     if buffers > MAX_BUFFERS:
         raise Illegal(f"{stage.name} would have {buffers} buffers; the limit is {MAX_BUFFERS}")
-    return _with_settings(graph, stage, buffers=buffers)
+    return graph.with_settings(stage, buffers=buffers)
 
 
 def _uncast(node: Expr) -> Expr:

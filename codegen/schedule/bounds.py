@@ -6,7 +6,7 @@ a form in the loops around it.
 - A root computes everything.
 - An attached producer computes a box that holds all that its consumers read in one iteration
   (`needed`). The box may be too large, which costs time alone. In shared memory it holds what
-  all the threads of a block read.
+  all the threads of a block read. A `rolling` one skips what an earlier iteration has computed.
 - An attached consumer must compute each of its points exactly once (`_finished`). It runs over
   the box around its host's tile. Where that tile is not a box, as under a fused loop that was split
   across rows, a condition keeps the points whose input this very iteration produced.
@@ -19,14 +19,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
-from metaschedule.codegen.schedule import legality, relations
+from metaschedule.codegen.language.dtypes import BYTES, fields
+from metaschedule.codegen.schedule import legality, relations, rolling
 from metaschedule.codegen.schedule.stage import (
+    PLAIN,
     SHARED,
     TAGS,
     THREADS,
@@ -40,6 +43,8 @@ from metaschedule.codegen.schedule.stage import (
     Stage,
 )
 
+LINE = 64  # bytes
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Box:
@@ -47,6 +52,13 @@ class Box:
 
     base: tuple[Affine, ...]
     extents: tuple[int, ...]
+    ring: int | None = None  # a dimension that wraps around
+
+    def local(self, indices: Sequence[Affine]) -> list[Affine]:
+        found = [index - base for index, base in zip(indices, self.base, strict=True)]
+        if self.ring is not None:
+            found[self.ring] %= self.extents[self.ring]
+        return found
 
 
 _box = lru_cache(maxsize=2048)(Box)
@@ -116,7 +128,7 @@ class Nest:
 
     __slots__ = (
         "_guards", "_reads", "depth", "domain", "extents", "host", "outer", "overflows", "point",
-        "region", "stage", "vars",
+        "region", "stage", "vars", "window",
     )  # fmt: skip
 
     def __init__(
@@ -126,7 +138,7 @@ class Nest:
         self.stage = stage
         self.region = region
         self.host = host
-        self.domain = domain  # for an attached consumer: conditions on its axes
+        self.domain = domain  # for a follower, or a rolling producer: conditions on its axes
         self.depth = 0
         self.outer: tuple[tuple[Var, Loop], ...] = ()
         if host and stage.attachment:
@@ -143,6 +155,11 @@ class Nest:
             self.point[axis] = base + value if base.terms or base.const else value
         self._guards: tuple[Affine, ...] | None = None
         self._reads: list[Read] | None = None
+        self.window: rolling.Window | None = None
+        if stage.settings.rolls:
+            with suppress(legality.Illegal):  # which `demands` reports
+                self.window = rolling.window(self)
+                self.domain = self.window.fresh
 
     @property
     def guards(self) -> tuple[Affine, ...]:
@@ -220,10 +237,15 @@ class Storage(NamedTuple):
     outer: tuple[tuple[Var, Loop], ...]
 
 
-def pitches(extents: Sequence[int], alignments: Sequence[tuple[int, int, int]] = ()) -> list[int]:
-    """The size of a row-major buffer, and then the stride of each dimension."""
-    found, rules = [1], {dim: (factor, offset) for dim, factor, offset in alignments}
+def pitches(extents: Sequence[int], stage: Stage | None = None, line: int = LINE) -> list[int]:
+    """The size of a row-major buffer, and then the stride of each dimension, padded as `stage`
+    asks. A separate row is whole lines of `line` bytes, with one to spare."""
+    settings = stage.settings if stage else PLAIN
+    found, rules = [1], {dim: (factor, offset) for dim, factor, offset in settings.alignments}
     for dim in reversed(range(len(extents))):
+        if stage and dim + 1 in settings.separators:
+            step = line // min(BYTES[each] for each in fields(stage.definition.dtype))
+            found[0] += -found[0] % step + step
         factor, offset = rules.get(dim, (1, 0))
         found[0] += (offset - found[0]) % factor
         found.insert(0, found[0] * extents[dim])
@@ -361,11 +383,19 @@ class LoopNest:
         """A buffer holds no more than is alive at once."""
         nest = self[name]
         stage = nest.stage
+        if window := nest.window:
+            box = _clipped(window.spans, stage.definition.shape)
+            if window.size < box.extents[window.ring]:
+                base, extents = list(box.base), list(box.extents)
+                base[window.ring], extents[window.ring] = affine.ZERO, window.size
+                box = _box(tuple(base), tuple(extents), window.ring)
+            return Storage(box, nest.outer[: window.depth])
         if stage.attachment and not stage.attachment.after:
             return Storage(nest.region, nest.outer)
         places = [consumer.attachment for consumer in self.graph.consumers(name)]
         followers = [place for place in places if place and place.after and place.host == name]
-        if name in self.graph.outputs or not places or len(followers) < len(places):
+        kept = name in self.graph.outputs or stage.definition.states
+        if kept or not places or len(followers) < len(places):
             return Storage(whole(stage.definition.stored_shape), ())
         depth = min([stage.position(place.loop) + 1 for place in followers])
         if stage.init_before and not any(loop.kind in TAGS for loop in stage.loops):

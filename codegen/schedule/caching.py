@@ -10,13 +10,13 @@ from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Var
 from metaschedule.codegen.errors import fresh_name
 from metaschedule.codegen.language import normal
-from metaschedule.codegen.language.dtypes import identity
-from metaschedule.codegen.language.expr import Expr, const
-from metaschedule.codegen.schedule import legality, relations
+from metaschedule.codegen.language.expr import Expr, start_of
+from metaschedule.codegen.schedule import legality, relations, scans
 from metaschedule.codegen.schedule.legality import Illegal
 from metaschedule.codegen.schedule.placement import reading
 from metaschedule.codegen.schedule.stage import (
     INTRINSICS,
+    REPLACED,
     Attachment,
     Definition,
     Fuse,
@@ -76,7 +76,8 @@ def cache_read(graph: Graph, tensor: str, scope: str, readers: list[Stage]) -> t
     if (source := graph.stages.get(tensor)) and not source.definition.scatter:
         cache = new_stage(name, _copy_of_stage(tensor, source.definition), _leading(source), scope)
     else:
-        cache = new_stage(name, _copy_of_input(tensor, *graph.tensor_type(tensor)), None, scope)
+        place = scans.each_step(scan) if not source and (scan := graph.scan_of(tensor)) else None
+        cache = new_stage(name, _copy_of_input(tensor, *graph.tensor_type(tensor)), place, scope)
     changed = {r.name: r._replace(definition=reading(r.definition, tensor, name)) for r in readers}
     return _inserted(graph, cache, changed), name
 
@@ -119,7 +120,7 @@ def _factored(stage: Stage, name: str, factor_axis: int, partial_name: str) -> t
     values |= {each: affine.of(var) for each, var in summed.items()}
     in_range = relations.axis_values(stage.relations, extents, values)
     term = normal.substitute(definition.term, {a: values[a.name] for a in definition.reduce_axes})
-    nothing = const(identity(definition.reducer, term.dtype), term.dtype)
+    nothing = start_of(definition.reducer, term.dtype)
     for condition in affine.undecided(in_range.values()):
         term = normal.fold(Expr("select", term.dtype, (normal.test(condition), term, nothing)))
 
@@ -162,7 +163,7 @@ def rfactor(graph: Graph, stage: Stage, name: str, factor_axis: int) -> tuple[Gr
         raise refuse(f"it is no reduction loop. Those that are: {legal}")
     if any(loop.spatial for loop in reducing):
         raise refuse("a reduction loop has been fused with a data-parallel one")
-    if any(loop.kind in INTRINSICS for loop in stage.loops):
+    if any(loop.kind in (*INTRINSICS, REPLACED) for loop in stage.loops):
         raise refuse("it has been tensorized")
     if not -rank - 1 <= factor_axis <= rank:
         raise refuse(f"factor_axis must be from {-rank - 1} to {rank}, got {factor_axis}")

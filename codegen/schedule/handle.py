@@ -7,7 +7,19 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from metaschedule.codegen.errors import InputError, ScheduleError, one_of, whole_number
 from metaschedule.codegen.language.tensor import MAX_ELEMENTS, Tensor
-from metaschedule.codegen.schedule import binding, gemm, implicit_gemm, layout, loops, placement
+from metaschedule.codegen.schedule import (
+    binding,
+    demands,
+    gemm,
+    implicit_gemm,
+    layout,
+    loops,
+    placement,
+    pragmas,
+    prefetching,
+    rolling,
+)
+from metaschedule.codegen.schedule import intrinsic as intrinsics
 from metaschedule.codegen.schedule.layout import IndexMap
 from metaschedule.codegen.schedule.legality import Illegal
 from metaschedule.codegen.schedule.stage import (
@@ -20,6 +32,9 @@ from metaschedule.codegen.schedule.stage import (
     VECTOR,
     VTHREAD,
     Attachment,
+    Graph,
+    Pragma,
+    Prefetch,
 )
 from metaschedule.codegen.schedule.trace import Step
 
@@ -78,9 +93,16 @@ class StageHandle:
     def _try(self, primitive: Callable[..., T], *args: Any, hint: Callable[[], str] = str) -> T:
         schedule = self._schedule
         try:
-            return primitive(schedule.graph, schedule._stage(self.name), *args)
+            result = primitive(schedule.graph, schedule._stage(self.name), *args)
+            return demands.kept(result) if schedule._demanding else result
         except Illegal as error:
             raise schedule._refusal(error, hint) from None
+
+    def _demand(self, primitive: Callable[..., Graph], *args: Any) -> Graph:
+        """For a primitive that puts conditions on later ones."""
+        graph = self._try(lambda *given: demands.kept(primitive(*given)), *args)
+        self._schedule._demanding = True
+        return graph
 
     def _done(self, graph: Any, primitive: str, *args: Any, **keywords: Any) -> None:
         self._schedule.graph = graph
@@ -164,7 +186,7 @@ class StageHandle:
         graph, name = self._schedule.graph, self._schedule._stage(host).name
 
         def alternatives() -> str:
-            places = placement.legal_places(graph, graph.stages[self.name], after)
+            places = demands.legal_places(graph, graph.stages[self.name], after)
             calls = [f"  {Step(primitive, self.name, (at.host, at.loop))}" for at in places]
             return "\n".join(["", "Legal places:", *calls] if calls else ["", "No place is legal."])
 
@@ -232,8 +254,8 @@ class StageHandle:
         graph, scope = self._schedule.graph, one_word("scope", scope, SCOPES)
         if self.name in graph.outputs and scope != "global":
             raise ScheduleError(f"{self.name} is an output, so it is global; use cache_write")
-        stage = self._schedule._stage(self.name)._replace(scope=scope)
-        self._done(graph.with_stage(stage), "set_scope", scope)
+        graph = self._try(lambda graph, stage: graph.with_stage(stage._replace(scope=scope)))
+        self._done(graph, "set_scope", scope)
 
     def storage_align(self, axis: str, factor: int, offset: int) -> None:
         """Pads the buffer, so that the stride of `axis` is `offset` more than a multiple of
@@ -245,6 +267,56 @@ class StageHandle:
         offset = whole_number("offset", offset, 0, ScheduleError)
         graph = self._try(layout.storage_align, axis, factor, offset)
         self._done(graph, "storage_align", axis, factor, offset)
+
+    def set_axis_separators(self, separators: Sequence[int | str]) -> None:
+        """Starts a new run of axes at each of these, given by name or by position. A run is
+        flattened, and is a row of its own: it starts on a cache line, with a spare one after it.
+
+            B[i * 20 + j]    →    B[i * 48 + j]        # set_axis_separators(["j"])
+        """
+        if not isinstance(separators, list | tuple):
+            raise ScheduleError(f"separators must be a list of axes, got {separators!r}")
+        given = [
+            each if isinstance(each, str) else whole_number("a separator", each, 0, ScheduleError)
+            for each in separators
+        ]
+        self._done(self._try(layout.set_axis_separators, given), "set_axis_separators", given)
+
+    def prefetch(self, tensor: str | Tensor, loop: str, offset: int) -> None:
+        """Asks the caches for what `loop`, with the stages attached under it, will use of `tensor`
+        in `offset` iterations. The tensor may be the stage itself, which it will write.
+
+            for i:                    →    for i:
+              for j: ... A[i, j]             prefetch A[i + 2, :], a cache line at a time
+                                             for j: ... A[i, j]
+        """
+        note = Prefetch(self._schedule._name(tensor), count_of("offset", offset))
+        graph = self._demand(prefetching.prefetch, loop, note)
+        self._done(graph, "prefetch", note.tensor, loop, note.offset)
+
+    def rolling_buffer(self) -> None:
+        """Keeps what an attached producer computed in earlier iterations, for as long as it is
+        read, and computes only what is new.
+
+            for y:                         →    for y:
+              for r in range(3):                  for r in range(3):
+                B[r] = f(y + r)                     if y == 0 or r == 2: B[(y + r) % 3] = f(y + r)
+              C[y] = B[0] + B[1] + B[2]           C[y] = B[y % 3] + B[(y + 1) % 3] + B[(y + 2) % 3]
+        """
+        self._done(self._demand(rolling.rolling_buffer), "rolling_buffer")
+
+    def pragma(self, loop: str, key: str, value: int = 1) -> None:
+        """Sets an option for `loop` and all that is inside it, attached stages included.
+
+            for i in range(9): for k in range(4)    →    for i in range(9): for k in unroll(4)
+
+        That is "auto_unroll_max_step" at 16: it unrolls from the inside out, up to that many
+        statements. With "unroll_explicit" at 0, unrolling is left to LLVM's own pass.
+        """
+        key = one_word("pragma", key, pragmas.KEYS)
+        value = int(value) if isinstance(value, bool) else value
+        note = Pragma(key, whole_number(key, value, 0, ScheduleError))
+        self._done(self._try(pragmas.pragma, loop, note), "pragma", loop, *note)
 
     def reindex(self, tensor: str | Tensor) -> list[str]:
         """Takes the axes of a tensor that it reads one to one, so that it can follow any tile of
@@ -294,14 +366,21 @@ class StageHandle:
         buffers = whole_number("buffers", buffers, 2, ScheduleError)
         self._done(self._try(binding.double_buffer, buffers), "double_buffer", buffers)
 
-    def tensorize(self, loop: str, intrinsic: str) -> None:
-        """Gives the loops from `loop` inward, each of 16 iterations, to the 32 lanes of a warp.
+    def tensorize(self, loop: str, intrinsic: str | intrinsics.Intrinsic) -> None:
+        """Replaces the loops from `loop` inward by an intrinsic that computes the same.
 
             for i: for j: for k: C[i, j] += A[i, k] * B[k, j]    →    mma(C, A, B)
 
-        "mma" multiplies fragments on the tensor cores, "ldmatrix" copies a tile of shared memory
-        to a fragment, and "per_lane" has each lane compute the elements that it holds of one.
+        On a CPU it is a `TensorIntrinsic`. On a GPU the loops have 16 iterations each, and go to
+        the lanes of a warp: "mma" multiplies fragments on the tensor cores, "ldmatrix" copies a
+        tile of shared memory to a fragment, and "per_lane" has each lane compute the elements that
+        it holds of one.
         """
+        if isinstance(intrinsic, intrinsics.Intrinsic | dict):
+            given = intrinsics.as_intrinsic(intrinsic)
+            graph = self._demand(intrinsics.tensorize, loop, given)
+            self._done(graph, "tensorize", loop, given.to_data())
+            return
         intrinsic = one_word("intrinsic", intrinsic, INTRINSICS)
         self._done(self._try(binding.tensorize, loop, intrinsic), "tensorize", loop, intrinsic)
 

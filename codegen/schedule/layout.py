@@ -169,7 +169,7 @@ def transform_layout(graph: Graph, stage: Stage, index_map: IndexMap) -> Graph:
     if stage.name in graph.outputs:
         raise refuse("it is an output, whose layout is the caller's; transform its cache_write")
     legality.require_own_axes(stage, f"change the layout of {stage.name}")
-    if not stage.is_untouched or graph.guests(stage.name) or stage.settings.alignments:
+    if not stage.is_untouched or graph.guests(stage.name) or stage.settings.is_padded:
         raise refuse("that replaces its loops, so do it before scheduling them")
     try:
         definition = _transformed(stage.definition, index_map)[0]
@@ -200,5 +200,24 @@ def storage_align(graph: Graph, stage: Stage, axis: str, factor: int, offset: in
         raise refuse(f"the offset, {offset}, must be less than the factor, {factor}")
     dim = names.index(axis)
     others = [each for each in stage.settings.alignments if each[0] != dim]
-    settings = stage.settings._replace(alignments=(*others, (dim, factor, offset)))
-    return graph.with_stage(stage._replace(settings=settings))
+    return graph.with_settings(stage, alignments=(*others, (dim, factor, offset)))
+
+
+def set_axis_separators(graph: Graph, stage: Stage, given: Sequence[int | str]) -> Graph:
+    def refuse(reason: str) -> Illegal:
+        return Illegal(f"cannot separate the axes of {stage.name}: {reason}", stage.name)
+
+    names = [each.name for each in stage.definition.axes]
+    legality.require_own_axes(stage, f"separate the axes of {stage.name}")
+    if stage.name in graph.outputs:
+        raise refuse("it is an output, whose layout is the caller's; separate its cache_write")
+    dims: list[int] = []
+    for each in given:
+        dim = each if isinstance(each, int) else names.index(each) if each in names else 0
+        if not 0 < dim < len(names):
+            legal = ", ".join(f"{name} ({n})" for n, name in enumerate(names) if n) or "none"
+            raise refuse(f"{each!r} is not an axis after the first. Those are: {legal}")
+        dims.append(dim)
+    if dims != sorted(set(dims)):
+        raise refuse("the separators must be in order, each once")
+    return graph.with_settings(stage, separators=tuple(dims))

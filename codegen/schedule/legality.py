@@ -7,6 +7,8 @@ of each iteration, and a consumer attached to it (`after`) at the end. A graph i
 2. an attached consumer reads, in each iteration, only what its host has just finished;
 3. nothing else reads a stage from inside that stage's own tree, where it is unfinished;
 4. the trees can be put in an order.
+
+Scans and a few primitives ask for more, which is in `demands`.
 """
 
 from __future__ import annotations
@@ -37,6 +39,9 @@ def position_of(stage: Stage, loop: str) -> int:
 def require_own_axes(stage: Stage, action: str) -> None:
     if stage.definition.scatter:
         raise Illegal(f"cannot {action}: {stage.name} has been reindexed", stage.name)
+    if stage.definition.states:
+        reason = f"{stage.name} is a scan, which is computed and stored whole, as its state is read"
+        raise Illegal(f"cannot {action}: {reason}", stage.name)
 
 
 def independent(loop: Loop) -> bool:
@@ -109,6 +114,13 @@ def _check_follower(graph: Graph, stage: Stage, host: Stage, depth: int) -> None
                 or index.hi >= axis.extent
             ):
                 raise refuse(f"along {axis.name} it reads what other iterations compute")
+    if host.definition.where and "select" in stage.definition.ops:
+        pairs = zip(host.definition.axes, reads[0], strict=True)
+        read_at = {axis: index for axis, index in pairs if axis.name in tiled and index}
+        for condition in host.definition.where:
+            least, span = condition.sweep(set(host.definition.axes) - read_at.keys())
+            if least.substitute(read_at).lo + span <= 0:
+                raise refuse("under a condition, it may point into padding, which is not computed")
 
 
 def _check_initialisation(stage: Stage, before: str) -> None:

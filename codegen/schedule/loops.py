@@ -11,6 +11,7 @@ from metaschedule.codegen.schedule.legality import Illegal, position_of
 from metaschedule.codegen.schedule.stage import (
     INTRINSICS,
     PARALLEL,
+    REPLACED,
     SERIAL,
     TAGS,
     UNROLL,
@@ -26,7 +27,9 @@ from metaschedule.codegen.schedule.stage import (
 
 MAX_LOOPS = 96
 _DONE = {PARALLEL: "parallel", VECTOR: "vectorized", UNROLL: "unrolled"}
-_DONE |= {tag: f"bound to {tag}" for tag in TAGS} | dict.fromkeys(INTRINSICS, "tensorized")
+_DONE |= {tag: f"bound to {tag}" for tag in TAGS} | dict.fromkeys(
+    (*INTRINSICS, REPLACED), "tensorized"
+)
 
 
 def plain_loop(stage: Stage, name: str, action: str) -> int:
@@ -69,6 +72,8 @@ def _split(loops: Loops, position: int, count: int) -> tuple[Loops, tuple[str, .
     while not loops.taken.isdisjoint(names):
         names = tuple(f"{each}_" for each in names)
     pieces = [Loop(each, loop.feeds, loop.spatial, loop.reduces) for each in names]
+    pieces[0] = pieces[0]._replace(pragmas=loop.pragmas)
+    pieces[-1] = pieces[-1]._replace(prefetches=loop.prefetches)
     return loops_of((*loops[:position], *pieces, *loops[position + 1 :]), loops.taken), names
 
 
@@ -87,6 +92,8 @@ def _fused(loops: Loops, start: int, count: int) -> Loops:
         frozenset().union(*[part.feeds for part in parts]),
         any(part.spatial for part in parts) or not parts,
         any(part.reduces for part in parts),
+        pragmas=tuple({each.key: each for part in parts for each in part.pragmas}.values()),
+        prefetches=tuple(dict.fromkeys(each for part in parts for each in part.prefetches)),
     )
     return loops_of((*loops[:start], fused, *loops[start + count :]), loops.taken)
 
@@ -126,6 +133,11 @@ def reorder(graph: Graph, stage: Stage, names: Sequence[str]) -> Graph:
 def with_kind(loops: Loops, position: int, kind: str, factor: int | None) -> Loops:
     changed = loops[position]._replace(kind=kind, unroll_factor=factor)
     return loops_of((*loops[:position], changed, *loops[position + 1 :]), loops.taken)
+
+
+def with_loop(graph: Graph, stage: Stage, changed: Loop) -> Graph:
+    loops = tuple([changed if each.name == changed.name else each for each in stage.loops])
+    return graph.with_stage(stage.with_loops(loops_of(loops, stage.loops.taken)))
 
 
 def set_kind(graph: Graph, stage: Stage, name: str, kind: str, factor: int | None = None) -> Graph:

@@ -38,16 +38,6 @@ def is_legal(primitive: Callable[..., object], *args: object) -> bool:
     return True
 
 
-def legal_places(graph: Graph, stage: Stage, after: bool) -> list[Attachment]:
-    """Every loop that `stage` may be attached to."""
-    places = (
-        Attachment(host.name, loop.name, after)
-        for host in graph.stages.values()
-        for loop in host.loops
-    )
-    return [place for place in places if is_legal(attach, graph, stage, place)]
-
-
 def with_loads(definition: Definition, tensor: str, change: Callable[[Expr], Expr]) -> Definition:
     """`definition`, with `change` applied to each load of `tensor`."""
 
@@ -137,7 +127,11 @@ def reverse_inline(graph: Graph, stage: Stage) -> Graph:
         definition=Definition(tuple(axes), own.dtype, term, where=where),
         attachment=producer.attachment if follows else stage.attachment if leads else None,
         scope=stage.scope,
-        settings=producer.settings._replace(alignments=stage.settings.alignments),
+        settings=producer.settings._replace(
+            alignments=stage.settings.alignments,
+            separators=stage.settings.separators,
+            rolls=stage.settings.rolls,
+        ),
     )
     stages = {}
     for name, each in graph.stages.items():

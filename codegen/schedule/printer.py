@@ -8,8 +8,7 @@ from collections.abc import Iterator
 
 from metaschedule.codegen.affine import Affine
 from metaschedule.codegen.language import normal
-from metaschedule.codegen.language.dtypes import identity
-from metaschedule.codegen.language.expr import Expr, walk
+from metaschedule.codegen.language.expr import Expr, start_of, walk
 from metaschedule.codegen.schedule import legality
 from metaschedule.codegen.schedule.bounds import LoopNest, Nest
 from metaschedule.codegen.schedule.stage import SERIAL
@@ -52,10 +51,12 @@ def _expression(root: Expr, labels: dict[str, str]) -> tuple[list[str], str]:
             text, level = str(node.value), _ATOM if node.value.as_var() else 2
         elif node.op == "test":
             text, level = _condition(node.value), 0
+        elif node.op == "field":
+            text = f"{args}.v{node.value}"
         elif node.op == "load":
             text = f"{labels.get(node.value, node.value)}[{args}]"
         else:
-            name = {"cast": node.dtype, "select": "if_then_else"}.get(node.op, node.op)
+            name = {"cast": node.dtype, "select": "if_then_else", "tuple": ""}.get(node.op, node.op)
             text = f"{name}({args})"
         if uses[id(node)] > 1 and len(text) > _NAME_SHARED_OVER:
             lines.append(f"t{len(lines)} = {text}")
@@ -65,7 +66,12 @@ def _expression(root: Expr, labels: dict[str, str]) -> tuple[list[str], str]:
 
 
 def _settings(nest: Nest) -> Iterator[str]:
-    alignments, buffers, threads, storers = nest.stage.settings
+    alignments, buffers, threads, storers, separators, rolls, intrinsic = nest.stage.settings
+    yield from (f"separate rows from {nest.stage.definition.axes[dim]}" for dim in separators)
+    if rolls:
+        yield "rolling"
+    if intrinsic:
+        yield f"by {intrinsic.name}"
     for dim, factor, offset in alignments:
         yield f"stride of {nest.stage.definition.axes[dim]} % {factor} == {offset}"
     if buffers > 1:
@@ -81,6 +87,10 @@ class _Printer:
         self.mark = mark
         outputs = (graph.workload.names[tensor] for tensor in graph.workload.outputs)
         self.labels = dict(zip(graph.outputs, outputs, strict=True))
+        for name, stage in graph.stages.items():
+            states = stage.definition.states
+            for n, state in enumerate(states):
+                self.labels[state] = f"{name}.v{n}" if len(states) > 1 else name
 
     def stage(self, name: str) -> Iterator[str]:
         nest = self.nests[name]
@@ -100,12 +110,15 @@ class _Printer:
             return
         loop = stage.loops[depth]
         if definition.reducer and loop.name == stage.init_before:
-            start = identity(definition.reducer, definition.dtype)
+            _, start = _expression(start_of(definition.reducer, definition.term.dtype), {})
             yield f"{self.labels.get(stage.name, stage.name)}[...] = {start}"
         kind = "range" if loop.kind == SERIAL else loop.kind
         factor = f", factor={loop.unroll_factor}" if loop.unroll_factor else ""
         mark = "  # <<<" if self.mark == (stage.name, loop.name) else ""
         yield f"for {loop.name} in {kind}({nest.vars[depth].extent}{factor}):{mark}"
+        yield from (f"  pragma({key}={value})" for key, value in loop.pragmas)
+        for tensor, offset in loop.prefetches:
+            yield f"  prefetch({self.labels.get(tensor, tensor)}, {loop.name} + {offset})"
         guests = [g for g in self.graph.guests(stage.name) if self.nests[g.name].depth == depth + 1]
         body = [self.stage(g.name) for g in guests if g.attachment and not g.attachment.after]
         body.append(self.loops(nest, depth + 1))
@@ -116,7 +129,7 @@ class _Printer:
         definition = nest.stage.definition
         shared, value = _expression(normal.substitute(definition.term, nest.point), self.labels)
         at = ", ".join(map(str, nest.stored_at))
-        sign = {None: "=", "add": "+=", "max": "max=", "min": "min="}[definition.reducer]
+        sign = "+=" if definition.reducer == "add" else f"{definition.reducer or ''}="
         lines = [
             *shared,
             f"{self.labels.get(nest.stage.name, nest.stage.name)}[{at}] {sign} {value}",

@@ -6,10 +6,17 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from metaschedule.codegen.errors import InputError, ScheduleError, whole_number
+from metaschedule.codegen.errors import InputError, ScheduleError, fresh_name, whole_number
 from metaschedule.codegen.language.tensor import MAX_ELEMENTS, Tensor
 from metaschedule.codegen.language.workload import Workload, as_workload
-from metaschedule.codegen.schedule import caching, implicit_gemm, printer
+from metaschedule.codegen.schedule import (
+    caching,
+    demands,
+    groups,
+    implicit_gemm,
+    intrinsic,
+    printer,
+)
 from metaschedule.codegen.schedule.bounds import LoopNest, nests_of
 from metaschedule.codegen.schedule.handle import StageHandle, count_of, one_word
 from metaschedule.codegen.schedule.legality import Illegal
@@ -18,6 +25,7 @@ from metaschedule.codegen.schedule.trace import Step, Trace
 
 T = TypeVar("T")
 Done: TypeAlias = tuple[str, str | None, tuple[Any, ...], tuple[tuple[str, Any], ...]]  # a `Step`
+Tensors: TypeAlias = str | Tensor | Sequence[str | Tensor]
 
 
 class Schedule:
@@ -32,6 +40,8 @@ class Schedule:
         self.graph = initial_graph(self.workload)
         self._steps: list[Done] = []
         self._nests: Callable[[], LoopNest | None] = lambda: None
+        self._demanding = bool(self.workload.cells)  # whether `demands` has anything to check
+        self._groups: dict[str, groups.Group] = {}  # copies share it, so it is never changed
 
     @property
     def stages(self) -> list[str]:
@@ -52,14 +62,16 @@ class Schedule:
             self.graph, self._nests = nests.graph, weakref.ref(nests)
         return nests
 
-    def __getitem__(self, stage: str | Tensor) -> StageHandle:
+    def __getitem__(self, stage: str | Tensor | StageHandle) -> StageHandle:
+        if self._groups and self._name(stage) in self._groups:
+            return groups.GroupHandle(self, self._name(stage))
         return StageHandle(self, self._stage(stage).name)
 
     def copy(self) -> Schedule:
         """An independent schedule in the same state. Nearly free."""
         twin = Schedule.__new__(Schedule)
         twin.workload, twin.graph, twin._steps = self.workload, self.graph, list(self._steps)
-        twin._nests = self._nests
+        twin._nests, twin._demanding, twin._groups = self._nests, self._demanding, self._groups
         return twin
 
     def cache_read(self, tensor: str | Tensor, scope: str, readers: str | Sequence[str]) -> str:
@@ -116,6 +128,38 @@ class Schedule:
         self._steps.append(("to_gemm", None, (source.name, sizes), ()))
         return names
 
+    def create_group(
+        self, outputs: Tensors, inputs: Tensors = (), include_inputs: bool = False
+    ) -> groups.GroupHandle:
+        """The stages that lead from `inputs` to `outputs`, to be attached as one. With no inputs,
+        all that the outputs need. Members that are attached to each other stay so.
+
+            for i: B...              →    for i_0:                # group.compute_at("D", "i_0")
+            for i: C...                     for i: B...
+            for i_0: for i_1: D...          for i: C...
+                                            for i_1: D...
+        """
+        ends = [e if isinstance(e, list | tuple) else [e] for e in (outputs, inputs)]
+        if not isinstance(include_inputs, bool):
+            raise ScheduleError(f"include_inputs must be True or False, got {include_inputs!r}")
+        last, first = ([self._name(each) for each in end] for end in ends)
+        group = groups.Group(tuple(last), tuple(first), include_inputs)
+        try:
+            group.members(self.graph)
+        except Illegal as error:
+            raise self._refusal(error, str) from None
+        name = fresh_name("group", [*self.workload.tensors, *self._groups])
+        self._groups = self._groups | {name: group}
+        self._steps.append(("create_group", None, (last, first, include_inputs), ()))
+        return groups.GroupHandle(self, name)
+
+    def normalize(self) -> Schedule:
+        """Every loop already starts at 0, so this changes nothing, and returns the schedule.
+
+        k = reduce_axis((3, 8))    →    for k in range(5): ... A[k + 3]
+        """
+        return self
+
     @staticmethod
     def from_json(workload: Workload | str, text: str | bytes) -> Schedule:
         """Replays `trace.to_json()` on a fresh schedule of `workload`."""
@@ -134,8 +178,8 @@ class Schedule:
     def __repr__(self) -> str:
         return f"<Schedule of {self.workload}, {len(self._steps)} steps>"
 
-    def __reduce__(self) -> tuple[Callable[..., Schedule], tuple[Workload, str]]:
-        return Schedule.from_json, (self.workload, self.trace.to_json())
+    def __reduce__(self) -> tuple[Callable[..., Schedule], tuple[Any, ...]]:
+        return _unpickled, (self.workload, self.trace.to_json(), sorted(intrinsic.trusted))
 
     def _name(self, given: object) -> str:
         if isinstance(given, str):
@@ -152,14 +196,19 @@ class Schedule:
         name = self._name(given)
         if name not in self.graph.stages:
             why = f"there is no stage {name!r}"
-            if name in self.workload.names.values():
+            if scan := self.graph.scan_of(name):
+                why = f"{name} is the state of {scan.name}"
+            elif name in self.workload.names.values():
                 why = f"{name} {'is an input' if name in self.graph.inputs else 'has been inlined'}"
+            elif name in self._groups:
+                why = f"{name} is a group, which takes only compute_at and compute_root"
             raise ScheduleError(f"{why}; the stages are: {', '.join(self.graph.stages)}")
         return self.graph.stages[name]
 
     def _try(self, primitive: Callable[..., T], *args: Any) -> T:
         try:
-            return primitive(self.graph, *args)
+            result = primitive(self.graph, *args)
+            return demands.kept(result) if self._demanding else result
         except Illegal as error:
             raise self._refusal(error, str) from None
 
@@ -168,6 +217,12 @@ class Schedule:
         return ScheduleError(
             error.reason, lambda: f"\n{printer.render(nests, stage, loop)}\n{hint()}".rstrip()
         )
+
+
+def _unpickled(workload: Workload, trace: str, trusted: list[str]) -> Schedule:
+    """Whoever loads a pickle trusts its code already."""
+    intrinsic.trusted.update(trusted)
+    return Schedule.from_json(workload, trace)
 
 
 class Change(NamedTuple):

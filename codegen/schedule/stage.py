@@ -5,14 +5,19 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.errors import fresh_name
 from metaschedule.codegen.language.dtypes import accumulator_type
-from metaschedule.codegen.language.expr import Axis, Expr, cast, walk
+from metaschedule.codegen.language.expr import Axis, Expr, Reducer, cast, walk
 from metaschedule.codegen.language.normal import normalise
+from metaschedule.codegen.language.recurrence import states_of
 from metaschedule.codegen.language.workload import Workload
+
+if TYPE_CHECKING:
+    from metaschedule.codegen.schedule.intrinsic import Intrinsic
 
 SERIAL, PARALLEL, VECTOR, UNROLL = "serial", "parallel", "vectorize", "unroll"
 BLOCKS = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
@@ -20,6 +25,7 @@ THREADS = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
 VTHREAD = "vthread"
 TAGS = (*BLOCKS, *THREADS, VTHREAD)  # the kinds of a bound loop
 MMA, LDMATRIX, PER_LANE = INTRINSICS = ("mma", "ldmatrix", "per_lane")  # of a tensorized one
+REPLACED = "tensorize"  # by the code of a user's intrinsic
 GLOBAL, SHARED, LOCAL, FRAGMENT = SCOPES = ("global", "shared", "local", "fragment")
 
 
@@ -42,10 +48,11 @@ class Definition:
     axes: tuple[Var, ...]
     dtype: str
     term: Expr
-    reducer: str | None = None
+    reducer: str | Reducer | None = None
     reduce_axes: tuple[Var, ...] = ()
     where: tuple[Affine, ...] = ()  # points that fail these are padding: never written or read
     scatter: Scatter | None = None
+    states: tuple[str, ...] = ()  # of a scan: the names by which each field's past is read
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -89,13 +96,25 @@ class Definition:
         return frozenset(node.op for node in self.nodes)
 
 
+class Pragma(NamedTuple):
+    key: str
+    value: int
+
+
+class Prefetch(NamedTuple):
+    tensor: str
+    offset: int
+
+
 class Loop(NamedTuple):
     name: str
     feeds: frozenset[str]  # the axes whose value depends on it
     spatial: bool  # it feeds a data-parallel axis
     reduces: bool  # it feeds a reduction axis
     kind: str = SERIAL
-    unroll_factor: int | None = None
+    unroll_factor: int | None = None  # on a serial loop, it is for LLVM to unroll
+    pragmas: tuple[Pragma, ...] = ()
+    prefetches: tuple[Prefetch, ...] = ()
 
 
 class Loops(tuple[Loop, ...]):
@@ -106,6 +125,7 @@ class Loops(tuple[Loop, ...]):
 
     positions: dict[str, int]
     taken: frozenset[str]  # every name so far, so that none is used twice
+    noted: bool  # whether any has a pragma or a prefetch
     __hash__, __eq__, __ne__ = object.__hash__, object.__eq__, object.__ne__
 
 
@@ -114,6 +134,7 @@ def loops_of(loops: tuple[Loop, ...], taken: frozenset[str]) -> Loops:
     made = Loops(loops)
     made.positions = {loop.name: position for position, loop in enumerate(loops)}
     made.taken = taken.union(made.positions)
+    made.noted = any(loop.pragmas or loop.prefetches for loop in loops)
     return made
 
 
@@ -143,6 +164,13 @@ class Settings(NamedTuple):
     buffers: int = 1  # more, if it is computed ahead of its loop
     threads: tuple[tuple[str, int], ...] = ()  # the extents that its kernel is launched with
     storers: tuple[tuple[str, int], ...] = ()  # of threads that hold one result, which stores it
+    separators: tuple[int, ...] = ()  # the dimensions that start a run
+    rolls: bool = False
+    intrinsic: Intrinsic | None = None
+
+    @property
+    def is_padded(self) -> bool:
+        return bool(self.alignments or self.separators)
 
 
 PLAIN = Settings()
@@ -168,7 +196,8 @@ class Stage(NamedTuple):
     @property
     def is_untouched(self) -> bool:
         """Whether its loops are still one serial loop for each axis."""
-        return not self.relations and all(loop.kind == SERIAL for loop in self.loops)
+        serial = not self.relations and all(loop.kind == SERIAL for loop in self.loops)
+        return serial and not self.loops.noted
 
 
 @lru_cache(maxsize=1024)
@@ -214,6 +243,9 @@ class Graph(NamedTuple):
         workload, stages, outputs, wiring = self
         return Graph(workload, {**stages, stage.name: stage}, outputs, wiring)
 
+    def with_settings(self, stage: Stage, **changes: Any) -> Graph:
+        return self.with_stage(stage._replace(settings=stage.settings._replace(**changes)))
+
     def with_stages(self, stages: dict[str, Stage]) -> Graph:
         return Graph.of(self.workload, stages, self.outputs)
 
@@ -226,6 +258,9 @@ class Graph(NamedTuple):
     def guests(self, host: str) -> list[Stage]:
         """The stages attached to a loop of `host`."""
         return [s for s in self.stages.values() if s.attachment and s.attachment.host == host]
+
+    def scan_of(self, state: str) -> Stage | None:
+        return next((e for e in self.stages.values() if state in e.definition.states), None)
 
     def tensor_type(self, tensor: str) -> tuple[tuple[int, ...], str]:
         """The shape and the dtype of a stage or an input."""
@@ -242,23 +277,29 @@ class Graph(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def initial_graph(workload: Workload) -> Graph:
-    stages = {}
+    stages, names = {}, workload.names
+    cells = {tensor: cell for cell in workload.cells for tensor in cell.stages}
     for tensor in workload.stages:
         assert tensor.body is not None
         axes: dict[Axis, Var] = {}
         for axis in tensor.axes + tensor.reduce_axes:
             axes[axis] = Var(fresh_name(axis.name, (v.name for v in axes.values())), axis.extent)
         reducer = tensor.body.value[0] if tensor.reduce_axes else None
-        term = normalise(tensor.body.args[0] if reducer else tensor.body, axes, workload.names)
+        term = normalise(tensor.body.args[0] if reducer else tensor.body, axes, names)
         wide = accumulator_type(tensor.dtype)
         if reducer == "add" and term.op == "mul":  # as in NumPy, products are not rounded to half
             term = Expr("mul", wide, tuple(cast(factor, wide) for factor in term.args))
+        cell, place = cells.get(tensor), None
+        if cell:
+            place = Attachment(names[cell.scan], cell.scan.axes[0].name, after=False)
         definition = Definition(
             tuple(axes[axis] for axis in tensor.axes),
             tensor.dtype,
             cast(term, wide) if reducer else term,
             reducer,
             tuple(axes[axis] for axis in tensor.reduce_axes),
+            where=(affine.of(axes[tensor.axes[0]]) - cell.start,) if cell else (),
+            states=tuple(names[each] for each in states_of([tensor])),
         )
-        stages[workload.names[tensor]] = new_stage(workload.names[tensor], definition)
-    return Graph.of(workload, stages, tuple(workload.names[tensor] for tensor in workload.outputs))
+        stages[names[tensor]] = new_stage(names[tensor], definition, place)
+    return Graph.of(workload, stages, tuple(names[tensor] for tensor in workload.outputs))

@@ -15,9 +15,10 @@ STAGE_PRIMITIVES = (
     "split", "fuse", "reorder", "parallel", "vectorize", "unroll", "compute_at", "compute_root",
     "compute_inline", "reverse_compute_at", "reverse_compute_inline", "decompose_reduction",
     "transform_layout", "set_scope", "storage_align", "reindex", "bind", "env_threads",
-    "set_store_predicate", "double_buffer", "tensorize",
+    "set_store_predicate", "double_buffer", "tensorize", "set_axis_separators", "prefetch",
+    "rolling_buffer", "pragma",
 )  # fmt: skip
-SCHEDULE_PRIMITIVES = ("cache_read", "cache_write", "rfactor", "to_gemm")
+SCHEDULE_PRIMITIVES = ("cache_read", "cache_write", "rfactor", "to_gemm", "create_group")
 
 
 class Step(NamedTuple):

@@ -73,7 +73,8 @@ def estimates(nests: LoopNest, target: CudaTarget) -> list[Estimate]:
         plan.check_limits(launch, target)
         for name, role in launch.roles.items():
             size, depth = BYTES[role.nest.stage.definition.dtype], len(nests.storage(name).outer)
-            buffers[name] = Buffer(name, role.home, size, depth)
+            for each in (name, *role.nest.stage.definition.states):
+                buffers[each] = Buffer(each, role.home, size, depth)
     nbytes = sum([e.home.size * e.size for e in buffers.values() if e.home.space == GLOBAL])
     return [estimate(each, buffers, target, nbytes <= target.caches[2]) for each in launches]
 

@@ -1,10 +1,12 @@
 """What several tests share."""
 
 import functools
+import pickle
 import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 import metaschedule as ms
 from metaschedule.cost_model.checking import Checker
@@ -44,3 +46,19 @@ def command(*args, cwd):
     return subprocess.run(
         [sys.executable, "-m", "metaschedule", *args], capture_output=True, text=True, cwd=cwd
     )
+
+
+def assert_refused(schedule, primitive, match):
+    """It raises, and changes nothing."""
+    before = str(schedule), schedule.trace
+    with pytest.raises(ms.ScheduleError, match=match):
+        primitive(schedule)
+    assert (str(schedule), schedule.trace) == before
+
+
+def assert_replays(schedule):
+    """From JSON, from Python and from a pickle."""
+    fresh = ms.Schedule(ms.Workload.from_json(schedule.workload.to_json()))
+    exec(schedule.trace.as_python(), {"s": fresh})
+    loaded = ms.Schedule.from_json(schedule.workload, schedule.trace.to_json())
+    assert str(fresh) == str(loaded) == str(pickle.loads(pickle.dumps(schedule))) == str(schedule)

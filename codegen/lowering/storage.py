@@ -1,0 +1,91 @@
+"""Where each tensor's elements are on a CPU, and what has become of the loops entered so far."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from metaschedule.codegen import affine
+from metaschedule.codegen.affine import Affine, Var
+from metaschedule.codegen.language.dtypes import BYTES, fields
+from metaschedule.codegen.language.expr import Expr
+from metaschedule.codegen.lowering import tree
+from metaschedule.codegen.lowering.tree import Buffer
+from metaschedule.codegen.lowering.values import flat_load
+from metaschedule.codegen.schedule.bounds import Box, LoopNest, pitches, whole
+from metaschedule.codegen.schedule.stage import LOCAL, Stage
+from metaschedule.codegen.target import Target
+
+MAX_STACK_BYTES = 64 * 1024  # for all of a kernel's local buffers
+
+
+class View(NamedTuple):
+    """A box of a tensor, in a buffer for each field; once for each lane, inside a vector loop."""
+
+    buffers: tuple[Buffer, ...]
+    box: Box
+    strides: Sequence[int]
+    lane: Var | None = None
+
+    def offset(self, indices: Sequence[Affine]) -> Affine:
+        offset = affine.strided(self.box.local(indices), self.strides)
+        return offset * self.lane.extent + affine.of(self.lane) if self.lane else offset
+
+    @property
+    def steps(self) -> list[int]:
+        """The elements between neighbours on each dimension."""
+        return [each * (self.lane.extent if self.lane else 1) for each in self.strides]
+
+
+class Storage:
+    """What the stages of a program share."""
+
+    def __init__(self, nests: LoopNest, target: Target) -> None:
+        self.nests = nests
+        self.target = target
+        self.values: dict[Var, Affine] = {}  # loops that became two levels
+        self.lanes: dict[Var, Var] = {}  # loops that run in lanes, and the variable for those
+        self.threaded: set[Var] = set()
+        self.temporaries: list[Buffer] = []
+        self.views: dict[str, View] = {}
+        graph = nests.graph
+        for name in (*graph.inputs, *graph.outputs):
+            shape, dtype = graph.tensor_type(name)
+            buffer = Buffer(dtype, math.prod(shape), tree.ARGUMENT)
+            self.views[name] = View((buffer,), whole(shape), pitches(shape)[1:])
+        self.arguments = tuple(view.buffers[0] for view in self.views.values())
+
+    def allocate(self, dtype: str, box: Box, outer: Sequence[Var], stage: Stage | None) -> View:
+        """For a stage's results, or else for its partial ones."""
+        lane = next((self.lanes[var] for var in outer if var in self.lanes), None)
+        size, *strides = pitches(box.extents, stage)
+        size *= lane.extent if lane else 1
+        private, count = not self.threaded.isdisjoint(outer), len(self.temporaries)
+        for field in fields(dtype):
+            used = sum(each.nbytes for each in self.temporaries if each.space == tree.STACK)
+            fits = stage and stage.scope == LOCAL and used + size * BYTES[field] <= MAX_STACK_BYTES
+            space = tree.STACK if fits else tree.SCRATCH
+            self.temporaries.append(Buffer(field, size, space, private))
+        base = tuple(each.substitute(self.values) for each in box.base)
+        return View(tuple(self.temporaries[count:]), replace(box, base=base), strides, lane)
+
+    def view(self, name: str) -> View:
+        if name in self.views:
+            return self.views[name]
+        if scan := self.nests.graph.scan_of(name):
+            view, field = self.view(scan.name), scan.definition.states.index(name)
+            return view._replace(buffers=(view.buffers[field],))
+        stage, (box, outer) = self.nests[name].stage, self.nests.storage(name)
+        around = [var for var, _ in outer]
+        self.views[name] = self.allocate(stage.definition.dtype, box, around, stage)
+        return self.views[name]
+
+    def offset(self, tensor: str, indices: Sequence[Affine]) -> Affine:
+        """For indices in the schedule's own loops."""
+        return self.view(tensor).offset([index.substitute(self.values) for index in indices])
+
+    def flat_load(self, load: Expr) -> Expr:
+        view = self.view(load.value)
+        return flat_load(load, view.buffers, view.offset, view.box.extents, view.steps)

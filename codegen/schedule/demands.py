@@ -1,0 +1,50 @@
+"""What scans, rolling buffers, prefetches and intrinsics need of the whole schedule.
+
+These depend on extents and on other stages, so any later primitive may break them. Once a schedule
+has one, every primitive is followed by `check`.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from metaschedule.codegen.schedule import intrinsic, placement, prefetching, rolling, scans
+from metaschedule.codegen.schedule.bounds import nests_of
+from metaschedule.codegen.schedule.stage import Attachment, Graph, Stage
+
+T = TypeVar("T")
+
+
+def check(graph: Graph) -> None:
+    nests = nests_of(graph)
+    nests.all()
+    for name, stage in graph.stages.items():
+        if stage.definition.states:
+            scans.check(nests, name)
+        if stage.settings.rolls and not nests[name].window:
+            rolling.window(nests[name])
+        if stage.loops.noted:
+            prefetching.fetches(nests, name)
+        if stage.settings.intrinsic:
+            intrinsic.check(nests, name)
+
+
+def kept(result: T) -> T:
+    """What a primitive returned, which is a graph or starts with one."""
+    given: Any = result
+    check(given if isinstance(given, Graph) else given[0])
+    return result
+
+
+def legal_places(graph: Graph, stage: Stage, after: bool) -> list[Attachment]:
+    """Every loop that `stage` may be attached to."""
+
+    def attach(place: Attachment) -> None:
+        check(placement.attach(graph, stage, place))
+
+    places = (
+        Attachment(host.name, loop.name, after)
+        for host in graph.stages.values()
+        for loop in host.loops
+    )
+    return [place for place in places if placement.is_legal(attach, place)]

@@ -1,0 +1,72 @@
+"""Pragmas: options that hold for all that is inside a loop, and turn into kinds of loops."""
+
+from __future__ import annotations
+
+from metaschedule.codegen.schedule import legality, loops
+from metaschedule.codegen.schedule.bounds import LoopNest, nests_of
+from metaschedule.codegen.schedule.legality import Illegal
+from metaschedule.codegen.schedule.stage import (
+    BLOCKS,
+    PARALLEL,
+    SERIAL,
+    UNROLL,
+    VTHREAD,
+    Graph,
+    Pragma,
+    Stage,
+)
+
+MAX_STEP, EXPLICIT = "auto_unroll_max_step", "unroll_explicit"
+KEYS = {MAX_STEP: 4096, EXPLICIT: 1}  # each with its largest value
+DEFAULTS = {MAX_STEP: 0, EXPLICIT: 1}
+
+
+def pragma(graph: Graph, stage: Stage, name: str, note: Pragma) -> Graph:
+    loop = stage.loops[legality.position_of(stage, name)]
+    if note.value > KEYS[note.key]:
+        raise Illegal(
+            f"{note.key} is {note.value}; the limit is {KEYS[note.key]}", stage.name, name
+        )
+    others = [each for each in loop.pragmas if each.key != note.key]
+    return loops.with_loop(graph, stage, loop._replace(pragmas=(*others, note)))
+
+
+class _Unroller:
+    def __init__(self, nests: LoopNest) -> None:
+        self.nests, self.graph = nests, nests.graph
+
+    def steps(self, name: str, depth: int, options: dict[str, int]) -> float:
+        """The statements from that loop inward, or infinity if a loop stays among them."""
+        nest = self.nests[name]
+        if depth == len(nest.vars):
+            return 1
+        loop, extent = nest.stage.loops[depth], nest.vars[depth].extent
+        options = options | dict(loop.pragmas)
+        steps = self.steps(name, depth + 1, options)
+        for guest in self.nests.graph.guests(name):
+            if self.nests[guest.name].depth == depth + 1:
+                steps += self.steps(guest.name, 0, options)
+        kind, factor = loop.kind, loop.unroll_factor
+        if kind == SERIAL and extent > 1 and steps * extent <= options[MAX_STEP]:
+            kind = UNROLL
+        stays = kind in (SERIAL, PARALLEL, *BLOCKS) or (factor or extent) < extent
+        steps *= (
+            float("inf") if stays and extent > 1 else extent if kind in (UNROLL, VTHREAD) else 1
+        )
+        if kind == UNROLL and not options[EXPLICIT]:
+            kind, factor = SERIAL, factor or extent
+        changed = loop._replace(kind=kind, unroll_factor=factor, pragmas=())
+        self.graph = loops.with_loop(self.graph, self.graph.stages[name], changed)
+        return steps
+
+
+def applied(nests: LoopNest) -> LoopNest:
+    """The schedule as it is lowered and priced, with no pragma left."""
+    stages = nests.graph.stages.values()
+    if not any(loop.pragmas for stage in stages if stage.loops.noted for loop in stage.loops):
+        return nests
+    unroller = _Unroller(nests)
+    nests.all()
+    for root in legality.root_order(nests.graph):
+        unroller.steps(root, 0, DEFAULTS)
+    return nests_of(unroller.graph)

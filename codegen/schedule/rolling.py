@@ -1,0 +1,111 @@
+"""A rolling buffer: a producer keeps what the next iterations will read, and computes the rest.
+
+Reading guide. Around the producer, a *chain* is one or more serial loops that together move its
+box along one dimension, in even steps that are shorter than the box. After a chain's first step,
+only the last `step` of that dimension is new. The buffer stands outside the outermost chain, wraps
+around in that dimension, and is as wide as all iterations need in the others. A loop inside that
+chain that moves nothing computes only on its first iteration.
+
+All of this counts on the earlier iterations having run, so no guard around may skip them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from metaschedule.codegen import affine
+from metaschedule.codegen.affine import Affine, Var
+from metaschedule.codegen.schedule.legality import Illegal
+from metaschedule.codegen.schedule.stage import FRAGMENT, SERIAL, UNROLL, Graph, Stage
+
+if TYPE_CHECKING:
+    from metaschedule.codegen.schedule.bounds import Nest
+
+
+class Window(NamedTuple):
+    depth: int  # how many loops stand outside the buffer
+    spans: list[tuple[Affine, int]]  # of all that is computed in there
+    ring: int  # the dimension that wraps around
+    size: int  # and its extent
+    fresh: list[Affine]  # the conditions that a point is new
+    share: float  # of the points that are
+
+
+def rolling_buffer(graph: Graph, stage: Stage) -> Graph:
+    return graph.with_settings(stage, rolls=True)
+
+
+def _position(chain: Sequence[Var]) -> Affine:
+    return affine.flatten(map(affine.of, chain), [var.extent for var in chain])
+
+
+def _runs_from_start(chain: Sequence[Var], guards: Sequence[Affine]) -> bool:
+    """Whether each guard that lets a step of the chain run lets all earlier ones run too."""
+    position = _position(chain)
+    for guard in guards:
+        step = guard.stride(chain[-1])
+        if step is None or step > 0:
+            return False
+        if any(guard.stride(var) != step * position.terms[var] for var in chain):
+            return False
+    return True
+
+
+def _chain(nest: Nest, dim: int, loops: Sequence[Var], guards: Sequence[Affine]) -> list[Var]:
+    base = nest.region.base[dim]
+    others = {var for n, each in enumerate(nest.region.base) if n != dim for var in each.vars}
+    movers = [var for var in loops if var in base.vars]
+    step = base.stride(movers[-1]) if movers else 0
+    if not step or not 0 < step < nest.region.extents[dim]:
+        return []
+    for chain in (movers[start:] for start in range(len(movers))):
+        even = all(base.stride(var) == step * _position(chain).terms[var] for var in chain)
+        if even and others.isdisjoint(chain) and _runs_from_start(chain, guards):
+            return chain
+    return []
+
+
+def window(nest: Nest) -> Window:
+    stage, (bases, extents) = nest.stage, (nest.region.base, nest.region.extents)
+
+    def refuse(reason: str) -> Illegal:
+        return Illegal(f"{stage.name} cannot be a rolling buffer: {reason}", stage.name)
+
+    if not stage.attachment or stage.attachment.after:
+        raise refuse("it must be computed at a loop of its consumer")
+    if stage.settings.buffers > 1 or stage.scope == FRAGMENT:
+        raise refuse("it is double-buffered, or a fragment")
+    loops: list[Var] = []
+    for var, loop in nest.outer:
+        if var.hi:
+            loops = [*loops, var] if loop.kind in (SERIAL, UNROLL) else []
+    guards, host = list[Affine](), nest.host
+    while host:
+        guards, host = [*guards, *host.guards], host.host
+    chains = {d: chain for d in range(len(bases)) if (chain := _chain(nest, d, loops, guards))}
+    if not chains:
+        raise refuse(
+            "no serial loop around it slides its region forward by less than its size, starting "
+            "from that loop's first iteration"
+        )
+    ring = min(chains, key=lambda dim: loops.index(chains[dim][0]))
+    loops = loops[loops.index(chains[ring][0]) :]
+    fresh, share = list[Affine](), 1.0
+    for dim, chain in chains.items():
+        count, extent = math.prod([var.extent for var in chain]), extents[dim]
+        kept = extent - bases[dim].terms[chain[-1]]
+        is_first = (-_position(chain) + count) // count
+        fresh.append(affine.of(stage.definition.axes[dim]) - bases[dim] + (is_first - 1) * kept)
+        share *= 1 - kept * (count - 1) / (extent * count)
+    for var in loops:
+        if not any(var in base.vars for base in bases) and _runs_from_start([var], guards):
+            fresh.append(-affine.of(var))
+            share /= var.extent
+    swept = [base.sweep(set(loops)) for base in bases]
+    spans = [(start, span + n - 1) for (start, span), n in zip(swept, extents, strict=True)]
+    leading = next((n for n, var in enumerate(loops) if var not in chains[ring]), len(loops))
+    size = bases[ring].span(set(loops[leading:])) + extents[ring] - 1
+    depth = [var for var, _ in nest.outer].index(loops[0])
+    return Window(depth, spans, ring, size, fresh, share)
