@@ -27,18 +27,19 @@ from metaschedule.envs.space.rules.pack_operands import PackOperands
 from metaschedule.envs.space.rules.parallelize_vectorize_unroll import ParallelizeVectorizeUnroll
 from metaschedule.envs.space.rules.random_compute_location import RandomComputeLocation
 from metaschedule.envs.space.rules.register_tiling import RegisterTiling
+from metaschedule.envs.space.rules.scans import BindScans, TileScans
 from metaschedule.envs.space.rules.split_reduction import SplitReduction
 from metaschedule.envs.space.rules.spread_reduction import SpreadReduction
 from metaschedule.envs.space.rules.tensor_core_tiling import TensorCoreTiling
 from metaschedule.envs.space.rules.tile_transposes import TileTransposes
 
 __all__ = [
-    "DEFAULT", "DEFAULT_CUDA", "LEGACY", "LEGACY_CUDA", "AddRFactor", "AutoInline", "BindThreads",
-    "CrossThreadReduction", "Decision", "DisallowDynamicLoops", "Draft", "Effect", "Fetch",
-    "FitUntiledStages", "GemmTiling", "MultiLevelTiling", "MutateChoice", "MutateComputeLocation",
-    "MutateParallel", "MutateTileSize", "MutateUnroll", "PackOperands",
+    "DEFAULT", "DEFAULT_CUDA", "LEGACY", "LEGACY_CUDA", "AddRFactor", "AutoInline", "BindScans",
+    "BindThreads", "CrossThreadReduction", "Decision", "DisallowDynamicLoops", "Draft", "Effect",
+    "Fetch", "FitUntiledStages", "GemmTiling", "MultiLevelTiling", "MutateChoice",
+    "MutateComputeLocation", "MutateParallel", "MutateTileSize", "MutateUnroll", "PackOperands",
     "ParallelizeVectorizeUnroll", "RandomComputeLocation", "RegisterTiling", "Rejected",
     "RewriteCooperativeFetch", "RewriteParallelVectorizeUnroll", "RewriteReductionBlock",
     "RewriteTensorCore", "RewriteUnboundBlocks", "RuleSet", "SplitReduction", "SpreadReduction",
-    "TensorCoreTiling", "TileTransposes", "VerifyGPUCode",
+    "TensorCoreTiling", "TileScans", "TileTransposes", "VerifyGPUCode",
 ]  # fmt: skip

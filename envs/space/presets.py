@@ -37,6 +37,7 @@ from metaschedule.envs.space.rules.pack_operands import PackOperands
 from metaschedule.envs.space.rules.parallelize_vectorize_unroll import ParallelizeVectorizeUnroll
 from metaschedule.envs.space.rules.random_compute_location import RandomComputeLocation
 from metaschedule.envs.space.rules.register_tiling import RegisterTiling
+from metaschedule.envs.space.rules.scans import BindScans, TileScans
 from metaschedule.envs.space.rules.split_reduction import SplitReduction
 from metaschedule.envs.space.rules.spread_reduction import SpreadReduction
 from metaschedule.envs.space.rules.tensor_core_tiling import TensorCoreTiling
@@ -70,6 +71,7 @@ DEFAULT = RuleSet(
             disallow_op=(),
             disallow_recompute=True,
         ),
+        TileScans(),
         SplitReduction(),
         RegisterTiling(),
         PackOperands(),
@@ -110,6 +112,7 @@ _FREE_INLINE = AutoInline(
 DEFAULT_CUDA = RuleSet(
     rules=(
         replace(_FREE_INLINE, disallow_growth=True),
+        BindScans(),
         TensorCoreTiling(),
         GemmTiling(),
         SpreadReduction(),

@@ -6,7 +6,15 @@ import math
 from dataclasses import dataclass
 
 from metaschedule.codegen.schedule import legality
-from metaschedule.codegen.schedule.stage import SERIAL, THREADS, UNROLL, VECTOR, VTHREAD
+from metaschedule.codegen.schedule.stage import (
+    SERIAL,
+    THREADS,
+    UNROLL,
+    VECTOR,
+    VTHREAD,
+    Loop,
+    Stage,
+)
 from metaschedule.envs.space.analysis import accesses, contiguous
 from metaschedule.envs.space.draft import Draft, Plan
 
@@ -17,13 +25,20 @@ def _hosting(draft: Draft, name: str) -> set[str]:
     }
 
 
+def _is_free(stage: Stage, loop: Loop) -> bool:
+    """Whether it is serial, and its iterations could run side by side."""
+    steps = stage.definition.states and stage.definition.axes[0].name in loop.feeds
+    return legality.independent(loop) and loop.kind == SERIAL and not steps
+
+
 def _vector_run(draft: Draft, name: str, limit: int) -> list[str]:
     """The innermost loops, as far out as they are independent, contiguous and within `limit`."""
     extents, hosting = draft.schedule[name].extents, _hosting(draft, name)
     found, run, total, last = accesses(draft, name), list[str](), 1, None
-    for loop in reversed(draft.schedule.graph.stages[name].loops):
+    stage = draft.schedule.graph.stages[name]
+    for loop in reversed(stage.loops):
         extent = extents[loop.name]
-        if not legality.independent(loop) or loop.kind != SERIAL or loop.name in hosting:
+        if not _is_free(stage, loop) or loop.name in hosting:
             break
         if extent > 1:
             if last is None:
@@ -40,9 +55,9 @@ def _vector_run(draft: Draft, name: str, limit: int) -> list[str]:
 def parallel_run(draft: Draft, name: str, jobs: float = math.inf) -> list[str]:
     """The outermost loops, until they give `jobs` or one has a stage attached."""
     extents, hosting = draft.schedule[name].extents, _hosting(draft, name)
-    run, total = [], 1
-    for loop in draft.schedule.graph.stages[name].loops:
-        if not legality.independent(loop) or loop.kind != SERIAL or total >= jobs:
+    run, total, stage = [], 1, draft.schedule.graph.stages[name]
+    for loop in stage.loops:
+        if not _is_free(stage, loop) or total >= jobs:
             break
         run.append(loop.name)
         total *= extents[loop.name]
