@@ -99,7 +99,7 @@ def _spoiler(dice):
 
 
 def _opening(s, stage, dice, backend):
-    if backend == "cuda" and gpu_moves.suits_tensor_cores(s, stage) and dice.chance(0.5):
+    if backend == "cuda" and gpu_moves.suits_tensor_cores(s, stage) and dice.chance(0.7):
         return gpu_moves.on_tensor_cores
     return dice.weighted(OPENINGS[backend])
 

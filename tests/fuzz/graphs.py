@@ -244,6 +244,28 @@ def stencil(g, dice):
     g.stage(inner, " - ".join(taps))
 
 
+@maker(2)
+def read_twice(g, dice):
+    """At indices that may move apart: mirrored, at two strides, or transposed."""
+    x, axes, dim = g.whole()
+    name, size = axes[dim]
+    axes[dim] = name, dice.pick([size, -(-size // 2), -(-size // 3)])
+    first, second = (replaced(texts(axes), dim, g.fitted(axes[dim], size)) for _ in range(2))
+    mirrored = replaced(first, dim, f"{size - 1} - ({first[dim]})")
+    crossed = [g.fitted(axis, n) for axis, n in zip(dice.shuffled(axes), x.shape, strict=True)]
+    g.stage(axes, f"{at(x, first)} * 2 - {at(x, dice.pick([second, mirrored, crossed]))}")
+
+
+@maker(1.5)
+def siblings(g, dice):
+    """Two readers of one stage, which a third may join."""
+    x, axes, _ = g.whole()
+    x = x if x in g.stages else g.stage(axes, f"{at(x, texts(axes))} + 1")
+    pair = [g.stage(axes, dice.pick(UNARY).format(at(x, texts(axes)))) for _ in range(2)]
+    if dice.chance(0.5):
+        g.stage(axes, " - ".join(at(each, texts(axes)) for each in pair))
+
+
 @maker(3)
 def padded(g, dice):
     x, axes, _ = g.whole(room=MAX_ELEMENTS)

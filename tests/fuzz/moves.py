@@ -170,6 +170,25 @@ def reverse_compute_at(s, stage, dice):
     attach(s, stage, dice, after=True)
 
 
+@move(1.5)
+def attach_all_producers(s, stage, dice):
+    """Consumers first, which is the only way to the top of a diamond."""
+    stage = aimed(s, stage, dice, lambda each: producers(s, each))
+    inside = {stage.name}
+    for name in reversed(s.stages):
+        if is_inner(s, s[name]) and inside.issuperset(consumers(s, s[name])):
+            attach(s, s[name], dice, after=False)
+            inside.add(name)
+
+
+@move(1)
+def attach_all_consumers(s, stage, dice):
+    """So that the stage's buffer shrinks."""
+    stage = aimed(s, stage, dice, lambda each: consumers(s, each))
+    for name in consumers(s, stage):
+        s[name].reverse_compute_at(stage.name, one(dice, stage.loops[: dice.between(1, 4)]))
+
+
 @move(1)
 def attach_anywhere(s, stage, dice):
     host = dice.pick(s.stages)
