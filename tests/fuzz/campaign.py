@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from .messages import Case, Outcome
 from .shrink import shrunk
 
-MIX = ("cpu",) * 5 + ("cuda",)  # the back ends of a graph's schedules
+MIX = ("cpu",) * 7 + ("cuda",)  # the back ends of a graph's schedules
 EXAMPLES = 500  # of one run of Hypothesis, which remembers them all
 FIRST_SHRINK = 0.2  # Hypothesis's share of the time for shrinking; then `shrink` takes over
 

@@ -19,7 +19,7 @@ TARGETS = {
     "cpu": ("cpu", "cpu", "x86-avx2", "x86-avx2", "cpu-128"),
     "cuda": ("cuda:sm_80", "cuda:sm_90"),
 }
-MAX_ITERATIONS = {"cpu": 1_000_000, "cuda": 100_000}
+MAX_ITERATIONS = {"cpu": 1_000_000, "cuda": 30_000}
 MAX_CODE = (60, 60, 60, 100, 100, 200, 500)  # operations, once unrolled; LLVM's time goes by this
 BAD = (
     "None", "0", "-1", "2**40", "2**70", "1.5", "True", "''", "'nothing'", "'i'", "'x0'", "b'i'",

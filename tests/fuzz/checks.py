@@ -1,5 +1,6 @@
 """The property. `attempt` holds one primitive to it, and `check` a finished schedule."""
 
+import copy
 import math
 import re
 
@@ -12,13 +13,15 @@ from metaschedule.cost_model import features
 from .data import samples
 from .fences import Fenced
 
+_SHARED = "workload", "graph", "_nests"  # members of a schedule that are not copied to compare
 POISONS = 0xFF, 0x5A  # NaN or -1, and then a large number in every type
 
 # Why the manual lets `ms.build` refuse a schedule whose primitives all applied.
 ANYWHERE = ("unrolls to \\d+ statements",)
 ON_A_CPU = ("uses .*, which needs a CUDA target",)
 ON_A_GPU = (
-    "is parallel; on a GPU",
+    "is parallel; on a GPU|which needs a CPU target",
+    "is a scan, so on a GPU",
     "only a stage at the top level has blocks",
     "blocks cannot wait for each other",
     "which is bound to it already",
@@ -38,7 +41,8 @@ class Violation(AssertionError):
 
 
 def _state(s):
-    return dict(s.graph.stages), s.graph.outputs, s.trace
+    members = {name: copy.copy(each) for name, each in vars(s).items() if name not in _SHARED}
+    return dict(s.graph.stages), s.graph.outputs, members
 
 
 def attempt(s, primitive, printing=True):

@@ -3,13 +3,14 @@
 They are small whole numbers, never 0, so one dropped or repeated term changes a sum.
 """
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from metaschedule.codegen.language import reference
-from metaschedule.codegen.language.expr import walk
+from metaschedule.codegen.language.expr import parts, walk
 
 EXACT = 2**24  # up to here, float32 holds every whole number
 
@@ -36,19 +37,26 @@ def _truncations(stage):
 
 def _require_exact(stage, values):
     box = reference.whole_box(stage.axes + stage.reduce_axes)
-
-    def at_each_point(node):
-        return reference.evaluate(node, box, values).astype(np.float64)
-
     for node in _truncations(stage):
-        limits, operand = np.iinfo(node.dtype), at_each_point(node.args[0])
-        if not (limits.min <= operand.min() and operand.max() < limits.max):
+        limits, operand = np.iinfo(node.dtype), reference.evaluate(node.args[0], box, values)
+        if not (limits.min <= float(operand.min()) and float(operand.max()) < limits.max):
             raise Inexact(f"{stage.name} converts a float that is out of range")
-    if "float" in stage.dtype:
-        for term in map(at_each_point, stage.body.args if stage.reduce_axes else [stage.body]):
-            count = np.prod([axis.extent for axis in stage.reduce_axes])
-            if not (np.abs(term).max() * count < EXACT and (term == np.round(term)).all()):
-                raise Inexact(f"{stage.name} may round")
+    count = math.prod(axis.extent for axis in stage.reduce_axes)
+    for node in _summands(stage):
+        term = reference.evaluate(node, box, values).astype(np.float64)
+        if not (np.abs(term).max() * count < EXACT and (term == np.round(term)).all()):
+            raise Inexact(f"{stage.name} may round")
+
+
+def _summands(stage):
+    term = stage.body.args[0] if stage.reduce_axes else stage.body
+    return [each for each in parts(term) if "float" in each.dtype]
+
+
+def _takes_specials(stage):
+    """A user's reducer need not be commutative with a NaN."""
+    is_users = stage.reduce_axes and not isinstance(stage.body.value[0], str)
+    return not is_users and not _truncations(stage)
 
 
 def _sample(workload, rng):
@@ -75,6 +83,6 @@ def samples(workload):
     """Two, so that what one run leaves in memory is wrong for the next."""
     rng = np.random.default_rng(0)
     first, second = _sample(workload, rng), _sample(workload, rng)
-    if not any(map(_truncations, workload.stages)):
+    if all(map(_takes_specials, workload.stages)):
         second = _with_specials(workload, second, rng)
     return first, second

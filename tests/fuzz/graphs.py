@@ -4,12 +4,20 @@ Every stage holds whole numbers, which keeps sums exact. An axis is a pair of it
 """
 
 import math
+from typing import Any, NamedTuple
 
 SIZES = (2, 1, 3, 4, 4, 5, 6, 7, 8, 8, 9, 11, 12, 13, 15, 16, 16, 17, 24, 31, 32, 33, 65)
 DTYPES = {"float32": 8, "int32": 2, "float16": 3, "float64": 1, "int8": 1, "uint8": 1, "int64": 1}
 REDUCERS = {"sum": 3, "max": 1, "min": 1}
 MAX_ELEMENTS = 700
 MAKERS = {}
+
+
+class Named(NamedTuple):
+    name: str  # in the script
+    shape: tuple[int, ...]
+    dtype: str
+    tensor: Any
 
 
 def maker(weight):
@@ -69,16 +77,29 @@ class Graph:
             sizes.append(self.size(room // math.prod(sizes) // 2**left))
         return tuple(self.dice.shuffled(sizes))
 
+    def tensors(self, prefix, expression):
+        """Those that the expression gives: one, or a tuple."""
+        name = self.define(prefix, expression)
+        made = self.script.names[name]
+        if isinstance(made, tuple):
+            return [Named(f"{name}[{n}]", e.shape, e.dtype, e) for n, e in enumerate(made)]
+        return [Named(name, made.shape, made.dtype, made)]
+
+    def placeholder(self, prefix, shape, dtype):
+        return self.tensors(prefix, f"ms.placeholder({tuple(shape)}, {dtype!r}, NAME)")[0]
+
     def input(self, shape, dtype=None):
         dtype = dtype or (self.dice.weighted(DTYPES) if self.dice.chance(0.1) else self.dtype)
-        name = self.define("x", f"ms.placeholder({tuple(shape)}, {dtype!r}, NAME)")
-        self.inputs.append(self.script.names[name])
+        self.inputs.append(self.placeholder("x", shape, dtype))
         return self.inputs[-1]
 
-    def stage(self, axes, body):
+    def compute(self, axes, body):
+        """Out of the sight of other makers."""
         names = ", ".join(texts(axes))
-        name = self.define("t", f"ms.compute({extents(axes)}, lambda {names}: {body}, NAME)")
-        self.stages.append(self.script.names[name])
+        return self.tensors("t", f"ms.compute({extents(axes)}, lambda {names}: {body}, NAME)")
+
+    def stage(self, axes, body):
+        self.stages += self.compute(axes, body)
         return self.stages[-1]
 
     def reduce_axis(self, extent):
@@ -131,15 +152,19 @@ class Graph:
         tensor = self.source(ranks, room)
         return tensor, axes_of(tensor.shape), self.dice.between(0, max(len(tensor.shape) - 1, 0))
 
+    def computed(self, tensor):
+        """Mostly a stage in place of an input, which leaves more to schedule."""
+        if tensor in self.stages or self.dice.chance(0.25):
+            return tensor
+        axes = axes_of(tensor.shape)
+        return self.stage(axes, f"{at(tensor, texts(axes))} + 1")
+
     def outputs(self, stages):
         """Those that nothing reads, and some that are read too."""
-        read = {source.name for stage in stages for source in _sources(stage)}
-        return [e.name for e in stages if e.name not in read or self.dice.chance(0.12)]
-
-
-def _sources(stage):
-    for source in stage.sources:
-        yield from _sources(source) if source.name.endswith(".reduce") else [source]
+        read = [source for stage in stages for source in stage.tensor.sources]
+        for tensor in read:
+            read += [source for source in tensor.sources if source not in read]
+        return [e.name for e in stages if e.tensor not in read or self.dice.chance(0.12)]
 
 
 UNARY = ("{} + 1", "{} * 2", "-{}", "abs({})", "ms.maximum({}, 0)", "{} ** 2", "{} // 2", "{} % 5")
@@ -235,6 +260,7 @@ def reshape(g, dice):
 @maker(3)
 def stencil(g, dice):
     x, axes, _ = g.whole()
+    x = g.computed(x)
     reach = [dice.between(0, min(size - 1, 3)) for size in x.shape]
     taps = [
         at(x, [plus(name, dice.between(0, n)) for name, n in zip(texts(axes), reach, strict=True)])
@@ -260,7 +286,7 @@ def read_twice(g, dice):
 def siblings(g, dice):
     """Two readers of one stage, which a third may join."""
     x, axes, _ = g.whole()
-    x = x if x in g.stages else g.stage(axes, f"{at(x, texts(axes))} + 1")
+    x = g.computed(x)
     pair = [g.stage(axes, dice.pick(UNARY).format(at(x, texts(axes)))) for _ in range(2)]
     if dice.chance(0.5):
         g.stage(axes, " - ".join(at(each, texts(axes)) for each in pair))
@@ -318,10 +344,78 @@ def reduction(g, dice):
         g.stage(axes, f"{at(x, texts(axes))} - {at(result, texts(kept))}")
 
 
+OWN_REDUCERS = (  # the combine, the identity, and the term, of a value and its index
+    ("ms.maximum(a, b)", "-float('inf')", "{0}"),
+    ("a * b", "1", "({0}.astype('int64') | 1)"),
+    ("(ms.minimum(a[0], b[0]), a[1] + b[1])", "(float('inf'), 0)", "({0}, {0} * 2)"),
+    (
+        "(ms.maximum(a[0], b[0]), ms.if_then_else(a[0] == b[0], ms.minimum(a[1], b[1]), "
+        "ms.if_then_else(a[0] > b[0], a[1], b[1])))",
+        "(-float('inf'), float('inf'))",
+        "({0}, {1})",
+    ),
+    (
+        "(a[0] + b[0], a[1] + b[1] + a[0] * b[0], a[2] | b[2])",
+        "(0, 0, 0)",
+        "({0}.astype('int32'), 0, {0}.astype('int32').astype('uint8'))",
+    ),
+)
+
+
+@maker(2.5)
+def own_reduction(g, dice):
+    x, axes, _ = g.whole()
+    dims = dice.shuffled(range(len(axes)))[: dice.pick([1, 1, 2])]
+    indices, names = texts(axes), []
+    for dim in dims:
+        name, indices[dim] = g.reduce_axis(axes[dim][1])
+        names.append(name)
+    combine, identity, term = dice.pick(OWN_REDUCERS)
+    reducer = g.define("r", f"ms.reducer(lambda a, b: {combine}, {identity})")
+    body = f"{reducer}({term.format(at(x, indices), names[0])}, [{', '.join(names)}])"
+    g.stage([axis for dim, axis in enumerate(axes) if dim not in dims], body)
+
+
+@maker(3)
+def scan(g, dice):
+    """Over the first axis, with one state or two. A step may look further back, or sideways."""
+    x, axes, _ = g.whole((2, 1, 3), MAX_ELEMENTS // 2)
+    (now, steps), *rest = axes
+    start, count = dice.between(1, min(steps, 2)), dice.pick([1, 1, 2])
+    states = [g.placeholder("u", x.shape, x.dtype) for _ in range(count)]
+
+    def earlier(state):
+        place, when = texts(rest), f"{now} - {dice.between(1, start)}"
+        if not rest or dice.chance(0.5):
+            return at(state, [when, *place])
+        dim = dice.between(0, len(rest) - 1)
+        name, size = rest[dim]
+        if dice.chance(0.6):
+            there = dice.pick([f"({name} + 1) % {size}", f"{size - 1} - {name}", f"{name} // 2"])
+            return at(state, [when, *replaced(place, dim, there)])
+        k, there = g.reduce_axis(size)
+        term = at(state, [when, *replaced(place, dim, there)])
+        return at(g.compute(axes, g.reduced(f"{term} + {at(x, texts(axes))}", [k]))[0], texts(axes))
+
+    inits, updates = [], []
+    for _ in states:
+        first = [(now, start), *rest]
+        given = dice.chance(0.5) and g.input(extents(first), x.dtype)
+        inits.append(given or g.compute(first, at(x, texts(axes)))[0])
+        value = f"{earlier(dice.pick(states))} + {at(dice.pick([x, *updates]), texts(axes))}"
+        if dice.chance(0.5):
+            value = f"{at(g.compute(axes, value)[0], texts(axes))} - {earlier(dice.pick(states))}"
+        updates += g.compute(axes, f"({value}) % 23")
+    lists = [", ".join(each.name for each in tensors) for tensors in (inits, updates, states)]
+    arguments = ", ".join(lists if count == 1 else [f"[{each}]" for each in lists])
+    g.stages += g.tensors("t", f"ms.scan({arguments}, NAME)")
+
+
 @maker(3)
 def window(g, dice):
     """Pooling or a convolution along one dimension, which may pad as it reads."""
     x, axes, dim = g.whole((2, 1, 3))
+    x = g.computed(x)
     (name, size), pad = axes[dim], dice.pick([0, 0, 1, 2])
     taps = dice.between(1, min(size + 2 * pad, 5))
     dilation = 2 if 2 * taps <= size and dice.chance(0.2) else 1

@@ -4,7 +4,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-IMPORTS = "import metaschedule as ms\nfrom fuzz.checks import attempt, check"
+IMPORTS = (
+    "import metaschedule as ms\nfrom fuzz import intrinsics\nfrom fuzz.checks import attempt, check"
+)
 
 
 class Case(NamedTuple):

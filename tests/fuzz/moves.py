@@ -4,8 +4,11 @@ A move gets the schedule `s`, one of its stages, and dice. It aims at what is le
 hit. It ends at the first refusal.
 """
 
+from contextlib import suppress
+
 from metaschedule.codegen.schedule import placement
 
+from .intrinsics import ELEMENTS
 from .script import Code, Refused
 
 FACTORS = (2, 3, 4, 4, 5, 7, 8, 8, 16, 1, 17, 32)
@@ -280,6 +283,91 @@ def storage_align(s, stage, dice):
     factor = dice.pick([2, 4, 8, 3, 32])
     axis = one(dice, state(s, stage).definition.axes).name
     stage.storage_align(axis, factor, dice.between(0, min(factor, 4)))
+
+
+@move(0.6)
+def set_axis_separators(s, stage, dice):
+    stage = aimed(s, stage, dice, lambda each: is_inner(s, each) and each.definition.axes[1:])
+    axes = state(s, stage).definition.axes
+    dims = sorted(dice.some(range(1, len(axes))))
+    stage.set_axis_separators([dice.pick([dim, axes[dim].name]) for dim in dims])
+
+
+@move(0.8, 0.05)
+def prefetch(s, stage, dice):
+    tensor = dice.pick([*state(s, stage).definition.sources, stage.name])
+    stage.prefetch(tensor, one(dice, stage.loops), dice.pick([1, 2, 3, 40]))
+
+
+@move(2.5)
+def rolling_buffer(s, stage, dice):
+    """Mostly of a stage whose consumers read it at several points."""
+
+    def overlaps(each):
+        readers = [e.definition for e in s.graph.consumers(each.name)]
+        reads = [read for e in readers for read in e.reads if read.tensor == each.name]
+        sums = [index for read in reads for index in read.indices if index and index.vars[1:]]
+        return is_inner(s, each) and (reads[1:] or sums)
+
+    stage = aimed(s, stage, dice, overlaps)
+    for _ in range(3):
+        with suppress(Refused):
+            stage.rolling_buffer()
+            return
+        attach(s, stage, dice, after=False)
+    stage.rolling_buffer()
+
+
+@move(0.8)
+def pragma(s, stage, dice):
+    loop = one(dice, stage.loops)
+    stage.pragma(loop, "auto_unroll_max_step", dice.pick([4, 8, 16, 0]))
+    if dice.chance(0.4):
+        stage.pragma(dice.pick([loop, *stage.loops]), "unroll_explicit", dice.between(0, 1))
+
+
+@move(1)
+def create_group(s, stage, dice):
+    stage = aimed(s, stage, dice, lambda each: is_inner(s, each) and producers(s, each))
+    inputs = dice.some(state(s, stage).definition.sources) if dice.chance(0.3) else []
+    group = s[s.create_group([stage.name], inputs, include_inputs=dice.chance(0.5)).name]
+    host = one(dice, consumers(s, stage))
+    group.compute_at(host, one(dice, s[host].loops))
+    if dice.chance(0.2):
+        group.compute_root()
+
+
+@move(0.05)
+def normalize(s, stage, dice):
+    s.normalize()
+
+
+@move(0.5, 0.02)
+@move(1.5, 0, OPENINGS)
+def product_intrinsic(s, stage, dice):
+    stage = aimed(s, stage, dice, lambda e: e.definition.reduce_axes and "mul" in e.definition.ops)
+    if stage.loops[3:] or dice.chance(0.6):
+        stage = s[s.to_gemm(stage.name)[2]]
+    if (dtype := state(s, stage).definition.dtype) not in ELEMENTS or len(stage.loops) < 3:
+        raise Refused
+    sizes = dice.pick([(2, 3, 1), (2, 2, 2)])
+    pairs = [stage.split(e, factor=n) for e, n in zip(stage.loops[-3:], sizes, strict=True)]
+    outer, inner = map(dice.shuffled, zip(*pairs, strict=True))
+    stage.reorder(*outer, *inner)
+    stage.tensorize(inner[0], Code(f"intrinsics.product{(*sizes, dtype)}"))
+
+
+@move(0.5, 0.02)
+def copy_intrinsic(s, stage, dice):
+    tensor = one(dice, state(s, stage).definition.sources)
+    shape, dtype = s.graph.tensor_type(tensor)
+    if dtype not in ELEMENTS or len(shape) < 2:
+        raise Refused
+    cache = s[s.cache_read(tensor, a_scope(dice), [stage.name])]
+    if dice.chance(0.6):
+        attach(s, cache, dice, after=False)
+    first = cache.tile(*cache.loops[-2:], 2, 3)[2]
+    cache.tensorize(first, Code(f"intrinsics.copy(2, 3, {dtype!r})"))
 
 
 @move(0.8)

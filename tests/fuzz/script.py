@@ -6,6 +6,7 @@ from functools import partial
 
 import metaschedule as ms
 
+from . import intrinsics
 from .checks import attempt, check
 
 PRINTING = 16  # while generating, the nest is printed around one primitive in so many
@@ -28,7 +29,7 @@ class Script:
     def __init__(self, note, outcome, lines=(), names=None):
         self.note, self.outcome = note, outcome
         self.lines = list(lines)
-        self.names = dict(names or {"ms": ms})
+        self.names = dict(names or {"ms": ms, "intrinsics": intrinsics})
 
     @property
     def schedule(self):
@@ -96,9 +97,11 @@ class Writer:
 
     def __getattr__(self, member):
         schedule = self._script.schedule
-        if self.name is not None and self.name not in schedule.stages:
-            raise Refused
-        value = getattr(schedule if self.name is None else schedule[self.name], member)
+        try:
+            receiver = schedule if self.name is None else schedule[self.name]
+        except ms.ScheduleError:  # the move has inlined it
+            raise Refused from None
+        value = getattr(receiver, member)
         return partial(self._call, member) if callable(value) else value
 
     def _call(self, primitive, *args, **keywords):

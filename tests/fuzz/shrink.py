@@ -35,7 +35,7 @@ def _with_other_outputs(lines):
         if found := re.fullmatch(r"(s = .*, )\[(.*)\]\)\)", line):
             outputs = found[2].split(", ")
             for old in outputs:
-                for new in ([], *[[e] for e in stages[: stages.index(old)] if e not in outputs]):
+                for new in ([], *[[e] for e in stages if int(e[1:]) < int(old[1:].split("[")[0])]):
                     names = [name for e in outputs for name in (new if e == old else [e])]
                     yield _with(lines, n, f"{found[1]}[{', '.join(names)}]))")
 
@@ -73,7 +73,8 @@ def _with_smaller_numbers(lines):
 
 
 def _with_its_inputs(lines):
-    names = [line.split()[0] for line in lines if " = ms.placeholder(" in line]
+    """All placeholders but the states of scans, whose names start with `u`."""
+    names = [line.split()[0] for line in lines if re.match(r"[^u]\w* = ms.placeholder", line)]
     return tuple(_INPUTS.sub(f"[{', '.join(names)}]", line) for line in lines)
 
 
