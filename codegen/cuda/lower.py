@@ -27,7 +27,7 @@ from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.dtypes import fields
 from metaschedule.codegen.language.expr import Expr, Reducer, parts, rewrite, start_of
-from metaschedule.codegen.lowering.build import MAX_UNROLLED_STORES
+from metaschedule.codegen.lowering.size import operations, require_compilable
 from metaschedule.codegen.lowering.tree import HINTED, Buffer
 from metaschedule.codegen.lowering.values import Accumulator, combined, flat_load, writes
 from metaschedule.codegen.schedule import pragmas, scans
@@ -355,9 +355,7 @@ def lower(nests: LoopNest, target: CudaTarget) -> Program:
     for launch in plan.launches(nests):
         plan.check_limits(launch, target)
         entries.append(_Entry(nests, launch, views, names).lower())
-        if (size := tree.unrolled_size(entries[-1].body)) > MAX_UNROLLED_STORES:
-            raise ScheduleError(
-                f"{entries[-1].stage} unrolls to {size} statements, and the limit is "
-                f"{MAX_UNROLLED_STORES}; give unroll a factor, or use fewer virtual threads"
-            )
+        name, _, _, body = entries[-1]
+        counts = tree.unrolled_size(body), tree.unrolled_size(body, operations)
+        require_compilable(name, *counts, "give unroll a factor, or use fewer virtual threads")
     return Program(tuple([b for b in names if b.space == GLOBAL]), names, tuple(entries))

@@ -18,6 +18,7 @@ import math
 from typing import NamedTuple
 
 from metaschedule.codegen.affine import Var
+from metaschedule.codegen.cuda import steps
 from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.language.dtypes import BYTES, fields
 from metaschedule.codegen.schedule import legality
@@ -310,6 +311,8 @@ def _check_settings(nests: LoopNest, launch: Launch, role: Role) -> None:
 
 
 def _launch(nests: LoopNest, root: str) -> Launch:
+    if nests[root].stage.definition.states:
+        steps.check(nests, root)
     roles = {root: _role(nests, nests[root], None)}
     queue = [root]
     for host in queue:

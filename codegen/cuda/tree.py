@@ -166,17 +166,17 @@ def stores(writes: Iterable[tuple[Buffer, Affine, Expr]]) -> Block:
     return tuple([Store(*each) for each in writes])
 
 
-def unrolled_size(block: Block) -> int:
-    """How many statements the code has once it is unrolled."""
+def unrolled_size(block: Block, weight: Callable[[Expr], int] = lambda value: 1) -> int:
+    """How many statements the code has once it is unrolled, a store by its value's `weight`."""
     size = 0
     for each in block:
         if isinstance(each, For | If):
             copies = (
                 each.var.extent if isinstance(each, For) and each.kind in (*STATIC, HINTED) else 1
             )
-            size += copies * unrolled_size(each.body)
+            size += copies * unrolled_size(each.body, weight)
         else:
-            size += 1
+            size += weight(each.value) if isinstance(each, Store) else 1
     return size
 
 

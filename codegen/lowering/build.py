@@ -24,7 +24,7 @@ from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.dtypes import fields
 from metaschedule.codegen.language.expr import Expr, Reducer, parts, rewrite, start_of
-from metaschedule.codegen.lowering import prefetch, tree
+from metaschedule.codegen.lowering import prefetch, size, tree
 from metaschedule.codegen.lowering.storage import Storage, View
 from metaschedule.codegen.lowering.tree import Block, Buffer, For, If, Program, Registers, Store
 from metaschedule.codegen.lowering.values import Accumulator, Buffers, combined, load_from, writes
@@ -42,7 +42,6 @@ from metaschedule.codegen.schedule.stage import (
 )
 from metaschedule.codegen.target import Target
 
-MAX_UNROLLED_STORES = 16384
 MAX_ACCUMULATORS = 64
 MAX_UNROLLED_VECTORS = 8  # a longer vectorized loop stays a loop, over vectors
 MAX_FOLD = 128  # neighbours that are reduced as one vector
@@ -327,9 +326,6 @@ def build_tree(nests: LoopNest, target: Target) -> Program:
     body: Block = ()
     for root in legality.root_order(nests.graph):
         body += _Stage(program, nests[root]).lower()
-    if (size := tree.unrolled_size(body)) > MAX_UNROLLED_STORES:
-        raise ScheduleError(
-            f"the schedule unrolls to {size} statements, and the limit is {MAX_UNROLLED_STORES}; "
-            "give unroll a factor"
-        )
+    counts = tree.unrolled_size(body), tree.unrolled_size(body, size.operations)
+    size.require_compilable("the schedule", *counts, "give unroll a factor")
     return Program(program.arguments, tuple(program.temporaries), body)

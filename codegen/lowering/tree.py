@@ -10,7 +10,7 @@ input, and its value is the intrinsic, with the strides of each input and of the
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -96,15 +96,15 @@ def is_tested(loop: For) -> bool:
     return any(loop.var in test.vars for test in tests)
 
 
-def unrolled_size(block: Block) -> int:
-    """How many stores the code has once it is unrolled."""
+def unrolled_size(block: Block, weight: Callable[[Expr], int] = lambda value: 1) -> int:
+    """How many stores the code has once it is unrolled, each counted by its value's `weight`."""
     size = 0
     for statement in block:
         if isinstance(statement, Store):
-            size += 1
+            size += weight(statement.value)
         elif isinstance(statement, For) and statement.kind in (UNROLL, HINTED):
-            size += statement.var.extent * unrolled_size(statement.body)
+            size += statement.var.extent * unrolled_size(statement.body, weight)
         else:
-            size += unrolled_size(statement.body)
-            size += unrolled_size(statement.otherwise) if isinstance(statement, If) else 0
+            size += unrolled_size(statement.body, weight)
+            size += unrolled_size(statement.otherwise, weight) if isinstance(statement, If) else 0
     return size

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.schedule.legality import Illegal
+from metaschedule.codegen.schedule.placement import is_legal
 from metaschedule.codegen.schedule.stage import FRAGMENT, SERIAL, UNROLL, Graph, Stage
 
 if TYPE_CHECKING:
@@ -65,6 +66,10 @@ def _chain(nest: Nest, dim: int, loops: Sequence[Var], guards: Sequence[Affine])
         if even and others.isdisjoint(chain) and _runs_from_start(chain, guards):
             return chain
     return []
+
+
+def can_roll(nest: Nest) -> bool:
+    return is_legal(window, nest)
 
 
 def window(nest: Nest) -> Window:

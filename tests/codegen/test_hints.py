@@ -204,6 +204,16 @@ def test_a_group_is_refused(primitive, message):
     assert_refused(s, primitive, message)
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_80"])
+def test_few_statements_of_many_operations_are_not_unrolled_without_limit(target):
+    x = ms.placeholder(4000, name="X")
+    y = ms.compute(4000, lambda i: sum(ms.tanh(x[i] + n) for n in range(8)), "Y")
+    s = ms.Schedule(ms.Workload([x], [y]))
+    s["Y"].pragma("i", "auto_unroll_max_step", 4096)
+    with pytest.raises(ms.ScheduleError, match="operations, and the limit is 524288"):
+        ms.build(s, target)
+
+
 def test_loops_start_at_zero_so_normalize_changes_nothing():
     x, k = ms.placeholder(9, name="X"), ms.reduce_axis((3, 8))
     s = ms.Schedule(ms.Workload([x], [ms.compute((), lambda: ms.sum(x[k], k), "S")]))

@@ -119,6 +119,26 @@ def test_on_a_gpu_threads_wait_for_each_step_only_if_they_share_it():
     assert_emulates(s)
 
 
+def overshooting(s):
+    s["scan"].bind(s["scan"].split("i", 5)[0], "blockIdx.x")
+    s["scan"].split("i_1", 2)
+
+
+def interleaved(s):
+    s["scan"].bind(s["scan"].split("i", 4)[1], "blockIdx.x")
+
+
+@pytest.mark.parametrize(
+    ("workload", "change"),
+    [(HEAT, lambda s: s["update"].split("t", 2)), (SUM, overshooting), (SUM, interleaved)],
+)
+def test_a_cell_that_would_read_unfinished_steps_is_refused_on_a_gpu(workload, change):
+    s = ms.Schedule(workload)
+    change(s)
+    with pytest.raises(ms.ScheduleError, match="where that is not finished"):
+        ms.build(s, "cuda:sm_80")
+
+
 def steps_swapped(s):
     s["scan"].reorder(*s["scan"].loops[1::-1])
 

@@ -29,9 +29,11 @@ WORKLOADS = {
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_no_episode_is_rejected_and_kernels_are_right(name, rules, target):
     space, rng = ms.Space(WORKLOADS[name], target, rules), np.random.default_rng(0)
-    found = [
-        space.build(lambda each: rng.choice(each.choices).item()) for _ in range(4 * SCHEDULES)
-    ]
+
+    def choose(decision):  # legacy's longest unrolling takes LLVM half a minute on a cell
+        return rng.choice(decision.choices[: 2 if decision.name == "unroll" else None]).item()
+
+    found = [space.build(choose) for _ in range(4 * SCHEDULES)]
     assert [each.rejection for each in found] == [None] * len(found)
     assert np.isfinite(ms.CostModel.pretrained(target).predict(found)).all()
     for candidate in {each.key: each for each in found[:SCHEDULES]}.values():

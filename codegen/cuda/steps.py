@@ -1,0 +1,83 @@
+"""On a GPU, a scan's cell may read only what its own block has finished.
+
+A producer's box can hold more than is needed. A CPU computes the excess from whatever the state
+holds there, and drops it. On a GPU that read would race with another block's write.
+"""
+
+from __future__ import annotations
+
+import math
+
+from metaschedule.codegen import affine
+from metaschedule.codegen.affine import Affine, Var
+from metaschedule.codegen.errors import ScheduleError
+from metaschedule.codegen.schedule import scans
+from metaschedule.codegen.schedule.bounds import LoopNest, Nest
+from metaschedule.codegen.schedule.stage import BLOCKS, Split, Stage
+
+
+def _is_outermost(stage: Stage, loop: str) -> bool:
+    """Whether a value past its end is past the end of an axis."""
+    for relation in reversed(stage.relations):
+        if isinstance(relation, Split) and loop in relation.children:
+            if loop != relation.children[0]:
+                return False
+            loop = relation.parent
+        elif not isinstance(relation, Split) and loop == relation.fused and relation.parts:
+            loop = relation.parts[0]
+    return True
+
+
+def _is_own(index: Affine, point: Affine, together: set[Var], box: set[Var]) -> bool:
+    """Whether `index` stays among the values of `point` that the loops `together` cover."""
+    if index == point or together.issuperset(point.vars):
+        return True
+    moving = [var for var in point.vars if var in together]
+    start, extent = point.sweep(together)
+    first, span = index.sweep(together | box)
+    solid = all(map(point.stride, moving)) and extent == math.prod([e.extent for e in moving])
+    return solid and (first - start).lo >= 0 and (first - start).hi + span <= extent
+
+
+def _reads_ahead(scan: Nest, member: Nest, free: list[int], start: int) -> bool:
+    definition, points = member.stage.definition, scan.stored_at
+    together = scan.moving(scans.time_loops(scan.stage)[-1] + 1, in_block=True)
+    together -= {var for var, loop in scan.loops if loop.kind in BLOCKS}
+    box, anywhere = set(member.vars), dict[Var, Affine]()
+    box.update(var for var, _ in member.outer if var not in scan.vars)
+    for axis, base, extent in zip(
+        definition.axes, member.region.base, member.region.extents, strict=True
+    ):
+        box.add(var := Var(axis.name, extent))
+        anywhere[axis] = base + affine.of(var) * bool(var.hi)
+    box.update(definition.reduce_axes)
+    for tensor, indices in definition.reads:
+        if tensor in scan.stage.definition.states:
+            time, *at = (index and index.substitute(anywhere) for index in indices)
+            if time is None or ((points[0] - time).recombined().lo < 1 and time.hi >= start):
+                return True
+            for dim in free:
+                if not _is_own(
+                    (at[dim - 1] or affine.ZERO).recombined(), points[dim], together, box
+                ):
+                    return True
+    return False
+
+
+def check(nests: LoopNest, name: str) -> None:
+    graph, scan = nests.graph, nests[name]
+    axes, coupled = scan.stage.definition.axes, scans.coupled_axes(graph, scan.stage)
+    free = [dim for dim, axis in enumerate(axes) if dim and axis.name not in coupled]
+    start = next(e.start for e in graph.workload.cells if graph.workload.names[e.scan] == name)
+    feeds = {var: loop.feeds for var, loop in scan.loops}
+    overshoots = any(
+        not _is_outermost(scan.stage, loop) and not feeds[var].issubset(coupled)
+        for loop, condition in scan.overflows.items()
+        for var in condition.vars
+    )
+    for member in scans.cell(graph, scan.stage):
+        if overshoots or _reads_ahead(scan, nests[member], free, start):
+            raise ScheduleError(
+                f"{member} is computed on more than a step of {name} needs, so it would read the "
+                "state where that is not finished: inline it, or split by factors that divide"
+            )
