@@ -25,9 +25,13 @@ from metaschedule.envs.space.rules.gemm_tiling import GemmTiling
 from metaschedule.envs.space.rules.multi_level_tiling import MultiLevelTiling
 from metaschedule.envs.space.rules.pack_operands import PackOperands
 from metaschedule.envs.space.rules.parallelize_vectorize_unroll import ParallelizeVectorizeUnroll
+from metaschedule.envs.space.rules.prefetch_operands import PrefetchOperands
 from metaschedule.envs.space.rules.random_compute_location import RandomComputeLocation
 from metaschedule.envs.space.rules.register_tiling import RegisterTiling
+from metaschedule.envs.space.rules.roll_buffers import RollBuffers
+from metaschedule.envs.space.rules.roll_stencils import RollStencils
 from metaschedule.envs.space.rules.scans import BindScans, TileScans
+from metaschedule.envs.space.rules.separate_rows import SeparateRows
 from metaschedule.envs.space.rules.split_reduction import SplitReduction
 from metaschedule.envs.space.rules.spread_reduction import SpreadReduction
 from metaschedule.envs.space.rules.tensor_core_tiling import TensorCoreTiling
@@ -38,8 +42,9 @@ __all__ = [
     "BindThreads", "CrossThreadReduction", "Decision", "DisallowDynamicLoops", "Draft", "Effect",
     "Fetch", "FitUntiledStages", "GemmTiling", "MultiLevelTiling", "MutateChoice",
     "MutateComputeLocation", "MutateParallel", "MutateTileSize", "MutateUnroll", "PackOperands",
-    "ParallelizeVectorizeUnroll", "RandomComputeLocation", "RegisterTiling", "Rejected",
-    "RewriteCooperativeFetch", "RewriteParallelVectorizeUnroll", "RewriteReductionBlock",
-    "RewriteTensorCore", "RewriteUnboundBlocks", "RuleSet", "SplitReduction", "SpreadReduction",
+    "ParallelizeVectorizeUnroll", "PrefetchOperands", "RandomComputeLocation", "RegisterTiling",
+    "Rejected", "RewriteCooperativeFetch", "RewriteParallelVectorizeUnroll",
+    "RewriteReductionBlock", "RewriteTensorCore", "RewriteUnboundBlocks", "RollBuffers",
+    "RollStencils", "RuleSet", "SeparateRows", "SplitReduction", "SpreadReduction",
     "TensorCoreTiling", "TileScans", "TileTransposes", "VerifyGPUCode",
 ]  # fmt: skip

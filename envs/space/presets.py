@@ -37,6 +37,7 @@ from metaschedule.envs.space.rules.pack_operands import PackOperands
 from metaschedule.envs.space.rules.parallelize_vectorize_unroll import ParallelizeVectorizeUnroll
 from metaschedule.envs.space.rules.random_compute_location import RandomComputeLocation
 from metaschedule.envs.space.rules.register_tiling import RegisterTiling
+from metaschedule.envs.space.rules.roll_stencils import RollStencils
 from metaschedule.envs.space.rules.scans import BindScans, TileScans
 from metaschedule.envs.space.rules.split_reduction import SplitReduction
 from metaschedule.envs.space.rules.spread_reduction import SpreadReduction
@@ -75,6 +76,7 @@ DEFAULT = RuleSet(
         SplitReduction(),
         RegisterTiling(),
         PackOperands(),
+        RollStencils(),
         FitUntiledStages(),
     ),
     name="default",

@@ -1,0 +1,21 @@
+"""Offers to roll each attached producer that is partly computed again in the next iteration."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from metaschedule.codegen.schedule import rolling
+from metaschedule.envs.space.draft import Asking, Decision, Draft
+
+
+@dataclass(frozen=True)
+class RollBuffers:
+    """It comes after the rules that place stages."""
+
+    def __call__(self, draft: Draft) -> Asking[None]:
+        s = draft.schedule
+        for name in draft.consumers_first():
+            stage = s.graph.stages[name]
+            may = stage.attachment and not stage.settings.rolls and rolling.can_roll(s.nests[name])
+            if may and (yield Decision(f"{name}.rolls", "fusion", (0, 1), stage=name)):
+                s[name].rolling_buffer()
