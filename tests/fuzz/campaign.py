@@ -20,7 +20,7 @@ FIRST_SHRINK = 0.2  # Hypothesis's share of the time for shrinking; then `shrink
 # Only bytes are drawn: into other types Hypothesis mixes constants from whatever modules are
 # loaded, and then a seed would not repeat. Dice that are all 0 make no move.
 DICE = st.binary(min_size=6, max_size=6)
-STAGES = st.lists(DICE, min_size=1, max_size=5).map(tuple)
+STAGES = st.lists(DICE, min_size=1, max_size=4).map(tuple)
 SCHEDULE = st.tuples(DICE, st.lists(DICE, min_size=8, max_size=40).map(tuple))
 
 
@@ -52,6 +52,7 @@ class Campaign:
             self.total.applied += outcome.applied
             self.total.refused += outcome.refused
             self.total.built += outcome.built
+            self.total.corners += outcome.corners
         self.failures.update([outcome.failure.kind] if outcome.failure else [])
 
     def _search(self, count, shrinking):
@@ -100,6 +101,8 @@ class Campaign:
         total, targets = self.total, Counter(target for target, _ in self.checked)
         lines = [f"{len(self.checked):,} distinct schedules built and checked"]
         lines += [f"  {target:<24}{n:>10,}" for target, n in sorted(targets.items())]
+        lines += ["of which have"]
+        lines += [f"  {name:<24}{n:>10,}" for name, n in total.corners.most_common()]
         lines += [f"{total.refused['build']:,} refusals to build"]
         lines += [f"{self.failures.total():,} failures"]
         lines += [f"  {n:,} of {kind}" for kind, n in self.failures.items()]

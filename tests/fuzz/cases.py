@@ -7,8 +7,10 @@ from functools import cache, lru_cache
 
 import metaschedule as ms
 from metaschedule.codegen.cuda import plan
+from metaschedule.codegen.schedule.binding import half_factors
 
-from . import gpu_moves
+from . import corners, gpu_moves
+from .checks import TooLarge
 from .data import Inexact, samples
 from .dice import Dice
 from .graphs import Graph
@@ -20,7 +22,8 @@ TARGETS = {
     "cuda": ("cuda:sm_80", "cuda:sm_90"),
 }
 MAX_ITERATIONS = {"cpu": 1_000_000, "cuda": 30_000}
-MAX_CODE = (60, 60, 60, 100, 100, 200, 500)  # operations, once unrolled; LLVM's time goes by this
+MAX_LINES = (400, 400, 400, 400, 700, 700, 2000)  # of IR, by which LLVM's time goes
+LINES_PER_OPERATION = 4
 BAD = (
     "None", "0", "-1", "2**40", "2**70", "1.5", "True", "''", "'nothing'", "'i'", "'x0'", "b'i'",
     "[]", "['i']", "[0]", "[None, 2, 2]", "[[]]", "(2, 2, 2**40)", "{}", "s", "float('nan')",
@@ -69,7 +72,7 @@ def _copies(loops):
     return copies
 
 
-def _is_affordable(schedule, backend, max_code):
+def _is_affordable(schedule, backend, max_lines):
     iterations = code = 0
     for nest in schedule.nests.all():
         loops = (*nest.outer, *nest.loops)
@@ -78,7 +81,7 @@ def _is_affordable(schedule, backend, max_code):
         iterations += math.prod(nest.stage.definition.stored_shape)
         iterations += sum(factor for _, factor, _ in nest.stage.settings.alignments)
         code += _copies(loops) * len(nest.stage.definition.nodes)
-    return iterations <= MAX_ITERATIONS[backend] and code <= max_code
+    return iterations <= MAX_ITERATIONS[backend] and code * LINES_PER_OPERATION <= max_lines
 
 
 def _launches(schedule, target):
@@ -98,18 +101,14 @@ def _spoiler(dice):
     return spoil
 
 
-def _opening(s, stage, dice, backend):
-    if backend == "cuda" and gpu_moves.suits_tensor_cores(s, stage) and dice.chance(0.7):
-        return gpu_moves.on_tensor_cores
-    return dice.weighted(OPENINGS[backend])
-
-
 def _plays(case, script, dice):
     """Each move with its arguments, chosen when the one before has been played."""
     s = Writer(script)
     for name, stage in script.schedule.graph.stages.items():
-        if stage.definition.reduce_axes and dice.chance(0.4):
-            yield _opening(s, s[name], dice, case.backend), s, s[name], dice
+        if case.backend == "cuda" and half_factors(stage.definition) and dice.chance(0.6):
+            yield gpu_moves.on_tensor_cores, s, s[name], dice
+        elif stage.definition.reduce_axes and dice.chance(0.4):
+            yield dice.weighted(OPENINGS[case.backend]), s, s[name], dice
     name = None
     for dice in map(Dice, filter(any, case.moves)):
         move = dice.weighted(MOVES[case.backend])
@@ -121,29 +120,34 @@ def _plays(case, script, dice):
 
 def run(case, note, outcome):
     """A move is taken back if the kernel would be slow to check, and mostly if it cannot launch.
-    After a refusal to build, the schedule is tried again without its last moves."""
+    A schedule that is refused, or is too large, is tried again without its last moves."""
     if not (graph := _graph(case.stages, note)):
         return
     script, dice = Script(note, outcome, graph.lines, graph.names), Dice(case.opening)
     marks = [graph.mark()]
     script.return_to(marks[0])
-    target, max_code = _runnable(dice.pick(TARGETS[case.backend])), dice.pick(MAX_CODE)
-    max_code += sum(len(e.definition.nodes) for e in script.schedule.graph.stages.values())
+    target, max_lines = _runnable(dice.pick(TARGETS[case.backend])), dice.pick(MAX_LINES)
+    max_lines += 30 * len(script.schedule.stages)
     careless = dice.chance(0.05)
     for move, *arguments in _plays(case, script, dice):
+        max_lines += 2000 * (move is gpu_moves.on_tensor_cores)
         with suppress(Refused):
             move(*arguments)
         if len(script.lines) > marks[-1][1]:
             script.about_to_check(target)
             s = script.schedule
-            if _is_affordable(s, case.backend, max_code) and (careless or _launches(s, target)):
+            if _is_affordable(s, case.backend, max_lines) and (careless or _launches(s, target)):
                 marks.append(script.mark())
             else:
                 script.return_to(marks[-1])
-    while not script.check(target):
-        outcome.refused["build"] += 1
+    while True:
+        with suppress(TooLarge):
+            if script.check(target, max_lines if marks[1:] else math.inf):
+                break
+            outcome.refused["build"] += 1
         del marks[-1 - len(marks) // 4 :]
         script.return_to(marks[-1])
     text = f"{script.schedule.workload.key}{script.schedule}"
     outcome.checked = target, hashlib.sha256(text.encode()).digest()[:12]
+    outcome.corners.update(corners.reached(script.schedule, case.backend))
     outcome.built.update(filter(None, map(primitive_of, script.lines)))

@@ -7,6 +7,7 @@ import re
 import numpy as np
 
 import metaschedule as ms
+from metaschedule.codegen.compiler import lowered
 from metaschedule.codegen.schedule import legality
 from metaschedule.cost_model import features
 
@@ -14,6 +15,7 @@ from .data import samples
 from .fences import Fenced
 
 _SHARED = "workload", "graph", "_nests"  # members of a schedule that are not copied to compare
+MASKED_LINES = 8  # a masked access may become a branch for each lane
 POISONS = 0xFF, 0x5A  # NaN or -1, and then a large number in every type
 
 # Why the manual lets `ms.build` refuse a schedule whose primitives all applied.
@@ -38,6 +40,10 @@ class Violation(AssertionError):
     def __init__(self, kind, detail=""):
         super().__init__(f"{kind}: {detail}")
         self.kind, self.detail = kind, detail
+
+
+class TooLarge(Exception):
+    pass
 
 
 def _state(s):
@@ -108,21 +114,29 @@ def _round_trip(s):
         raise Violation("the trace replays to another schedule", f"{s}\n{again}")
 
 
-def check(s, target):
-    """Returns whether the schedule was built and run, rather than refused as the manual allows."""
+def check(s, target, max_lines=math.inf):
+    """Returns whether the schedule was built and run, rather than refused as the manual allows.
+
+    Raises `TooLarge`, before LLVM is troubled, for more than `max_lines` of IR.
+    """
     on_gpu, (first, second) = target.startswith("cuda"), samples(s.workload)
-    _round_trip(s)
     try:
-        kernel = ms.build(s, target)
+        kernel = lowered(s, ms.target(target))
     except ms.ScheduleError as error:
         if re.search("|".join(ANYWHERE + (ON_A_GPU if on_gpu else ON_A_CPU)), error.reason):
+            _round_trip(s)
             return False
         raise Violation("a refusal to build that the manual does not list", error.reason) from None
+    ir = kernel.source("llvm")
+    if ir.count("\n") + MASKED_LINES * ir.count("@llvm.masked") > max_lines:
+        raise TooLarge
+    kernel.compile()
     if on_gpu:
         _emulate(kernel, first)
     else:
         _run(kernel, first, POISONS[0], at_end=True)
         _run(kernel, second, POISONS[1], at_end=False)
+    _round_trip(s)
     seconds, row = features.extract(s, kernel.target)
     if not (0 < seconds < math.inf and np.isfinite(row).all()):
         raise Violation("features that are not finite", f"{seconds} s, {row}")

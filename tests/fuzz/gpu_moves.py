@@ -1,7 +1,5 @@
 """The moves that only a GPU has. On a CPU they are rare, and the build must refuse them."""
 
-from metaschedule.codegen.schedule.binding import half_factors
-
 from .moves import (
     OPENINGS,
     a_loop,
@@ -128,10 +126,6 @@ def block_tile(s, stage, dice):
 
 def in_fragments(stage, intrinsic):
     stage.tensorize(stage.tile(*stage.loops[-2:], 16, 16)[2], intrinsic)
-
-
-def suits_tensor_cores(s, stage):
-    return bool(half_factors(state(s, stage).definition))
 
 
 def on_tensor_cores(s, stage, dice):

@@ -257,15 +257,14 @@ def reshape(g, dice):
         g.stage(cut, at(x, replaced(texts(axes), dim, f"{name} * {inner} + p")))
 
 
-@maker(3)
+@maker(4)
 def stencil(g, dice):
     x, axes, _ = g.whole()
     x = g.computed(x)
     reach = [dice.between(0, min(size - 1, 3)) for size in x.shape]
-    taps = [
-        at(x, [plus(name, dice.between(0, n)) for name, n in zip(texts(axes), reach, strict=True)])
-        for _ in range(dice.between(2, 3))
-    ]
+    middle = [dice.between(0, n) for n in reach]
+    offsets = dice.shuffled([[0] * len(reach), reach, middle])[: dice.between(2, 3)]
+    taps = [at(x, map(plus, texts(axes), each)) for each in offsets]
     inner = [(name, size - n) for (name, size), n in zip(axes, reach, strict=True)]
     g.stage(inner, " - ".join(taps))
 
@@ -411,7 +410,7 @@ def scan(g, dice):
     g.stages += g.tensors("t", f"ms.scan({arguments}, NAME)")
 
 
-@maker(3)
+@maker(4)
 def window(g, dice):
     """Pooling or a convolution along one dimension, which may pad as it reads."""
     x, axes, dim = g.whole((2, 1, 3))
@@ -461,7 +460,7 @@ def contraction(g, dice, dtype=None):
     g.stage([*kept, column], f"ms.sum({term}, [{', '.join(names)}])")
 
 
-@maker(1.2)
+@maker(2)
 def for_tensor_cores(g, dice):
     x, axes, _ = g.whole((2, 3))
     if x.dtype != "float16":

@@ -36,4 +36,5 @@ class Outcome:
     applied: Counter = field(default_factory=Counter)  # by primitive
     refused: Counter = field(default_factory=Counter)  # by primitive, and "build"
     built: Counter = field(default_factory=Counter)  # primitives in the schedule that was checked
+    corners: Counter = field(default_factory=Counter)  # that it reached
     seconds: float = 0.0  # of processor time

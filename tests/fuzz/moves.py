@@ -4,9 +4,8 @@ A move gets the schedule `s`, one of its stages, and dice. It aims at what is le
 hit. It ends at the first refusal.
 """
 
-from contextlib import suppress
-
-from metaschedule.codegen.schedule import placement
+from metaschedule.codegen.schedule import placement, rolling
+from metaschedule.codegen.schedule.bounds import LoopNest
 
 from .intrinsics import ELEMENTS
 from .script import Code, Refused
@@ -88,19 +87,26 @@ def consumers(s, stage):
     return [each.name for each in s.graph.consumers(stage.name)]
 
 
-def attach(s, stage, dice, after):
-    """At any loop of a neighbour, or of what a neighbour is inside, which is mostly legal."""
+def attach(s, stage, dice, after, also=None):
+    """At any loop of a neighbour, or of what a neighbour is inside, which is mostly legal.
+
+    `also` may raise `Illegal` for a graph in which a place is legal, but not wanted.
+    """
     hosts = producers(s, stage) if after else consumers(s, stage)
     for host in hosts:
         if (place := s.graph.stages[host].attachment) and place.host not in hosts:
             hosts.append(place.host)
     places = [(host, loop) for host in hosts for loop in s[host].loops]
-    for _ in range(4):
-        place = one(dice, places)
-        wanted = placement.Attachment(*place, after)
-        if placement.is_legal(placement.attach, s.graph, state(s, stage), wanted):
-            break
-    (stage.reverse_compute_at if after else stage.compute_at)(*place)
+
+    def try_out(place):
+        graph = placement.attach(s.graph, state(s, stage), placement.Attachment(*place, after))
+        return also and also(graph)
+
+    legal = (e for e in dice.shuffled(places)[:6] if placement.is_legal(try_out, e))
+    place = not dice.chance(0.1) and next(legal, None)
+    if also and not place and dice.chance(0.8):
+        raise Refused
+    (stage.reverse_compute_at if after else stage.compute_at)(*place or one(dice, places))
 
 
 @move(7)
@@ -299,7 +305,7 @@ def prefetch(s, stage, dice):
     stage.prefetch(tensor, one(dice, stage.loops), dice.pick([1, 2, 3, 40]))
 
 
-@move(2.5)
+@move(3)
 def rolling_buffer(s, stage, dice):
     """Mostly of a stage whose consumers read it at several points."""
 
@@ -309,12 +315,12 @@ def rolling_buffer(s, stage, dice):
         sums = [index for read in reads for index in read.indices if index and index.vars[1:]]
         return is_inner(s, each) and (reads[1:] or sums)
 
-    stage = aimed(s, stage, dice, overlaps)
-    for _ in range(3):
-        with suppress(Refused):
-            stage.rolling_buffer()
-            return
-        attach(s, stage, dice, after=False)
+    stage = aimed(s, s[dice.pick(s.stages)], dice, overlaps)
+
+    def rolls(graph):
+        rolling.window(LoopNest(graph)[stage.name])
+
+    attach(s, stage, dice, after=False, also=rolls)
     stage.rolling_buffer()
 
 

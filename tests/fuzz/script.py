@@ -55,9 +55,9 @@ class Script:
         """For whatever `check` would do too."""
         self.note([*self.lines, f"check(s, {target!r})"])
 
-    def check(self, target):
+    def check(self, target, *limit):
         self.about_to_check(target)
-        return check(self.schedule, target)
+        return check(self.schedule, target, *limit)
 
     def mark(self):
         return self.schedule.copy(), len(self.lines)

@@ -1,0 +1,18 @@
+"""A seeded minute of fuzzing."""
+
+import pytest
+
+from . import corners
+from .campaign import Campaign
+from .sandbox import Sandbox
+
+
+@pytest.mark.parametrize(("backend", "count"), [("cpu", 600), ("cuda", 300)])
+@pytest.mark.parametrize("seed", [0, 1])
+def test_random_schedules_of_random_graphs_are_right_or_refused(backend, count, seed):
+    with Sandbox() as sandbox:
+        campaign = Campaign(sandbox, seed, [backend] * 5)
+        if failure := next(campaign.run(count), None):
+            pytest.fail(f"this script fails:\n\n{failure}", pytrace=False)
+    assert campaign.total.built.total() > 8 * count, f"shallow schedules:\n{campaign.summary()}"
+    assert set(campaign.total.corners) == set(corners.of(backend))
