@@ -19,11 +19,11 @@ MASKED_LINES = 8  # a masked access may become a branch for each lane
 POISONS = 0xFF, 0x5A  # NaN or -1, and then a large number in every type
 
 # Why the manual lets `ms.build` refuse a schedule whose primitives all applied.
-ANYWHERE = ("unrolls to \\d+ statements",)
+ANYWHERE = ("unrolls to \\d+ (statements|operations)",)
 ON_A_CPU = ("uses .*, which needs a CUDA target",)
 ON_A_GPU = (
     "is parallel; on a GPU|which needs a CPU target",
-    "is a scan, so on a GPU",
+    "is a scan, so on a GPU|is computed on more than a step of",
     "only a stage at the top level has blocks",
     "blocks cannot wait for each other",
     "which is bound to it already",
