@@ -152,6 +152,20 @@ def _root_order(wiring: Wiring, hosts: tuple[str | None, ...]) -> list[str]:
         raise Illegal(f"the loop nests of {nests} would each need the other first") from None
 
 
+def _nests_are_in_order(graph: Graph) -> bool:
+    """Whether no stage reads from a nest whose root comes after its own's. Then no nests can each
+    need the other, which is far cheaper to see than their order is to find."""
+    stages = graph.stages
+    rank = {name: n for n, name in enumerate(stages)}
+    for name, stage in stages.items():
+        while place := stage.attachment:
+            stage = stages[place.host]
+        rank[name] = rank[stage.name]
+    return all(
+        rank[name] <= rank[reader] for name in stages for reader in graph.wiring.readers[name]
+    )
+
+
 def root_order(graph: Graph) -> list[str]:
     """The stages at the top level, in an order in which they can run."""
     places = [stage.attachment for stage in graph.stages.values()]
@@ -209,5 +223,5 @@ def check(graph: Graph, *changed: str) -> None:
                         f"{name} would read {source} inside the loops of {root}, where it is not "
                         "finished", place.host, place.loop
                     )  # fmt: skip
-    if follows:
+    if follows and not _nests_are_in_order(graph):
         root_order(graph)
