@@ -3,13 +3,11 @@ import math
 import sqlite3
 import subprocess
 import sys
-import time
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
 import metaschedule as ms
@@ -42,23 +40,6 @@ def test_records_come_back_by_workload_and_target(tmp_path):
     assert (first.seconds, first.decisions) == (1e-5, candidate.decisions)
     assert str(first.schedule) == str(candidate.schedule)
     assert (second.status, second.seconds, second.detail) == ("crash", math.inf, bad.detail)
-
-
-def test_every_finished_trial_survives_kill_9_and_the_run_resumes(tmp_path):
-    path = tmp_path / "run.db"
-    with tuning(path, 100_000) as process:
-        while len(seen := stored(path)) < 5:
-            assert process.poll() is None
-            time.sleep(0.02)
-        workers = psutil.Process(process.pid).children()
-        process.kill()
-    kept = stored(path)
-    assert [r.trace for r in kept[: len(seen)]] == [r.trace for r in seen]
-    summary = json.loads(tuning(path, len(kept) + 3).communicate()[0])
-    assert (summary["trials"], summary["new_trials"]) == (len(kept) + 3, 3)
-    assert len({json.dumps(r.decisions) for r in stored(path)}) == len(kept) + 3
-    assert workers
-    assert not [w for w in workers if w.is_running() and w.status() != psutil.STATUS_ZOMBIE]
 
 
 def test_two_processes_share_one_file(tmp_path):

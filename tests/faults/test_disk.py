@@ -7,6 +7,7 @@ import sys
 import tempfile
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import pytest
@@ -23,23 +24,20 @@ NO_NEW_PRIVILEGES, CAPABILITIES_V3, OVERRIDES_PERMISSIONS = 38, 0x20080522, 1 <<
 
 
 def mount_a_small_disk(path):
-    """Only this process and its children see it."""
+    """Only this process and its children see it. Returns whether that was allowed."""
     if sys.platform != "linux":
-        pytest.skip("needs Linux's namespaces")
+        return False
     maps = {"setgroups": "deny", "uid_map": f"0 {os.getuid()} 1", "gid_map": f"0 {os.getgid()} 1"}
-    try:
-        if LIBC.unshare(NEW_MOUNTS):
-            if LIBC.unshare(NEW_MOUNTS | NEW_USERS):
-                raise PermissionError
+    if LIBC.unshare(NEW_MOUNTS):
+        if LIBC.unshare(NEW_MOUNTS | NEW_USERS):
+            return False
+        with suppress(PermissionError):
             for name, text in maps.items():
-                with open(f"/proc/self/{name}", "w") as file:
-                    file.write(text)
-        if LIBC.mount(b"none", b"/", None, ALL_PRIVATE, None):
-            raise PermissionError
-        if LIBC.mount(b"tmpfs", bytes(path), b"tmpfs", 0, b"size=2m"):
-            raise PermissionError
-    except PermissionError:
-        pytest.skip("mounting is not allowed")
+                Path("/proc/self", name).write_text(text)
+    return not (
+        LIBC.mount(b"none", b"/", None, ALL_PRIVATE, None)
+        or LIBC.mount(b"tmpfs", bytes(path), b"tmpfs", 0, b"size=2m")
+    )
 
 
 @contextmanager
@@ -59,18 +57,18 @@ def size_limit(path, room=0):
     resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-@pytest.fixture(params=["tmpfs", "size limit"])
-def with_disk(request, tmp_path, in_children, monkeypatch):
-    """Runs a function in a child. It gets a context, in which `tmp_path` has only `room` left."""
+@pytest.fixture
+def with_disk(tmp_path, in_children, monkeypatch):
+    """Runs a function in a child. It gets a context, in which `tmp_path` has only `room` left: a
+    real disk where one may be mounted, and else a limit on the size of files."""
 
-    def child(function):
-        if request.param == "tmpfs":
-            mount_a_small_disk(tmp_path)
-        function(partial(full_disk if request.param == "tmpfs" else size_limit, tmp_path))
+    def child(function, may_mount=True):
+        mounted = may_mount and mount_a_small_disk(tmp_path)
+        function(partial(full_disk if mounted else size_limit, tmp_path))
 
     monkeypatch.delenv("FAULTS_FOLDER")
     monkeypatch.setattr("metaschedule.tuning.FINALIST_MARGIN", 1)
-    return lambda function: in_children(partial(child, function))
+    return lambda *args: in_children(partial(child, *args))
 
 
 def command(*args):
@@ -101,7 +99,8 @@ def test_a_run_that_fills_the_disk_says_so_keeps_its_trials_and_resumes(with_dis
     with_disk(child)
 
 
-def test_a_file_that_does_not_fit_leaves_the_old_one_whole(with_disk, tmp_path):
+@pytest.mark.parametrize("may_mount", [True, False])
+def test_a_file_that_does_not_fit_leaves_the_old_one_whole(with_disk, tmp_path, may_mount):
     def child(full):
         database = ms.Database(tmp_path / "a.db")
         database.add(RECORDS[0])
@@ -118,7 +117,7 @@ def test_a_file_that_does_not_fit_leaves_the_old_one_whole(with_disk, tmp_path):
         assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
         assert [record.id for record in RECORDS[1:]] == [None] * 5
 
-    with_disk(child)
+    with_disk(child, may_mount)
 
 
 def test_measuring_needs_no_room_in_the_temporary_folder(with_disk, tmp_path):

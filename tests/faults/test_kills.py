@@ -40,13 +40,16 @@ def possible_histories(folder):
     return histories
 
 
-def wait_for_a_moment(processes, process, stage, rng):
+def wait_for_a_moment(processes, process, stage, victim, rng):
     def wait_for(condition):
         processes.wait_for(lambda: condition() or process.poll() is not None, 0.001)
 
+    def worker_exists():
+        return processes.text("err") and psutil.Process(process.pid).children()
+
     if stage == "start-up":  # the parent's imports, the database's making, or the worker's start
-        begun = [lambda: True, (processes.folder / "run.db").exists, lambda: processes.text("err")]
-        wait_for(rng.choice(begun))
+        begun = [lambda: True, (processes.folder / "run.db").exists, worker_exists]
+        wait_for(worker_exists if victim == "worker" else rng.choice(begun))
         time.sleep(rng.random() ** 3 * 0.6)
     elif stage == "trials":  # short delays fall in the commit
         count = rng.randint(1, NEW_TRIALS)
@@ -81,20 +84,18 @@ def test_a_kill_at_any_moment_loses_no_finished_trial(processes, folder, monkeyp
         earlier.append(ms.Record.of(candidate, ms.Measurement("ok", 1.0), "default"))
     total = len(earlier) + NEW_TRIALS
     for _ in range(50):
-        for name in ("run.db", "journal"):
+        for name in ("run.db", "run.db-journal", "journal"):
             (folder / name).unlink(missing_ok=True)
         if earlier:
             ms.Database(path).add(*earlier)
         options = f"--trials={total}", f"--agent={agent}", f"--seed={seed}", "--database=run.db"
         process = processes.command("tune", WORKLOAD, "--json", *options)
-        wait_for_a_moment(processes, process, stage, rng)
+        wait_for_a_moment(processes, process, stage, victim, rng)
         if kill(processes, process, victim, number):
             break
-        process.kill()
-        process.wait()
-        processes.assert_none_left()
+        assert process.wait(120) == 0, processes.text("err")
     else:
-        pytest.fail(f"every run ended before it could be killed\n{processes.text('err')}")
+        pytest.fail("every run ended before it could be killed")
     by_then = len(results(folder))
     status = process.wait(120)
     processes.assert_none_left()

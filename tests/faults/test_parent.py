@@ -130,13 +130,14 @@ def test_ctrl_c_on_the_command_line_prints_the_best_so_far(processes):
 
 
 def test_ctrl_c_in_collect_keeps_the_finished_batches(processes, folder):
-    process = processes.command("collect", SMALL, "--trials=100000", "--database=a.db")
-    processes.wait_for(lambda: " 32/100000" in processes.text("err"))
+    script = "from metaschedule import cli; cli.collection.BATCH = 3; cli.main()"
+    process = processes.start(script, "collect", SMALL, "--trials=100000", "--database=a.db")
+    processes.wait_for(lambda: " 3/100000" in processes.text("err"))
     assert processes.ctrl_c(process) == 130
     assert processes.text("err").splitlines()[-1] == "interrupted"
     assert not processes.workers()
     records = ms.load_records(folder / "a.db")
-    assert len(records) >= 32 and all(record.ok for record in records)
+    assert len(records) >= 3 and all(record.ok for record in records)
 
 
 def test_a_ctrl_c_that_lands_in_a_finaliser_still_ends_a_command(in_children):

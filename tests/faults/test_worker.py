@@ -17,7 +17,7 @@ GOOD = ms.Schedule("matmul(m=16, n=16, k=16)")
 def test_a_kill_in_any_phase_is_not_put_down_to_the_candidate(folder):
     phases = ["start", "reference", "lower", "compile", "check", "time", "reply"]
     for phase, number in zip(phases, [SIGKILL, SIGTERM, SIGINT] * 3, strict=False):
-        faults.leave_signal(folder, phase, SIGKILL if phase == "check" else number)
+        faults.leave_signal(folder, phase, number)
         (result,) = ms.measure([GOOD])
         assert result.ok, result
         assert not list(folder.glob(f"{phase}.*"))

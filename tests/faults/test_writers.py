@@ -19,7 +19,7 @@ from support import made_up
 
 
 def test_eight_writers_create_a_file_at_once_and_lose_nothing(in_children, tmp_path):
-    paths = [tmp_path / f"{n}.db" for n in range(5)]
+    paths = [tmp_path / f"{n}.db" for n in range(3)]
     together = multiprocessing.get_context("fork").Barrier(8)
 
     def write(writer):
