@@ -24,7 +24,7 @@ from support import faults
 WORKLOAD = "matmul(m=24, n=40, k=56)"
 NEW_TRIALS = 8
 STAGES = ["start-up", "trials", "trials", "finalists"]
-VICTIMS = ["parent", "both", "worker"]
+VICTIMS = ["both", "parent", "worker"]
 
 
 def results(folder):
@@ -52,7 +52,7 @@ def wait_for_a_moment(processes, process, stage, victim, rng):
         wait_for(worker_exists if victim == "worker" else rng.choice(begun))
         time.sleep(rng.random() ** 3 * 0.6)
     elif stage == "trials":  # short delays fall in the commit
-        count = rng.randint(1, NEW_TRIALS)
+        count = rng.choice(range(NEW_TRIALS, 0, -1))
         wait_for(lambda: len(results(processes.folder)) >= count)
         time.sleep(rng.random() ** 3 * 0.05)
     else:
