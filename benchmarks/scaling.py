@@ -36,7 +36,10 @@ from metaschedule.cost_model.features import extract
 app = typer.Typer(add_completion=False)
 Step = Callable[[], object]
 SIDE, TRIALS = 64, 256
-GRAPH_STEPS = ("define", "schedule", "sample", "features", "lower", "compile", "reference")
+GRAPH_STEPS = (
+    "define", "schedule", "first sample", "8 more samples", "features", "lower", "compile",
+    "reference",
+)  # fmt: skip
 DATABASE_STEPS = ("add one", "open", "read one workload", "load all")
 
 
@@ -137,9 +140,11 @@ def graph_step(step: str, graph: str, stages: int, side: int = SIDE) -> Step:
     if step == "reference":
         return partial(workload.reference, np.ones((side, side), "float32"))
     sample = partial(ms.Space(workload).sample, np.random.default_rng(0))
-    if step == "sample":
+    if step == "first sample":
         return sample
     schedule = sample().schedule
+    if step == "8 more samples":
+        return lambda: [sample() for _ in range(8)]
     if step == "compile":
         return lowered(schedule, cpu).compile
     return partial(extract if step == "features" else lowered, schedule, cpu)
