@@ -9,7 +9,7 @@ import tomllib
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.language.workload import Workload, as_workload, register_parser
@@ -44,8 +44,8 @@ def _value(node: ast.expr) -> Any:
     match node:
         case ast.Constant(int() | float() | str() | None as value):
             return value
-        case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
-            return -number
+        case ast.UnaryOp(ast.USub(), ast.Constant(number)) if type(number) in (int, float):
+            return -cast(float, number)
         case ast.Name(word):
             return _WORDS.get(word.lower(), word.lower())
         case ast.Tuple(items) | ast.List(items):
@@ -61,6 +61,8 @@ def _spelled(value: Any) -> str:
 
 def _call(text: str) -> Workload:
     try:
+        if "#" in text:  # Python would drop all that follows
+            raise SyntaxError("it has a #")
         match ast.parse(text, mode="eval").body:
             case ast.Call(ast.Name(name), positional, named):
                 args = [_value(each) for each in positional]
@@ -130,7 +132,7 @@ def networks(name: str) -> dict[str, list[str]]:
 def dataset(given: Workloads) -> list[Workload]:
     """The workloads of a dataset's name, of a list, or of one workload."""
     if isinstance(given, str):
-        word = given.strip().lower()
+        word = given.removeprefix("\ufeff").strip().lower()
         if re.fullmatch(r"[a-z]+(-v\d+)?", word) and word not in OPERATORS:
             given = [text for texts in networks(word).values() for text in texts]
     members: Sequence[Any] = given if isinstance(given, list | tuple) else [given]

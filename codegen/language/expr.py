@@ -294,9 +294,14 @@ def walk(root: Expr) -> Iterator[Expr]:
             stack.extend([(arg, False) for arg in node.args[::-1]])
 
 
-def rewrite(root: Expr, change: Callable[[Expr], Expr]) -> Expr:
-    """`root` with `change` applied to every node, after that node's operands."""
-    done: dict[int, Expr] = {}
+def rewrite(
+    root: Expr, change: Callable[[Expr], Expr], memo: dict[int, Expr] | None = None
+) -> Expr:
+    """`root` with `change` applied to every node, after that node's operands.
+
+    Calls with the same `change` may share a `memo`, for as long as their roots are alive.
+    """
+    done = {} if memo is None else memo
 
     def visit(node: Expr) -> Expr:
         result = done.get(id(node))

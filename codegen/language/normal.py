@@ -103,7 +103,12 @@ def fold(node: Expr) -> Expr:
     return node
 
 
-def normalise(root: Expr, axes: Mapping[Axis, Var], names: Mapping[Tensor, str]) -> Expr:
+def normalise(
+    root: Expr,
+    axes: Mapping[Axis, Var],
+    names: Mapping[Tensor, str],
+    memo: dict[int, Expr] | None = None,
+) -> Expr:
     def convert(node: Expr) -> Expr:
         if node.op == "axis":
             return index(affine.of(axes[node.value]) + node.value.start)
@@ -113,7 +118,29 @@ def normalise(root: Expr, axes: Mapping[Axis, Var], names: Mapping[Tensor, str])
             return Expr("load", node.dtype, node.args, names[node.value])
         return fold(node)
 
-    return rewrite(root, convert)
+    return rewrite(root, convert, memo)
+
+
+class Forms:
+    """Normalises the parts of one tensor's body, each node once, however many parts share it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        assert tensor.body is not None
+        self.axes = {axis: Var(axis.name, axis.extent) for axis in tensor.axes + tensor.reduce_axes}
+        self._memo: dict[int, Expr] = {}
+        self._roots: dict[int, Expr] = {}
+        self.data: set[int] = set()  # the ids of the nodes that depend on a load
+        for node in walk(tensor.body):
+            if node.op == "load" or not self.data.isdisjoint(map(id, node.args)):
+                self.data.add(id(node))
+
+    def normalised(self, root: Expr) -> Expr:
+        return normalise(self._roots.setdefault(id(root), root), self.axes, {}, self._memo)
+
+    def of(self, index: Expr) -> Affine | None:
+        """None if it is not affine."""
+        folded = index if id(index) in self.data else self.normalised(index)
+        return folded.value if folded.op == "index" else None
 
 
 def map_forms(root: Expr, change: Callable[[Affine], Affine]) -> Expr:

@@ -7,101 +7,168 @@ index. Failing both, the points are enumerated, which is exact.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from metaschedule.codegen import affine
-from metaschedule.codegen.affine import Var
+from metaschedule.codegen.affine import Affine
 from metaschedule.codegen.errors import InputError
-from metaschedule.codegen.language.expr import Expr, axes_in, walk
-from metaschedule.codegen.language.normal import conjuncts, negated, normalise
+from metaschedule.codegen.language.expr import LOGIC, Axis, Expr, walk
+from metaschedule.codegen.language.normal import Forms, conjuncts, negated
 from metaschedule.codegen.language.reference import boxes, evaluate, whole_box
 from metaschedule.codegen.language.tensor import Tensor, point_of
 
-MAX_POINTS = 2**26
-MAX_PATHS = 100_000
+MAX_POINTS = 2**26  # of one read
+MAX_VALUES = 2**29  # that the enumerations of one workload compute
+MAX_STEPS = 500_000  # of all its proofs: about one for each operation in each branch
+_UNPROVED = "it cannot be shown to stay inside; guard the index itself with if_then_else"
+Facts = tuple[Expr, ...]
 
 
-def _reads_data(root: Expr) -> bool:
-    return any(node.op == "load" for node in walk(root))
+class Allowance:
+    """What the proofs of one workload may still spend."""
+
+    def __init__(self) -> None:
+        self.steps, self.values = MAX_STEPS, MAX_VALUES
 
 
-def _facts(condition: Expr, holds: bool) -> list[Expr]:
-    """What is known of the axes where `condition` has the value `holds`."""
-    parts = conjuncts(condition if holds else negated(condition))
-    return [part for part in parts if not _reads_data(part)]
-
-
-def _guarded_loads(
-    name: str, body: Expr, given: tuple[Expr, ...]
-) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:
-    seen: dict[tuple[int, int], object] = {}
-    stack: list[tuple[Expr, tuple[Expr, ...]]] = [(body, given)]
+def _logic_size(condition: Expr) -> int:
+    """The nodes that negating it visits."""
+    seen, stack = {id(condition)}, [condition]
     while stack:
-        node, facts = stack.pop()
-        if (id(node), id(facts)) in seen:
-            continue
-        seen[id(node), id(facts)] = facts
-        if len(seen) > MAX_PATHS:
-            raise InputError(f"{name} has over {MAX_PATHS} operations, counting each branch")
-        if node.op == "load":
-            yield node, facts
-        if node.op == "select":
-            stack.append((node.args[0], facts))
-            for arg, holds in zip(node.args[1:], (True, False), strict=True):
-                known = _facts(node.args[0], holds)
-                stack.append((arg, (*facts, *known) if known else facts))
-        else:
-            stack.extend((arg, facts) for arg in node.args)
+        if (node := stack.pop()).op in (*LOGIC, "not"):
+            new = {id(arg): arg for arg in node.args if id(arg) not in seen}
+            seen.update(new)
+            stack += new.values()
+    return len(seen)
 
 
-def _proved(tensor: Tensor, index: Expr, extent: int, facts: tuple[Expr, ...]) -> bool:
-    axes = {axis: Var(axis.name, axis.extent) for axis in tensor.axes + tensor.reduce_axes}
-    form = normalise(index, axes, {})
-    if form.op != "index":
-        return False
-    tests = [each for fact in facts for each in conjuncts(normalise(fact, axes, {}))]
-    known = [each.value for each in tests if each.op == "test"]
-    needed = affine.undecided([form.value, affine.below(form.value, extent)])
-    return all(any((need - fact).lo >= 0 for fact in known) for need in needed)
+class _Prover:
+    def __init__(self, tensor: Tensor, left: Allowance) -> None:
+        self.tensor, self.left, self.forms = tensor, left, Forms(tensor)
+        self.safe: set[tuple[int, int, int]] = set()
+
+    def spend(self, steps: int) -> None:
+        self.left.steps -= steps
+        if self.left.steps < 0:
+            raise InputError(
+                f"at {self.tensor.name}, the workload has too many operations, counting each "
+                f"branch; the limit is {MAX_STEPS:,}"
+            )
+
+    def facts(self, condition: Expr, holds: bool) -> list[Expr]:
+        """What is known of the axes where `condition` has the value `holds`."""
+
+        def reads_data(part: Expr) -> bool:
+            if id(part) in self.forms.data or part.op not in (*LOGIC, "not"):
+                return id(part) in self.forms.data
+            if id(part) not in made:
+                made[id(part)] = any(map(reads_data, part.args))
+            return made[id(part)]
+
+        made: dict[int, bool] = {}  # negation makes nodes that are not the body's
+        parts = conjuncts(condition if holds else negated(condition))
+        return [part for part in parts if not reads_data(part)]
+
+    def guarded_loads(self, body: Expr, given: Facts) -> Iterator[tuple[Expr, Facts]]:
+        seen: dict[tuple[int, int], Facts] = {}
+        stack = [(body, given)]
+        while stack:
+            node, facts = stack.pop()
+            if (id(node), id(facts)) in seen:
+                continue
+            seen[id(node), id(facts)] = facts
+            self.spend(3 * _logic_size(node.args[0]) if node.op in ("select", "not") else 1)
+            if node.op == "load":
+                yield node, facts
+            if node.op == "select":
+                stack.append((node.args[0], facts))
+                for arg, holds in zip(node.args[1:], (True, False), strict=True):
+                    known = self.facts(node.args[0], holds)
+                    self.spend(len(facts) // 64)
+                    stack.append((arg, (*facts, *known) if known else facts))
+            else:
+                stack.extend((arg, facts) for arg in node.args)
+
+    def proved(self, index: Expr, extent: int, facts: Facts) -> bool:
+        form = self.forms.of(index)
+        if form is None:
+            return False
+        needed = affine.undecided([form, affine.below(form, extent)])
+        known: list[Affine] = []
+        for fact in facts if needed else ():
+            tests = conjuncts(self.forms.normalised(fact))
+            self.spend(len(tests))
+            known += [each.value for each in tests if each.op == "test"]
+        return all(any((need - fact).lo >= 0 for fact in known) for need in needed)
+
+    def spans(self, root: Expr) -> list[frozenset[Axis]]:
+        """The axes that each node depends on; the root's are last."""
+        found: dict[int, frozenset[Axis]] = {}
+        for node in walk(root):
+            own = frozenset([node.value] if node.op == "axis" else ())
+            found[id(node)] = own.union(*[found[id(arg)] for arg in node.args])
+        self.spend(3 * len(found))
+        return list(found.values())
+
+    def counterexample(self, index: Expr, extent: int, facts: Facts) -> str | None:
+        spans, others = self.spans(index), [(fact, self.spans(fact)) for fact in facts]
+        used, relevant = spans[-1], list[Expr]()
+        # Facts that share an axis with the index, directly or through each other.
+        while near := [(fact, own) for fact, own in others if not own[-1] or own[-1] & used]:
+            others = [(fact, own) for fact, own in others if own[-1] and not own[-1] & used]
+            for fact, own in near:
+                relevant.append(fact)
+                spans += own
+                used |= own[-1]
+        axes = [axis for axis in self.forms.axes if axis in used]
+        self.left.values -= sum(map(_points, spans)) + len(relevant) * _points(used) // 8
+        if _points(used) > MAX_POINTS or self.left.values < 0:
+            return _UNPROVED
+        for box in boxes(whole_box(axes), [axes], len(spans)):
+            self.spend(10 + len(spans))
+            if fault := _first_outside(index, extent, relevant, box):
+                return fault
+        return None
+
+    def fault(self, index: Expr, extent: int, facts: Facts) -> str | None:
+        key = id(index), extent, id(facts)
+        if id(index) in self.forms.data or key in self.safe:
+            return None
+        self.spend(1)
+        self.safe.add(key)
+        proved = self.proved(index, extent, facts)
+        return None if proved else self.counterexample(index, extent, facts)
 
 
-def _counterexample(index: Expr, extent: int, facts: tuple[Expr, ...]) -> str | None:
-    axes = axes_in(index)
-    relevant: dict[int, Expr] = {}
-    for _ in facts:  # facts that share an axis with the index, directly or through each other
+def _points(axes: frozenset[Axis]) -> int:
+    return math.prod([axis.extent for axis in axes])
+
+
+def _first_outside(
+    index: Expr, extent: int, facts: Sequence[Expr], box: dict[Axis, range]
+) -> str | None:
+    with np.errstate(all="ignore"):
+        values = evaluate(index, box, {})
+        outside = (values < 0) | (values >= extent)
         for fact in facts:
-            used = axes_in(fact)
-            if not used or any(axis in axes for axis in used):
-                relevant[id(fact)] = fact
-                axes += [axis for axis in used if axis not in axes]
-    if math.prod(axis.extent for axis in axes) > MAX_POINTS:
-        return "it cannot be shown to stay inside; guard the index itself with if_then_else"
-    for box in boxes(whole_box(axes), [axes]):
-        with np.errstate(all="ignore"):
-            values = evaluate(index, box, {})
-            outside = (values < 0) | (values >= extent)
-            for fact in relevant.values():
-                outside = outside & evaluate(fact, box, {})
-        if outside.any():
-            point = np.unravel_index(outside.argmax(), outside.shape)
-            at = ", ".join(f"{a.name}={box[a][n]}" for a, n in zip(axes, point, strict=True))
-            value = np.broadcast_to(values, outside.shape)[point]
-            return f"it is {value}" + (f" at {at}" if at else "")
-    return None
+            outside = outside & evaluate(fact, box, {})
+    if not outside.any():
+        return None
+    point = np.unravel_index(outside.argmax(), outside.shape)
+    at = ", ".join(f"{a.name}={box[a][n]}" for a, n in zip(box, point, strict=True))
+    return f"it is {np.broadcast_to(values, outside.shape)[point]}" + (f" at {at}" if at else "")
 
 
-def check_reads(tensor: Tensor, start: int = 0) -> None:
+def check_reads(tensor: Tensor, start: int, left: Allowance) -> None:
     """In a scan's cell, the first axis runs only from `start`."""
     assert tensor.body is not None
-    given = (point_of(tensor.axes)[0] >= start,) if start else ()
-    for load, facts in _guarded_loads(tensor.name, tensor.body, given):
+    prover, given = _Prover(tensor, left), (point_of(tensor.axes)[0] >= start,) if start else ()
+    for load, facts in prover.guarded_loads(tensor.body, given):
         source = load.value
         for dim, (index, extent) in enumerate(zip(load.args, source.shape, strict=True)):
-            if _reads_data(index) or _proved(tensor, index, extent, facts):
-                continue
-            if fault := _counterexample(index, extent, facts):
+            if fault := prover.fault(index, extent, facts):
                 raise InputError(
                     f"{tensor.name} reads {source.name} out of bounds: index {dim} must be in "
                     f"[0, {extent}), but {fault}"

@@ -13,8 +13,8 @@ from typing import NamedTuple, overload
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.errors import InputError
-from metaschedule.codegen.language.expr import Axis, Expr, if_then_else, joined, walk
-from metaschedule.codegen.language.normal import normalise
+from metaschedule.codegen.language.expr import Axis, if_then_else, joined, walk
+from metaschedule.codegen.language.normal import Forms
 from metaschedule.codegen.language.tensor import (
     MAX_FIELDS,
     Recurrence,
@@ -131,22 +131,16 @@ def cells(stages: Sequence[Tensor]) -> list[Cell]:
 def _reads(tensor: Tensor) -> Iterator[tuple[Tensor, list[Affine | None], list[Affine]]]:
     """Each load's tensor and indices, None where not affine, with the reader's own axes."""
     assert tensor.body is not None
-    axes = {axis: Var(axis.name, axis.extent) for axis in tensor.axes + tensor.reduce_axes}
-
-    def form(index: Expr) -> Affine | None:
-        if any(node.op == "load" for node in walk(index)):
-            return None
-        folded = normalise(index, axes, {})
-        return folded.value if folded.op == "index" else None
-
+    forms = Forms(tensor)
+    own = [affine.of(forms.axes[axis]) for axis in tensor.axes]
     for node in walk(tensor.body):
         if node.op == "load":
-            own = [affine.of(axes[axis]) for axis in tensor.axes]
-            yield node.value, list(map(form, node.args)), own
+            yield node.value, list(map(forms.of, node.args)), own
 
 
 def _check_times(cell: Cell) -> None:
     scan, states, steps = cell.scan, cell.recurrence.states, cell.scan.shape[0]
+    inside = set(cell.stages)
     for tensor in cell.stages:
         if tensor.shape[:1] != (steps,):
             raise InputError(
@@ -154,7 +148,7 @@ def _check_times(cell: Cell) -> None:
                 f"time, of {steps} steps; its shape is {tensor.shape}"
             )
         for source, indices, (now, *_) in _reads(tensor):
-            if source in cell.stages and indices[0] != now:
+            if source in inside and indices[0] != now:
                 raise InputError(
                     f"{tensor.name} must read {source.name} at its own step, {now}; only the state "
                     f"of {scan.name} holds other steps"
@@ -171,11 +165,11 @@ def _check_times(cell: Cell) -> None:
 def checked_cells(
     inputs: Sequence[Tensor], stages: Sequence[Tensor], outputs: Sequence[Tensor]
 ) -> list[Cell]:
-    found = cells(stages)
+    found, outside = cells(stages), {*inputs, *outputs}
     for cell in found:
         inits, _, states = cell.recurrence
         for tensor in (*states, *cell.stages):
-            if tensor in (*inputs, *outputs, *inits):
+            if tensor in outside or tensor in inits:
                 raise InputError(
                     f"{tensor.name} exists only within the steps of {cell.scan.name}, so it cannot "
                     "be an input, an output or an init; use the result of the scan"

@@ -40,9 +40,9 @@ Values = list[Array]
 
 
 def _start(name: str, number: float, dtype: str) -> Expr:
-    if dtype not in FLOATS and math.isinf(number):
+    if dtype not in FLOATS and abs(number) == math.inf:
         return const(identity("min" if number > 0 else "max", dtype), dtype)
-    if dtype not in FLOATS and not float(number).is_integer():
+    if dtype not in FLOATS and number % 1 != 0:
         raise InputError(f"the identity of {name} has {number} for a value that is {dtype}")
     return const(number if dtype in FLOATS else int(number), dtype)
 
@@ -96,7 +96,8 @@ def _samples(term: Expr) -> list[Values]:
     return [[each[n, finite] for each in values] for n in range(3)]
 
 
-def _check_laws(reducer: Reducer, term: Expr) -> None:
+@np.errstate(all="ignore")
+def check_laws(reducer: Reducer, term: Expr) -> None:
     """A schedule may take the terms in any order and grouping, and add identities anywhere."""
 
     def join(a: Values, b: Values) -> Values:
@@ -153,8 +154,7 @@ class UserReducer:
         value = joined([stored(as_expr(e, wide) if isinstance(e, float) else e) for e in given])
         reducer = traced(self.name, self._combined, self.identity, value.dtype)
         result = reduction(reducer, value, axis)
-        with np.errstate(all="ignore"):
-            _check_laws(reducer, value)
+        check_laws(reducer, value)
         return parts(result) if self.several else result
 
 

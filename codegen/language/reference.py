@@ -28,7 +28,7 @@ from metaschedule.codegen.language.expr import (
 )
 from metaschedule.codegen.language.tensor import Tensor
 
-BOX_ELEMENTS = 2**20
+BOX_ELEMENTS, ALL_ELEMENTS = 2**20, 2**25  # of one node's values, and of all the nodes'
 Box = dict[Axis, range]
 
 
@@ -116,16 +116,22 @@ def _load(array: Array, indices: list[Array]) -> Array:
     return np.asarray(array.reshape(-1).take(sum(sorted(offsets, key=np.size))))
 
 
-def boxes(box: Box, operands: Sequence[Sequence[Axis]]) -> Iterator[Box]:
-    """Halves `box` until no operand, given by the axes that it spans, is too large."""
+def boxes(box: Box, operands: Sequence[Sequence[Axis]], nodes: int) -> Iterator[Box]:
+    """Halves `box` until no operand, given by the axes that it spans, is too large for each of
+    `nodes` to hold one."""
     largest = max(operands, key=lambda axes: math.prod(len(box[axis]) for axis in axes))
-    if math.prod(len(box[axis]) for axis in largest) <= BOX_ELEMENTS:
+    if math.prod(len(box[axis]) for axis in largest) <= min(BOX_ELEMENTS, ALL_ELEMENTS // nodes):
         yield box
         return
     axis = max(largest, key=lambda each: len(box[each]))
     middle = len(box[axis]) // 2
-    yield from boxes(box | {axis: box[axis][:middle]}, operands)
-    yield from boxes(box | {axis: box[axis][middle:]}, operands)
+    yield from boxes(box | {axis: box[axis][:middle]}, operands, nodes)
+    yield from boxes(box | {axis: box[axis][middle:]}, operands, nodes)
+
+
+@lru_cache(maxsize=64)
+def _size(root: Expr) -> int:
+    return sum(1 for _ in walk(root))
 
 
 def whole_box(axes: Sequence[Axis]) -> Box:
@@ -170,7 +176,7 @@ def _by_reducer(
     combine, start = _in_float64(body.value[0].combine), _in_float64(body.value[0].identity)
     shape, nothing = [len(each) for each in whole.values()][:rank], values_of(start, ())
     totals, sizes = [np.full(shape, each) for each in nothing], [0.0] * len(nothing)
-    for box in boxes(whole, [list(whole)]):
+    for box in boxes(whole, [list(whole)], _size(body) + _size(combine)):
         lengths, at = [len(each) for each in box.values()], _place(box, whole, rank)
         terms = np.broadcast_to(evaluate(body.args[0], box, tensors, rounding), lengths)
         left = [each.reshape(*lengths[:rank], -1) for each in _fields(terms)]
@@ -202,7 +208,7 @@ def _stage(
 
     if body.op != "reduce":
         result = np.empty(shape, tensor.dtype)
-        for box in boxes(whole, [tensor.axes]):
+        for box in boxes(whole, [tensor.axes], _size(body)):
             result[place(box)] = evaluate(body, box, tensors, rounding)
         return result
     if isinstance(body.value[0], Reducer):
@@ -217,7 +223,7 @@ def _stage(
     if contracts:
         spans = [list({*axes_in(factor), *tensor.reduce_axes}) for factor in term.args]
         spans = [tensor.axes, *([axis for axis in whole if axis in span] for span in spans)]
-    for box in boxes(whole, spans):
+    for box in boxes(whole, spans, _size(body)):
         lengths = [len(each) for each in box.values()]
         if contracts:
             left, right = (

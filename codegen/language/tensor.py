@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import inspect
 import math
+import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, overload
 
+from metaschedule.codegen import documents
 from metaschedule.codegen.errors import InputError, whole_number
 from metaschedule.codegen.language.dtypes import BOOL, BYTES, FLOATS, INDEX, element_type, fields
 from metaschedule.codegen.language.expr import (
@@ -27,6 +29,9 @@ from metaschedule.codegen.language.expr import (
 MAX_RANK = 16
 MAX_ELEMENTS = 2**40
 MAX_FIELDS = 16
+MAX_REDUCE_AXES = 32
+MAX_ITERATIONS = 2**62  # of one stage
+MAX_NAME = 1000  # characters
 
 
 class Recurrence(NamedTuple):
@@ -86,15 +91,20 @@ class Tensor:
 
 def checked_name(name: object) -> str:
     if not isinstance(name, str) or not name:
-        raise InputError(f"a name must be a string that is not empty, got {name!r}")
-    return name
+        raise InputError(f"a name must be a string that is not empty, got {reprlib.repr(name)}")
+    if len(name) > MAX_NAME:
+        raise InputError(
+            f"the name {name[:20]}... has {len(name):,} characters; the limit is {MAX_NAME:,}"
+        )
+    return documents.string("a name", name)
 
 
 def _checked_shape(shape: int | Sequence[int], name: str) -> tuple[int, ...]:
     given = shape if isinstance(shape, Sequence) and not isinstance(shape, str) else (shape,)
-    extents = tuple(whole_number(f"each extent of {checked_name(name)}", n) for n in given)
-    if len(extents) > MAX_RANK:
-        raise InputError(f"{name} has {len(extents)} dimensions; the limit is {MAX_RANK}")
+    what = f"each extent of {checked_name(name)}"
+    if len(given) > MAX_RANK:
+        raise InputError(f"{name} has {len(given)} dimensions; the limit is {MAX_RANK}")
+    extents = tuple(whole_number(what, n) for n in given)
     if math.prod(extents) > MAX_ELEMENTS:
         raise InputError(f"{name}, of shape {extents}, is too large for memory: over 2^40 elements")
     return extents
@@ -116,6 +126,8 @@ def reduce_axis(extent: int | tuple[int, int], name: str = "k") -> Expr:
     extent = whole_number(f"the extent of {checked_name(name)}", extent)
     if extent > MAX_ELEMENTS:
         raise InputError(f"the extent of {name} is {extent}; the limit is 2^40")
+    if start > MAX_ELEMENTS:
+        raise InputError(f"{name} starts at {start}; the limit is 2^40")
     return Expr("axis", INDEX, value=Axis(name, extent, start, reduces=True))
 
 
@@ -132,9 +144,13 @@ def reduction(reducer: str | Reducer, term: Operand, axis: Expr | Sequence[Expr]
     ):
         raise InputError("`axis` must be an axis made by reduce_axis, or a list of them")
     axes = tuple(each.value for each in given)
+    if len(axes) > MAX_REDUCE_AXES:
+        raise InputError(f"a reduction has {len(axes)} axes; the limit is {MAX_REDUCE_AXES}")
     if len(set(axes)) < len(axes):
         raise InputError("a reduction names the same axis twice")
-    source = term if isinstance(reducer, Reducer) and isinstance(term, Expr) else stored(term)
+    source = (
+        term if isinstance(reducer, Reducer) and isinstance(term, Expr) else as_expr(stored(term))
+    )
     if any(node.op == "reduce" for node in walk(source)):
         raise InputError("reductions cannot nest; give the inner one a compute of its own")
     return Expr("reduce", source.dtype, (source,), (reducer, axes))
@@ -230,6 +246,8 @@ def stage_of_each(name: str, axes: tuple[Axis, ...], value: Expr) -> tuple[Tenso
 
 def stage(name: str, axes: tuple[Axis, ...], body: Expr) -> Tensor:
     tensor = Tensor(name, tuple(axis.extent for axis in axes), body.dtype, axes, body)
+    if math.prod(axis.extent for axis in axes + tensor.reduce_axes) > MAX_ITERATIONS:
+        raise InputError(f"{name} has too many iterations; the limit is 2^62")
     for axis in axes_in(body):
         if axis not in axes and axis not in tensor.reduce_axes:
             why = "no reduction runs over it" if axis.reduces else "it belongs to another compute"

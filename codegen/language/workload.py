@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -12,23 +13,24 @@ from typing import Any
 import numpy as np
 import psutil
 
-from metaschedule.codegen.errors import InputError, fresh_name
+from metaschedule.codegen import documents
+from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language import recurrence, reference, serial
 from metaschedule.codegen.language.dtypes import BOOL, INDEX, Array, fields
 from metaschedule.codegen.language.expr import ARITHMETIC, UNARY, Expr, Reducer, walk
-from metaschedule.codegen.language.reads import check_reads
+from metaschedule.codegen.language.reads import Allowance, check_reads
 from metaschedule.codegen.language.tensor import Tensor, checked_name
-
-MAX_STAGES = 1000
 
 
 def _tensor_list(what: str, given: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
     tensors = tuple(given) if isinstance(given, Sequence) else (given,)
+    seen: set[Tensor] = set()
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
             raise InputError(f"{what} must be tensors, got {tensor!r}")
-        if tensors.count(tensor) > 1:
+        if tensor in seen:
             raise InputError(f"{tensor.name} is listed twice among the {what}")
+        seen.add(tensor)
         if (tensor.body is None) != (what == "inputs"):
             maker = "placeholder" if what == "inputs" else "compute"
             raise InputError(f"{what} must be made by {maker}, and {tensor.name} is not")
@@ -50,13 +52,35 @@ def _in_order(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> tuple[
             read[tensor] = None
         elif tensor not in order:
             stack += [(tensor, True), *((source, False) for source in tensor.sources[::-1])]
-    if len(order) > MAX_STAGES:
-        raise InputError(f"the workload has {len(order)} stages; the limit is {MAX_STAGES}")
     known = {*inputs, *recurrence.states_of(order)}
+    serial.require_few("stages", len(order), serial.MAX_STAGES)
+    serial.require_few("placeholders", len(known), serial.MAX_INPUTS)
+    serial.require_few(
+        "nodes", sum(_size(each.body) for each in order if each.body is not None), serial.MAX_NODES
+    )
     for tensor in read:
         if tensor not in known:
             raise InputError(f"the placeholder {tensor.name} is read but is not in `inputs`")
     return tuple(order)
+
+
+def _size(root: Expr) -> int:
+    reducer = root.value[0] if root.op == "reduce" else None
+    return sum(1 for _ in walk(root)) + (
+        _size(reducer.combine) if isinstance(reducer, Reducer) else 0
+    )
+
+
+def _unique_names(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+    named: dict[str, Tensor] = {}
+    counts: Counter[str] = Counter()
+    for tensor in tensors:
+        name = tensor.name
+        while name in named:
+            counts[tensor.name] += 1
+            name = f"{tensor.name}_{counts[tensor.name]}"
+        named[checked_name(name)] = tensor
+    return named
 
 
 def _operations(root: Expr) -> int:
@@ -96,15 +120,17 @@ class Workload:
             raise InputError("a workload needs at least one output")
         self.stages = _in_order(self.inputs, self.outputs)
         self.cells = recurrence.checked_cells(self.inputs, self.stages, self.outputs)
-        self.names: dict[Tensor, str] = {}
-        for tensor in (*self.inputs, *recurrence.states_of(self.stages), *self.stages):
-            self.names[tensor] = fresh_name(tensor.name, self.names.values())
-        self.tensors = {name: tensor for tensor, name in self.names.items()}
+        states = recurrence.states_of(self.stages)
+        self.tensors = _unique_names([*self.inputs, *states, *self.stages])
+        self.names = {tensor: name for name, tensor in self.tensors.items()}
         starts = {each: cell.start for cell in self.cells for each in cell.stages}
+        left = Allowance()
         for tensor in self.stages:
-            check_reads(tensor, starts.get(tensor, 0))
+            check_reads(tensor, starts.get(tensor, 0), left)
         shapes = ", ".join(f"{t.name}{list(t.shape)}" for t in self.outputs)
-        self.name = shapes if name is None else checked_name(name)
+        self.name = shapes if name is None else documents.string("a workload's name", name)
+        if not self.name:
+            raise InputError("a name must be a string that is not empty, got ''")
 
     @cached_property
     def flops(self) -> int:
@@ -164,7 +190,7 @@ class Workload:
             "tensors": [serial.tensor_to_data(tensor, self.names) for tensor in self.names],
             "outputs": [self.names[tensor] for tensor in self.outputs],
         }
-        return json.dumps(data, separators=(",", ":"))
+        return serial.SIZE.checked(json.dumps(data, separators=(",", ":")))
 
     @cached_property
     def key(self) -> str:
@@ -175,19 +201,17 @@ class Workload:
         return self._definition
 
     @staticmethod
-    def from_json(text: str, name: str | None = None) -> Workload:
+    def from_json(text: str | bytes, name: str | None = None) -> Workload:
         try:
-            data = json.loads(text)
-            if data["format"] > serial.FORMAT:
-                raise InputError(f"its format, {data['format']}, is from a newer release")
-            known: dict[str, Tensor] = {}
-            for entry in data["tensors"]:
-                known[entry["name"]] = serial.tensor_from_data(entry, known)
-            states = recurrence.states_of(known.values())
-            inputs = [each for each in known.values() if each.body is None and each not in states]
-            return Workload(inputs, [known[output] for output in data["outputs"]], name)
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            tensors, outputs = serial.from_json(text)
+            states = set(recurrence.states_of(tensors))
+            inputs = [each for each in tensors if each.body is None and each not in states]
+            workload = Workload(inputs, outputs, name)
+            if unused := [each for each in tensors if each not in workload.names]:
+                raise InputError(f"no output needs {unused[0].name}")
+        except ValueError as error:
             raise InputError(f"not a workload's definition: {error}") from None
+        return workload
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Workload) and self.key == other.key

@@ -23,6 +23,7 @@ from metaschedule.codegen.schedule.legality import Illegal
 from metaschedule.codegen.schedule.stage import SCOPES, Stage, initial_graph
 from metaschedule.codegen.schedule.trace import Step, Trace
 
+SPARE_STAGES, STAGES_PER_TENSOR, MAX_GROUPS = 500, 12, 1000
 T = TypeVar("T")
 Done: TypeAlias = tuple[str, str | None, tuple[Any, ...], tuple[tuple[str, Any], ...]]  # a `Step`
 Tensors: TypeAlias = str | Tensor | Sequence[str | Tensor]
@@ -83,7 +84,7 @@ class Schedule:
         stages = [
             self._stage(e) for e in (readers if isinstance(readers, list | tuple) else [readers])
         ]
-        self.graph, cache = self._try(caching.cache_read, name, scope, stages)
+        self.graph, cache = self._add(caching.cache_read, name, scope, stages)
         self._steps.append(("cache_read", None, (name, scope, [s.name for s in stages]), ()))
         return cache
 
@@ -93,7 +94,7 @@ class Schedule:
         C[i] += A[i, k]    →    C.local[i] += A[i, k];  C[i] = C.local[i]
         """
         source, scope = self._stage(stage), one_word("scope", scope, SCOPES)
-        self.graph, cache = self._try(caching.cache_write, source, scope)
+        self.graph, cache = self._add(caching.cache_write, source, scope)
         self._steps.append(("cache_write", None, (source.name, scope), ()))
         return cache
 
@@ -105,7 +106,7 @@ class Schedule:
         """
         source = self._stage(stage)
         axis = whole_number("factor_axis", factor_axis, -MAX_ELEMENTS, ScheduleError)
-        self.graph, partial = self._try(caching.rfactor, source, loop, axis)
+        self.graph, partial = self._add(caching.rfactor, source, loop, axis)
         self._steps.append(("rfactor", None, (source.name, loop), (("factor_axis", axis),)))
         return partial
 
@@ -124,7 +125,7 @@ class Schedule:
         if not isinstance(multiples, list | tuple) or len(multiples) != 3:
             raise ScheduleError(f"multiples must be three, for M, N and K; got {multiples!r}")
         sizes = [count_of("each of multiples", each) for each in multiples]
-        self.graph, names = self._try(implicit_gemm.to_gemm, source, tuple(sizes))
+        self.graph, names = self._add(implicit_gemm.to_gemm, source, tuple(sizes))
         self._steps.append(("to_gemm", None, (source.name, sizes), ()))
         return names
 
@@ -142,6 +143,8 @@ class Schedule:
         ends = [e if isinstance(e, list | tuple) else [e] for e in (outputs, inputs)]
         if not isinstance(include_inputs, bool):
             raise ScheduleError(f"include_inputs must be True or False, got {include_inputs!r}")
+        if len(self._groups) >= MAX_GROUPS:
+            raise ScheduleError(f"the schedule is at its limit of {MAX_GROUPS} groups")
         last, first = ([self._name(each) for each in end] for end in ends)
         group = groups.Group(tuple(last), tuple(first), include_inputs)
         try:
@@ -169,7 +172,7 @@ class Schedule:
             try:
                 getattr(receiver, step.primitive)(*step.args, **dict(step.keywords))
             except TypeError:
-                raise InputError(f"cannot read the trace: bad arguments in {step}") from None
+                raise InputError(f"cannot read the trace: bad arguments in {step!s:.200}") from None
         return schedule
 
     def __str__(self) -> str:
@@ -211,6 +214,16 @@ class Schedule:
             return demands.kept(result) if self._demanding else result
         except Illegal as error:
             raise self._refusal(error, str) from None
+
+    def _add(self, primitive: Callable[..., T], *args: Any) -> T:
+        """For a primitive that adds stages."""
+        if len(self.graph.stages) > SPARE_STAGES:
+            limit = SPARE_STAGES + STAGES_PER_TENSOR * len(self.workload.names)
+            if len(self.graph.stages) >= limit:
+                raise ScheduleError(
+                    f"a schedule of {self.workload} is at its limit of {limit} stages"
+                )
+        return self._try(primitive, *args)
 
     def _refusal(self, error: Illegal, hint: Callable[[], str]) -> ScheduleError:
         nests, stage, loop = LoopNest(self.graph), error.stage, error.loop

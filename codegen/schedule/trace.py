@@ -3,14 +3,29 @@
 from __future__ import annotations
 
 import json
+import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from metaschedule.codegen.documents import (
+    Size,
+    entry,
+    integer,
+    items,
+    members,
+    require_known,
+    string,
+)
 from metaschedule.codegen.errors import InputError
+from metaschedule.codegen.language.expr import MAX_DEPTH
+from metaschedule.codegen.language.tensor import checked_name
 from metaschedule.codegen.schedule.layout import IndexMap
 
 FORMAT = 1
+MAX_STEPS = 50_000
+MAX_ENTRIES, MAX_WORD = 4000, 10_000  # of a list among a step's arguments, and of a name
+SIZE = Size(mebibytes=16, values=1_000_000)
 STAGE_PRIMITIVES = (
     "split", "fuse", "reorder", "parallel", "vectorize", "unroll", "compute_at", "compute_root",
     "compute_inline", "reverse_compute_at", "reverse_compute_inline", "decompose_reduction",
@@ -33,27 +48,61 @@ class Step(NamedTuple):
         return f"{receiver}.{self.primitive}({', '.join(args)})"
 
 
-def _index_from_data(data: Any, rank: int) -> Any:
+def _index_from_data(data: Any, rank: int, depth: int = 0) -> Any:
+    if depth > MAX_DEPTH:
+        raise InputError(f"an index is nested too deeply; the limit is {MAX_DEPTH}")
     match data:
-        case int():
-            return data
-        case ["axis", int(position)] if 0 <= position < rank:
-            return ("axis", position)
-        case ["add" | "sub" | "mul" | "floordiv" | "mod" as op, left, right]:
-            return (op, _index_from_data(left, rank), _index_from_data(right, rank))
-    raise ValueError(f"{data!r} is no index")
+        case ["axis", position]:
+            return ("axis", entry("an axis", range(rank), position))
+        case ["add" | "sub" | "mul" | "floordiv" | "mod" as op, *sides] if len(sides) == 2:
+            return (op, *[_index_from_data(each, rank, depth + 1) for each in sides])
+        case list():
+            raise InputError(f"{reprlib.repr(data)} is no index")
+    return integer("a constant of an index", data, -(2**63), 2**63 - 1)
+
+
+def _index_map_from_data(data: Any) -> IndexMap:
+    rank, indices = members("an index map", data, "rank", "indices")
+    rank = integer("an index map's rank", rank, 0, MAX_ENTRIES)
+    indices = items("an index map", indices, MAX_ENTRIES)
+    return IndexMap(rank, tuple(_index_from_data(each, rank) for each in indices))
+
+
+def _check_intrinsic(data: Any) -> None:
+    *texts, requires = members("an intrinsic", data, "name", "workload", "code", "requires")
+    for each in (*texts, *items("`requires`", requires, MAX_ENTRIES)):
+        string("each part of an intrinsic", each)
+    checked_name(texts[0])
+
+
+def _check_argument(data: Any) -> None:
+    """The primitive checks what it means."""
+    for each in items("a list", data, MAX_ENTRIES) if type(data) is list else [data]:
+        if type(each) is str:
+            if len(each) > MAX_WORD:
+                raise InputError(f"a name has {len(each):,} characters; the limit is {MAX_WORD:,}")
+        elif each is not None and type(each) is not bool:
+            integer("an argument that is no name", each, -(2**63), 2**63 - 1)
 
 
 def _step_from_data(data: Any) -> Step:
     match data:
-        case ["transform_layout", str(stage), [{"rank": int(rank), "indices": list(indices)}], {}]:
-            index_map = IndexMap(rank, tuple(_index_from_data(each, rank) for each in indices))
-            return Step("transform_layout", stage, (index_map,))
+        case ["transform_layout", str(stage), [index_map], dict(keywords)] if not keywords:
+            return Step("transform_layout", stage, (_index_map_from_data(index_map),))
         case [str(primitive), str() | None as stage, list(args), dict(keywords)] if primitive in (
             SCHEDULE_PRIMITIVES if stage is None else STAGE_PRIMITIVES
         ):
+            for each in (
+                stage,
+                *items("its list of arguments", args, MAX_ENTRIES),
+                *keywords.values(),
+            ):
+                if primitive == "tensorize" and type(each) is dict:
+                    _check_intrinsic(each)
+                else:
+                    _check_argument(each)
             return Step(primitive, stage, tuple(args), tuple(keywords.items()))
-    raise ValueError(f"{json.dumps(data)[:80]} is no primitive")
+    raise InputError(f"{reprlib.repr(data)} is no primitive")
 
 
 @dataclass(frozen=True)
@@ -66,19 +115,25 @@ class Trace:
 
     def to_json(self) -> str:
         steps = [[s.primitive, s.stage, s.args, dict(s.keywords)] for s in self.steps]
-        return json.dumps({"format": FORMAT, "steps": steps}, default=vars, separators=(",", ":"))
+        data = {"format": FORMAT, "steps": items("the trace", steps, MAX_STEPS)}
+        return SIZE.checked(json.dumps(data, default=vars, separators=(",", ":")))
 
     @staticmethod
     def from_json(text: str | bytes) -> Trace:
+        steps: list[Step] = []
+        where = ""
         try:
-            match json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text):
-                case {"format": int(version)} if version > FORMAT:
-                    raise ValueError(f"its format, {version}, is from a newer release")
-                case {"format": 1, "steps": list(steps)}:
-                    return Trace(tuple(map(_step_from_data, steps)))
-            raise ValueError("it has no `format` and `steps`")
-        except (ValueError, TypeError, RecursionError) as error:
-            raise InputError(f"cannot read the trace: {error}") from None
+            match data := SIZE.parsed(text):
+                case {"format": version}:
+                    require_known("its format", version, FORMAT)
+                case _:
+                    raise InputError("it has no `format` and `steps`")
+            for each in items("`steps`", members("it", data, "format", "steps")[1], MAX_STEPS):
+                where = f"in step {len(steps) + 1}, "
+                steps.append(_step_from_data(each))
+        except ValueError as error:
+            raise InputError(f"cannot read the trace: {where}{error}") from None
+        return Trace(tuple(steps))
 
     def __len__(self) -> int:
         return len(self.steps)

@@ -19,7 +19,9 @@ def einsum(subscripts: str, *shapes: Sequence[int], dtype: str = "float32") -> W
     """As `numpy.einsum`, given shapes, and with no `...`. Inputs are A, B and so on."""
     text = "".join(subscripts.split()) if isinstance(subscripts, str) else ""
     if not re.fullmatch(r"[a-zA-Z]*(,[a-zA-Z]*){0,15}(->[a-zA-Z]*)?", text) or not text:
-        raise InputError(f"malformed subscripts {subscripts!r}; expected the like of 'ij,jk->ik'")
+        raise InputError(
+            f"malformed subscripts {subscripts!r:.200}; expected the like of 'ij,jk->ik'"
+        )
     left, arrow, result = text.partition("->")
     terms = left.split(",")
     if len(terms) != len(shapes):
@@ -86,7 +88,12 @@ def attention_scores(b: int, length: int, heads: int, d: int, dtype: str = "floa
 
 @operator
 def dense(
-    m: int, n: int, k: int, bias: bool = True, activation: str = "relu", dtype: str = "float32"
+    m: int,
+    n: int,
+    k: int,
+    bias: bool = True,
+    activation: str | bool | None = "relu",
+    dtype: str = "float32",
 ) -> Workload:
     """activation(A @ B + bias), with A of shape (m, k) and B of shape (k, n)."""
     product = matmul(m, n, k, dtype=dtype)
@@ -94,5 +101,9 @@ def dense(
     if flag("bias", bias):
         inputs.append(placeholder(n, dtype, "bias"))
         value = compute((m, n), lambda i, j: product.outputs[0][i, j] + inputs[2][j], "biased")
-    kind = one_of("activation", activation or "none", ["none", *ACTIVATIONS])
+    kind = one_of(
+        "activation",
+        "none" if activation is None or activation is False else activation,
+        ["none", *ACTIVATIONS],
+    )
     return Workload(inputs, value if kind == "none" else mapped(kind, ACTIVATIONS[kind], value))

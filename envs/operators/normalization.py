@@ -31,7 +31,7 @@ def softmax(m: int, n: int, dtype: str = "float32") -> Workload:
 def layer_norm(m: int, n: int, epsilon: float = 1e-5, dtype: str = "float32") -> Workload:
     """Over each of `m` rows. The inputs are X, gamma and beta."""
     positive(m=m, n=n)
-    if not isinstance(epsilon, int | float) or not 0 <= epsilon < 1e30:
+    if isinstance(epsilon, bool) or not isinstance(epsilon, int | float) or not 0 <= epsilon < 1e30:
         raise InputError(f"epsilon must be a number that is not negative, got {epsilon!r}")
     x, k = placeholder((m, n), dtype, "X"), reduce_axis(n, "k")
     gamma, beta = placeholder(n, dtype, "gamma"), placeholder(n, dtype, "beta")

@@ -26,7 +26,7 @@ def positive(**extents: int) -> None:
 
 
 def flag(name: str, value: object) -> bool:
-    if value not in (True, False):
+    if isinstance(value, float) or value not in (True, False):
         raise InputError(f"{name} must be true or false, got {value!r}")
     return bool(value)
 
