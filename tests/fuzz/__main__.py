@@ -1,6 +1,7 @@
 """The fuzzer's command line."""
 
 import time
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -10,7 +11,7 @@ from .planted import FAULTS
 from .sandbox import Sandbox
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-PROGRESS = 5000  # schedules between two lines of progress
+PROGRESS = 2000  # schedules between two lines of progress
 
 Count = Annotated[int, typer.Option(min=1, help="Distinct schedules to build and check.")]
 Shrinking = Annotated[float, typer.Option(help="The most seconds to spend on shrinking a script.")]
@@ -24,20 +25,21 @@ def run(
     cuda: Annotated[bool, typer.Option(help="Include the CUDA emulator.")] = True,
     shrinking: Shrinking = 60,
 ):
-    """Prints a script for each kind of failure, and then the tally."""
+    """Prints a script for each kind of failure, and then the tally, even if interrupted."""
     backends = [each for each in MIX if {"cpu": cpu, "cuda": cuda}[each]]
     if not backends:
         raise typer.BadParameter("there is no back end left")
-    with Sandbox() as sandbox:
-        campaign, start = Campaign(sandbox, seed, (backends * len(MIX))[: len(MIX)]), time.time()
+    sandbox, start = Sandbox(), time.time()
+    campaign = Campaign(sandbox, seed, (backends * len(MIX))[: len(MIX)])
+    with suppress(KeyboardInterrupt), sandbox:
         for goal in [*range(PROGRESS, count, PROGRESS), count]:
             for failure in campaign.run(goal, shrinking):
                 typer.echo(failure)
             typer.echo(f"{goal:,} after {time.time() - start:,.0f} s", err=True)
     typer.echo(campaign.summary())
-    each = (campaign.total.seconds + time.process_time()) / count
+    each = (campaign.total.seconds + time.process_time()) / max(len(campaign.checked), 1)
     typer.echo(f"{1000 * each:.1f} ms of processor time for each schedule")
-    raise typer.Exit(bool(campaign.failures))
+    raise typer.Exit(bool(campaign.failures) or len(campaign.checked) < count)
 
 
 @app.command()

@@ -20,6 +20,15 @@ def _without_lines(lines):
         size //= 2
 
 
+def _without_unused_names(lines):
+    kept = []
+    for line in reversed(lines):
+        name = re.match(r"([xtkur]\d+) = ", line)
+        if not name or re.search(rf"\b{name[1]}\b", _INPUTS.sub("", "\n".join(kept))):
+            kept.insert(0, line)
+    yield tuple(kept)
+
+
 def _with_stages_as_inputs(lines):
     dtypes = dict.fromkeys(re.findall(r"'(u?int\d+|float\d+)'", "".join(lines)))
     for n, line in enumerate(lines):
@@ -93,7 +102,7 @@ def shrunk(failure, sandbox, seconds=60):
 
     def improved(edit):
         for lines in map(_with_its_inputs, edit(failure.lines)):
-            if lines not in tried and time.monotonic() < deadline:
+            if lines != failure.lines and lines not in tried and time.monotonic() < deadline:
                 tried.add(lines)
                 found = sandbox.run(lines).failure
                 if found and found.kind == failure.kind and found.lines != failure.lines:
@@ -104,6 +113,6 @@ def shrunk(failure, sandbox, seconds=60):
     while failure != before:
         before = failure
         for edit in EDITS:
-            while smaller := improved(edit):
+            while smaller := improved(_without_unused_names) or improved(edit):
                 failure = smaller
     return failure
