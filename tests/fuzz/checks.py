@@ -123,6 +123,8 @@ def check(s, target, max_lines=math.inf):
     try:
         kernel = lowered(s, ms.target(target))
     except ms.ScheduleError as error:
+        if not len(s.trace):
+            raise Violation("a refusal to build with no primitive", error.reason) from None
         if re.search("|".join(ANYWHERE + (ON_A_GPU if on_gpu else ON_A_CPU)), error.reason):
             _round_trip(s)
             return False
