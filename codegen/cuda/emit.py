@@ -21,6 +21,7 @@ from metaschedule.codegen.cuda import tree
 from metaschedule.codegen.cuda.arithmetic import CudaArithmetic, expansion
 from metaschedule.codegen.cuda.memory import POINTERS, Memory, run_length
 from metaschedule.codegen.cuda.plan import VECTOR_BYTES, WARP, aligned
+from metaschedule.codegen.cuda.swizzle import swizzles
 from metaschedule.codegen.cuda.tree import Block, Call, Entry, For, If, Program, Store
 from metaschedule.codegen.ir.arithmetic import ELEMENTS, Value, literal
 from metaschedule.codegen.ir.function import Function
@@ -84,7 +85,7 @@ class _Emitter:
         self.a = CudaArithmetic(self.f, native_maximum=True)
         uses = set(tree.accesses(entry.body))
         self.read = {buffer for buffer, writes in uses if not writes}
-        self.memory = Memory(self.a, {buffer for buffer, writes in uses if writes})
+        self.memory = Memory(self.a, {buffer for buffer, writes in uses if writes}, swizzles(entry))
         self.entry = entry
         self.unrolled: Point = {}
         self.whole: dict[Var, set[Buffer]] = {}  # unrolled loops whose steps all run: their stores

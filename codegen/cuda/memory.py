@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine
 from metaschedule.codegen.cuda.plan import VECTOR_BYTES
+from metaschedule.codegen.cuda.swizzle import Swizzle
 from metaschedule.codegen.cuda.tree import LDMATRIX_TRANSPOSED, Call
 from metaschedule.codegen.ir.arithmetic import ELEMENTS, Arithmetic, Value, type_of
 from metaschedule.codegen.language.dtypes import BYTES
@@ -32,9 +33,11 @@ def run_length(buffer: Buffer, offsets: Sequence[Affine]) -> int:
 
 
 class Memory:
-    def __init__(self, arithmetic: Arithmetic, written: set[Buffer]) -> None:
+    def __init__(
+        self, arithmetic: Arithmetic, written: set[Buffer], swizzles: dict[Buffer, Swizzle]
+    ) -> None:
         self.a, self.f = arithmetic, arithmetic.f
-        self.written = written
+        self.written, self.swizzles = written, swizzles
         self.bases: dict[Buffer, str] = {}
         self._versions: dict[Buffer, int] = {}
 
@@ -43,12 +46,25 @@ class Memory:
         for buffer in buffers:
             self._versions[buffer] = self._versions.get(buffer, 0) + 1
 
+    def _swizzled(self, form: Affine, swizzle: Swizzle) -> tuple[str, Affine]:
+        """The part of an offset that is permuted, and the rest. Loops seldom change the first."""
+        f, (shift, mask, period) = self.f, swizzle
+        within = Affine({a: k for a, k in form.terms.items() if k % period}, form.const % period)
+        offset, depth = f.index(within)
+        row = f.hoist(f"lshr {f.integer} {offset}, {shift}", depth).text
+        row = f.hoist(f"and {f.integer} {row}, {mask}", depth).text
+        return f.hoist(f"xor {f.integer} {offset}, {row}", depth).text, form - within
+
     def address(self, buffer: Buffer, form: Affine, extra: Value | None = None) -> tuple[str, str]:
         """The constant is added last, so that it goes into the instruction."""
         kind, text = POINTERS[buffer.space], self.bases[buffer]
-        steps = [f"{self.f.integer} {self.f.index(Affine(form.terms)).text}"] if form.terms else []
+        indices = []
+        if buffer in self.swizzles:
+            permuted, form = self._swizzled(form, self.swizzles[buffer])
+            indices.append(permuted)
+        indices += [self.f.index(Affine(form.terms)).text] if form.terms else []
         for step in (
-            *steps,
+            *[f"{self.f.integer} {index}" for index in indices],
             *([str(extra)] if extra else []),
             *[f"i64 {form.const}"] * bool(form.const),
         ):

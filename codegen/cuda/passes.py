@@ -8,6 +8,7 @@ from typing import NamedTuple
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Var
 from metaschedule.codegen.cuda import tree
+from metaschedule.codegen.cuda.overlap import overlap_products
 from metaschedule.codegen.cuda.tree import BARRIER, Block, Call, For, If, Statement, Store
 from metaschedule.codegen.lowering.tree import STATIC, Buffer
 from metaschedule.codegen.schedule.stage import LOCAL, UNROLL, VTHREAD
@@ -112,4 +113,4 @@ def insert_barriers(block: Block) -> Block:
 
 
 def finished(block: Block) -> Block:
-    return insert_barriers(hoist_guards(expand_virtual_threads(block)))
+    return insert_barriers(overlap_products(hoist_guards(expand_virtual_threads(block))))

@@ -17,6 +17,7 @@ from metaschedule.codegen.schedule.bounds import LoopNest, Nest
 from metaschedule.codegen.schedule.stage import FRAGMENT, INTRINSICS, LDMATRIX, MMA, SHARED
 
 ROW_HALVES = 8  # `ldmatrix` reads rows of this many, which must start on a multiple of it
+MATRIX_LOADS = LDMATRIX, LDMATRIX_TRANSPOSED
 
 
 def _tile_loops(nest: Nest, reduces: bool) -> list[Var]:

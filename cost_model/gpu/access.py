@@ -132,8 +132,6 @@ def access(
 
 
 def matrix_load(buffer: Buffer, offset: Affine, at: Statement) -> Access:
-    """`ldmatrix` reads four quarters of a tile, each as eight rows of 16 bytes."""
-    pitch = max([abs(offset.terms.get(var, 0)) for var in at.tile]) * buffer.size
-    ways = warp.from_banks([row * pitch for row in range(_QUARTER_ROWS)], VECTOR_BYTES).ways
-    request = Request(0, 4 * ways, ways)
-    return Access(buffer, False, offset, at, True, _QUARTER_ROWS, at.trips, request)
+    """`ldmatrix` reads four quarters of a tile, each as eight rows of 16 bytes. The tile is
+    swizzled where those would conflict."""
+    return Access(buffer, False, offset, at, True, _QUARTER_ROWS, at.trips, Request(0, 4))

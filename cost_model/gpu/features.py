@@ -16,7 +16,7 @@ from metaschedule.cost_model.gpu.access import Access, Buffer
 from metaschedule.cost_model.gpu.estimate import Demand, Estimate, Waits, estimate
 from metaschedule.cost_model.gpu.warp import SECTOR
 
-VERSION = 1  # any change to a feature or to the estimate is a new version
+VERSION = 2  # any change to a feature or to the estimate is a new version
 LAUNCH_SECONDS = 2e-6  # that each launch adds
 LAUNCHES_SHOWN = 2  # the dearest
 

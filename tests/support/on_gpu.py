@@ -30,8 +30,8 @@ def with_shared_memory(kib):
     return schedule
 
 
-def on_tensor_cores(workload, name):
-    """Four warps on a tile of 64 by 64, with three slices of each operand in flight."""
+def on_tensor_cores(workload, name, buffers=3, padded=True):
+    """Four warps on a tile of 64 by 64, with `buffers` slices of each operand in flight."""
     schedule = ms.Schedule(workload)
     left, right, result = schedule.to_gemm(name, (64, 64, 32))
     schedule[name].reindex(result)
@@ -62,8 +62,9 @@ def on_tensor_cores(workload, name):
         tile = schedule[operand]
         tile.set_scope("shared")
         tile.compute_at(result, k[0])
-        tile.storage_align(tile.loops[1], 16, 8)
-        tile.double_buffer(3)
+        if padded:
+            tile.storage_align(tile.loops[1], 16, 8)
+        tile.double_buffer(buffers)
         outer, *threads, vector = tile.split(tile.fuse(*tile.loops), factors=[2, 2, 32, 8])
         tile.unroll(outer)
         for loop, letter in zip(threads, "zyx", strict=True):

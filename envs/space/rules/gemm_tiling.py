@@ -50,10 +50,9 @@ class Shape(NamedTuple):
 def _shared_bytes(problem: Problem, shape: Shape, buffers: int) -> int:
     """At most, with padded rows."""
     *sides, depth = shape.block(problem.unit)
+    padding = 0 if problem.tensor_cores else 2 * VECTOR_BYTES
     padded = [
-        side * (depth * problem.operand_bytes + 32)
-        if last
-        else depth * (side * problem.operand_bytes + 32)
+        side * (depth * problem.operand_bytes + padding * last)
         for side, last in zip(sides, problem.k_last, strict=True)
     ]
     return buffers * sum(padded) + _exchanged_bytes(problem, shape) + 64
@@ -110,9 +109,9 @@ class GemmTiling:
             f"{name}.buffers", "pack", counts, [1 if n == 1 else 4 for n in counts], name,
             effect=lambda n: Effect(footprint=sizes[n]),
         )  # fmt: skip
-        padded = self.tensor_cores or any(found.k_last)
+        padded = any(found.k_last) and not self.tensor_cores  # whose tiles are swizzled
         padding = yield Decision(
-            f"{name}.padding", "pack", (0, 1)[: 1 + padded], (1, 9)[: 1 + padded], name
+            f"{name}.padding", "pack", (0, 1)[: 1 + padded], (1, 2)[: 1 + padded], name
         )
 
         last = follower(draft, name)
@@ -134,7 +133,7 @@ class GemmTiling:
         for operand, side, k_last in zip(operands, (height, breadth), found.k_last, strict=True):
             s[operand].set_scope(SHARED)
             s[operand].compute_at(tiled, step)
-            if padding and (k_last or self.tensor_cores):  # rows an odd number of vectors apart
+            if padding and k_last:  # rows an odd number of vectors apart
                 vector = VECTOR_BYTES // BYTES[draft.definition(operand).dtype]
                 s[operand].storage_align(s[operand].loops[1], 2 * vector, vector)
             if buffers > 1:
