@@ -45,19 +45,22 @@ def collect(
     cost_model: ModelSource = "cold",
     seed: int = 0,
     on_progress: Callable[[int, int], object] = lambda done, total: None,
+    workers: int | None = None,
 ) -> int:
     """Brings each workload's records in `database` up to `trials`, or to as many as its space has.
 
-    Returns how many are new. Each batch is committed as it ends, so a run resumes.
+    Returns how many are new. Each batch is committed as it ends, so a run resumes. `workers`
+    processes compile and check; by default one for each core, up to four.
     """
     target, members = as_target(target), dataset(workloads)
     trials, seed = whole_number("trials", trials), whole_number("seed", seed, least=0)
+    workers = None if workers is None else whole_number("workers", workers)
     spaces = [Space(each, target, rules) for each in members]
     for each in members:
         require_measurable(each, target)
     model, store, new = as_cost_model(cost_model, target), Database(database), 0
     on_progress(0, trials * len(spaces))
-    with closing(BatchMeasurer()) as measurer:
+    with closing(BatchMeasurer(workers=workers)) as measurer:
         for n, space in enumerate(spaces):
             earlier = store.records(space.workload, target)
             search = Search(space, copy.deepcopy(model), trials, None, [seed, n, len(earlier)])

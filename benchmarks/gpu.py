@@ -3,6 +3,7 @@
     python benchmarks/gpu.py                  the 4096³ products and the suite
     python benchmarks/gpu.py --tests          tests/gpu first, and the benchmark if they pass
     python benchmarks/gpu.py products C2D:0   some cases; `suite` and `others` are groups too
+    python benchmarks/gpu.py --jobs 16        tunes 16 cases at a time, then times each alone
 
 Every trial is kept in records.db in --folder. A later run resumes from it, and `metaschedule fit`
 trains a cost model on it.
@@ -19,6 +20,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
+import gpu_jobs
 import libraries
 import numpy as np
 import torch
@@ -35,7 +37,7 @@ GOALS = {  # times cuBLAS's speed
     "matmul(m=4096, n=4096, k=4096, dtype=float16)": 0.5,
 }
 TOLERANCES = {"float32": 1e-4, "float16": 2e-3}  # of the largest value; TF32 would not meet it
-SECONDS_EACH = 1.0
+SECONDS_EACH = 0.3
 DEVICE = "cuda"
 Result = dict[str, Any]
 
@@ -67,30 +69,22 @@ def time_in_turns(kernel: Any, inputs: list[Any], library: Callable[[], object])
         return time_interleaved(calls, SECONDS_EACH)
 
 
-def run_case(case: str, trials: int, database: Path) -> Result:
-    tuned = ms.tune(case, trials, target="cuda", database=database)
-    workload, rng = tuned.workload, np.random.default_rng(0)
-    inputs = [rng.standard_normal(t.shape, np.float32).astype(t.dtype) for t in workload.inputs]
+def beside_library(tuned: Result) -> Result:
+    case, (inputs, expected) = tuned["case"], tuned.pop("arrays")
+    workload = ms.workload(case)
+    kernel = ms.build(ms.Schedule.from_json(workload, tuned["trace"]), "cuda")
     with torch.device(DEVICE):
         library = CASES[case](*inputs)["torch"]
-    expected = workload.reference(*inputs).astype(np.float64)
-    results = {"ours": tuned.kernel(*inputs), "library": library().cpu().numpy()}
+    expected = expected.astype(np.float64)
+    results = {"ours": kernel(*inputs), "library": library().cpu().numpy()}
     errors = {
         who: float(np.abs(values - expected).max() / np.abs(expected).max())
         for who, values in results.items()
     }
     if not all(error < TOLERANCES[workload.outputs[0].dtype] for error in errors.values()):
         raise RuntimeError(f"{case}: a result is not the reference's: {errors}")
-    seconds = dict(zip(results, time_in_turns(tuned.kernel, inputs, library), strict=True))
-    return {
-        "case": case,
-        "flops": workload.flops,
-        "seconds": seconds,
-        "errors": errors,
-        "trials": len(tuned.history),
-        "failures": tuned.failures,
-        "trace": tuned.best.trace,
-    }
+    seconds = dict(zip(results, time_in_turns(kernel, inputs, library), strict=True))
+    return tuned | {"flops": workload.flops, "seconds": seconds, "errors": errors}
 
 
 def table(results: list[Result]) -> str:
@@ -116,7 +110,9 @@ def main(
         list[str] | None, typer.Argument(help="Cases, `products`, `suite` or `others`.")
     ] = None,
     trials: int = 256,
+    cost_model: str = "pretrained",
     tests: Annotated[bool, typer.Option(help="Run tests/gpu first.")] = False,
+    jobs: Annotated[int, typer.Option(help="Cases that are tuned side by side.")] = 1,
     folder: Path = Path("build/benchmark-gpu"),
 ) -> None:
     chosen = [each for name in cases or ["products", "suite"] for each in GROUPS.get(name, [name])]
@@ -131,11 +127,14 @@ def main(
     if tests and subprocess.run(pytest, cwd=Path(__file__).parents[1]).returncode:
         sys.exit("The GPU tests failed, so the benchmark was not run.")
     folder.mkdir(parents=True, exist_ok=True)
+    tune = partial(
+        gpu_jobs.tuned, trials=trials, cost_model=cost_model, database=folder / "records.db"
+    )
     results = []
-    for case in chosen:
-        results.append(run_case(case, trials, folder / "records.db"))
+    for tuned in gpu_jobs.side_by_side(tune, chosen, jobs):
+        results.append(beside_library(tuned))
         (folder / "results.json").write_text(json.dumps(results))
-        typer.echo(f"{case}: {results[-1]['seconds']}", err=True)
+        typer.echo(f"{tuned['case']}: {results[-1]['seconds']}", err=True)
     print(f"{target.key}; PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}\n")
     print(table(results))
 

@@ -17,9 +17,10 @@ class BatchMeasurer:
     """A time is the least of `passes`, in each of which every kernel runs briefly. So whatever
     disturbs the machine for long falls on a whole batch alike, and a brief spell on none of it."""
 
-    def __init__(self, passes: int = 3) -> None:
+    def __init__(self, passes: int = 3, workers: int | None = None) -> None:
         self.passes = passes
-        self._workers = [Measurer(nullcontext) for _ in range(min(host().cores, MAX_WORKERS))]
+        workers = workers or min(host().cores, MAX_WORKERS)
+        self._workers = [Measurer(nullcontext) for _ in range(workers)]
 
     def measure(self, candidates: Sequence[Measurable]) -> list[Measurement]:
         """For candidates of one workload and target."""

@@ -13,6 +13,7 @@ from itertools import zip_longest
 from metaschedule.codegen.cuda import driver, runtime
 from metaschedule.codegen.cuda.kernel import CudaKernel
 from metaschedule.cost_model.checking import GUARD_BYTES, POISON, STRAY_WRITE, Checker
+from metaschedule.cost_model.device_lock import device_lock
 from metaschedule.cost_model.device_timing import DeviceCall
 
 
@@ -27,15 +28,15 @@ class DeviceChecker:
 
     def __init__(self, checker: Checker) -> None:
         self._checker, self.workload = checker, checker.workload
-        arguments = checker.inputs + checker.outputs
-        with runtime.allocated([array.nbytes for array in arguments], GUARD_BYTES):
+        sizes = [array.nbytes for array in checker.inputs + checker.outputs]
+        with device_lock(alone=False), runtime.allocated(sizes, GUARD_BYTES):
             DeviceCall(lambda: None).burst(1)
 
     def fault(self, kernel: CudaKernel) -> str | None:
         """Runs `kernel` once. Says what it got wrong, if anything."""
         checker, sizes = self._checker, _sizes(kernel)
         checker.poison_outputs()
-        with runtime.allocated(sizes, GUARD_BYTES) as addresses:
+        with device_lock(alone=False), runtime.allocated(sizes, GUARD_BYTES) as addresses:
             bands = []
             for address, size in zip(addresses, sizes, strict=True):
                 driver.cuda().memset_d8(address - GUARD_BYTES, POISON, size + 2 * GUARD_BYTES)
@@ -52,6 +53,6 @@ class DeviceChecker:
     def calls(self, kernels: Sequence[CudaKernel]) -> Iterator[list[DeviceCall]]:
         """To be timed. They share their buffers, which stay on the device."""
         sizes = [max(each) for each in zip_longest(*map(_sizes, kernels), fillvalue=0)]
-        with runtime.allocated(sizes) as addresses:
+        with device_lock(alone=True), runtime.allocated(sizes) as addresses:
             runtime.upload(addresses, self._checker.inputs)
             yield [DeviceCall(partial(kernel.module.launch, addresses)) for kernel in kernels]

@@ -14,7 +14,7 @@ from metaschedule.codegen.cuda.emit import Dispatch
 from metaschedule.codegen.cuda.runtime import DeviceError
 from metaschedule.codegen.target import gpu
 
-MOST_CALLS = 128  # in a burst; the driver's queue is finite
+MOST_CALLS = 64  # in a burst; the driver's queue is finite
 LEAST_LEAD, MOST_LEAD = 16e-6, 0.05  # seconds that the host is given to queue one call
 QUEUEING_SECONDS = 4e-3  # for a burst, which has fewer calls if they need more
 SPARE_CALLS = 16  # whose lead pays for the events, and for the host's jitter

@@ -43,7 +43,8 @@ def time_call(call: Call, rival: float = math.inf) -> float:
     if estimate > max(LOSER_MARGIN * rival, 10 * BURST_SECONDS):
         return estimate
     count, times = math.ceil(BURST_SECONDS / estimate), list[float]()
-    while len(times) < BURSTS:
+    steady = isinstance(call, DeviceCall)  # a GPU's own clock leaves the host's noise out
+    while len(times) < (FEWEST_BURSTS if steady else BURSTS):
         times.append(_burst(call, count))
         if len(times) >= 2 and min(times) > LOSER_MARGIN * rival:
             return min(times)
