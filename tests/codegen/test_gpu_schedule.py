@@ -11,6 +11,7 @@ import metaschedule as ms
 from support import assert_emulates, assert_right
 from support.ptxas import assemble
 from support.scramble import scrambled_for_gpu
+from support.shapes import SCRAMBLED
 
 TARGET = "cuda:sm_80"
 X, Y, Z = "threadIdx.x", "threadIdx.y", "threadIdx.z"
@@ -384,21 +385,6 @@ def test_a_gpus_schedule_is_refused_on_a_cpu_and_a_cpus_kernel_is_not_emulated()
         ms.build(tiled(), "x86-avx2")
     with pytest.raises(ms.InputError, match="only a CUDA kernel"):
         ms.build("matmul(m=1, n=1, k=1)").emulate()
-
-
-SCRAMBLED = [
-    "matmul(m=13, n=10, k=9)",
-    "matmul(m=8, n=16, k=12, dtype=float16)",
-    "matmul(m=5, n=8, k=7, dtype=int8)",
-    "dense(m=7, n=12, k=6, activation=gelu)",
-    "softmax(m=7, n=19)",
-    "softmax(m=4, n=16, dtype=float16)",
-    "layer_norm(m=5, n=12)",
-    "conv1d(w=6, ci=4, co=6, kernel=2, padding=1, groups=2)",
-    "conv1d_transpose(w=5, ci=2, co=3, kernel=3, stride=2, padding=1)",
-    "pool2d(h=5, w=6, c=8, kernel=3, stride=2, padding=1, dtype=uint8)",
-    "norm(m=9, n=14, dtype=float64)",
-]
 
 
 @pytest.mark.parametrize("workload", SCRAMBLED)

@@ -6,21 +6,13 @@ import pytest
 import metaschedule as ms
 from metaschedule.envs.workloads import SPLITS, networks
 from support import assert_right
+from support.shapes import shape
 
 DIGESTS = {
     "train": "03029f4258023ce6",
     "validation": "29a23fc8bb8c1cd2",
     "test": "1e0447ea1cd92cb6",
 }
-
-
-def shape(workload):
-    """The extents of the largest stage, whatever their order, its operator or its epilogue."""
-    stages = ms.Schedule(workload).graph.stages.values()
-    main = max((s.definition for s in stages), key=lambda d: (bool(d.reducer), d.iterations))
-    return tuple(
-        tuple(sorted(n for n in part if n > 1)) for part in (main.shape, main.reduce_shape)
-    )
 
 
 @pytest.mark.parametrize(("split", "least"), [("train", 300), ("validation", 40), ("test", 40)])

@@ -1,13 +1,15 @@
 import os
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import metaschedule as ms
-from support import checker, random_inputs
+from support import checker, programs, random_inputs
 from support.on_gpu import on_tensor_cores, threaded, with_shared_memory
-from support.shapes import AWKWARD, HALVES
+from support.scramble import scrambled_for_gpu
+from support.shapes import AWKWARD, HALVES, SCRAMBLED
 
 SCHEDULES = int(os.environ.get("RANDOM_SCHEDULES", 16))  # of each operator, under each preset
 CONTRACTIONS = {  # each with its stage
@@ -41,15 +43,28 @@ def test_random_schedules_are_right(operator, rules):
     assert_measures(samples(texts, rules, max(SCHEDULES, 2 * len(texts))))
 
 
+@pytest.mark.parametrize("padded", [True, False])
 @pytest.mark.parametrize(("text", "stage"), CONTRACTIONS.items())
-def test_tensor_cores_are_right(text, stage):
-    assert "mma.sync" in assert_call_is_right(on_tensor_cores(text, stage)).source("ptx")
+def test_tensor_cores_are_right(text, stage, padded):
+    kernel = assert_call_is_right(on_tensor_cores(text, stage, padded=padded))
+    assert "mma.sync" in kernel.source("ptx")
 
 
 @pytest.mark.parametrize("rules", ["default", "legacy"])
 @pytest.mark.parametrize("text", HALVES)
 def test_random_schedules_of_half_floats_are_right(text, rules):
     assert_measures(samples([text], rules, max(SCHEDULES // 2, 1)))
+
+
+@pytest.mark.parametrize("text", SCRAMBLED)
+def test_random_primitives_are_right(text, target):
+    seeds = (random.Random(f"{text}{n}") for n in range(SCHEDULES))
+    assert_measures([ms.Candidate(scrambled_for_gpu(text, rng, target), target) for rng in seeds])
+
+
+@pytest.mark.parametrize("name", ["argmax", "variance", "running_sum", "recurrent", "blurs"])
+def test_reducers_scans_and_stencils_are_right(name):
+    assert_measures(samples([getattr(programs, name)()], "default", max(SCHEDULES // 2, 1)))
 
 
 def test_a_block_may_have_all_the_shared_memory_that_the_target_promises(target):

@@ -1,5 +1,7 @@
 """Every operator at awkward shapes: 1, primes, and sizes that no vector or tile divides."""
 
+import metaschedule as ms
+
 AWKWARD = {
     "matmul": [
         "matmul(m=37, n=53, k=29)",
@@ -77,4 +79,26 @@ HALVES = [  # contractions for tensor cores
     "conv_bn_relu(h=9, w=11, ci=3, co=21, kernel=5, stride=2, padding=2, dtype=float16)",
     "conv2d_transpose(h=4, w=5, ci=8, co=12, kernel=3, stride=2, padding=1, dtype=float16)",
 ]
+SCRAMBLED = [  # for random sequences of GPU primitives
+    "matmul(m=13, n=10, k=9)",
+    "matmul(m=8, n=16, k=12, dtype=float16)",
+    "matmul(m=5, n=8, k=7, dtype=int8)",
+    "dense(m=7, n=12, k=6, activation=gelu)",
+    "softmax(m=7, n=19)",
+    "softmax(m=4, n=16, dtype=float16)",
+    "layer_norm(m=5, n=12)",
+    "conv1d(w=6, ci=4, co=6, kernel=2, padding=1, groups=2)",
+    "conv1d_transpose(w=5, ci=2, co=3, kernel=3, stride=2, padding=1)",
+    "pool2d(h=5, w=6, c=8, kernel=3, stride=2, padding=1, dtype=uint8)",
+    "norm(m=9, n=14, dtype=float64)",
+]
 EVERY_SHAPE = [text for texts in AWKWARD.values() for text in texts]
+
+
+def shape(workload):
+    """The extents of the largest stage, whatever their order, its operator or its epilogue."""
+    stages = ms.Schedule(workload).graph.stages.values()
+    main = max((s.definition for s in stages), key=lambda d: (bool(d.reducer), d.iterations))
+    return tuple(
+        tuple(sorted(n for n in part if n > 1)) for part in (main.shape, main.reduce_shape)
+    )
