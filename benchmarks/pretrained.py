@@ -1,7 +1,9 @@
 """What the shipped cost model and policy are worth on workloads that they have never seen.
 
-    python benchmarks/pretrained.py ranking    the model's order of schedules, against the true one
-    python benchmarks/pretrained.py search     short searches with them, against long cold ones
+    python benchmarks/pretrained.py ranking        the model's order of schedules, against the truth
+    python benchmarks/pretrained.py search         short searches with them, against long cold ones
+    python benchmarks/pretrained.py gpu-ranking    the GPU model's, on the records of data/gpu
+    python benchmarks/pretrained.py gpu-fit        makes the shipped GPU model again, from them
 
 Results are kept in --folder, so a run resumes. Delete it to start afresh.
 """
@@ -11,6 +13,7 @@ from __future__ import annotations
 import itertools
 import math
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +26,7 @@ from metaschedule.cost_model.batch import BatchMeasurer
 
 app = typer.Typer(add_completion=False)
 FOLDER = Path("build/pretrained")
+ROOT = Path(__file__).parents[1]
 ENTRANTS = {
     "cold evolution, 256 trials": ms.Entrant("evolution", "cold", 256, math.inf),
     "cold evolution, 128 trials": ms.Entrant("evolution", "cold", 128, math.inf),
@@ -90,6 +94,33 @@ def ranking(
         if len(pair[0]) > 1
     ]
     print(f"| a second timing | all ({len(agreement)}) | {np.mean(agreement):.3f} | | |")
+
+
+@app.command()
+def gpu_ranking(
+    records: Path = ROOT / "data/gpu/test-v1-h100.json.xz", model: str = "pretrained"
+) -> None:
+    groups: dict[tuple[str, str], dict[ms.Workload, list[ms.Record]]] = {}
+    for record in (timed := [record for record in ms.load_records(records) if record.ok]):
+        kind = record.rules, record.workload.inputs[0].dtype
+        groups.setdefault(kind, {}).setdefault(record.workload, []).append(record)
+    target = timed[0].target
+    shipped = ms.CostModel.pretrained(target) if model == "pretrained" else ms.CostModel.load(model)
+    print(f"{len(timed)} schedules on {target.key}")
+    print("| model | rules | workloads | pairs in order | its first | best of its first five |")
+    print("| --- | --- | --- | ---: | ---: | ---: |")
+    for (rules, dtype), members in sorted(groups.items()):
+        for name, each in (("shipped", shipped), ("analytic estimate", ms.CostModel(target))):
+            rows = [scores(each, own) for own in members.values() if len(own) > 1]
+            cells = " | ".join(f"{value:.3f}" for value in np.mean(rows, 0))
+            print(f"| {name} | {rules} | {dtype} ({len(rows)}) | {cells} |")
+
+
+@app.command()
+def gpu_fit(output: Path = ROOT / "cost_model/pretrained-gpu.json") -> None:
+    paths = sorted(ROOT.glob("data/gpu/train-*.json.xz"))
+    prior = ms.CostModel.fit([record for path in paths for record in ms.load_records(path)]).prior
+    ms.CostModel("cuda:sm_90", replace(prior, records=None)).save(output)
 
 
 @app.command()

@@ -19,7 +19,7 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target, as_target
 from metaschedule.cost_model.archive import records_from_data, records_to_data
-from metaschedule.cost_model.features import CPU, extract, layout_of
+from metaschedule.cost_model.features import CPU, Layout, extract, layout_of
 from metaschedule.cost_model.files import Kind, PathLike
 from metaschedule.cost_model.forest import Forest
 from metaschedule.cost_model.prior import Prior
@@ -27,6 +27,7 @@ from metaschedule.cost_model.records import Measurable, Record, target_from_json
 
 MODEL = Kind("cost model", 1)
 SHIPPED = Path(__file__).with_name("pretrained-cpu.json")
+SHIPPED_GPU = SHIPPED.with_name("pretrained-gpu.json")
 GROWTH = 1.1  # a refit waits for this many times the records of the last, so refits get ever rarer
 MIN_NEW_RECORDS = 4
 MAX_RECORDS = 4096  # beyond which a random half of the older ones is dropped
@@ -40,8 +41,8 @@ Scorable: TypeAlias = Measurable | Schedule
 
 
 @cache
-def _shipped() -> Prior:
-    with MODEL.read(SHIPPED) as data:
+def _shipped(layout: Layout) -> Prior:
+    with MODEL.read(SHIPPED if layout == CPU else SHIPPED_GPU) as data:
         if prior := Prior.from_data(data["prior"]):
             return prior
         raise InputError("it was not fitted again when the features changed")
@@ -72,12 +73,9 @@ class CostModel:
 
     @staticmethod
     def pretrained(target: Target | str = "cpu") -> CostModel:
-        """The shipped model. Each call gives a new one, which has learned nothing since.
-
-        None is shipped for GPUs, so theirs is the analytic estimate alone.
-        """
+        """The shipped model of the target's kind. Each call gives one that has learned nothing."""
         target = as_target(target)
-        return CostModel(target, _shipped() if layout_of(target) == CPU else None)
+        return CostModel(target, _shipped(layout_of(target)))
 
     @staticmethod
     def fit(records: Sequence[Record], target: Target | str | None = None) -> CostModel:
@@ -176,8 +174,10 @@ class CostModel:
     @staticmethod
     def load(path: PathLike) -> CostModel:
         with MODEL.read(path) as data:
-            prior = (Prior.from_data(data["prior"]) or _shipped()) if "prior" in data else None
-            model = CostModel(target_from_json(data["targets"][0]), prior)
+            target, prior = target_from_json(data["targets"][0]), None
+            if "prior" in data:
+                prior = Prior.from_data(data["prior"]) or _shipped(layout_of(target))
+            model = CostModel(target, prior)
             model.update(records_from_data(data))
         if model._fitted < model._seen:
             model.refit()

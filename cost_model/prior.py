@@ -136,8 +136,6 @@ class Prior:
         if version == layout.version:
             errors, spread = Forest.from_data(data["errors"]), Forest.from_data(data["spread"])
             return Prior(errors, spread, records, layout)
-        if text is None and layout == features.GPU:
-            raise InputError("its features are from an older release, and it has no records")
         return None if text is None else Prior.fit(records_from_data(json.loads(text)))
 
     def __deepcopy__(self, memo: object) -> Prior:

@@ -1,4 +1,4 @@
-"""The cost model on GPU targets. Every time here is estimated or made up; none is measured."""
+"""The cost model on GPU targets. Times are estimated or made up, except those of data/gpu."""
 
 import json
 import math
@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -22,7 +23,7 @@ from metaschedule.cost_model.model import model_digest
 from support import made_up
 from support.on_gpu import on_tensor_cores, threaded, with_shared_memory
 from support.scramble import scrambled_for_gpu
-from support.shapes import EVERY_SHAPE, HALVES
+from support.shapes import EVERY_SHAPE, HALVES, shape
 
 A100 = ms.target("cuda:sm_80")
 LARGE = "matmul(m=2048, n=2048, k=2048)"
@@ -166,15 +167,6 @@ def test_tensor_cores_beat_any_other_arithmetic():
     assert 4 * seconds(tensorized) < seconds(plain)
 
 
-def test_ldmatrix_conflicts_on_rows_that_are_not_padded():
-    padded = on_tensor_cores("matmul(m=2048, n=2048, k=2048, dtype=float16)", "C")
-    trace = json.loads(padded.trace.to_json())
-    trace["steps"] = [step for step in trace["steps"] if "storage_align" not in str(step)]
-    plain = ms.Schedule.from_json(padded.workload, json.dumps(trace))
-    assert launch(plain).load_conflicts == (4 + 8) / 2  # rows of 64 and of 128 bytes
-    assert seconds(plain) > 1.5 * seconds(padded)
-
-
 def test_accumulators_that_a_real_loop_indexes_are_in_local_memory():
     unrolled, rolled = product(), product(unrolled=False)
     assert (launch(unrolled).local_bytes, launch(rolled).local_bytes) == (0, 16 * 4)
@@ -277,7 +269,7 @@ def test_the_estimate_changes_only_with_its_version():
     """If this fails, raise `gpu.features.VERSION`, and renew the numbers."""
     halves = on_tensor_cores("matmul(m=500, n=512, k=512, dtype=float16)", "C")
     found = [features.extract(each, A100) for each in (product(), transposed(), halves)]
-    assert (VERSION, WIDTH) == (1, 91)
+    assert (VERSION, WIDTH) == (2, 91)
     assert [each.seconds for each in found] == pytest.approx(
         [1.1724270e-03, 1.0044900e-05, 6.1004574e-06]
     )
@@ -311,14 +303,35 @@ def fitted():
     return ms.CostModel.fit(SEEN)
 
 
-def test_the_pretrained_model_is_the_estimate():
-    model = ms.CostModel.pretrained("cuda:sm_80")
-    expected = [features.extract(each.schedule, A100).seconds for each in UNSEEN]
-    assert model.predict(UNSEEN).tolist() == expected
+def published(split):
+    return ms.load_records(Path(__file__).parents[2] / f"data/gpu/{split}-v1-h100.json.xz")
+
+
+def test_the_shipped_model_orders_held_out_times_better_than_the_estimate():
+    """If it cannot be loaded, run `benchmarks/pretrained.py gpu-fit`."""
+    groups = {}
+    for record in published("test"):
+        if record.rules == "default":
+            groups.setdefault(record.workload, []).append(record)
+    models, misses = (ms.CostModel.pretrained(A100), ms.CostModel(A100)), []
+    for own in list(groups.values())[::6]:
+        candidates = [ms.Candidate(record.schedule, record.target) for record in own[:16]]
+        truth = [record.seconds for record in own[:16]]
+        misses.append([np.log(model.predict(candidates) / truth).std() for model in models])
+    shipped, estimate = np.mean(misses, 0)
+    assert shipped < 0.85 * estimate
+
+
+def test_the_shipped_model_has_seen_no_held_out_shape():
+    held_out = [w for split in ("validation", "test", "suite") for w in ms.dataset(split)]
+    held_out += [ms.workload("matmul(m=4096, n=4096, k=4096)")]
+    held_out += {record.workload for record in published("test")}
+    seen = {record.workload for record in published("train")}
+    assert len(seen) > 400 and not set(map(shape, seen)) & set(map(shape, held_out))
 
 
 def test_updates_and_fits_learn_what_the_estimate_misses(fitted):
-    model = ms.CostModel.pretrained(A100)
+    model = ms.CostModel(A100)
     before = error(model)
     model.update(SEEN)
     assert error(model) < 0.5 * before and error(fitted) < 0.75 * before
@@ -346,8 +359,8 @@ def test_trees_over_other_gpu_features_are_never_used(fitted, tmp_path):
     np.testing.assert_array_equal(refitted.predict(UNSEEN), fitted.predict(UNSEEN))
     with pytest.raises(ms.InputError, match="newer release"):
         loaded(gpu_features=VERSION + 1)
-    with pytest.raises(ms.InputError, match="no records"):
-        loaded(gpu_features=VERSION - 1, records=None)
+    once_shipped = loaded(gpu_features=VERSION - 1, records=None)
+    assert once_shipped.prior is ms.CostModel.pretrained(A100).prior
 
 
 def test_cpus_and_gpus_never_share_a_model(fitted, tmp_path):

@@ -36,8 +36,8 @@ def test_the_checker_passes_with_no_warning(target, rules):
         check_env(make(target=target, rules=rules).unwrapped)
 
 
-def test_the_reward_is_the_estimates_and_nothing_is_measured():
-    env, model, rewards = make(workload="suite"), ms.CostModel(TARGET), set()
+def test_the_reward_is_the_models_and_nothing_is_measured():
+    env, model, rewards = make(workload="suite"), ms.CostModel.pretrained(TARGET), set()
     for seed in range(30):
         reward, info = play(env, seed)
         inner = env.unwrapped
