@@ -26,7 +26,7 @@ from metaschedule.codegen.cuda.views import View
 from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.dtypes import fields
-from metaschedule.codegen.language.expr import Expr, Reducer, parts, rewrite, start_of
+from metaschedule.codegen.language.expr import Expr, Reducer, const, parts, rewrite, start_of
 from metaschedule.codegen.lowering.size import operations, require_compilable
 from metaschedule.codegen.lowering.tree import HINTED, Buffer
 from metaschedule.codegen.lowering.values import Accumulator, combined, flat_load, writes
@@ -159,7 +159,16 @@ class _Stage:
             extents, strides = view.home.box.extents, view.home.strides
             return flat_load(node, view.buffers, view.offset, extents, strides)
 
-        term = normal.substitute(self.definition.term, self.nest.point)
+        def past_only(node: Expr) -> Expr:
+            """A box that is too large may reach steps of a scan that are not yet written."""
+            root = self.entry.launch.root.nest
+            if node.op != "load" or node.value not in root.stage.definition.states:
+                return node
+            now = root.point[root.stage.definition.axes[0]]
+            is_past = normal.test(now - node.args[0].value - 1)
+            return normal.fold(Expr("select", node.dtype, (is_past, node, const(0, node.dtype))))
+
+        term = rewrite(normal.substitute(self.definition.term, self.nest.point), past_only)
         return rewrite(normal.substitute(term, self.in_tile), convert)
 
     def _result(self, value: Expr, tests: tuple[Affine, ...]) -> Block:

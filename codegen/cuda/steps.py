@@ -1,7 +1,8 @@
 """On a GPU, a scan's cell may read only what its own block has finished.
 
 A producer's box can hold more than is needed. A CPU computes the excess from whatever the state
-holds there, and drops it. On a GPU that read would race with another block's write.
+holds there, and drops it. On a GPU that read would race with a write. Lowering leaves
+out reads of later steps; those of another block's part are refused here.
 """
 
 from __future__ import annotations
@@ -39,36 +40,27 @@ def _is_own(index: Affine, point: Affine, together: set[Var], box: set[Var]) -> 
     return solid and (first - start).lo >= 0 and (first - start).hi + span <= extent
 
 
-def _reads_ahead(scan: Nest, member: Nest, free: list[int], start: int) -> bool:
-    definition, points = member.stage.definition, scan.stored_at
+def _reads_elsewhere(scan: Nest, member: Nest, free: list[int]) -> bool:
+    definition, region = member.stage.definition, member.region
     together = scan.moving(scans.time_loops(scan.stage)[-1] + 1, in_block=True)
     together -= {var for var, loop in scan.loops if loop.kind in BLOCKS}
-    box, anywhere = set(member.vars), dict[Var, Affine]()
-    box.update(var for var, _ in member.outer if var not in scan.vars)
-    for axis, base, extent in zip(
-        definition.axes, member.region.base, member.region.extents, strict=True
-    ):
+    box = {*definition.reduce_axes, *[var for var, _ in member.outer if var not in scan.vars]}
+    anywhere: dict[Var, Affine] = {}
+    for axis, base, extent in zip(definition.axes, region.base, region.extents, strict=True):
         box.add(var := Var(axis.name, extent))
         anywhere[axis] = base + affine.of(var) * bool(var.hi)
-    box.update(definition.reduce_axes)
-    for tensor, indices in definition.reads:
-        if tensor in scan.stage.definition.states:
-            time, *at = (index and index.substitute(anywhere) for index in indices)
-            if time is None or ((points[0] - time).recombined().lo < 1 and time.hi >= start):
-                return True
-            for dim in free:
-                if not _is_own(
-                    (at[dim - 1] or affine.ZERO).recombined(), points[dim], together, box
-                ):
-                    return True
-    return False
+    return not all(
+        _is_own(index.substitute(anywhere).recombined(), scan.stored_at[dim], together, box)
+        for tensor, indices in definition.reads
+        for dim, index in enumerate(indices)
+        if tensor in scan.stage.definition.states and dim in free and index
+    )
 
 
 def check(nests: LoopNest, name: str) -> None:
     graph, scan = nests.graph, nests[name]
     axes, coupled = scan.stage.definition.axes, scans.coupled_axes(graph, scan.stage)
     free = [dim for dim, axis in enumerate(axes) if dim and axis.name not in coupled]
-    start = next(e.start for e in graph.workload.cells if graph.workload.names[e.scan] == name)
     feeds = {var: loop.feeds for var, loop in scan.loops}
     overshoots = any(
         not _is_outermost(scan.stage, loop) and not feeds[var].issubset(coupled)
@@ -76,7 +68,7 @@ def check(nests: LoopNest, name: str) -> None:
         for var in condition.vars
     )
     for member in scans.cell(graph, scan.stage):
-        if overshoots or _reads_ahead(scan, nests[member], free, start):
+        if overshoots or _reads_elsewhere(scan, nests[member], free):
             raise ScheduleError(
                 f"{member} is computed on more than a step of {name} needs, so it would read the "
                 "state where that is not finished: inline it, or split by factors that divide"

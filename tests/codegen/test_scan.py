@@ -128,12 +128,17 @@ def interleaved(s):
     s["scan"].bind(s["scan"].split("i", 4)[1], "blockIdx.x")
 
 
-@pytest.mark.parametrize(
-    ("workload", "change"),
-    [(HEAT, lambda s: s["update"].split("t", 2)), (SUM, overshooting), (SUM, interleaved)],
-)
-def test_a_cell_that_would_read_unfinished_steps_is_refused_on_a_gpu(workload, change):
-    s = ms.Schedule(workload)
+@pytest.mark.parametrize("steps", [3, 9])
+def test_a_cell_that_is_wider_than_a_step_reads_no_later_one(steps):
+    s = ms.Schedule(programs.diffusion(steps))
+    s["update"].split("t", 3)
+    s.cache_read("u", "local", "flux")
+    assert_emulates(s)
+
+
+@pytest.mark.parametrize("change", [overshooting, interleaved])
+def test_a_cell_that_would_read_another_blocks_state_is_refused(change):
+    s = ms.Schedule(SUM)
     change(s)
     with pytest.raises(ms.ScheduleError, match="where that is not finished"):
         ms.build(s, "cuda:sm_80")
