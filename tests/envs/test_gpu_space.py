@@ -139,10 +139,10 @@ def test_the_default_space_has_the_tiles_that_libraries_use():
     half = decided(
         f"{HUGE[0][:-1]}, dtype=float16)", target=TARGETS[1], **tile, k_tile=4, buffers=3
     )
-    for candidate, wanted in ((single, "ld.shared.v"), (half, "ldmatrix")):
+    for candidate, wanted, barriers in ((single, "ld.shared.v", 1), (half, "ldmatrix", 2)):
         kernel = ms.build(candidate, TARGETS[1])
         text = kernel.source("ptx")
-        assert wanted in text and "cp.async.cg" in text and text.count("bar.sync") == 1
+        assert wanted in text and "cp.async.cg" in text and text.count("bar.sync") == barriers
         assert ".local" not in text and assemble(kernel) == 0
     assert half.schedule["C.gemm"].gemm.group_tile("C").sizes == (1, 128, 256)
 
