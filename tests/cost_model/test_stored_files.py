@@ -1,5 +1,6 @@
 """Files that an earlier release wrote. They are never rewritten: a new format gets new ones."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +9,10 @@ import pytest
 import metaschedule as ms
 from metaschedule.agents import Policy
 from metaschedule.envs.observation import SIZES
-from support import assert_right
+from support import assert_emulates, assert_right
 
 DATA = Path(__file__).parents[1] / "data"
+TRACES = json.loads((DATA / "traces-1.json").read_text())
 
 
 def test_an_archive_of_format_1_opens_whole():
@@ -34,3 +36,28 @@ def test_a_policy_of_format_1_gives_the_same_logits():
     observation = {key: np.linspace(0.1, 1, size, dtype="float32") for key, size in SIZES.items()}
     logits = Policy.load(DATA / "policy-1.json").logits(observation)
     np.testing.assert_allclose(logits[:3], [-0.59154, -0.46106, -0.35498], atol=1e-4)
+
+
+def test_a_workload_of_format_2_has_the_same_key_and_values():
+    """Running sums by a scan, and the largest of each step's with its position, by a reducer."""
+    workload = ms.Workload.from_json((DATA / "workload-2.json").read_text())
+    assert workload.key == "cc8792ebb6fdc0ad346802f7ecf317bc"
+    x = np.random.default_rng(0).integers(-9, 9, (6, 10)).astype("float32")
+    sums = x.cumsum(0)
+    for results in (workload.reference(x), ms.build(workload)(x)):
+        for got, wanted in zip(results, (sums, sums.max(1), sums.argmax(1)), strict=True):
+            np.testing.assert_array_equal(got, wanted)
+
+
+@pytest.mark.parametrize("name", TRACES)
+def test_a_trace_of_format_1_replays_whole(name):
+    """Between them, they have every primitive."""
+    stored = TRACES[name]
+    workload = ms.Workload.from_json(json.dumps(stored["workload"]))
+    schedule = ms.Schedule.from_json(workload, json.dumps(stored["trace"]))
+    assert workload.key == stored["key"]
+    assert json.loads(schedule.trace.to_json()) == stored["trace"]
+    if name == "intrinsic":
+        given = stored["trace"]["steps"][-1][2][1]
+        ms.TensorIntrinsic(ms.Workload.from_json(given["workload"]), given["code"], given["name"])
+    (assert_emulates if "cuda" in stored["target"] else assert_right)(schedule)
