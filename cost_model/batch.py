@@ -34,7 +34,12 @@ class BatchMeasurer:
 
         with machine_lock():
             with ThreadPoolExecutor(count) as threads:
-                list(threads.map(prepare, self._workers, shares))
+                try:
+                    list(threads.map(prepare, self._workers, shares))
+                except BaseException:  # or Ctrl-C would wait for every share, hung kernels and all
+                    for worker in self._workers:
+                        worker.abort()
+                    raise
             for worker, share in [*zip(self._workers, shares, strict=True)] * self.passes:
                 if good := [n for n in share if results[n].ok]:
                     schedules = [candidates[n].schedule for n in good]

@@ -229,6 +229,7 @@ class Measurer:
         self.kernels = 0  # how many have been sent to the hardware
         self._mutex = threading.RLock()
         self.phases: Counter[str] = Counter()  # seconds in each phase of all the trials so far
+        self._aborted = False
         _measurers.add(self)
 
     def _idle_worker(self) -> _Worker:
@@ -236,6 +237,8 @@ class Measurer:
             self.close()
         try:
             with _spawning:
+                if self._aborted:
+                    raise MeasurementError("measuring has been aborted")
                 self._worker = self._worker or _Worker()
         except OSError as error:
             raise MeasurementError(
@@ -335,6 +338,13 @@ class Measurer:
         if len(schedules) == 1:
             return [Measurement(reply["status"], detail=reply["detail"])]
         return [self.compare([each], target, seconds_each)[0] for each in schedules]
+
+    def abort(self) -> None:
+        """From another thread: makes the measurement under way raise, and every later one."""
+        with _spawning:
+            self._aborted = True
+            if worker := self._worker:
+                worker.process.kill()
 
     def close(self) -> None:
         """Ends the worker. The next measurement starts another."""

@@ -13,7 +13,8 @@ from filelock import FileLock, Timeout
 
 import metaschedule as ms
 from metaschedule import cli
-from metaschedule.cost_model import database
+from metaschedule.cost_model import database, measure
+from metaschedule.cost_model.batch import BatchMeasurer
 from support import faults
 
 SMALL = "matmul(m=24, n=40, k=56)"
@@ -84,6 +85,17 @@ def test_ctrl_c_in_tune_ends_a_hung_kernel_and_hands_over_the_trials(
 
     assert in_children(child) == [["ok", "wrong_result"]]
     assert [record.status for record in ms.load_records(folder / "a.db")] == ["ok", "wrong_result"]
+
+
+def test_ctrl_c_in_a_batch_does_not_wait_for_hung_kernels(in_children, processes, folder):
+    def child():
+        measure.TIMEOUT_SECONDS = 10_000
+        hanging = ms.Candidate(faults.marked(ms.Schedule(SMALL), faults.HANGS), ms.target("cpu"))
+        with ctrl_c_when(processes, lambda: checks(folder)), closing(BatchMeasurer()) as batch:
+            batch.measure([hanging] * 8)
+        assert not psutil.Process().children()
+
+    in_children(child)
 
 
 def test_ctrl_c_in_a_step_leaves_the_environment_usable(in_children, processes, folder):
