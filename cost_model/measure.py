@@ -4,34 +4,28 @@ from __future__ import annotations
 
 import atexit
 import itertools
-import json
 import math
 import os
-import selectors
 import signal
-import socket
-import subprocess
-import sys
 import tempfile
 import threading
-import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
-from selectors import EVENT_READ, EVENT_WRITE
 from typing import Any, NamedTuple
 
-import psutil
 from filelock import FileLock
 
 from metaschedule.codegen.errors import Error, InputError
 from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.schedule import intrinsic
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import CudaTarget, Target, as_target, host
 from metaschedule.cost_model.checking import require_checkable
+from metaschedule.cost_model.process import Process
 from metaschedule.cost_model.records import (
     CRASH,
     OK,
@@ -48,12 +42,7 @@ CHECKED_BYTES_PER_SECOND = 1e8  # the least at which arrays go to a device, retu
 SLOWEST = 200  # times the roofline, which a large workload's one run may take by default
 START_SECONDS = 120.0  # for the worker to start; the reference of a large workload gets more
 RUNS_WHILE_TIMING = 6
-LOG_BYTES = 4096  # that are kept of what the worker prints
-MAX_REQUESTS, MAX_GROWTH_BYTES = 2000, 2**30  # then the worker is replaced, since LLVM leaks
 WORKER = "from metaschedule.cost_model.worker import main; main()"
-_ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-# Candidates would crowd the driver's cache on disk, and launches that wait could not be timed.
-_DRIVER = {"CUDA_CACHE_DISABLE": "1", "CUDA_LAUNCH_BLOCKING": "0"}
 # What code brings on itself. Any other signal comes from outside.
 _FAULTS = {
     signal.SIGSEGV,
@@ -116,94 +105,6 @@ def machine_lock() -> AbstractContextManager[object]:
         ) from None
 
 
-class _Worker:
-    """A plain subprocess, which even a daemon may start. It ends when its channel closes."""
-
-    def __init__(self) -> None:
-        script = f"import sys; sys.path[:] = sys.argv[1:]; {WORKER}"
-        self.channel, theirs = socket.socketpair()
-        with theirs:
-            theirs.setblocking(True)
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", script, *map(str, sys.path)],
-                stdin=theirs.fileno(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, bufsize=0,
-                env=os.environ | _DRIVER | _ONE_THREAD,  # idle BLAS threads spin, and spoil timings
-                start_new_session=True,  # Ctrl-C is the parent's to handle
-            )  # fmt: skip
-        assert self.process.stdout
-        self.output = self.process.stdout
-        self.channel.setblocking(False)
-        self.unsent = self.pending = self.log = b""
-        self.busy = False  # it owes a reply
-        self.requests = 0
-        self.resident: dict[str, int] = {}
-
-    def send(self, request: dict[str, Any]) -> None:
-        """The bytes leave during `receive`, under its time limit."""
-        self.busy = True
-        self.requests += 1
-        self.unsent = json.dumps(request).encode() + b"\n"
-
-    def receive(self, seconds: float) -> dict[str, Any]:
-        deadline = time.monotonic() + min(seconds, 1e6)
-        with selectors.PollSelector() as selector:
-            selector.register(self.output, EVENT_READ)
-            selector.register(self.channel, EVENT_READ)
-            while b"\n" not in self.pending:
-                selector.modify(self.channel, EVENT_READ | EVENT_WRITE * bool(self.unsent))
-                late = time.monotonic() > deadline
-                ready = {
-                    key.fileobj: how for key, how in selector.select(deadline - time.monotonic())
-                }
-                if self.output in ready and not self._read_log():
-                    selector.unregister(self.output)
-                if self.channel in ready:
-                    self._transfer(ready[self.channel])
-                elif late:
-                    raise TimeoutError
-        line, _, self.pending = self.pending.partition(b"\n")
-        return dict(json.loads(line))
-
-    def _transfer(self, how: int) -> None:
-        with suppress(ConnectionError):
-            if not how & EVENT_READ:
-                self.unsent = self.unsent[self.channel.send(self.unsent) :]
-                return
-            if data := self.channel.recv(65536):
-                self.pending += data
-                return
-        raise EOFError
-
-    def _read_log(self) -> bool:
-        data = self.output.read(65536)
-        self.log = (self.log + data)[-LOG_BYTES:]
-        return bool(data)
-
-    def is_worn(self, workload: Workload) -> bool:
-        try:
-            now = psutil.Process(self.process.pid).memory_info().rss
-        except psutil.NoSuchProcess:
-            return True
-        first = self.resident.setdefault(workload.key, now)
-        return self.requests >= MAX_REQUESTS or now - first > MAX_GROWTH_BYTES
-
-    def last_words(self) -> str:
-        while self._read_log():
-            pass
-        code, lines = self.process.wait(), self.log.decode(errors="replace").strip().splitlines()
-        how = (signal.strsignal(-code) or f"signal {-code}") if code < 0 else f"exit status {code}"
-        return f"{how}: {lines[-1]}" if lines else how
-
-    def stop(self) -> None:
-        self.process.kill()
-        self.process.wait()
-        self.release()
-
-    def release(self) -> None:
-        self.channel.close()
-        self.output.close()
-
-
 _measurers: weakref.WeakSet[Measurer] = weakref.WeakSet()
 _spawning = threading.RLock()  # a fork waits, or it would keep a channel open that it cannot find
 
@@ -223,7 +124,7 @@ class Measurer:
     """Measures one candidate at a time on the machine, whichever process or thread asks."""
 
     def __init__(self, lock: Callable[[], AbstractContextManager[object]] = machine_lock) -> None:
-        self._worker: _Worker | None = None
+        self._worker: Process | None = None
         self._lock = lock
         self._run = 0
         self.kernels = 0  # how many have been sent to the hardware
@@ -232,14 +133,14 @@ class Measurer:
         self._aborted = False
         _measurers.add(self)
 
-    def _idle_worker(self) -> _Worker:
+    def _idle_worker(self) -> Process:
         if self._worker and (self._worker.busy or self._worker.process.poll() is not None):
             self.close()
         try:
             with _spawning:
                 if self._aborted:
                     raise MeasurementError("measuring has been aborted")
-                self._worker = self._worker or _Worker()
+                self._worker = self._worker or Process(WORKER)
         except OSError as error:
             raise MeasurementError(
                 f"the measuring worker could not start: {error.strerror}"
@@ -293,6 +194,7 @@ class Measurer:
             "target": target_to_json(target),
             "traces": [schedule.trace.to_json() for schedule in schedules],
             "run": self._run,
+            "trusted": list(intrinsic.trusted),
         }
         with self._mutex, self._lock():
             self.kernels += len(schedules)

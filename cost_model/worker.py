@@ -25,6 +25,7 @@ from metaschedule.codegen.cuda.runtime import DeviceError, OutOfMemory
 from metaschedule.codegen.errors import Error
 from metaschedule.codegen.kernel import Kernel
 from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.schedule import intrinsic
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import CudaTarget, Target
 from metaschedule.cost_model import timing
@@ -99,6 +100,7 @@ def _trial(request: Message, begin: Begin, checker: Bench, target: Target) -> Me
 
 def handle(request: Message, begin: Begin) -> Message:
     begin("reference")
+    intrinsic.trusted.update(request["trusted"])
     try:
         task, target = _task(request["workload"]), target_from_json(request["target"])
         checker: Bench = task.checker

@@ -325,7 +325,8 @@ def build_tree(nests: LoopNest, target: Target) -> Program:
     nests.all()
     body: Block = ()
     for root in legality.root_order(nests.graph):
-        body += _Stage(program, nests[root]).lower()
-    counts = tree.unrolled_size(body), tree.unrolled_size(body, size.operations)
-    size.require_compilable("the schedule", *counts, "give unroll a factor")
+        nest = _Stage(program, nests[root]).lower()
+        counts = tree.unrolled_size(nest), tree.unrolled_size(nest, size.operations)
+        size.require_compilable(root, *counts, "give unroll a factor")
+        body += nest
     return Program(program.arguments, tuple(program.temporaries), body)

@@ -1,4 +1,4 @@
-"""The limits on unrolled code, which are checked before anything is unrolled."""
+"""The limits on one loop nest's unrolled code, which are checked before anything is unrolled."""
 
 from __future__ import annotations
 

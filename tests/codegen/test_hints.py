@@ -5,6 +5,7 @@ import re
 import pytest
 
 import metaschedule as ms
+from metaschedule.codegen.lowering import lower, tree
 from support import assert_emulates, assert_refused, assert_replays, assert_right, programs
 
 MATMUL = "matmul(m=12, n=40, k=50)"
@@ -212,6 +213,14 @@ def test_few_statements_of_many_operations_are_not_unrolled_without_limit(target
     s["Y"].pragma("i", "auto_unroll_max_step", 4096)
     with pytest.raises(ms.ScheduleError, match="operations, and the limit is 524288"):
         ms.build(s, target)
+
+
+def test_the_limit_is_for_each_loop_nest():
+    x = ms.placeholder(9000, name="X")
+    s = ms.Schedule(ms.Workload([x], ms.compute(9000, lambda i: (x[i], -x[i]), "Y")))
+    for name in s.stages:
+        s[name].unroll("i")
+    assert tree.unrolled_size(lower(s, ms.target("cpu")).body) == 18000
 
 
 def test_loops_start_at_zero_so_normalize_changes_nothing():

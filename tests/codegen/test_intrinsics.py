@@ -169,5 +169,6 @@ def test_a_trace_alone_cannot_have_code_run_but_a_pickle_can():
     assert str(foreign) == str(s) and ms.CostModel().predict([foreign])[0] > 0
     with pytest.raises(ms.ScheduleError, match="no file may bring code"):
         ms.build(foreign)
+    assert [each.status for each in ms.measure([s, foreign])] == ["ok", "compile_error"]
     script = "import pickle, sys, metaschedule as ms; ms.build(pickle.load(sys.stdin.buffer))"
     subprocess.run([sys.executable, "-c", script], input=pickle.dumps(s), check=True)

@@ -130,12 +130,12 @@ import contextlib, sys; sys.path.insert(0, sys.argv[1])
 import metaschedule as ms
 from metaschedule.cost_model import measure
 from support import faults, on_gpu
-measure.WORKER, receive = faults.WORKER, measure._Worker.receive
+measure.WORKER, receive = faults.WORKER, measure.Process.receive
 def telling(self, seconds):
     reply = receive(self, seconds)
     print(reply["phase"], flush=True)
     return reply
-measure._Worker.receive = telling
+measure.Process.receive = telling
 hanging = faults.marked(on_gpu.threaded(), faults.HANGS)
 measure.Measurer(contextlib.nullcontext).measure(ms.Candidate(hanging, ms.target("cuda")))
 """

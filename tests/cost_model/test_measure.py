@@ -56,7 +56,7 @@ def test_a_worker_killed_while_idle_costs_nothing():
 
 def test_the_worker_is_replaced_before_its_leaks_add_up(monkeypatch):
     measure.measurer().close()
-    monkeypatch.setattr(measure, "MAX_REQUESTS", 2)
+    monkeypatch.setattr("metaschedule.cost_model.process.MAX_REQUESTS", 2)
     ms.measure([ms.Schedule(SMALL)])
     first = worker()
     assert all(result.ok for result in ms.measure([ms.Schedule(SMALL)] * 2))

@@ -50,14 +50,14 @@ def test_what_the_workers_libraries_print_is_no_reply_and_never_blocks_it(monkey
 
 
 def test_an_interrupted_request_does_not_answer_the_next(monkeypatch):
-    send = measure._Worker.send
+    send = measure.Process.send
 
     def interrupted(*args):
         send(*args)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(measure._Worker, "send", interrupted)
+        patch.setattr(measure.Process, "send", interrupted)
         ms.measure([GOOD])
     assert ms.measure([faults.marked(GOOD, faults.IS_WRONG)])[0].status == "wrong_result"
 
