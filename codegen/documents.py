@@ -60,7 +60,8 @@ def _unlike(what: str, wanted: str, value: object) -> InputError:
 
 def integer(what: str, value: object, least: int, most: int) -> int:
     if type(value) is not int or not least <= value <= most:
-        raise _unlike(what, f"an integer from {least:,} to {most:,}", value)
+        wanted = f"an integer from {least:,} to {most:,}" if least < most else f"the integer {most}"
+        raise _unlike(what, wanted, value)
     return value
 
 
@@ -77,6 +78,11 @@ def string(what: str, value: object) -> str:
     ):
         raise _unlike(what, "text", value)
     return value
+
+
+def word(value: object) -> Any:
+    """Letter case and spaces do not matter in a keyword."""
+    return "".join(value.split()).lower() if isinstance(value, str) else value
 
 
 def items(what: str, value: object, most: int, least: int = 0) -> list[Any]:

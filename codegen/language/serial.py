@@ -18,6 +18,7 @@ from metaschedule.codegen.documents import (
     members,
     require_known,
     string,
+    word,
 )
 from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language import expr
@@ -126,6 +127,7 @@ def _expression(
     axes = [*point, *summed]
     for each in items("an expression", data, MAX_NODES, 1):
         op, dtype, positions, value = items("a node", each, 4, 4)
+        op, dtype, value = word(op), word(dtype), value if word(op) == "load" else word(value)
         positions = items("a node's list of operands", positions, max(MAX_RANK, MAX_FIELDS))
         args = [entry("an operand", nodes, n) for n in positions]
         is_root, is_plain = len(nodes) == len(data) - 1, dtype in (*FLOATS, *INTEGERS, BOOL, INDEX)
@@ -190,7 +192,7 @@ def _tensor_from_data(data: dict[str, Any], known: Mapping[str, Tensor]) -> Tens
         axes = items("`axes`", data["axes"], len(shape), len(shape))
         summed = [*map(_reduce_axis_from_data, items("`reduce`", data["reduce"], MAX_REDUCE_AXES))]
         tensor = compute(shape, lambda *i: _expression(data["body"], known, i, summed), name, axes)
-    if (list(tensor.shape), tensor.dtype) != (shape, dtype):
+    if (list(tensor.shape), tensor.dtype) != (shape, word(dtype)):
         raise InputError(
             f"it computes {tensor.dtype} of shape {list(tensor.shape)}, "
             f"not {reprlib.repr(dtype)} of shape {shape}"

@@ -16,6 +16,7 @@ from metaschedule.codegen.documents import (
     members,
     require_known,
     string,
+    word,
 )
 from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.expr import MAX_DEPTH
@@ -87,22 +88,20 @@ def _check_argument(data: Any) -> None:
 
 def _step_from_data(data: Any) -> Step:
     match data:
-        case ["transform_layout", str(stage), [index_map], dict(keywords)] if not keywords:
-            return Step("transform_layout", stage, (_index_map_from_data(index_map),))
-        case [str(primitive), str() | None as stage, list(args), dict(keywords)] if primitive in (
-            SCHEDULE_PRIMITIVES if stage is None else STAGE_PRIMITIVES
-        ):
-            for each in (
-                stage,
-                *items("its list of arguments", args, MAX_ENTRIES),
-                *keywords.values(),
-            ):
-                if primitive == "tensorize" and type(each) is dict:
-                    _check_intrinsic(each)
-                else:
-                    _check_argument(each)
-            return Step(primitive, stage, tuple(args), tuple(keywords.items()))
-    raise InputError(f"{reprlib.repr(data)} is no primitive")
+        case [str(primitive), str() | None as stage, list(args), dict(keywords)]:
+            primitive = word(primitive)
+        case _:
+            raise InputError(f"{reprlib.repr(data)} is no primitive with its arguments")
+    if primitive not in (SCHEDULE_PRIMITIVES if stage is None else STAGE_PRIMITIVES):
+        raise InputError(f"{reprlib.repr(data)} is no primitive")
+    if primitive == "transform_layout" and len(args) == 1 and not keywords:
+        return Step(primitive, stage, (_index_map_from_data(args[0]),))
+    for each in (stage, *items("its list of arguments", args, MAX_ENTRIES), *keywords.values()):
+        if primitive == "tensorize" and type(each) is dict:
+            _check_intrinsic(each)
+        else:
+            _check_argument(each)
+    return Step(primitive, stage, tuple(args), tuple(keywords.items()))
 
 
 @dataclass(frozen=True)
