@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from metaschedule.codegen.documents import members
 from metaschedule.codegen.language.dtypes import Array
-from metaschedule.cost_model.files import Kind, PathLike, packed, unpacked
+from metaschedule.cost_model.files import Kind, PathLike, packed, shape_of, unpacked
 from metaschedule.envs.episode import ACTIONS, Episode
 from metaschedule.envs.observation import CHOICE_COLUMNS, SIZES, Observer
 from metaschedule.envs.space.candidate import Candidate
@@ -28,6 +29,7 @@ CONTEXT_WIDTH, ROW_WIDTH = sum(SIZES[key] for key in CONTEXT), len(CHOICE_COLUMN
 LEGAL, PRIOR = CHOICE_COLUMNS.index("legal"), CHOICE_COLUMNS.index("prior")
 PRIOR_FLOOR, PRIOR_WEIGHT = 1e-3, 0.5
 LAYERS = ("context_1", "context_2", "join", "row_1", "row_2", "score")
+MAX_WIDTH = 2048  # of a layer in a file
 
 
 class Policy:
@@ -98,10 +100,34 @@ class Policy:
     def load(path: PathLike) -> Policy:
         """From a policy file, or a checkpoint of `metaschedule train`."""
         with POLICY.read(path) as data:
-            policy = Policy({name: unpacked(data["layers"][name], "float32") for name in LAYERS})
-            if any(each.ndim != 2 for each in policy.layers.values()):
-                raise ValueError("a layer is no matrix")
-            policy.logits(
-                {key: np.zeros(size) for key, size in SIZES.items()}
-            )  # do the layers fit?
+            parts = dict(zip(LAYERS, members("`layers`", data["layers"], *LAYERS), strict=True))
+            _check_shapes({name: shape_of(each) for name, each in parts.items()})
+            policy = Policy({name: unpacked(each, "float32") for name, each in parts.items()})
+            _check_magnitude(policy)
         return policy
+
+
+def _check_shapes(shapes: Mapping[str, list[int]]) -> None:
+    """NumPy would stretch a layer of width 1 to fit."""
+    for name, shape in shapes.items():
+        if len(shape) != 2 or shape[1] > MAX_WIDTH:
+            raise ValueError(
+                f"{name} has the shape {shape}; the limit is a matrix {MAX_WIDTH} wide"
+            )
+    first, second, _, row, last, _ = (shapes[name][1] for name in LAYERS)
+    ends = (
+        (CONTEXT_WIDTH, first), (first, second), (second, row), (ROW_WIDTH, row), (row, last),
+        (last, 1),
+    )  # fmt: skip
+    for name, (inputs, outputs) in zip(LAYERS, ends, strict=True):
+        if shapes[name] != [inputs + 1, outputs]:
+            raise ValueError(f"{name} has the shape {shapes[name]}, not {[inputs + 1, outputs]}")
+
+
+def _check_magnitude(policy: Policy) -> None:
+    """Inputs of 2,000 are larger than any observation's, and so is their logarithm."""
+    bound = Policy({name: np.abs(each) for name, each in policy.layers.items()})
+    with np.errstate(all="ignore"):
+        logits = bound.logits({key: np.full(size, 2e3, "float32") for key, size in SIZES.items()})
+    if not np.isfinite(logits).all():
+        raise ValueError("its weights are so large that they could overflow")

@@ -17,6 +17,7 @@ import numpy as np
 
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.cost_model.files import Kind, write_whole
+from metaschedule.cost_model.records import MAX_SECONDS
 from metaschedule.entrants import FINISHED, Run
 
 COMPARISON = Kind("comparison", 1)
@@ -65,7 +66,11 @@ class Standing(NamedTuple):
 
 def _overestimate(run: Run) -> float | None:
     pairs = [(t, p) for t, p in zip(run.trials, run.predicted, strict=True) if t and p]
-    logs = [math.log(t / p) for t, p in pairs if 0 < p < math.inf]
+    logs = [
+        math.log(t / min(max(p, 1 / MAX_SECONDS), MAX_SECONDS))
+        for t, p in pairs
+        if 0 < p < math.inf
+    ]
     return math.exp(sum(logs) / len(logs)) if logs else None
 
 

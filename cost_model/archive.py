@@ -2,51 +2,59 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from metaschedule.codegen.documents import entry, items, string
+from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
 from metaschedule.cost_model.database import Database
 from metaschedule.cost_model.files import Kind, PathLike
-from metaschedule.cost_model.records import OK, Record, target_from_json, target_to_json
+from metaschedule.cost_model.records import (
+    Record,
+    stored_fields,
+    stored_record,
+    target_from_json,
+    target_to_json,
+)
 
 ARCHIVE = Kind("archive of records", 1)
+LIMITS = {"targets": 10_000, "workloads": 100_000, "records": 1_000_000}
 
 
 def records_to_data(records: Sequence[Record], *first: Target) -> dict[str, Any]:
     """`first` go in front of the records' own targets."""
     workloads = {w: n for n, w in enumerate(dict.fromkeys(r.workload for r in records))}
     targets = {t: n for n, t in enumerate(dict.fromkeys([*first, *(r.target for r in records)]))}
-    return {
+    data = {
         "targets": [target_to_json(each) for each in targets],
         "workloads": [[each.name, each.to_json()] for each in workloads],
-        "records": [
-            [workloads[r.workload], targets[r.target], r.trace, r.seconds if r.ok else None,
-             r.status, r.rules, r.decisions, r.detail]
-            for r in records
-        ],
-    }  # fmt: skip
+        "records": [[workloads[r.workload], targets[r.target], *stored_fields(r)] for r in records],
+    }
+    _lists(data)
+    return data
+
+
+def _lists(data: dict[str, Any]) -> list[list[Any]]:
+    return [items(f"`{key}`", data[key], limit) for key, limit in LIMITS.items()]
 
 
 def records_from_data(data: dict[str, Any]) -> list[Record]:
-    targets = [target_from_json(each) for each in data["targets"]]
-    workloads = [Workload.from_json(text, name) for name, text in data["workloads"]]
-
-    def record(
-        w: int, t: int, trace: str, seconds: float, status: str = OK, rules: str = "",
-        decisions: dict[str, Any] | None = None, detail: str = "",
-    ) -> Record:  # fmt: skip
-        if status == OK and not 0 < seconds < math.inf:
-            raise ValueError("a time is not a positive number")
-        seconds = seconds or math.inf
-        return Record(
-            workloads[w], targets[t], trace, status, seconds, detail, rules, decisions or {}
-        )
-
-    return [record(*each) for each in data["records"]]
+    descriptions, definitions, rows = _lists(data)
+    targets = [target_from_json(each) for each in descriptions]
+    pairs = (items("each of `workloads`", each, 2, 2) for each in definitions)
+    workloads = [Workload.from_json(text, string("a name", name)) for name, text in pairs]
+    records: list[Record] = []
+    try:
+        for row in rows:
+            w, t, *rest = items("it", row, 8, 4)
+            task = entry("its workload", workloads, w), entry("its target", targets, t)
+            records.append(stored_record(*task, *rest))
+    except InputError as error:
+        raise InputError(f"in record {len(records) + 1}, {error}") from None
+    return records
 
 
 def save_records(path: PathLike, records: Sequence[Record]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import sqlite3
 import threading
@@ -14,14 +13,23 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from metaschedule.codegen.documents import Size, number
 from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
 from metaschedule.cost_model.files import why_unwritable
-from metaschedule.cost_model.records import Record, target_from_json, target_to_json
+from metaschedule.cost_model.records import (
+    MAX_SECONDS,
+    Record,
+    stored_fields,
+    stored_record,
+    target_from_json,
+    target_to_json,
+)
 
 APPLICATION_ID = int.from_bytes(b"MSGY")
 FORMAT = 1
+ROW_SIZE = Size(mebibytes=64, values=1_000_000)
 BUSY_SECONDS = 60
 ATTEMPT_SECONDS = 1  # SQLite waits for a lock in C, where Ctrl-C is not heard
 _SCHEMA = (
@@ -62,15 +70,27 @@ def _target_key(target: Target) -> str:
 
 def _select(workload: Workload, target: Target, key: str, db: sqlite3.Connection) -> list[Record]:
     rows = db.execute(
-        "SELECT trace, status, seconds, detail, rules, decisions, retimed, id FROM records "
+        "SELECT id, trace, seconds, status, rules, decisions, detail, retimed FROM records "
         "WHERE workload = ? AND target = ? ORDER BY id",
         (workload.key, key),
     )
-    return [
-        Record(workload, target, trace, status, math.inf if seconds is None else seconds,
-               detail, rules, json.loads(decisions), *rest)
-        for trace, status, seconds, detail, rules, decisions, *rest in rows
-    ]  # fmt: skip
+    records = []
+    for row, trace, seconds, status, rules, text, *rest in rows:
+        try:
+            decisions = ROW_SIZE.parsed(text)
+            record = stored_record(
+                workload, target, trace, seconds, status, rules, decisions, *rest
+            )
+        except ValueError as error:
+            raise sqlite3.DataError(f"in the record whose id is {row}, {error}") from None
+        record.id = row
+        records.append(record)
+    return records
+
+
+def _no_recursion(action: int, *_: str | None) -> int:
+    """A view or a trigger in the file could otherwise run for ever."""
+    return sqlite3.SQLITE_DENY if action == sqlite3.SQLITE_RECURSIVE else sqlite3.SQLITE_OK
 
 
 class Database:
@@ -119,8 +139,10 @@ class Database:
                     closing(sqlite3.connect(address, ATTEMPT_SECONDS, uri=True)) as db,
                     db,
                 ):
+                    db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, ROW_SIZE.nbytes)
+                    db.set_authorizer(_no_recursion)
                     return work(db)
-            except (sqlite3.Error, json.JSONDecodeError) as error:
+            except (sqlite3.Error, UnicodeDecodeError) as error:
                 code = getattr(error, "sqlite_errorcode", 0) & 0xFF
                 if code != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                     raise self._unusable(self._cause(code, may_create) or error) from None
@@ -130,6 +152,10 @@ class Database:
         """Where SQLite's own words would not name it."""
         if code == sqlite3.SQLITE_BUSY:
             return f"another process has kept it locked for {BUSY_SECONDS} s"
+        if code == sqlite3.SQLITE_TOOBIG:
+            return f"a row is too long; the limit is {ROW_SIZE.mebibytes} MiB"
+        if code == sqlite3.SQLITE_AUTH:
+            return "it has a recursive view or trigger"
         if code == sqlite3.SQLITE_IOERR:
             return "disk I/O error; the disk may be full, or a quota or size limit reached"
         if code not in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY):
@@ -160,8 +186,8 @@ class Database:
     def add(self, *records: Record) -> None:
         """In one transaction."""
         numbers = self._transact(lambda db: [self._insert(db, record) for record in records])
-        for record, number in zip(records, numbers, strict=True):
-            record.id = number
+        for record, row in zip(records, numbers, strict=True):
+            record.id = row
 
     @staticmethod
     def _insert(db: sqlite3.Connection, record: Record) -> int | None:
@@ -173,14 +199,16 @@ class Database:
         db.execute(
             "INSERT OR IGNORE INTO targets VALUES (?, ?)", (target, target_to_json(record.target))
         )
+        *fields, decisions, detail = stored_fields(record)
         return db.execute(
-            "INSERT INTO records (workload, target, rules, decisions, trace, status, seconds, "
+            "INSERT INTO records (workload, target, trace, seconds, status, rules, decisions, "
             "detail) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-            (workload.key, target, record.rules, json.dumps(record.decisions), record.trace,
-             record.status, record.seconds if record.ok else None, record.detail),
-        ).lastrowid  # fmt: skip
+            (workload.key, target, *fields, ROW_SIZE.checked(json.dumps(decisions)), detail),
+        ).lastrowid
 
     def save_retimed(self, record: Record) -> None:
+        if record.retimed is not None:
+            number("a record's second time", record.retimed, 0, MAX_SECONDS)
         update = "UPDATE records SET retimed = ? WHERE id = ?"
         self._transact(lambda db: db.execute(update, (record.retimed, record.id)))
 
@@ -191,12 +219,27 @@ class Database:
     def everything(self) -> list[Record]:
         """All the trials, by workload and target. Writers get their turns in between."""
         query = (
-            "SELECT name, definition, description, target FROM records "
-            "JOIN workloads ON workload = workloads.key JOIN targets ON target = targets.key "
+            "SELECT name, definition, description, workload, target, min(id) FROM records "
+            "LEFT JOIN workloads ON workload = workloads.key "
+            "LEFT JOIN targets ON target = targets.key "
             "GROUP BY workload, target ORDER BY min(id)"
         )
         records: list[Record] = []
-        for name, text, description, key in self._transact(lambda db: db.execute(query).fetchall()):
-            workload, target = Workload.from_json(text, name), target_from_json(description)
+        count = "SELECT count(trace) FROM records NOT INDEXED"
+        (least,) = self._transact(lambda db: db.execute(count).fetchone())
+        tasks = self._transact(lambda db: db.execute(query).fetchall())
+        for name, text, description, digest, key, row in tasks:
+            try:
+                if text is None or description is None:
+                    raise InputError("its workload or its target is missing")
+                workload, target = Workload.from_json(text, name), target_from_json(description)
+                if workload.key != digest:
+                    raise InputError("its workload's definition does not match its key")
+            except InputError as error:
+                raise self._unusable(f"in the record whose id is {row}, {error}") from None
             records += self._transact(partial(_select, workload, target, key))
+        if len(records) < least:
+            raise self._unusable(
+                f"it is damaged: {len(records)} of its {least} records can be found"
+            )
         return records

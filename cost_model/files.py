@@ -11,18 +11,22 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 from filelock import FileLock, Timeout
 
+from metaschedule.codegen.documents import Size, integer, items, members, require_known, string
 from metaschedule.codegen.errors import Error, InputError
 from metaschedule.codegen.language.dtypes import Array
 
 PathLike: TypeAlias = str | os.PathLike[str]
-MAX_BYTES = 2**31  # of a file or an array, once it is decompressed
+SIZE = Size(mebibytes=512, values=2**24)  # of a file or an array, once it is decompressed
+MAX_DICTIONARY = 2**27  # bytes that xz may use; its highest preset needs half
+_CHUNK = 2**22
 _XZ = b"\xfd7zXZ\x00"
 _DAMAGE = (
     OSError, EOFError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError,
@@ -30,15 +34,39 @@ _DAMAGE = (
 )  # fmt: skip
 
 
-def _contents(path: PathLike, limit: int) -> bytes:
-    with (
-        Path(path).expanduser().open("rb") as file,
-        lzma.LZMAFile(file) if file.peek(len(_XZ)).startswith(_XZ) else file as stream,
-    ):
-        data = bytearray()
-        while len(data) < limit and (chunk := stream.read(min(limit, 2**22))):
-            data += chunk
-        return bytes(data)
+def _decompressed(file: BinaryIO) -> Iterator[bytes]:
+    """`lzma.open` takes no limit on memory, and ignores junk at the end."""
+    stream = lzma.LZMADecompressor(lzma.FORMAT_XZ, MAX_DICTIONARY)
+    while not stream.eof:
+        more = file.read(_CHUNK) if stream.needs_input else b""
+        if stream.needs_input and not more:
+            raise EOFError("it is cut short")
+        yield stream.decompress(more, _CHUNK)
+    if stream.unused_data or file.read(1):
+        raise ValueError("more follows the end of its compressed data")
+
+
+def _chunks(path: PathLike) -> Iterator[bytes]:
+    with Path(path).expanduser().open("rb") as file:
+        SIZE.require_bytes(os.fstat(file.fileno()).st_size)
+        is_xz = file.peek(len(_XZ)).startswith(_XZ)
+        yield from _decompressed(file) if is_xz else iter(partial(file.read, _CHUNK), b"")
+
+
+def _start(data: bytes | bytearray) -> str:
+    return data[:4096].decode(json.detect_encoding(data), "ignore").lstrip()
+
+
+def _json_text(path: PathLike) -> str:
+    data = bytearray()
+    for chunk in _chunks(path):
+        if not data and _start(chunk)[:1] not in ("", "{"):
+            raise InputError("it is a file of another kind")
+        SIZE.require_bytes(len(data) + len(chunk))
+        data += chunk
+    if not data:
+        raise InputError("it is empty")
+    return data.decode(json.detect_encoding(data))
 
 
 def why_unwritable(path: Path) -> str | None:
@@ -102,36 +130,37 @@ class Kind(NamedTuple):
     def write(self, path: PathLike, data: dict[str, Any]) -> None:
         """A name that ends in `.xz` gets compressed."""
         whole = {"kind": self.label, "format": self.format, **data}
-        text = json.dumps(whole, separators=(",", ":")).encode()
-        write_whole(path, lzma.compress(text) if Path(path).suffix == ".xz" else text)
+        try:
+            text = SIZE.checked(json.dumps(whole, separators=(",", ":"))).encode()
+        except InputError as error:
+            raise InputError(f"cannot write {path}: {error}") from None
+        write_whole(path, lzma.compress(text) if Path(path).suffix.lower() == ".xz" else text)
 
     @contextmanager
     def read(self, path: PathLike) -> Iterator[dict[str, Any]]:
         """Whatever goes wrong in making sense of the data is put down to the file."""
         try:
-            text = _contents(path, MAX_BYTES)
-            if not text.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
-                raise InputError("it is a file of another kind" if text else "it is empty")
-            data = json.loads(text)
-            if data.get("kind") != self.label:
-                raise InputError("it is a file of another kind")
-            if data["format"] > self.format:
-                raise InputError(f"its format, {data['format']}, is from a newer release")
+            data = SIZE.parsed(_json_text(path))
+            if (kind := data.get("kind")) != self.label:
+                raise InputError("it is a file of another kind" + f", {kind!r:.60}" * bool(kind))
+            require_known("its format", data["format"], self.format)
             yield data
         except _DAMAGE as error:
             cause = getattr(error, "strerror", None) or str(error)
-            if not isinstance(error, Error | OSError):
+            if isinstance(error, KeyError):
+                cause = f"it is damaged: {cause} is missing"
+            elif not isinstance(error, Error | OSError):
                 cause = f"it is damaged ({type(error).__name__}: {cause})"
             raise InputError(f"cannot load the {self.noun} {path}: {cause}") from None
 
     def require_writable(self, path: PathLike) -> None:
         """Before long work: it must be writable, and no file of another kind be in the way."""
         path = _writable(path)
-        try:
-            if not path.exists() or f'"{self.label}"'.encode() in _contents(path, 200):
+        with suppress(*_DAMAGE):
+            if not path.exists() or f'"{self.label}"' in _start(next(_chunks(path), b""))[:200]:
                 return
-        except _DAMAGE:
-            pass
+        with suppress(InputError), self.read(path):  # its keys may have been sorted
+            return
         raise InputError(f"{path} exists, and is no {self.noun}; it is left as it is")
 
 
@@ -141,13 +170,25 @@ def packed(array: Array) -> dict[str, Any]:
     return {"shape": array.shape, "zlib": base64.b64encode(data).decode()}
 
 
-def unpacked(data: dict[str, Any], dtype: str) -> Array:
-    shape, stored = data["shape"], np.dtype(dtype).newbyteorder("<")
-    size, stream = math.prod(map(int, shape)) * stored.itemsize, zlib.decompressobj()
-    if not 0 < size < MAX_BYTES:
-        raise ValueError(f"an array has the shape {shape}")
-    raw = stream.decompress(base64.b64decode(data["zlib"], validate=True), size + 1)
-    array: Array = np.frombuffer(raw, stored).astype(dtype).reshape(shape)
-    if not stream.eof or not np.isfinite(array).all():
-        raise ValueError("an array is cut short, or not finite")
+def shape_of(data: Any) -> list[int]:
+    """Of a packed array."""
+    shape = items("an array's shape", members("an array", data, "shape", "zlib")[0], 8)
+    return [integer("an array's extent", each, 1, 2**63) for each in shape]
+
+
+def unpacked(data: Any, dtype: str) -> Array:
+    shape, stored = shape_of(data), np.dtype(dtype).newbyteorder("<")
+    size, stream = math.prod(shape) * stored.itemsize, zlib.decompressobj()
+    if size > SIZE.nbytes:
+        raise ValueError(f"an array has the shape {shape}; the limit is {SIZE.mebibytes} MiB")
+    rest, raw = base64.b64decode(string("`zlib`", data["zlib"]), validate=True), bytearray()
+    for start in range(0, len(rest), 2**12):  # each piece grows at most a thousandfold
+        raw += stream.decompress(rest[start : start + 2**12])
+        if len(raw) > size or stream.unused_data:
+            raise ValueError(f"an array holds more than its shape, {shape}")
+    if not stream.eof or len(raw) < size:
+        raise ValueError("an array is cut short")
+    array: Array = np.frombuffer(raw, stored).astype(dtype, copy=False).reshape(shape)
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise ValueError("an array is not finite")
     return array

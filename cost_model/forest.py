@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from metaschedule.codegen.compiler import build
+from metaschedule.codegen.documents import members
 from metaschedule.codegen.kernel import Kernel
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.expr import Expr, if_then_else
@@ -25,10 +26,11 @@ from metaschedule.codegen.language.tensor import (
     reduce_sum,
 )
 from metaschedule.codegen.language.workload import Workload
-from metaschedule.cost_model.files import packed, unpacked
+from metaschedule.cost_model.files import packed, shape_of, unpacked
 
 UNIT = 2.0**-16  # of a leaf
-MAX_DEPTH = 12
+MAX_DEPTH, MAX_TREES = 12, 10_000
+MAX_REACH = 500  # of a logarithm, so that neither it nor a sum of leaves overflows
 _ARRAYS = {"columns": "uint8", "thresholds": "float32", "leaves": "int32"}
 
 
@@ -110,9 +112,22 @@ class Forest:
         return {"base": packed(np.array([self.base])), **arrays}
 
     @staticmethod
-    def from_data(data: dict[str, Any]) -> Forest:
-        arrays = [unpacked(data[name], dtype) for name, dtype in _ARRAYS.items()]
-        nodes, _ = shape = arrays[0].shape
-        if {a.shape for a in arrays} != {shape} or nodes not in 2 ** np.arange(1, MAX_DEPTH + 1):
+    def from_data(data: Any, width: int = 256) -> Forest:
+        """For rows of `width` features."""
+        base, *parts = members("a forest", data, "base", *_ARRAYS)
+        shape, *others = map(shape_of, parts)
+        depths = [2**depth for depth in range(1, MAX_DEPTH + 1)]
+        if others != [shape, shape] or len(shape) != 2 or shape_of(base) != [1]:
             raise ValueError("its trees are misshapen")
-        return Forest(unpacked(data["base"], "float64").item(), *arrays)
+        if shape[0] not in depths or shape[1] > MAX_TREES:
+            raise ValueError(
+                f"its trees are misshapen: {shape[1]:,} with {shape[0]:,} leaves; the limit is "
+                f"{MAX_TREES:,} full trees of depth {MAX_DEPTH}"
+            )
+        forest = Forest(unpacked(base, "float64").item(), *map(unpacked, parts, _ARRAYS.values()))
+        if forest.columns.max() >= width:
+            raise ValueError(f"a tree asks for feature {forest.columns.max()}; there are {width}")
+        ends = np.array([forest.leaves.min(0), forest.leaves.max(0)], float)
+        if abs(forest.base) + np.abs(ends).max(0).sum() * UNIT > MAX_REACH:
+            raise ValueError(f"its leaves are too large; the limit of their sum is {MAX_REACH}")
+        return forest
