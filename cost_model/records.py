@@ -88,6 +88,18 @@ def checked_seconds(what: str, value: object) -> float:
     return number(what, value, 1 / MAX_SECONDS, MAX_SECONDS)
 
 
+def _decisions(data: object) -> dict[str, Any]:
+    """A search hashes the answers, so a tuple that JSON has made a list becomes one again."""
+    if not isinstance(data, dict | None):
+        raise InputError(f"its decisions must be an object, got {reprlib.repr(data)}")
+    answers = {name: tuple(e) if type(e) is list else e for name, e in (data or {}).items()}
+    try:
+        hash(tuple(answers.values()))
+    except TypeError:
+        raise InputError(f"its decisions must be numbers or words: {reprlib.repr(data)}") from None
+    return answers
+
+
 def stored_record(
     workload: Workload, target: Target, trace: Any, seconds: Any, status: Any = OK, rules: Any = "",
     decisions: Any = None, detail: Any = "", retimed: Any = None,
@@ -95,12 +107,10 @@ def stored_record(
     """From the fields that files keep. The trace is read only when its schedule is asked for."""
     if string("its status", status) != OK and seconds is not None:
         raise InputError(f'it has a time, but its status is {reprlib.repr(status)}, not "{OK}"')
-    if not isinstance(decisions, dict | None):
-        raise InputError(f"its decisions must be an object, got {reprlib.repr(decisions)}")
     return Record(
         workload, target, string("its trace", trace), status,
         checked_seconds("its time", seconds) if status == OK else math.inf,
-        string("its detail", detail), string("its rules", rules), decisions or {},
+        string("its detail", detail), string("its rules", rules), _decisions(decisions),
         None if retimed is None else number("its second time", retimed, 0, MAX_SECONDS),
     )  # fmt: skip
 

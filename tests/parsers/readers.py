@@ -116,6 +116,7 @@ def records(path):
     for record in found:
         assert 0 < record.seconds < math.inf if record.ok else record.seconds == math.inf
         assert repr(record).encode() and record.detail.encode() is not None
+        assert dict(frozenset(record.decisions.items())).keys() == record.decisions.keys()
         attempt(lambda record=record: str(record.schedule))
     ms.save_records(path.with_name("again.json"), found)
     again = ms.load_records(path.with_name("again.json"))

@@ -73,6 +73,7 @@ def test_joined_archives_are_not_taken_for_the_first(tmp_path):
         (3, 1e-320, "its time must be a number"),
         (4, "OK", "it has a time, but its status is 'OK'"),
         (6, [1], "its decisions must be an object"),
+        (6, {"tile": {}}, "its decisions must be numbers or words"),
     ],
 )
 def test_a_wrong_record_is_refused(field, value, message, tmp_path):
@@ -97,6 +98,14 @@ def test_a_wrong_record_is_refused(field, value, message, tmp_path):
 def test_a_wrong_row_is_named(statement, message, tmp_path):
     with pytest.raises(ms.InputError, match=message):
         ms.load_records(samples.database(tmp_path / "db", [statement]))
+
+
+def test_a_tuple_among_the_decisions_comes_back_as_one(tmp_path):
+    record = replace(
+        ms.load_records(saved(tmp_path, samples.archive()))[0], decisions={"t": (1, 2)}
+    )
+    ms.save_records(tmp_path / "file", [record])
+    assert ms.load_records(tmp_path / "file")[0].decisions == {"t": (1, 2)}
 
 
 def test_a_damaged_index_hides_no_record(tmp_path):
