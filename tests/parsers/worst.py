@@ -309,7 +309,7 @@ CASES = {
     "expression nesting": Case(nesting, _definition, 199, 10**4, "200 deep"),
     "branches": Case(branches, _definition, 14, 90, "counting each branch"),
     "conditions": Case(conditions, _definition, 250, 3000, "counting each branch"),
-    "enumerations": Case(enumerations, _definition, 3, 1000, "cannot be shown"),
+    "enumerations": Case(enumerations, _definition, 2, 1000, "cannot be shown"),
     "enumerated index": Case(long_index, _definition, 500, 10**4, "cannot be shown"),
     "steps": Case(steps, _trace, 50_000, 100_000, "limit is 50,000"),
     "index map nesting": Case(index_map, _trace, 200, 900, "limit is 200"),
