@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from metaschedule.agents.network import ChoicePolicy
 from metaschedule.agents.policy import POLICY, Policy
+from metaschedule.codegen.documents import number
 from metaschedule.codegen.errors import InputError, whole_number
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.target import Target, as_target
@@ -136,6 +137,10 @@ def _restore(state: dict[str, Any], learner: MaskablePPO, policy: ChoicePolicy) 
     except RuntimeError as error:
         raise ValueError(error) from None
     moments = dict(enumerate(map(tensors, state["optimizer"])))
+    shapes = [each.shape for each in policy.parameters()] if moments else []
+    wanted = [{"step": (), "exp_avg": shape, "exp_avg_sq": shape} for shape in shapes]
+    if [{key: e.shape for key, e in each.items()} for each in moments.values()] != wanted:
+        raise ValueError("its optimizer's state does not fit the network")
     policy.optimizer.load_state_dict(policy.optimizer.state_dict() | {"state": moments})
     learner.num_timesteps = whole_number("its count of steps", state["steps"], least=0)
 
@@ -190,7 +195,10 @@ def train(
                 if other := [key for key in task if state["task"][key] != task[key]]:
                     raise InputError(f"its run differs in {', '.join(other)}; use another folder")
                 _restore(state, learner, policy)
-                games.usual = {key: float(value) for key, value in state["usual"].items()}
+                games.usual = {
+                    key: number("a usual reward", value, 0, 1e6)
+                    for key, value in state["usual"].items()
+                }
             learner.set_random_seed((seed + learner.num_timesteps) % 2**31)
         else:
             policy.calibrate(_typical_observations(games, seed))

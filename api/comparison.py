@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -24,8 +23,9 @@ from metaschedule.envs.space.presets import Rules, as_rule_set
 from metaschedule.envs.space.space import Space
 from metaschedule.envs.workloads import Workloads, dataset
 from metaschedule.leaderboard import FILES, Leaderboard
+from metaschedule.saved_runs import load_runs, save_runs
 
-RUNS, SETTINGS = Kind("list of runs", 1), Kind("comparison's settings", 1)
+SETTINGS = Kind("comparison's settings", 1)
 WINNER_SECONDS = 0.04  # of timing for each winner, in turns with the others
 
 
@@ -138,11 +138,7 @@ def compare(
         stack.enter_context(closing(measurer()))
         for n, workload in enumerate(members):
             space, file = Space(workload, target, rules), runs_folder / f"{workload.key}.json"
-            kept: list[Run] = []
-            if file.exists():
-                with RUNS.read(file) as data:
-                    kept = [Run(**each) for each in data["runs"]]
-            runs = {(run.agent, run.digest, run.seed): run for run in kept}
+            runs = load_runs(file) if file.exists() else {}
             for done, key in enumerate(wanted):
                 on_progress(n * len(wanted) + done, len(members) * len(wanted))
                 if key not in runs:
@@ -152,10 +148,10 @@ def compare(
                         seed,
                     )  # fmt: skip
                     runs[key].digest = digest
-                    RUNS.write(file, {"runs": [asdict(run) for run in runs.values()]})
+                    save_runs(file, runs.values())
             if any(run.trace and run.seconds is None for run in runs.values()):
                 _time_winners(list(runs.values()), workload, target)
-                RUNS.write(file, {"runs": [asdict(run) for run in runs.values()]})
+                save_runs(file, runs.values())
             results[workload] = [runs[each] for each in wanted]
         on_progress(len(members) * len(wanted), len(members) * len(wanted))
         board = Leaderboard(settings, budgets, results)

@@ -6,6 +6,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule import pragmas
 from metaschedule.codegen.schedule.bounds import LoopNest, whole
@@ -110,10 +111,15 @@ def _main_stage(wiring: Wiring) -> str:
 
 def extract(schedule: Schedule, target: Target) -> Features:
     nests, key = schedule.nests, (extract, target)
-    found: Features = nests.memo.get(key) or nests.memo.setdefault(
-        key, _extract(pragmas.applied(nests), target)
-    )
-    return found
+    try:
+        found: Features = nests.memo.get(key) or nests.memo.setdefault(
+            key, _extract(pragmas.applied(nests), target)
+        )
+        if found.seconds < 1e24:  # beyond which features overflow float32
+            return found
+    except OverflowError:
+        pass
+    raise ScheduleError("the schedule's loops have too many iterations to count")
 
 
 def _extract(nests: LoopNest, target: Target) -> Features:

@@ -112,7 +112,7 @@ class Forest:
         return {"base": packed(np.array([self.base])), **arrays}
 
     @staticmethod
-    def from_data(data: Any, width: int = 256) -> Forest:
+    def from_data(data: Any, width: int) -> Forest:
         """For rows of `width` features."""
         base, *parts = members("a forest", data, "base", *_ARRAYS)
         shape, *others = map(shape_of, parts)

@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from metaschedule.codegen.documents import entry, items
 from metaschedule.codegen.errors import InputError, ScheduleError
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.workload import Workload
@@ -174,11 +175,13 @@ class CostModel:
     @staticmethod
     def load(path: PathLike) -> CostModel:
         with MODEL.read(path) as data:
-            target, prior = target_from_json(data["targets"][0]), None
+            items("`records`", data["records"], 16 * MAX_RECORDS)  # each is replayed
+            records = records_from_data(data)
+            target, prior = target_from_json(entry("its target", data["targets"], 0)), None
             if "prior" in data:
                 prior = Prior.from_data(data["prior"]) or _shipped(layout_of(target))
             model = CostModel(target, prior)
-            model.update(records_from_data(data))
+            model.update(records)
         if model._fitted < model._seen:
             model.refit()
         return model

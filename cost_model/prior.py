@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from metaschedule.codegen.documents import integer, members
 from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.cost_model import features
 from metaschedule.cost_model.archive import records_from_data, records_to_data
-from metaschedule.cost_model.files import packed, unpacked
+from metaschedule.cost_model.files import SIZE, packed, unpacked
 from metaschedule.cost_model.forest import Forest
 from metaschedule.cost_model.records import Record
 
@@ -109,8 +110,13 @@ class Prior:
         layout, *others = {features.layout_of(record.target) for record in records}
         if others:
             raise InputError("the records are of both CPUs and GPUs; fit a model to each kind")
+        try:
+            text = SIZE.checked(
+                json.dumps(records_to_data(records), separators=(",", ":"))
+            ).encode()
+        except InputError as error:
+            raise InputError(f"a model cannot hold these records: {error}") from None
         data = training_set(records, on_progress)
-        text = json.dumps(records_to_data(records), separators=(",", ":")).encode()
         kept = packed(np.frombuffer(text, np.uint8))
         return Prior(fit_errors(*data), fit_spread(*data), kept, layout)
 
@@ -128,15 +134,20 @@ class Prior:
 
         None if those are the shipped ones.
         """
-        layout = features.GPU if features.GPU.key in data else features.CPU
-        version, records = data[layout.key], data["records"]
-        if version > layout.version:
+        is_gpu = isinstance(data, dict) and features.GPU.key in data
+        layout = features.GPU if is_gpu else features.CPU
+        version, records, *trees = members(
+            "`prior`", data, layout.key, "records", "errors", "spread"
+        )
+        if integer("the version of its features", version, 0, 2**31) > layout.version:
             raise InputError(f"its features, version {version}, are from a newer release")
-        text = None if records is None else unpacked(records, "uint8").tobytes()
+        text = None if records is None else unpacked(records, "uint8")
         if version == layout.version:
-            errors, spread = Forest.from_data(data["errors"]), Forest.from_data(data["spread"])
+            errors, spread = (Forest.from_data(each, layout.width) for each in trees)
             return Prior(errors, spread, records, layout)
-        return None if text is None else Prior.fit(records_from_data(json.loads(text)))
+        if text is None:
+            return None
+        return Prior.fit(records_from_data(SIZE.parsed(str(text.data, "utf-8"))))
 
     def __deepcopy__(self, memo: object) -> Prior:
         return self

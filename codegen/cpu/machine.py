@@ -27,6 +27,8 @@ def _machine(target: Target, level: int) -> Any:
     if target.features == here.features:  # a virtual machine may hide some of its model's features
         hidden = (name for name, on in llvm.get_host_cpu_features().items() if not on)
         features = ",".join([*(f"-{name}" for name in hidden), features])
+    if target.arch == "x86_64":  # LLVM would end the process over a processor that it does not know
+        features += ",+64bit"
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu=target.cpu, features=features, opt=level, reloc="pic", codemodel="small"
     )

@@ -25,6 +25,7 @@ from metaschedule.codegen.schedule.stage import Definition, Graph, Stage, new_st
 
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%"}
 _MAX_DEPTH = 12
+_MAX_SIZE = 16 * affine.MAX_SIZE  # each change of layout can double an index
 
 # An index is a number, ("axis", position), or (operation, index, index).
 Index = int | tuple[Any, ...]
@@ -148,6 +149,9 @@ def _transformed(old: Definition, index_map: IndexMap) -> tuple[Definition, tupl
     point, where = inverted(old, forms, axes)
     term = normal.substitute(old.term, point)
     new = Definition(tuple(axes), old.dtype, term, old.reducer, old.reduce_axes, where)
+    indices = [node.value for node in new.nodes if node.op in ("index", "test")]
+    if max((each.size for each in (*where, *indices)), default=0) > _MAX_SIZE:
+        raise Illegal(f"its indices would grow too complex; the limit is {_MAX_SIZE} terms")
     return new, forward
 
 

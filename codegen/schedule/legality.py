@@ -18,6 +18,9 @@ from graphlib import CycleError, TopologicalSorter
 
 from metaschedule.codegen.schedule.stage import Graph, Loop, Stage, Wiring
 
+MAX_LOOPS = 96  # of one stage
+MAX_NESTING = 256  # loops and stages, one inside another; whatever walks a nest recurses
+
 
 class Illegal(Exception):
     """A broken rule. `Schedule` turns it into a `ScheduleError` that shows the nest."""
@@ -69,6 +72,23 @@ def enclosing(graph: Graph, stage: Stage) -> dict[str, int]:
             )
         depths[host] = stage.loops.positions[loop] + 1
     return depths
+
+
+def check_nesting(graph: Graph) -> None:
+    levels: dict[str, int] = {}  # around each stage, with itself
+    for name, stage in graph.stages.items():
+        path: dict[str, Stage] = {}
+        while stage.attachment and stage.name not in levels and stage.name not in path:
+            path[stage.name], stage = stage, graph.stages.get(stage.attachment.host, stage)
+        level = levels.setdefault(stage.name, 1)
+        for guest in reversed(path.values()):
+            assert guest.attachment
+            level = levels[guest.name] = level + stage.position(guest.attachment.loop) + 2
+            stage = guest
+        if levels[name] + len(graph.stages[name].loops) > MAX_NESTING:
+            raise Illegal(
+                f"{name} would be nested too deeply; the limit is {MAX_NESTING} loops and stages"
+            )
 
 
 def tiled_axes(stages: dict[str, Stage], stage: Stage, depth: int) -> set[str]:
@@ -182,12 +202,16 @@ def check(graph: Graph, *changed: str) -> None:
     """
     stages, moved, follows = graph.stages, list(changed), False
     guests: dict[str, list[str]] = {}
+    levels = MAX_LOOPS + 1  # no nest has more
     for name, stage in stages.items():
         if place := stage.attachment:
             guests.setdefault(place.host, []).append(name)
             follows |= place.after
+            levels += len(stage.loops) + 1
     if not guests and not any(stage.init_before for stage in stages.values()):
         return
+    if levels > MAX_NESTING:
+        check_nesting(graph)
     doubtful = set(moved)
     for name in moved:
         moved += guests.pop(name, ())

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from metaschedule.codegen.errors import fresh_name
 from metaschedule.codegen.schedule import legality
-from metaschedule.codegen.schedule.legality import Illegal, position_of
+from metaschedule.codegen.schedule.legality import MAX_LOOPS, Illegal, position_of
 from metaschedule.codegen.schedule.stage import (
     INTRINSICS,
     PARALLEL,
@@ -25,7 +25,7 @@ from metaschedule.codegen.schedule.stage import (
     loops_of,
 )
 
-MAX_LOOPS = 96
+MAX_RELATIONS = 256
 _DONE = {PARALLEL: "parallel", VECTOR: "vectorized", UNROLL: "unrolled"}
 _DONE |= {tag: f"bound to {tag}" for tag in TAGS} | dict.fromkeys(
     (*INTRINSICS, REPLACED), "tensorized"
@@ -49,17 +49,23 @@ def _replace_loops(
     name, definition, _, relations, attachment, scope, init_before, settings = stage
     if len(loops) > MAX_LOOPS:
         raise Illegal(f"{name} would have {len(loops)} loops; the limit is {MAX_LOOPS}")
+    if len(relations) >= MAX_RELATIONS:
+        raise Illegal(f"{name} is at its limit of {MAX_RELATIONS} splits and fusions")
     init_before = new[0] if init_before in old else init_before
     relations = (*relations, relation)
     graph = graph.with_stage(
         Stage(name, definition, loops, relations, attachment, scope, init_before, settings)
     )
-    moved = False
+    moved, levels = False, 0
     for guest in graph.stages.values():
         place = guest.attachment
+        if place:
+            levels += len(guest.loops) + 1
         if place and place.host == name and place.loop in old:
             graph = graph.with_stage(guest._replace(attachment=place._replace(loop=new[-1])))
             moved = True
+    if levels + MAX_LOOPS >= legality.MAX_NESTING:
+        legality.check_nesting(graph)
     if moved and len(old) > 1:
         legality.check(graph, name)
     return graph

@@ -12,6 +12,7 @@ import pytest
 
 import metaschedule as ms
 from metaschedule.agents import Policy
+from metaschedule.cost_model import features
 from metaschedule.cost_model.archive import ARCHIVE
 from metaschedule.cost_model.files import packed, unpacked
 from metaschedule.cost_model.records import target_from_json
@@ -155,6 +156,7 @@ def test_a_wrong_target_is_refused(change, message):
 @pytest.mark.parametrize(
     ("key", "array", "message"),
     [
+        ("columns", np.full((4, 3), features.CPU.width, "uint8"), "a tree asks for feature"),
         ("leaves", np.full((4, 3), -(2**31), "int32"), "its leaves are too large"),
         ("base", np.array([1e300]), "its leaves are too large"),
         ("base", np.zeros(2), "misshapen"),

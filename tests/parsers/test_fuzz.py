@@ -90,6 +90,12 @@ def test_compressed_archives(path, rng):
     assert (readers.records(written(path, damaged)) is None) == (damaged != raw)
 
 
+@examples(40)
+@given(spoiled(lambda: [samples.model()]))
+def test_models(path, text):
+    note(readers.model(written(path, text)))
+
+
 @examples(80)
 @given(spoiled(lambda: [samples.policy()]))
 def test_policies(path, text):

@@ -19,7 +19,7 @@ from parsers.worst import CASES
 # Reading these at their limits takes seconds, so only a long run does.
 LARGE = {
     "nodes", "branches", "conditions", "enumerations", "enumerated index", "steps", "added stages",
-    "file bytes", "file values", "records", "trees", "layer width",
+    "file bytes", "file values", "records", "trees", "model records", "layer width",
 }  # fmt: skip
 capped = pytest.mark.skipif(sys.platform != "linux", reason="other systems ignore RLIMIT_AS")
 

@@ -184,6 +184,43 @@ def added_stages(n):
     return _steps(stages(1), [["cache_write", None, ["T1", "local"], {}]] * (n - 1))
 
 
+def relations(n):
+    return _steps(
+        stages(1), [["split", "T1", ["i0" + "_0" * k], {"factors": []}] for k in range(n)]
+    )
+
+
+def attachments(n):
+    chain = [["compute_at", f"T{k}", [f"T{k + 1}", "i0"], {}] for k in range(n - 1, 0, -1)]
+    return _steps(stages(n), chain)
+
+
+def late_splits(n):
+    """The loops are added when the stages are already inside each other."""
+    chain = [["reverse_compute_at", f"T{k + 1}", [f"T{k}", "i0"], {}] for k in range(1, n)]
+    splits = [["split", f"T{k + 1}", ["i0"], {"factors": [1] * 83}] for k in range(n)]
+    return _steps(stages(n), chain + splits)
+
+
+def layouts(n):
+    """Each shuffle doubles the indices."""
+    shuffles, size, a, b = [], 8, ["axis", 0], ["axis", 1]
+    for k in range(n):
+        by = (5, 7, 3)[k % 3]
+        rows = -(-size // by)
+        shuffles += [
+            (1, [["mod", a, by], ["floordiv", a, by]]),
+            (2, [["add", ["mul", a, rows], b]]),
+        ]
+        size = rows * by
+    maps = [{"rank": rank, "indices": indices} for rank, indices in shuffles]
+    return _steps(stages(2), [["transform_layout", "T1", [each], {}] for each in maps])
+
+
+def factors(n):
+    return _steps(stages(1), [["split", "T1", ["i0"], {"factors": [2**40] * n}]])
+
+
 def groups(n):
     return _steps(stages(2), [["create_group", None, [["T1"], [], False], {}]] * n)
 
@@ -241,6 +278,11 @@ def array_bytes(n):
     first, more = (stream.compress(bytes(MIB)) + stream.flush(zlib.Z_FULL_FLUSH) for _ in "12")
     data["prior"]["errors"]["leaves"]["zlib"] = base64.b64encode(first + more * (n // MIB)).decode()
     return json.dumps(data)
+
+
+def model_records(n):
+    data = samples.model()
+    return json.dumps(data | {"records": [[0, 0, '{"format":1,"steps":[]}', 1]] * n})
 
 
 def layer_width(n):
@@ -316,6 +358,11 @@ CASES = {
     "loops": Case(loops, _trace, 96, 4000, "limit is 96"),
     "list": Case(loops, _trace, 0, 10**5, "limit is 4,000"),
     "added stages": Case(added_stages, _trace, 524, 10**4, "limit of 524 stages"),
+    "relations": Case(relations, _trace, 256, 2000, "limit of 256 splits"),
+    "attachments": Case(attachments, _trace, 128, 300, "limit is 256 loops and stages"),
+    "late splits": Case(late_splits, _trace, 3, 100, "limit is 256 loops and stages"),
+    "layouts": Case(layouts, _trace, 4, 100, "too complex"),
+    "factors": Case(factors, _trace, 2, 95, "too many iterations"),
     "groups": Case(groups, _trace, 1000, 10**4, "limit of 1000 groups"),
     "target bytes": Case(target_bytes, _target, MIB, 10 * MIB, "1 MiB"),
     "file bytes": Case(archive_bytes, ms.load_records, 512 * MIB, 8 * 2**30, "512 MiB"),
@@ -324,6 +371,7 @@ CASES = {
     "records": Case(archive_records, ms.load_records, 10**6, 10**6 + 1, "limit is 1,000,000"),
     "trees": Case(trees, ms.CostModel.load, 10**4, 10**9, "limit is 10,000"),
     "array bytes": Case(array_bytes, ms.CostModel.load, 0, 4 * 2**30, "more than its shape"),
+    "model records": Case(model_records, ms.CostModel.load, 2**16, 10**5, "limit is 65,536"),
     "layer width": Case(layer_width, Policy.load, 2048, 10**6, "2048 wide"),
     "row bytes": Case(row_bytes, ms.load_records, 0, 9 * 10**8, "64 MiB"),
     "endless view": Case(endless_view, ms.load_records, 0, 1, "recursive view"),
