@@ -21,7 +21,7 @@ from metaschedule.cost_model.records import (
 )
 
 ARCHIVE = Kind("archive of records", 1)
-LIMITS = {"targets": 10_000, "workloads": 100_000, "records": 1_000_000}
+LIMITS = {"targets": 10_000, "workloads": 100_000, "records": 4_000_000}
 
 
 def records_to_data(records: Sequence[Record], *first: Target) -> dict[str, Any]:

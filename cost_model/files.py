@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
@@ -24,9 +25,10 @@ from metaschedule.codegen.errors import Error, InputError
 from metaschedule.codegen.language.dtypes import Array
 
 PathLike: TypeAlias = str | os.PathLike[str]
-SIZE = Size(mebibytes=512, values=2**24)  # of a file or an array, once it is decompressed
+SIZE = Size(mebibytes=2048, values=2**26)  # of a file or an array, once it is decompressed
 MAX_DICTIONARY = 2**27  # bytes that xz may use; its highest preset needs half
 _CHUNK = 2**22
+_LARGE = 2**26  # a file past this is measured before more of it is held
 _XZ = b"\xfd7zXZ\x00"
 _DAMAGE = (
     OSError, EOFError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError,
@@ -62,7 +64,9 @@ def _json_text(path: PathLike) -> str:
     for chunk in _chunks(path):
         if not data and _start(chunk)[:1] not in ("", "{"):
             raise InputError("it is a file of another kind")
-        SIZE.require_bytes(len(data) + len(chunk))
+        if len(data) <= _LARGE < len(data) + len(chunk):
+            for total in accumulate(map(len, _chunks(path))):
+                SIZE.require_bytes(total)
         data += chunk
     if not data:
         raise InputError("it is empty")

@@ -46,7 +46,7 @@ class Group(NamedTuple):
         for stage in map(graph.stages.__getitem__, members):
             if not (stage.attachment and stage.attachment.host in members):
                 if place:
-                    legality.require_own_axes(stage, f"compute {stage.name} at a consumer")
+                    legality.require_producer(graph, stage, place.host)
                 graph = graph.with_stage(stage._replace(attachment=place))
                 moved.append(stage.name)
         legality.check(graph, *moved)

@@ -47,6 +47,15 @@ def require_own_axes(stage: Stage, action: str) -> None:
         raise Illegal(f"cannot {action}: {reason}", stage.name)
 
 
+def require_producer(graph: Graph, stage: Stage, host: str) -> None:
+    """One that nothing reads, since a condition was decided, could end up inside its own source."""
+    action = f"compute {stage.name} at a consumer"
+    require_own_axes(stage, action)
+    unread = not graph.wiring.readers[stage.name] and stage.name not in graph.outputs
+    if unread and not graph.stages[host].definition.states:
+        raise Illegal(f"cannot {action}: nothing reads it", stage.name)
+
+
 def independent(loop: Loop) -> bool:
     """Whether the loop's iterations may run side by side, on threads or in vector lanes.
 

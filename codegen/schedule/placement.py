@@ -21,7 +21,7 @@ def attach(graph: Graph, stage: Stage, place: Attachment | None) -> Graph:
     if place:
         legality.position_of(graph.stages[place.host], place.loop)
         if not place.after:
-            legality.require_own_axes(stage, f"compute {stage.name} at a consumer")
+            legality.require_producer(graph, stage, place.host)
     name, definition, loops, relations, _, scope, init_before, settings = stage
     graph = graph.with_stage(
         Stage(name, definition, loops, relations, place, scope, init_before, settings)

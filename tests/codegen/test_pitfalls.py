@@ -142,3 +142,29 @@ def test_a_buffer_is_read_again_after_threads_have_written_it():
     s["C"].unroll("j", factor=4)
     s["C"].unroll("i")
     assert_right(s)
+
+
+def test_a_stage_that_nothing_reads_cannot_go_inside_its_own_producer():
+    x = ms.placeholder(4, name="X")
+    a = ms.compute(4, lambda i: x[i] + 1, "A")
+    dead = ms.compute(4, lambda i: a[i] * 2, "dead")
+    y = ms.compute(4, lambda i: ms.if_then_else(i < 4, a[i], dead[i]), "Y")
+    s = ms.Schedule(ms.Workload([x], [y]))
+    with pytest.raises(ms.ScheduleError, match="nothing reads it"):
+        s["dead"].compute_at("A", "i")
+
+
+def test_a_follower_does_not_lose_the_points_that_face_its_hosts_padding():
+    x = ms.placeholder(64, name="X")
+    a = ms.compute(64, lambda i: x[i] + 1, "A")
+    y = ms.compute(65, lambda i: ms.if_then_else(i < 64, a[i], 0), "Y")
+    s = ms.Schedule(ms.Workload([x], [y]))
+    s["A"].transform_layout(lambda i: (i % 3, i // 3))
+    with pytest.raises(ms.ScheduleError, match="may point into padding"):
+        s["Y"].reverse_compute_at("A", "ax1")
+
+
+def test_a_reindexed_stage_has_features():
+    s = ms.Schedule("matmul(m=2, n=2, k=2)")
+    s["C"].reindex(s.to_gemm("C")[2])
+    assert 0 < ms.CostModel().predict([s])[0] < 1

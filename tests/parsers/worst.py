@@ -240,7 +240,7 @@ def _archive(**changes):
 
 
 def archive_bytes(n):
-    if n > 512 * MIB:
+    if n > 2048 * MIB:
         return _bomb(b"{", b" ", n)
     return lzma.compress(_archive().encode().ljust(n), preset=0)
 
@@ -365,10 +365,10 @@ CASES = {
     "factors": Case(factors, _trace, 2, 95, "too many iterations"),
     "groups": Case(groups, _trace, 1000, 10**4, "limit of 1000 groups"),
     "target bytes": Case(target_bytes, _target, MIB, 10 * MIB, "1 MiB"),
-    "file bytes": Case(archive_bytes, ms.load_records, 512 * MIB, 8 * 2**30, "512 MiB"),
-    "file values": Case(archive_values, ms.load_records, 2**24 - 1000, 2**24 + 1000, "16,777,216"),
+    "file bytes": Case(archive_bytes, ms.load_records, 600 * MIB, 8 * 2**30, "2048 MiB"),
+    "file values": Case(archive_values, ms.load_records, 2**24, 2**26 + 1000, "67,108,864"),
     "xz dictionary": Case(dictionary, ms.load_records, 64 * MIB, 2**31, "Memory usage limit"),
-    "records": Case(archive_records, ms.load_records, 10**6, 10**6 + 1, "limit is 1,000,000"),
+    "records": Case(archive_records, ms.load_records, 10**6, 4 * 10**6 + 1, "limit is 4,000,000"),
     "trees": Case(trees, ms.CostModel.load, 10**4, 10**9, "limit is 10,000"),
     "array bytes": Case(array_bytes, ms.CostModel.load, 0, 4 * 2**30, "more than its shape"),
     "model records": Case(model_records, ms.CostModel.load, 2**16, 10**5, "limit is 65,536"),
