@@ -322,7 +322,7 @@ def gather(g, dice):
     axes[dim] = name, g.size(MAX_ELEMENTS * size // math.prod(x.shape))
     used = dice.some(axes) if dice.chance(0.3) else [axes[dim]]
     table = g.input(extents(used), dice.pick(["int32", "int64", "int8", "uint8"]))
-    index = plus(at(table, texts(used)), size // 2)
+    index = plus(at(table, texts(used)), min(size // 2, 100))
     if dice.chance(0.3):
         index = at(g.stage(used, index), texts(used))
     g.stage(axes, at(x, replaced(texts(axes), dim, index)))
