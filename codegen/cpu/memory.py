@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from metaschedule.codegen import affine
@@ -70,8 +71,9 @@ def can_transpose(buffer: Buffer, form: Affine, lanes: Lanes) -> bool:
 
 
 class Memory:
-    def __init__(self, arithmetic: Arithmetic, masked_loads: bool) -> None:
-        self.masked_loads = masked_loads  # whether the processor has them
+    def __init__(self, arithmetic: Arithmetic, features: Sequence[str]) -> None:
+        self.masked_loads = "avx" in features
+        self.narrowing_stores = "avx512f" in features
         self.a = arithmetic
         self.f = arithmetic.f
         self.bases: dict[Buffer, str] = {}
@@ -109,6 +111,14 @@ class Memory:
         if lanes.mask and lanes.active == lanes.width:
             return self.a.widen(lanes.mask, lanes.width)
         return self.a.apply("and", lanes.mask, prefix) if lanes.mask else prefix
+
+    def _opaque(self, mask: Value) -> Value:
+        """LLVM 22 merges a truncation into a masked store. If it then finds that one lane is on,
+        it stores that lane untruncated, over its neighbours. So it must not see the mask."""
+        kind = f"i{mask.lanes}"
+        bits = self.f.value(f"bitcast {mask} to {kind}")
+        bits = self.f.value(f'call {kind} asm "", "=r,0"({kind} {bits})')
+        return mask._replace(text=self.f.value(f"bitcast {kind} {bits} to {mask.type}"))
 
     def _any(self, lanes: Lanes) -> Value:
         assert lanes.mask
@@ -218,7 +228,10 @@ class Memory:
             else:
                 name = f"llvm.masked.scatter.{suffix}.v{width}p0"
                 place = self._addresses(buffer, self.a.widen(self.index(form, lanes), width))
-            self.f.call("void", name, value.typed, place, self._full_mask(lanes).typed)
+            mask = self._full_mask(lanes)
+            if self.narrowing_stores and width > 1 and buffer.dtype in ("int8", "uint8", "int32"):
+                mask = self._opaque(mask)
+            self.f.call("void", name, value.typed, place, mask.typed)
             return
         runs = (
             [range(lanes.active)] if contiguous else [range(n, n + 1) for n in range(lanes.active)]

@@ -67,13 +67,16 @@ def _expression(root: Expr, labels: dict[str, str]) -> tuple[list[str], str]:
 
 def _settings(nest: Nest) -> Iterator[str]:
     alignments, buffers, threads, storers, separators, rolls, intrinsic = nest.stage.settings
-    yield from (f"separate rows from {nest.stage.definition.axes[dim]}" for dim in separators)
+    definition = nest.stage.definition
+    dims = [f"dimension {n}" for n in range(len(definition.stored_shape))]
+    names = dims if definition.scatter else definition.axis_names
+    yield from (f"separate rows from {names[dim]}" for dim in separators)
     if rolls:
         yield "rolling"
     if intrinsic:
         yield f"by {intrinsic.name}"
     for dim, factor, offset in alignments:
-        yield f"stride of {nest.stage.definition.axes[dim]} % {factor} == {offset}"
+        yield f"stride of {names[dim]} % {factor} == {offset}"
     if buffers > 1:
         yield f"{buffers} buffers"
     yield from (f"{extent} of {tag}" for tag, extent in threads)

@@ -1,5 +1,7 @@
 """Schedules that have given wrong results in other compilers, each with its near relations."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -168,3 +170,27 @@ def test_a_reindexed_stage_has_features():
     s = ms.Schedule("matmul(m=2, n=2, k=2)")
     s["C"].reindex(s.to_gemm("C")[2])
     assert 0 < ms.CostModel().predict([s])[0] < 1
+
+
+@pytest.mark.parametrize(("source", "dtype"), [("float64", "int8"), ("int64", "int32")])
+def test_a_narrowing_store_of_one_lane_writes_one_element(source, dtype):
+    x = ms.placeholder(3, source, "X")
+    s = ms.Schedule(ms.Workload([x], [ms.compute(3, lambda i: x[i].astype(dtype), "Y")]))
+    s["Y"].vectorize("i")
+    cache = s.cache_read("X", "local", "Y")
+    s[cache].transform_layout(lambda i: [2 - i])
+    s["Y"].reverse_compute_at(cache, "ax0")
+    assert not re.search(r"vpextr[dq].*\(%r", ms.build(s, "x86-avx512").source("asm"))
+    assert_right(s)
+
+
+def test_a_padded_stage_prints_after_it_is_reindexed():
+    x = ms.placeholder(6, name="X")
+    a = ms.compute(6, lambda i: x[i] + 1, "A")
+    b = ms.compute((2, 3), lambda i, j: a[3 * i + j], "B")
+    s = ms.Schedule(ms.Workload([x], [ms.compute((2, 3), lambda i, j: -b[i, j], "Y")]))
+    s["B"].set_axis_separators(["j"])
+    s["B"].storage_align("j", 2, 1)
+    s["B"].reindex("A")
+    assert "separate rows from dimension 1" in str(s)
+    assert_right(s)
