@@ -69,7 +69,7 @@ class _Emitter:
         self.module = module
         self.f = Function(module.declarations)
         self.a = Arithmetic(self.f, native_maximum=module.target.arch == "aarch64")
-        self.memory = Memory(self.a, module.target.features)
+        self.memory = Memory(self.a, module.target)
         self.unrolled: dict[Var, Affine] = {}
         self.quads: tuple[Var, ...] = ()  # unrolled loops whose steps all run, in whole fours
         self.lanes = Lanes()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from metaschedule.codegen import affine
@@ -19,6 +18,7 @@ from metaschedule.codegen.ir.arithmetic import (
 from metaschedule.codegen.language.dtypes import BOOL, BYTES, INDEX
 from metaschedule.codegen.lowering.tree import ARGUMENT, Buffer
 from metaschedule.codegen.schedule.bounds import LINE
+from metaschedule.codegen.target import Target
 
 # A load whose condition fails is pointed here instead. It holds 128 lanes of any type.
 NOWHERE = "@nowhere = internal constant [1024 x i8] zeroinitializer, align 64"
@@ -71,9 +71,9 @@ def can_transpose(buffer: Buffer, form: Affine, lanes: Lanes) -> bool:
 
 
 class Memory:
-    def __init__(self, arithmetic: Arithmetic, features: Sequence[str]) -> None:
-        self.masked_loads = "avx" in features
-        self.narrowing_stores = "avx512f" in features
+    def __init__(self, arithmetic: Arithmetic, target: Target) -> None:
+        self.target = target
+        self.masked_loads = "avx" in target.features
         self.a = arithmetic
         self.f = arithmetic.f
         self.bases: dict[Buffer, str] = {}
@@ -112,10 +112,19 @@ class Memory:
             return self.a.widen(lanes.mask, lanes.width)
         return self.a.apply("and", lanes.mask, prefix) if lanes.mask else prefix
 
-    def _opaque(self, mask: Value) -> Value:
-        """LLVM 22 merges a truncation into a masked store. If it then finds that one lane is on,
-        it stores that lane untruncated, over its neighbours. So it must not see the mask."""
-        kind = f"i{mask.lanes}"
+    def _mask_for(self, buffer: Buffer, lanes: Lanes, writes: bool) -> Value:
+        """On x86, LLVM 22 miscompiles two kinds of masked access where it can see into the mask:
+
+        - A store of a truncated integer with one lane on is of the whole integer.
+        - A load of several registers reads all of one that has no lane on.
+
+        So those get their mask through an empty piece of assembly.
+        """
+        mask, kind, features = self._full_mask(lanes), f"i{lanes.width}", self.target.features
+        narrows = writes and "avx512f" in features and buffer.dtype in ("int8", "uint8", "int32")
+        wide = lanes.mask and lanes.width * BYTES[buffer.dtype] > self.target.vector_bytes
+        if lanes.width == 1 or not (narrows or (wide and self.masked_loads)):
+            return mask
         bits = self.f.value(f"bitcast {mask} to {kind}")
         bits = self.f.value(f'call {kind} asm "", "=r,0"({kind} {bits})')
         return mask._replace(text=self.f.value(f"bitcast {kind} {bits} to {mask.type}"))
@@ -180,7 +189,11 @@ class Memory:
         else:
             addresses = [self.address(buffer, lanes.at(form, n)) for n in range(lanes.active)]
             return self.a.pack([self._read(buffer, each, 1) for each in addresses], width)
-        args = source, self._full_mask(lanes).typed, (vector, "zeroinitializer")
+        args = (
+            source,
+            self._mask_for(buffer, lanes, writes=False).typed,
+            (vector, "zeroinitializer"),
+        )
         return Value(self.f.call(vector, name, *args, version=self._version(buffer)), dtype, width)
 
     def load_transposed(self, buffer: Buffer, form: Affine, column: int, lanes: Lanes) -> Value:
@@ -228,9 +241,7 @@ class Memory:
             else:
                 name = f"llvm.masked.scatter.{suffix}.v{width}p0"
                 place = self._addresses(buffer, self.a.widen(self.index(form, lanes), width))
-            mask = self._full_mask(lanes)
-            if self.narrowing_stores and width > 1 and buffer.dtype in ("int8", "uint8", "int32"):
-                mask = self._opaque(mask)
+            mask = self._mask_for(buffer, lanes, writes=True)
             self.f.call("void", name, value.typed, place, mask.typed)
             return
         runs = (

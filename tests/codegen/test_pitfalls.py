@@ -184,6 +184,17 @@ def test_a_narrowing_store_of_one_lane_writes_one_element(source, dtype):
     assert_right(s)
 
 
+def test_a_masked_load_of_two_registers_reads_neither_whole():
+    x, y = (ms.placeholder(3, "float64", name) for name in "XY")
+    half = ms.compute(3, lambda i: (x[i] * y[i]).astype("float16"), "H")
+    s = ms.Schedule(ms.Workload([x, y], [ms.compute(3, lambda i: half[i], "Z")]))
+    s["H"].compute_at("Z", "i")
+    s["H"].vectorize(s["H"].split("i", 5)[1])
+    code = ms.build(s, "x86-avx2").source("asm")
+    assert "vmaskmovpd" in code and not re.search(r"vmulpd\s+-?\d*\(%r[^i]", code)
+    assert_right(s)
+
+
 def test_a_padded_stage_prints_after_it_is_reindexed():
     x = ms.placeholder(6, name="X")
     a = ms.compute(6, lambda i: x[i] + 1, "A")
