@@ -44,8 +44,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-def count_of(what: str, value: object) -> int:
-    count = whole_number(what, value, error=ScheduleError)
+def count_of(what: str, value: object, least: int = 1) -> int:
+    count = whole_number(what, value, least, ScheduleError)
     if count > MAX_ELEMENTS:
         raise ScheduleError(f"{what} is {count}; the limit is 2^40")
     return count
@@ -353,7 +353,7 @@ class StageHandle:
 
         if threadIdx.x == 0: C[i] = total    →    if threadIdx.x == 31: C[i] = total
         """
-        tag, index = one_word("tag", tag, THREADS), whole_number("index", index, 0, ScheduleError)
+        tag, index = one_word("tag", tag, THREADS), count_of("index", index, least=0)
         graph = self._try(binding.set_store_predicate, tag, index)
         self._done(graph, "set_store_predicate", tag, index)
 

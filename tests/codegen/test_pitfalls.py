@@ -205,3 +205,8 @@ def test_a_padded_stage_prints_after_it_is_reindexed():
     s["B"].reindex("A")
     assert "separate rows from dimension 1" in str(s)
     assert_right(s)
+
+
+def test_no_primitive_takes_a_number_that_its_trace_could_not_hold():
+    with pytest.raises(ms.ScheduleError, match="the limit is 2"):
+        ms.Schedule("matmul(m=2, n=2, k=2)")["C"].set_store_predicate("threadIdx.x", 2**63)
