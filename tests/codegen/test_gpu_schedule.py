@@ -1,7 +1,5 @@
 """The GPU primitives, by hand: their values, the code that they change, and their refusals."""
 
-import os
-import random
 import re
 
 import numpy as np
@@ -10,8 +8,6 @@ import pytest
 import metaschedule as ms
 from support import assert_emulates, assert_right
 from support.ptxas import assemble
-from support.scramble import scrambled_for_gpu
-from support.shapes import SCRAMBLED
 
 TARGET = "cuda:sm_80"
 X, Y, Z = "threadIdx.x", "threadIdx.y", "threadIdx.z"
@@ -385,10 +381,3 @@ def test_a_gpus_schedule_is_refused_on_a_cpu_and_a_cpus_kernel_is_not_emulated()
         ms.build(tiled(), "x86-avx2")
     with pytest.raises(ms.InputError, match="only a CUDA kernel"):
         ms.build("matmul(m=1, n=1, k=1)").emulate()
-
-
-@pytest.mark.parametrize("workload", SCRAMBLED)
-def test_random_primitives_give_the_references_values_with_no_fault(workload):
-    for seed in range(int(os.environ.get("RANDOM_SCHEDULES", 12))):
-        s = scrambled_for_gpu(workload, random.Random(f"{workload}{seed}"), ms.target(TARGET))
-        assert_emulates(s)

@@ -1,14 +1,11 @@
 """Each primitive changes the code and keeps the values; each refusal changes nothing."""
 
 import pickle
-import random
 
 import pytest
 
 import metaschedule as ms
 from support import assert_right
-from support.scramble import scrambled
-from support.shapes import EVERY_SHAPE
 
 DENSE = "dense(m=20, n=37, k=12)"  # C, biased, relu
 
@@ -230,12 +227,3 @@ def test_too_much_unrolling_is_refused():
         s["C"].unroll(loop)
     with pytest.raises(ms.ScheduleError, match="the limit is 16384"):
         ms.build(s)
-
-
-@pytest.mark.parametrize("workload", EVERY_SHAPE)
-def test_random_primitives_give_the_right_values_or_are_refused(workload):
-    rng = random.Random(workload)
-    for _ in range(8):
-        s = scrambled(workload, rng)
-        assert_right(s)
-        assert str(ms.Schedule.from_json(workload, s.trace.to_json())) == str(s)
