@@ -57,6 +57,7 @@ def _random_inputs(workload: Workload, rng: np.random.Generator) -> list[Array]:
     def draw(tensor: Tensor) -> Any:
         if tensor.dtype not in FLOATS:
             low, high = (-1, gathered[tensor]) if tensor in gathered else (-100, 100)
+            high = 255 if tensor.dtype == "uint8" and tensor not in gathered else high
             limits = np.iinfo(tensor.dtype)
             return rng.integers(max(low, limits.min), min(high, limits.max) + 1, tensor.shape)
         finest = 4 if tensor.dtype == "float16" else 8
@@ -74,29 +75,35 @@ def _rms(values: Array) -> float:
     return top * math.sqrt(np.mean(np.square(finite / top), dtype=np.float64)) if top else 0.0
 
 
-def _reducer_error(node: Expr, value: Array, largest_term: float) -> Any:
-    """A user's has none in a field that only picks among its terms, as argmax's do."""
+def _drift(node: Expr, dtype: str) -> float:
+    """Roundings mostly cancel, but those of a long run of terms of one sign lean one way."""
+    count = _terms(node)
+    return max(math.sqrt(count), count / 128) * float(np.finfo(accumulator_type(dtype)).eps)
+
+
+def _reducer_error(node: Expr, value: Array, partial: Array) -> Any:
+    """A user's has none in a field that only picks among its terms, as argmax's do. In one that
+    adds, partial results may cancel, so their size counts too."""
     whole, field = (node.args[0], node.value) if node.op == "field" else (node, 0)
-    steps = walk(parts(whole.value[0].combine)[field])
-    if all(each.op in _EXACT or each.dtype not in FLOATS for each in steps):
+    ops = {each.op for each in walk(parts(whole.value[0].combine)[field]) if each.dtype in FLOATS}
+    if ops.issubset(_EXACT):
         return None
-    drift = math.sqrt(_terms(whole)) * float(np.finfo(accumulator_type(node.dtype)).eps)
-    return (np.abs(value) + largest_term) * (drift + float(np.finfo(node.dtype).eps) / 2)
+    size = np.abs(value) + partial * bool(ops & {"add", "sub"})
+    return size * (_drift(whole, node.dtype) + float(np.finfo(node.dtype).eps) / 2)
 
 
-def _error(node: Expr, value: Array, largest_term: float | None = None) -> Any:
+def _error(node: Expr, value: Array, partial: Array | None = None) -> Any:
     """How far a right kernel's reduction, or its function, may be from `value`."""
     if node.dtype not in FLOATS:
         return None
     eps = float(np.finfo(node.dtype).eps)
-    if largest_term is not None:
-        return _reducer_error(node, value, largest_term)
+    if partial is not None:
+        return _reducer_error(node, value, partial)
     if node.op != "reduce":
         return np.abs(value) * (_FUNCTION_ERRORS[node.dtype] * eps)
     if np.array_equal(value, value.astype(np.float32)):
         return None
-    drift = math.sqrt(_terms(node)) * float(np.finfo(accumulator_type(node.dtype)).eps)
-    return (np.abs(value) + _rms(value)) * ((drift + eps) / 2)
+    return (np.abs(value) + _rms(value)) * ((_drift(node, node.dtype) + eps) / 2)
 
 
 def _tolerance(expected: Array, roughs: Sequence[Array]) -> Any:
@@ -122,9 +129,9 @@ def expectation(workload: Workload, seed: int = 0) -> Expectation:
         """With every rounding error added with `sign`, flipped at random under a `pattern`."""
         rng = np.random.default_rng(pattern or 0)
 
-        def rounding(node: Expr, value: Array, /, *terms: float) -> Array:
+        def rounding(node: Expr, value: Array, /, *sizes: Array) -> Array:
             nonlocal inexact
-            error = _error(node, value, *terms)
+            error = _error(node, value, *sizes)
             inexact |= error is not None
             if error is None or not sign:
                 return value

@@ -14,6 +14,10 @@ from metaschedule.codegen.schedule.intrinsic import Intrinsic, trusted
 from metaschedule.codegen.target import Target
 
 _FAMILIES = {"llvm.x86.": "x86_64", "llvm.aarch64.": "aarch64"}
+_WITH_AVX = ("sse", "sse2", "sse3", "ssse3", "sse4.1", "sse4.2")
+# A tile may start at any element, and a load that names no alignment is taken to have its size's.
+_ALIGNED = re.compile(r"^(\s*(?:%\S+ = load|store) (?!atomic).*, align) \d+", re.MULTILINE)
+_ALIGNED_POINTER = re.compile(r"(\bptr[^,()%@\n]*? align) \d+")
 _HEADER = re.compile(r"^(target |source_filename|; ModuleID).*\n", re.MULTILINE)
 
 
@@ -53,8 +57,10 @@ def _parsed(intrinsic: Intrinsic, context: Any) -> Iterator[Any]:
     with ExitStack() as stack:
         try:
             text = _HEADER.sub("", intrinsic.code)
-            module = stack.enter_context(llvm.parse_assembly(text, context))
-            module.verify()
+            with llvm.parse_assembly(text, context) as given:
+                given.verify()
+                text = _ALIGNED_POINTER.sub(r"\1 1", _ALIGNED.sub(r"\1 1", str(given)))
+            module = stack.enter_context(llvm.parse_assembly(_HEADER.sub("", text), context))
         except RuntimeError as error:
             cause = str(error).strip()
             raise InputError(
@@ -74,7 +80,8 @@ def lacking(intrinsic: Intrinsic, target: Target) -> list[str]:
             f"{intrinsic.name} uses instructions of {min(archs)}, so name their sets, as LLVM "
             'does, in `requires`: for example ["avx2"] or ["dotprod"]'
         )
-    return [*(archs - {target.arch}), *[e for e in intrinsic.requires if e not in target.features]]
+    present = target.features + _WITH_AVX * ("avx" in target.features)
+    return [*(archs - {target.arch}), *[e for e in intrinsic.requires if e not in present]]
 
 
 def standing_alone(intrinsic: Intrinsic) -> str:

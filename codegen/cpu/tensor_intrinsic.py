@@ -24,7 +24,9 @@ def _spaced(tensor: Tensor, rng: np.random.Generator, signed: bool) -> tuple[Arr
     """Random values, and a tile among them whose rows are not neighbours."""
     wider = [extent + int(rng.integers(1, 4)) for extent in tensor.shape]
     values = rng.integers(1, 9, int(np.prod(wider)) + 2 * MARGIN)
-    if signed and tensor.dtype != "uint8":
+    if signed and tensor.dtype in ("int8", "uint8"):
+        values = rng.integers(0, 256, values.size)
+    elif signed:
         values *= rng.choice([-1, 1], values.size)
     memory = (values / 4 if tensor.dtype in FLOATS else values).astype(tensor.dtype)
     corner: Any = (*map(slice, tensor.shape), ...)

@@ -33,8 +33,8 @@ Box = dict[Axis, range]
 
 
 class Rounding(Protocol):
-    def __call__(self, node: Expr, value: Array, /, *terms: float) -> Array:
-        """For a user's reducer, `node` is the field, and `terms` the largest of its terms."""
+    def __call__(self, node: Expr, value: Array, /, *sizes: Array) -> Array:
+        """For a user's reducer, `node` is the field, and `sizes` that of a partial result."""
 
 
 def _erf(x: Array) -> Array:
@@ -175,18 +175,19 @@ def _by_reducer(
     """A user's reduction, as a tree: each pass combines one half of the terms with the other."""
     combine, start = _in_float64(body.value[0].combine), _in_float64(body.value[0].identity)
     shape, nothing = [len(each) for each in whole.values()][:rank], values_of(start, ())
-    totals, sizes = [np.full(shape, each) for each in nothing], [0.0] * len(nothing)
+    totals, sizes = [np.full(shape, each) for each in nothing], [np.zeros(shape) for _ in nothing]
     for box in boxes(whole, [list(whole)], _size(body) + _size(combine)):
         lengths, at = [len(each) for each in box.values()], _place(box, whole, rank)
         terms = np.broadcast_to(evaluate(body.args[0], box, tensors, rounding), lengths)
         left = [each.reshape(*lengths[:rank], -1) for each in _fields(terms)]
-        for n, each in enumerate(left):
-            sizes[n] = max(sizes[n], float(np.abs(each[np.isfinite(each)]).max(initial=0)))
-        left = values_of(combine, nothing + left)
+        few = left = values_of(combine, nothing + left)
         while half := left[0].shape[-1] // 2:
+            few = left if half >= 4 else few
             pairs = [e[..., :half] for e in left] + [e[..., half : 2 * half] for e in left]
             odd = [each[..., 2 * half :] for each in left]
             left = [np.concatenate(e, -1) for e in zip(values_of(combine, pairs), odd, strict=True)]
+        for size, each in zip(sizes, few, strict=True):
+            size[at] = np.maximum(size[at], np.median(np.nan_to_num(np.abs(each), posinf=0), -1))
         both = [total[at] for total in totals] + [each[..., 0] for each in left]
         for total, value in zip(totals, values_of(combine, both), strict=True):
             total[at] = value

@@ -188,6 +188,8 @@ def to_gemm(
     graph: Graph, stage: Stage, multiples: tuple[int, ...]
 ) -> tuple[Graph, tuple[str, str, str]]:
     action = f"turn {stage.name} into matrix products"
+    if stage.definition.where:
+        raise Illegal(f"cannot {action}: it is padded, or in a scan's cell", stage.name)
     if contraction(graph, stage) is None:
         raise Illegal(f"cannot {action}: it is not a sum of products", stage.name)
     _require_unscheduled(graph, stage, action)

@@ -1,13 +1,14 @@
 """`TensorIntrinsic`, and `tensorize` on a CPU."""
 
 import pickle
+import re
 import subprocess
 import sys
 
 import pytest
 
 import metaschedule as ms
-from support import assert_refused, assert_replays, assert_right
+from support import assert_refused, assert_replays, assert_right, checker
 
 OUTER = """
 define void @outer(ptr %a, i64 %lda, ptr %b, i64 %ldb, ptr %c, i64 %ldc) {
@@ -172,3 +173,26 @@ def test_a_trace_alone_cannot_have_code_run_but_a_pickle_can():
     assert [each.status for each in ms.measure([s, foreign])] == ["ok", "compile_error"]
     script = "import pickle, sys, metaschedule as ms; ms.build(pickle.load(sys.stdin.buffer))"
     subprocess.run([sys.executable, "-c", script], input=pickle.dumps(s), check=True)
+
+
+def test_code_that_names_no_alignment_is_not_taken_to_have_one():
+    s = tiled()
+    s["C"].tensorize(
+        "j_1", ms.TensorIntrinsic(TILE, OUTER.replace(", align 4", ""), "outer", "sse2")
+    )
+    assert not re.search(r"vmovaps.*\(", ms.build(s, "x86-avx2").source("asm"))
+
+
+def test_the_trial_and_the_check_set_a_bytes_top_bit():
+    many = ms.placeholder(32, "uint8")
+    wide = ms.Workload([many], [ms.compute(32, lambda i: many[i].astype("int32"))])
+    code = """define void @widen(ptr %x, ptr %y) {
+      %a = load <32 x i8>, ptr %x
+      %b = zext <32 x i8> %a to <32 x i32>
+      store <32 x i32> %b, ptr %y
+      ret void
+    }"""
+    ms.TensorIntrinsic(wide, code, "widen")
+    with pytest.raises(ms.InputError, match="is not its workload"):
+        ms.TensorIntrinsic(wide, code.replace("zext", "sext"), "widen")
+    assert checker(wide).inputs[0].max() > 127

@@ -172,3 +172,32 @@ def test_a_reducers_loop_is_no_vector_and_its_stage_no_output():
         ms.Schedule(w)["R"].vectorize("k")
     with pytest.raises(ms.InputError, match="several values"):
         ms.Workload(w.inputs, [w.tensors["R"]])
+
+
+def _log_of_sum(a, b):
+    top = ms.maximum(a, b)
+    both = top + ms.log(ms.exp(a - top) + ms.exp(b - top))
+    return ms.if_then_else(top == -math.inf, top, both)
+
+
+def reduced(n, reducer, term=lambda x, k: x):
+    x, k = ms.placeholder((2, n), name="X"), ms.reduce_axis(n)
+    return ms.Workload([x], [ms.compute(2, lambda i: reducer(term(x[i, k], k), k))])
+
+
+LOG_OF_SUM = ms.reducer(_log_of_sum, -math.inf)
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        reduced(151_936, LOG_OF_SUM),
+        reduced(2**18, ms.sum, lambda x, k: ms.exp(x - 2)),
+        reduced(300, LOG_OF_SUM, lambda x, k: ms.if_then_else(k < 200, x, -1e9)),
+        reduced(128, programs.PRODUCT),
+    ],
+)
+def test_the_check_passes_one_long_sequence_of_roundings_and_no_gross_error(workload):
+    assert_right(ms.Schedule(workload))
+    check = checker(workload)
+    assert check.mismatch([check.expected[0] * 1.02])

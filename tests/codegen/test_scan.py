@@ -164,6 +164,7 @@ def steps_swapped(s):
         (lambda s: s["scan"].compute_at("scan.v0", "t"), "is a scan"),
         (lambda s: s.cache_write("scan", "local"), "is a scan"),
         (lambda s: s["scan"].transform_layout(lambda t, b, j: (b, t, j)), "is a scan"),
+        (lambda s: s.to_gemm("mixed"), "in a scan's cell"),
         (lambda s: s["h"], "h is the state of scan"),
     ],
 )
