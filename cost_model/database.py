@@ -2,53 +2,32 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sqlite3
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from metaschedule.codegen.documents import Size, number
-from metaschedule.codegen.errors import InputError
-from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.documents import integer, number
+from metaschedule.codegen.errors import InputError, whole_number
+from metaschedule.codegen.language.workload import Workload, as_workload
 from metaschedule.codegen.target import Target
+from metaschedule.cost_model import tables
 from metaschedule.cost_model.files import why_unwritable
-from metaschedule.cost_model.records import (
-    MAX_SECONDS,
-    Record,
-    stored_fields,
-    stored_record,
-    target_from_json,
-    target_to_json,
-)
+from metaschedule.cost_model.history import History
+from metaschedule.cost_model.records import MAX_SECONDS, Record
+from metaschedule.cost_model.tables import ROW_SIZE, Model
 
 APPLICATION_ID = int.from_bytes(b"MSGY")
 FORMAT = 1
-ROW_SIZE = Size(mebibytes=64, values=1_000_000)
 BUSY_SECONDS = 60
 ATTEMPT_SECONDS = 1  # SQLite waits for a lock in C, where Ctrl-C is not heard
 _SCHEMA = (
-    "CREATE TABLE workloads (key TEXT PRIMARY KEY, name TEXT NOT NULL, definition TEXT NOT NULL)",
-    "CREATE TABLE targets (key TEXT PRIMARY KEY, description TEXT NOT NULL)",
-    """CREATE TABLE records (
-        id INTEGER PRIMARY KEY,
-        workload TEXT NOT NULL REFERENCES workloads,
-        target TEXT NOT NULL REFERENCES targets,
-        rules TEXT NOT NULL,
-        decisions TEXT NOT NULL,
-        trace TEXT NOT NULL,
-        status TEXT NOT NULL,
-        seconds REAL,
-        retimed REAL,
-        detail TEXT NOT NULL,
-        created TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP
-    )""",
-    "CREATE INDEX records_by_task ON records (workload, target)",
+    *tables.SCHEMA,
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT}",
 )
@@ -62,49 +41,35 @@ os.register_at_fork(
 )
 
 
-def _target_key(target: Target) -> str:
-    """A frozen target's times belong to the machine that took them."""
-    here = target.machine().key
-    return target.key if target.key == here else f"{target.key} on {here}"
-
-
-def _select(workload: Workload, target: Target, key: str, db: sqlite3.Connection) -> list[Record]:
-    rows = db.execute(
-        "SELECT id, trace, seconds, status, rules, decisions, detail, retimed FROM records "
-        "WHERE workload = ? AND target = ? ORDER BY id",
-        (workload.key, key),
-    )
-    records = []
-    for row, trace, seconds, status, rules, text, *rest in rows:
-        try:
-            decisions = ROW_SIZE.parsed(text)
-            record = stored_record(
-                workload, target, trace, seconds, status, rules, decisions, *rest
-            )
-        except ValueError as error:
-            raise sqlite3.DataError(f"in the record whose id is {row}, {error}") from None
-        record.id = row
-        records.append(record)
-    return records
-
-
 def _no_recursion(action: int, *_: str | None) -> int:
     """A view or a trigger in the file could otherwise run for ever."""
     return sqlite3.SQLITE_DENY if action == sqlite3.SQLITE_RECURSIVE else sqlite3.SQLITE_OK
 
 
 class Database:
-    """Opens or creates the file. It keeps no connection, so it may be copied, forked or pickled."""
+    """Opens or creates the file. It keeps no connection, so it may be copied, forked or pickled.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    Args:
+        machine: the kind that takes the times, if it is not this one.
+        create: without it, a missing file is an error, and opening writes nothing.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], machine: Target | None = None, create: bool = True
+    ) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise InputError(f"database must be a path, got {path!r}")
-        self.path = Path(path).expanduser().absolute()
+        self.path, self.machine = Path(path).expanduser().absolute(), machine
         if not self.path.parent.is_dir():
             raise InputError(
                 f"cannot use the database {path}: there is no folder {self.path.parent}"
             )
-        self._transact(self._create, may_create=True)
+        if create:
+            self._transact(self._create, may_create=True)
+        elif os.path.exists(self.path):
+            self._transact(self._is_blank)
+        else:
+            raise self._unusable("there is no such file")
 
     def _create(self, db: sqlite3.Connection) -> None:
         if self._is_blank(db):
@@ -183,28 +148,18 @@ class Database:
         with _in_use, path.open("rb") as file:
             return file.read(16) == b"SQLite format 3\0"
 
+    def key(self, target: Target) -> str:
+        """What a target's records go under: a frozen one's belong to the machine that took them."""
+        timer = (self.machine or target.machine()).key
+        return target.key if target.key == timer else f"{target.key} on {timer}"
+
     def add(self, *records: Record) -> None:
         """In one transaction."""
-        numbers = self._transact(lambda db: [self._insert(db, record) for record in records])
+        numbers = self._transact(
+            lambda db: [tables.insert_record(db, each, self.key(each.target)) for each in records]
+        )
         for record, row in zip(records, numbers, strict=True):
             record.id = row
-
-    @staticmethod
-    def _insert(db: sqlite3.Connection, record: Record) -> int | None:
-        workload, target = record.workload, _target_key(record.target)
-        db.execute(
-            "INSERT OR IGNORE INTO workloads VALUES (?, ?, ?)",
-            (workload.key, workload.name, workload.to_json()),
-        )
-        db.execute(
-            "INSERT OR IGNORE INTO targets VALUES (?, ?)", (target, target_to_json(record.target))
-        )
-        *fields, decisions, detail = stored_fields(record)
-        return db.execute(
-            "INSERT INTO records (workload, target, trace, seconds, status, rules, decisions, "
-            "detail) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-            (workload.key, target, *fields, ROW_SIZE.checked(json.dumps(decisions)), detail),
-        ).lastrowid
 
     def save_retimed(self, record: Record) -> None:
         if record.retimed is not None:
@@ -212,34 +167,56 @@ class Database:
         update = "UPDATE records SET retimed = ? WHERE id = ?"
         self._transact(lambda db: db.execute(update, (record.retimed, record.id)))
 
+    def save_winner(self, winner: Record | None, rivals: Sequence[Record]) -> None:
+        """A search has chosen this one of those trials; or none, since all have failed."""
+        self._transact(partial(tables.insert_winner, winner, rivals))
+
+    def save_tasks(self, name: str, tasks: Iterable[tuple[Workload | str, int]]) -> None:
+        """Notes a model's workloads, and how often each runs. With other tasks than before, the
+        same name is another model."""
+        if not isinstance(name, str) or not name:
+            raise InputError(f"a model's name must be a string that is not empty, got {name!r}")
+        counts: dict[Workload, int] = {}
+        for given, count in tasks:
+            workload = as_workload(given)
+            total = counts.get(workload, 0) + whole_number("a task's count", count)
+            counts[workload] = integer("a task's count", total, 1, tables.MAX_COUNT)
+        if not counts:
+            raise InputError("a model needs at least one task")
+        name = name.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
+        self._transact(partial(tables.insert_model, name, counts))
+
+    def models(self) -> list[Model]:
+        """Those that `save_tasks` has noted, oldest first."""
+        rows = self._transact(tables.tasks)
+        try:
+            return tables.models(rows)
+        except sqlite3.DataError as error:
+            raise self._unusable(error) from None
+
+    def targets(self) -> dict[str, Target]:
+        """Those that have records, from any machine, by key."""
+        return self._transact(tables.targets)
+
+    def history(self, workload: Workload, target: Target, key: str | None = None) -> History:
+        """Under one of the keys of `targets`, or by default as timed by this kind of machine."""
+        return self._transact(partial(tables.history, workload, target, key or self.key(target)))
+
     def records(self, workload: Workload, target: Target) -> list[Record]:
         """The trials of a workload on a target, as timed by this kind of machine, oldest first."""
-        return self._transact(partial(_select, workload, target, _target_key(target)))
+        return self.history(workload, target).records
+
+    def histories(self) -> list[History]:
+        """One for each workload and target. Writers get their turns in between."""
+        least, rows = self._transact(tables.count_records), self._transact(tables.subjects)
+        try:
+            histories = [self.history(*tables.subject(row)) for row in rows]
+        except sqlite3.DataError as error:
+            raise self._unusable(error) from None
+        if (found := sum(len(each.records) for each in histories)) < least:
+            raise self._unusable(f"it is damaged: {found} of its {least} records can be found")
+        return histories
 
     def everything(self) -> list[Record]:
-        """All the trials, by workload and target. Writers get their turns in between."""
-        query = (
-            "SELECT name, definition, description, workload, target, min(id) FROM records "
-            "LEFT JOIN workloads ON workload = workloads.key "
-            "LEFT JOIN targets ON target = targets.key "
-            "GROUP BY workload, target ORDER BY min(id)"
-        )
-        records: list[Record] = []
-        count = "SELECT count(trace) FROM records NOT INDEXED"
-        (least,) = self._transact(lambda db: db.execute(count).fetchone())
-        tasks = self._transact(lambda db: db.execute(query).fetchall())
-        for name, text, description, digest, key, row in tasks:
-            try:
-                if text is None or description is None:
-                    raise InputError("its workload or its target is missing")
-                workload, target = Workload.from_json(text, name), target_from_json(description)
-                if workload.key != digest:
-                    raise InputError("its workload's definition does not match its key")
-            except InputError as error:
-                raise self._unusable(f"in the record whose id is {row}, {error}") from None
-            records += self._transact(partial(_select, workload, target, key))
-        if len(records) < least:
-            raise self._unusable(
-                f"it is damaged: {len(records)} of its {least} records can be found"
-            )
-        return records
+        """All the trials, by workload and target."""
+        return [record for history in self.histories() for record in history.records]

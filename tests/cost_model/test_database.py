@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from support import assert_right
 WORKLOAD = "matmul(m=40, n=56, k=24)"
 HOST = ms.target("cpu")
 DATA = Path(__file__).parents[1] / "data"
+WINNERS_1 = [1, 9]  # what `tune` returned when it wrote tuned-1.sqlite
 
 
 def tuning(path, trials, *more):
@@ -105,3 +107,82 @@ def test_format_1_opens_whole(tmp_path):
         for record in records:
             assert_right(record.schedule)
     assert len(ms.CostModel.load(DATA / "model-1.json").records) == 4
+
+
+def test_a_file_from_before_models_and_winners_is_read_as_it_is_and_takes_them(tmp_path):
+    path = Path(shutil.copy(DATA / "tuned-1.sqlite", tmp_path))
+    for create in (True, False):
+        store = ms.Database(path, create=create)
+        histories = store.histories()
+        assert [len(each.records) for each in histories] == [6, 4] and store.models() == []
+        assert [each.best.id for each in histories] == WINNERS_1
+    assert path.read_bytes() == (DATA / "tuned-1.sqlite").read_bytes()
+    before = [vars(record) for record in store.everything()]
+    store.save_tasks("net", [(each.workload, 2) for each in histories])
+    store.save_winner(histories[0].records[0], histories[0].records)
+    assert [vars(record) for record in store.everything()] == before
+    assert len(store.models()) == store.histories()[0].best.id == 1
+
+
+def test_a_model_is_saved_once_and_never_mixed_with_its_namesake(tmp_path):
+    store = ms.Database(tmp_path / "a.db")
+    a, b, c = (ms.workload(f"matmul(m={m}, n=8, k=8)") for m in (3, 1, 2))
+    name = "'); DROP TABLE tasks; --\0模型"
+    store.save_tasks(name, [(a, 1), (b, np.int64(2)), (a.name, 3)])
+    before = store.path.read_bytes()
+    store.save_tasks(name, [(b, 2), (a, 4)])
+    assert store.path.read_bytes() == before
+    store.save_tasks(name, [(a, 4), (c, 2)])
+    store.save_tasks(name, [(a, 4), (b, 3)])
+    store.save_tasks("caf\udce9", [(a, 4), (b, 2)])
+    assert ms.Database(store.path).models() == [
+        (name, [(a, 4), (b, 2)]),
+        (name, [(a, 4), (c, 2)]),
+        (name, [(a, 4), (b, 3)]),
+        ("caf\\udce9", [(a, 4), (b, 2)]),
+    ]
+    assert store.everything() == []
+
+
+@pytest.mark.parametrize(
+    ("name", "tasks", "message"),
+    [
+        ("", [(WORKLOAD, 1)], "a model's name"),
+        ("net", [], "at least one task"),
+        ("net", [(WORKLOAD, 1), ("GMM:0", 0)], "count must be positive"),
+        ("net", [(WORKLOAD, 2**63)], "count must be an integer from"),
+    ],
+)
+def test_a_bad_model_saves_nothing(tmp_path, name, tasks, message):
+    store = ms.Database(tmp_path / "a.db")
+    with pytest.raises(ms.InputError, match=message):
+        store.save_tasks(name, tasks)
+    assert store.models() == []
+
+
+@pytest.mark.parametrize("damage", ["UPDATE tasks SET count = 'many'", "DELETE FROM workloads"])
+def test_a_damaged_model_is_named(tmp_path, damage):
+    store = ms.Database(tmp_path / "a.db")
+    store.save_tasks("net", [(WORKLOAD, 1)])
+    run_sql(store.path, damage)
+    with pytest.raises(ms.InputError, match="in the model whose id is 1, a task's"):
+        store.models()
+
+
+def test_times_go_under_the_machine_that_took_them(tmp_path):
+    node, frozen = replace(HOST, cores=HOST.cores + 1), ms.target("x86-avx2")
+    remote, workload = ms.Database(tmp_path / "a.db", machine=node), ms.workload(WORKLOAD)
+    remote.add(*(ms.Record(workload, target, "", "ok", 1.0) for target in (node, frozen)))
+    assert remote.targets() == {node.key: node, f"{frozen.key} on {node.key}": frozen}
+    assert len(remote.records(workload, frozen)) == 1
+    assert ms.Database(remote.path).records(workload, frozen) == []
+
+
+def test_reading_creates_nothing(tmp_path):
+    with pytest.raises(ms.InputError, match="there is no such file"):
+        ms.Database(tmp_path / "a.db", create=False)
+    assert list(tmp_path.iterdir()) == []
+    (tmp_path / "a.db").touch()
+    store = ms.Database(tmp_path / "a.db", create=False)
+    assert (store.histories(), store.models(), store.targets()) == ([], [], {})
+    assert store.path.read_bytes() == b""

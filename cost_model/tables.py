@@ -1,0 +1,200 @@
+"""What a database's tables hold, and the statements that read and write their rows."""
+
+from __future__ import annotations
+
+import json
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from metaschedule.codegen.documents import Size, integer, string
+from metaschedule.codegen.errors import InputError
+from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.target import Target
+from metaschedule.cost_model.history import History
+from metaschedule.cost_model.records import (
+    Record,
+    stored_fields,
+    stored_record,
+    target_from_json,
+    target_to_json,
+)
+
+ROW_SIZE = Size(mebibytes=64, values=1_000_000)
+MAX_COUNT = 2**63 - 1
+SCHEMA = (
+    "CREATE TABLE workloads (key TEXT PRIMARY KEY, name TEXT NOT NULL, definition TEXT NOT NULL)",
+    "CREATE TABLE targets (key TEXT PRIMARY KEY, description TEXT NOT NULL)",
+    """CREATE TABLE records (
+        id INTEGER PRIMARY KEY,
+        workload TEXT NOT NULL REFERENCES workloads,
+        target TEXT NOT NULL REFERENCES targets,
+        rules TEXT NOT NULL,
+        decisions TEXT NOT NULL,
+        trace TEXT NOT NULL,
+        status TEXT NOT NULL,
+        seconds REAL,
+        retimed REAL,
+        detail TEXT NOT NULL,
+        created TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP
+    )""",
+    "CREATE INDEX records_by_task ON records (workload, target)",
+)
+# These come with their first rows, so a file that lacks them is whole, and is read as it is.
+_BEATEN = "CREATE TABLE IF NOT EXISTS beaten (record INTEGER PRIMARY KEY REFERENCES records)"
+_MODELS = "CREATE TABLE IF NOT EXISTS models (id INTEGER PRIMARY KEY, name TEXT NOT NULL)"
+_TASKS = """CREATE TABLE IF NOT EXISTS tasks (
+        model INTEGER NOT NULL REFERENCES models,
+        workload TEXT NOT NULL REFERENCES workloads,
+        count INTEGER NOT NULL,
+        PRIMARY KEY (model, workload)
+    )"""
+
+
+class Model(NamedTuple):
+    name: str
+    tasks: list[tuple[Workload, int]]  # with how often each runs in one pass
+
+
+def _rows(db: sqlite3.Connection, table: str, query: str, *values: object) -> list[Any]:
+    """None, if the file has no such table yet."""
+    exists = db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [table]).fetchall()
+    return db.execute(query, values).fetchall() if exists else []
+
+
+@contextmanager
+def _within(row: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise sqlite3.DataError(f"in {row}, {error}") from None
+
+
+def _workload(key: str, name: str, definition: str) -> Workload:
+    workload = Workload.from_json(definition, name)
+    if workload.key != key:
+        raise InputError("its workload's definition does not match its key")
+    return workload
+
+
+def _insert_workload(db: sqlite3.Connection, workload: Workload) -> None:
+    db.execute(
+        "INSERT OR IGNORE INTO workloads VALUES (?, ?, ?)",
+        (workload.key, workload.name, workload.to_json()),
+    )
+
+
+def insert_record(db: sqlite3.Connection, record: Record, key: str) -> int | None:
+    _insert_workload(db, record.workload)
+    db.execute("INSERT OR IGNORE INTO targets VALUES (?, ?)", (key, target_to_json(record.target)))
+    *fields, decisions, detail = stored_fields(record)
+    return db.execute(
+        "INSERT INTO records (workload, target, trace, seconds, status, rules, decisions, "
+        "detail) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+        (record.workload.key, key, *fields, ROW_SIZE.checked(json.dumps(decisions)), detail),
+    ).lastrowid
+
+
+def insert_winner(winner: Record | None, rivals: Sequence[Record], db: sqlite3.Connection) -> None:
+    db.execute("BEGIN IMMEDIATE")
+    db.execute(_BEATEN)
+    losers = [[record.id] for record in rivals if record.ok and record.id is not None]
+    db.executemany("INSERT OR IGNORE INTO beaten VALUES (?)", losers)
+    db.execute("DELETE FROM beaten WHERE record = ?", [winner and winner.id])
+
+
+def history(workload: Workload, target: Target, key: str, db: sqlite3.Connection) -> History:
+    db.execute("BEGIN")
+    where = "WHERE workload = ? AND target = ?"
+    columns = "id, trace, seconds, status, rules, decisions, detail, retimed"
+    trials = f"SELECT {columns} FROM records {where} ORDER BY id"
+    losers = f"SELECT record FROM records JOIN beaten ON record = id {where}"
+    rows, records = _rows(db, "records", trials, workload.key, key), []
+    for row, trace, seconds, status, rules, text, *rest in rows:
+        try:
+            decisions = ROW_SIZE.parsed(text)
+            record = stored_record(
+                workload, target, trace, seconds, status, rules, decisions, *rest
+            )
+        except ValueError as error:
+            raise sqlite3.DataError(f"in the record whose id is {row}, {error}") from None
+        record.id = row
+        records.append(record)
+    beaten = {row for (row,) in _rows(db, "beaten", losers, workload.key, key)}
+    return History(workload, target, key, records, beaten)
+
+
+def count_records(db: sqlite3.Connection) -> int:
+    """In the table itself, whatever has become of its index."""
+    return sum(n for (n,) in _rows(db, "records", "SELECT count(trace) FROM records NOT INDEXED"))
+
+
+def subjects(db: sqlite3.Connection) -> list[Any]:
+    """A row for each workload and target that has records, for `subject` to read at leisure."""
+    query = (
+        "SELECT min(id), workload, name, definition, target, description FROM records "
+        "LEFT JOIN workloads ON workload = workloads.key "
+        "LEFT JOIN targets ON target = targets.key "
+        "GROUP BY workload, target ORDER BY min(id)"
+    )
+    return _rows(db, "records", query)
+
+
+def subject(row: Sequence[Any]) -> tuple[Workload, Target, str]:
+    first, digest, name, definition, key, description = row
+    with _within(f"the record whose id is {first}"):
+        if definition is None or description is None:
+            raise InputError("its workload or its target is missing")
+        workload, target = _workload(digest, name, definition), target_from_json(description)
+        return workload, target, string("its target's key", key)
+
+
+def targets(db: sqlite3.Connection) -> dict[str, Target]:
+    rows = _rows(db, "targets", "SELECT key, description FROM targets")
+    with _within("its targets"):
+        return {string("a key", key): target_from_json(text) for key, text in rows}
+
+
+def insert_model(name: str, counts: dict[Workload, int], db: sqlite3.Connection) -> None:
+    """Unless it is there, with these tasks. A file that has it is not even locked for writing."""
+    wanted = {workload.key: count for workload, count in counts.items()}
+    query = "SELECT id, workload, count FROM models JOIN tasks ON model = id WHERE name = ?"
+
+    def is_there() -> bool:
+        saved: dict[int, dict[str, int]] = {}
+        for model, workload, count in _rows(db, "models", query, name):
+            saved.setdefault(model, {})[workload] = count
+        return wanted in saved.values()
+
+    if is_there():
+        return
+    db.execute("BEGIN IMMEDIATE")
+    if is_there():
+        return
+    db.execute(_MODELS)
+    db.execute(_TASKS)
+    model = db.execute("INSERT INTO models (name) VALUES (?)", [name]).lastrowid
+    for workload, count in counts.items():
+        _insert_workload(db, workload)
+        db.execute("INSERT INTO tasks VALUES (?, ?, ?)", (model, workload.key, count))
+
+
+def tasks(db: sqlite3.Connection) -> list[Any]:
+    """A row for each task of each model, for `models` to read at leisure."""
+    query = (
+        "SELECT id, models.name, count, workload, workloads.name, definition FROM models "
+        "JOIN tasks ON model = id LEFT JOIN workloads ON workload = key ORDER BY id, tasks.rowid"
+    )
+    return _rows(db, "models", query)
+
+
+def models(rows: Sequence[Any]) -> list[Model]:
+    found: dict[int, Model] = {}
+    for row, name, count, key, title, definition in rows:
+        with _within(f"the model whose id is {row}"):
+            if definition is None:
+                raise InputError("a task's workload is missing")
+            task = _workload(key, title, definition), integer("a task's count", count, 1, MAX_COUNT)
+            found.setdefault(row, Model(string("its name", name), [])).tasks.append(task)
+    return list(found.values())
