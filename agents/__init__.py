@@ -11,12 +11,12 @@ from metaschedule.agents.mcts import MCTS
 from metaschedule.agents.policy import Policy
 from metaschedule.agents.ppo import PPO
 from metaschedule.agents.random_search import RandomSearch
-from metaschedule.agents.search import Agent, Search
+from metaschedule.agents.search import Agent, Search, runs_ahead
 from metaschedule.codegen.errors import InputError, one_of
 
 __all__ = [
     "AGENTS", "MCTS", "PPO", "Agent", "Annealing", "Evolution", "Policy", "RandomSearch", "Search",
-    "as_agent",
+    "as_agent", "runs_ahead",
 ]  # fmt: skip
 
 AGENTS: dict[str, Callable[[], Agent]] = {

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from metaschedule.agents.policy import Policy
 from metaschedule.agents.rounds import InRounds, Round
-from metaschedule.agents.search import Search
+from metaschedule.agents.search import Search, runs_ahead
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.draft import Choice
 
@@ -57,6 +57,7 @@ class PPO(InRounds):
             parents += this.favour(this.best(self.parents) or measured, count - len(parents))
             this.score(self._variation(search, parent) for parent in parents)
 
+    @runs_ahead
     def propose(self, search: Search) -> Iterator[Candidate]:
         first = self.policy.play(search.space)
         if first.rejection is None and search.is_new(first):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from metaschedule.agents.search import Search
+from metaschedule.agents.search import Search, runs_ahead
 from metaschedule.envs.space.candidate import Candidate
 
 
 class RandomSearch:
+    @runs_ahead
     def propose(self, search: Search) -> Iterator[Candidate]:
         return search.fresh_samples()

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from metaschedule.agents.search import Search
+from metaschedule.agents.search import Search, runs_ahead
 from metaschedule.envs.space.candidate import Candidate
 
 Scored: TypeAlias = tuple[Candidate, float]
@@ -84,7 +84,7 @@ class InRounds(ABC):
         """Has `this` score candidates, until it has no room `left`."""
 
     def batches(self, search: Search) -> Iterator[list[Candidate]]:
-        """Each must be measured before the next is asked for."""
+        """Each must be measured, or in flight, before the next is asked for."""
         each = max(self.queries_per_trial, min(self.least_queries / search.trials, MOST_PER_TRIAL))
         runners_up: list[Scored] = []
         while search.trials_left:
@@ -103,5 +103,6 @@ class InRounds(ABC):
                 return
             yield chosen
 
+    @runs_ahead
     def propose(self, search: Search) -> Iterator[Candidate]:
         return itertools.chain.from_iterable(self.batches(search))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.space import Space
 
 PATIENCE = 200  # samples in a row that were all tried before, after which a space counts as spent
+Propose = TypeVar("Propose", bound=Callable[..., Any])
 
 
 class BudgetError(Error, RuntimeError):
@@ -31,8 +32,17 @@ class Agent(Protocol):
         """
 
 
+def runs_ahead(propose: Propose) -> Propose:
+    """Marks a `propose` that may be resumed while its candidates are still on a cluster's nodes."""
+    vars(propose)["runs_ahead"] = True
+    return propose
+
+
 class Search:
-    """One tuning run: its space, its budgets, and the trials so far."""
+    """One tuning run: its space, its budgets, and the trials so far.
+
+    Searches that share a model share `lessons`, the trials that it has yet to learn from.
+    """
 
     def __init__(
         self,
@@ -41,43 +51,57 @@ class Search:
         trials: int,
         queries: int | None,
         seed: int | Sequence[int],
+        lessons: list[Record] | None = None,
     ) -> None:
         self.space = space
         self.rng = np.random.default_rng(seed)
         self.trials = trials
         self.history: list[Record] = []
+        self.in_flight = 0  # trials that have begun, and are not yet in `history`
+        self.best_seconds = math.inf
         self.queries = 0
+        self.max_queries = math.inf if queries is None else queries
         self.overspent = False  # it has asked for more queries than it had
         self.tried: dict[object, float] = {}  # seconds, by a candidate's `key`
         self._model = model
-        self._max_queries = math.inf if queries is None else queries
-        self._learned = 0
+        self._lessons = [] if lessons is None else lessons
         self._candidates: dict[Record, Candidate | None] = {}
 
     @property
+    def begun(self) -> int:
+        return len(self.history) + self.in_flight
+
+    @property
     def trials_left(self) -> int:
-        return max(self.trials - len(self.history), 0)
+        return max(self.trials - self.begun, 0)
 
     @property
     def queries_left(self) -> float:
-        return self._max_queries - self.queries
+        return self.max_queries - self.queries
 
     def predict(self, candidates: Sequence[Measurable | Schedule]) -> Array:
         """The model's seconds, once it has learned from the latest trials. Each is a query."""
         if len(candidates) > self.queries_left:
             self.overspent = True
-            raise BudgetError(f"the agent asked for more than its {self._max_queries} queries")
+            raise BudgetError(f"the agent asked for more than its {self.max_queries} queries")
         self.queries += len(candidates)
         self.teach_model()
         return np.asarray(self._model.predict(candidates))
 
     def teach_model(self) -> None:
-        if self._learned < len(self.history):
-            teach(self._model, self.history[self._learned :])
-            self._learned = len(self.history)
+        if self._lessons:
+            teach(self._model, self._lessons.copy())
+            self._lessons.clear()
+
+    def await_result(self, candidate: Candidate) -> None:
+        """It counts as tried from now on."""
+        self.in_flight += 1
+        self.tried.setdefault(candidate.key, math.inf)
 
     def add(self, record: Record) -> None:
         self.history.append(record)
+        self._lessons.append(record)
+        self.best_seconds = min(self.best_seconds, record.seconds)
         if record.rules == self.space.rules.name:
             self.tried[frozenset(record.decisions.items())] = record.seconds
 

@@ -16,6 +16,7 @@ from typing import Any
 from metaschedule.agents import PPO, Agent, Search, as_agent
 from metaschedule.agents.rounds import InRounds
 from metaschedule.codegen.errors import InputError
+from metaschedule.cost_model.machines import Local
 from metaschedule.cost_model.measure import MeasurementError, NoKernelError, measurer
 from metaschedule.cost_model.model import CostModel, ModelSource
 from metaschedule.envs.space.candidate import Candidate
@@ -119,7 +120,7 @@ def run(
         status, detail = OVERSPENT, f"it timed {sent} kernels, and had {trials} trials"
     if status == FINISHED:
         try:
-            trace = winner_of(history, space.target, None, FINALISTS, FINALIST_SECONDS).trace
+            trace = winner_of(history, Local(space.target), None, FINALISTS, FINALIST_SECONDS).trace
         except NoKernelError as error:
             status, detail = NO_KERNEL, str(error)
     predicted = [guesses.pop(0) if record.ok and guesses else None for record in history]

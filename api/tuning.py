@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
 from metaschedule.agents import Agent, Search, as_agent
 from metaschedule.codegen.compiler import build
-from metaschedule.codegen.errors import Error, InputError, whole_number
+from metaschedule.codegen.errors import Error, whole_number
 from metaschedule.codegen.kernel import Kernel
-from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.language.workload import Workload, as_workload
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target
+from metaschedule.cost_model.cluster.client import Cluster
 from metaschedule.cost_model.database import Database
-from metaschedule.cost_model.measure import NoKernelError, measurer, require_measurable
+from metaschedule.cost_model.machines import Local, Machines
+from metaschedule.cost_model.measure import NoKernelError
 from metaschedule.cost_model.model import ModelSource, as_cost_model
 from metaschedule.cost_model.records import Record
-from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.presets import Rules
 from metaschedule.envs.space.space import Space
+from metaschedule.trials import Proposer, Trial, measure_all
 
 FINALISTS, FINALIST_MARGIN = 8, 1.25
 
@@ -80,28 +82,29 @@ def _causes(history: Sequence[Record]) -> str:
     return "; ".join(f"{count} {status} ({examples[status]})" for status, count in counts)
 
 
+def machines_for(target: Target | str, ray: str | None) -> Machines:
+    return Local(target) if ray is None else Cluster(ray, target)
+
+
 def run_trials(
-    search: Search, agent: Agent, database: Database | None, on_trial: Callable[[], object]
+    search: Search,
+    agent: Agent,
+    database: Database | None,
+    on_trial: Callable[[], object],
+    machines: Machines | None = None,
 ) -> None:
     """Measures what the agent proposes, until the trials are spent or it has no more."""
-    space, left = search.space, search.trials_left
-    best = min((record.seconds for record in search.history), default=math.inf)
-    for candidate in itertools.islice(agent.propose(search) if left else (), left):
-        if not isinstance(candidate, Candidate) or candidate.schedule.workload != space.workload:
-            raise InputError(f"an agent must yield candidates of its space, got {candidate!r}")
-        if candidate.target != space.target:
-            raise InputError(f"a candidate is for {candidate.target}, and not for {space.target}")
-        record = Record.of(candidate, measurer().measure(candidate, best), space.rules.name)
-        search.add(record)
-        if database:
-            database.add(record)
-        best = min(best, record.seconds)
-        on_trial()
+    proposer = Proposer(search, agent)
+
+    def take() -> Trial | None:
+        return proposer.take() if search.trials_left and proposer.is_ready else None
+
+    measure_all(take, machines or Local(search.space.target), database, lambda _: on_trial())
 
 
 def winner_of(
     history: Sequence[Record],
-    target: Target,
+    machines: Machines,
     database: Database | None = None,
     finalists: int = FINALISTS,
     seconds_each: float = 0.1,
@@ -110,17 +113,44 @@ def winner_of(
     left = sorted((r for r in history if r.ok), key=lambda r: min(r.seconds, r.retimed or math.inf))
     while left:
         close = [r for r in left[:finalists] if r.seconds <= FINALIST_MARGIN * left[0].seconds]
-        times = measurer().compare([record.schedule for record in close], target, seconds_each)
+        times = machines.compare([record.schedule for record in close], seconds_each)
         passed = [(record, time) for record, time in zip(close, times, strict=True) if time.ok]
         for record, time in passed:
             record.retimed = time.seconds
             if database:
                 database.save_retimed(record)
         if passed:
-            return min(passed, key=lambda each: each[1].seconds)[0]
+            winner = min(passed, key=lambda each: each[1].seconds)[0]
+            if database:
+                database.save_winner(winner, history)
+            return winner
         left = [record for record in left if record not in close]
+    if database:
+        database.save_winner(None, history)
     causes = _causes(history) or "the kernels failed when they were timed again"
     raise NoKernelError(f"none of {len(history)} trials gave a working kernel: {causes}")
+
+
+def result_of(
+    search: Search, earlier: int, machines: Machines, database: Database | None
+) -> TuneResult:
+    """`earlier` of its trials came from the database."""
+    history = search.history
+    winner = winner_of(history, machines, database if database and database.is_writable else None)
+    assert winner.retimed is not None
+    return TuneResult(winner, winner.retimed, history, len(history) - earlier, search.queries)
+
+
+@contextmanager
+def handing_over(history: list[Record], database: Database | None) -> Iterator[None]:
+    """Whatever ends a search early carries its trials."""
+    try:
+        yield
+    except (KeyboardInterrupt, Error) as stop:
+        vars(stop)["history"] = history
+        if database and (kept := sum(record.id is not None for record in history)):
+            stop.add_note(f"{kept} finished trials are in {database.path}")
+        raise
 
 
 def tune(
@@ -134,6 +164,7 @@ def tune(
     queries: int | None = None,
     database: str | os.PathLike[str] | None = None,
     on_trial: Callable[[Sequence[Record]], object] | None = None,
+    ray: str | None = None,
 ) -> TuneResult:
     """Searches for a fast schedule.
 
@@ -146,36 +177,30 @@ def tune(
         queries: the most candidates that the model may score.
         database: an SQLite file that gets each trial as it finishes, and that a run resumes from.
         on_trial: called with the history, at the start and after each trial.
+        ray: a Ray cluster's address, or `"auto"`. Its nodes compile and measure, and `target`
+            then means theirs.
 
     If Ctrl-C or an `Error` ends the search, the exception's `history` has the trials so far.
     """
-    space = Space(workload, target, rules)
+    workload = as_workload(workload)
     trials, seed = whole_number("trials", trials), whole_number("seed", seed, least=0)
     queries = None if queries is None else whole_number("queries", queries, least=0)
-    require_measurable(space.workload, space.target)
-    searcher, model = as_agent(agent), as_cost_model(cost_model, space.target)
-    store = None if database is None else Database(database)
-    earlier = store.records(space.workload, space.target) if store else []
-    if store and len(earlier) < trials:
-        store.require_writable()
-    search = Search(space, model, trials, queries, [seed, len(earlier)])
-    for record in earlier:
-        search.add(record)
-    report = on_trial or (lambda _: None)
-    report(search.history)
-    try:
-        run_trials(search, searcher, store, lambda: report(search.history))
-        read_only = store and not store.is_writable
-        winner = winner_of(search.history, space.target, None if read_only else store)
-    except (KeyboardInterrupt, Error) as stop:
-        vars(stop)["history"] = search.history
-        if store and (kept := sum(record.id is not None for record in search.history)):
-            stop.add_note(f"{kept} finished trials are in {store.path}")
-        raise
-    finally:
-        measurer().close()
+    searcher, report = as_agent(agent), on_trial or (lambda _: None)
+    with closing(machines_for(target, ray)) as machines:
+        space = Space(workload, machines.target, rules)
+        machines.require_measurable(workload)
+        model = as_cost_model(cost_model, space.target)
+        store = None if database is None else Database(database, machine=machines.kind)
+        earlier = store.records(workload, space.target) if store else []
+        if store and len(earlier) < trials:
+            store.require_writable()
+        search = Search(space, model, trials, queries, [seed, len(earlier)])
+        for record in earlier:
+            search.add(record)
+        report(search.history)
+        with handing_over(search.history, store):
+            run_trials(search, searcher, store, lambda: report(search.history), machines)
+            result = result_of(search, len(earlier), machines, store)
     if model is cost_model:  # the caller keeps it, so it should have the last trials too
         search.teach_model()
-    assert winner.retimed is not None
-    new_trials = len(search.history) - len(earlier)
-    return TuneResult(winner, winner.retimed, search.history, new_trials, search.queries)
+    return result

@@ -184,20 +184,20 @@ class Measurer:
         return reply
 
     def _request(
-        self, schedules: Sequence[Schedule], target: Target, timeout: float | None, **options: float
-    ) -> dict[str, Any]:
-        workload = schedules[0].workload
+        self, workload: Workload, traces: Sequence[str], target: Target, timeout: float | None,
+        options: dict[str, float],
+    ) -> dict[str, Any]:  # fmt: skip
         limits = _limits(workload, target, timeout)
-        limits["time"] = (limits["time"] + 2 * options.get("seconds_each", 0)) * len(schedules)
+        limits["time"] = (limits["time"] + 2 * options.get("seconds_each", 0)) * len(traces)
         request = {
             "workload": workload.to_json(),
             "target": target_to_json(target),
-            "traces": [schedule.trace.to_json() for schedule in schedules],
+            "traces": list(traces),
             "run": self._run,
             "trusted": list(intrinsic.trusted),
         }
         with self._mutex, self._lock():
-            self.kernels += len(schedules)
+            self.kernels += len(traces)
             if not self._worker or workload.key not in self._worker.resident:
                 require_measurable(workload, target)
             target.require_runnable()
@@ -205,6 +205,18 @@ class Measurer:
             if self._worker and self._worker.is_worn(workload):
                 self.close()
         return reply
+
+    def run(
+        self, workload: Workload, traces: Sequence[str], target: Target, options: dict[str, float],
+        timeout: float | None = None,
+    ) -> list[Measurement]:  # fmt: skip
+        """One request, with the worker's `options`. If one of several fails, each runs alone."""
+        reply = self._request(workload, traces, target, timeout, options)
+        if reply["status"] == OK:
+            return [Measurement(OK, seconds) for seconds in reply.get("seconds", [math.inf])]
+        if len(traces) == 1:
+            return [Measurement(reply["status"], detail=reply["detail"])]
+        return [self.run(workload, [each], target, options, timeout)[0] for each in traces]
 
     def measure(
         self, candidate: Measurable, rival: float | None = None, timeout: float | None = None
@@ -225,21 +237,15 @@ class Measurer:
     ) -> Measurement:
         if candidate.rejection is not None:
             return Measurement(REJECTED, detail=candidate.rejection)
-        reply = self._request([candidate.schedule], candidate.target, timeout, **options)
-        return Measurement(
-            reply["status"], reply.get("seconds", [math.inf])[0], reply.get("detail", "")
-        )
+        workload, trace = candidate.schedule.workload, candidate.schedule.trace.to_json()
+        return self.run(workload, [trace], candidate.target, options, timeout)[0]
 
     def compare(
         self, schedules: Sequence[Schedule], target: Target, seconds_each: float = 0.1
     ) -> list[Measurement]:
         """Checks schedules of one workload, and times them in turns; with 0 seconds, once each."""
-        reply = self._request(schedules, target, None, seconds_each=seconds_each)
-        if reply["status"] == OK:
-            return [Measurement(OK, seconds) for seconds in reply["seconds"]]
-        if len(schedules) == 1:
-            return [Measurement(reply["status"], detail=reply["detail"])]
-        return [self.compare([each], target, seconds_each)[0] for each in schedules]
+        traces = [schedule.trace.to_json() for schedule in schedules]
+        return self.run(schedules[0].workload, traces, target, {"seconds_each": seconds_each})
 
     def abort(self) -> None:
         """From another thread: makes the measurement under way raise, and every later one."""

@@ -1,4 +1,4 @@
-"""The measuring worker as its parent sees it: a process, and the channel to it."""
+"""The measuring worker, or a cluster's relay, as its parent sees it: a process and a channel."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Process:
         """The bytes leave during `receive`, under its time limit."""
         self.busy = True
         self.requests += 1
-        self.unsent = json.dumps(request).encode() + b"\n"
+        self.unsent += json.dumps(request).encode() + b"\n"
 
     def receive(self, seconds: float) -> dict[str, Any]:
         deadline = time.monotonic() + min(seconds, 1e6)

@@ -1,0 +1,60 @@
+"""Which of a model's tasks gets the next round of trials.
+
+An allocator is a policy for `MetaScheduleTasks-v0`: it takes an observation, and returns a task's
+position.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from metaschedule.codegen.errors import one_of
+from metaschedule.codegen.language.dtypes import Array
+
+COLUMNS = (
+    "open", "share", "trials", "gain", "stale", "roofline", "peers", "failures", "count", "flops",
+    "intensity",
+)  # fmt: skip
+TRIAL_BITS = 20  # the column `trials` is log2(1 + trials) over this
+HEAD_START = 8  # trials, so that the first few do not seem to be worth far more than the next
+LEAST_ROOM = 0.1  # a roofline is only nominal, and a search may always be stuck
+Observation: TypeAlias = dict[str, Array]
+Allocator: TypeAlias = Callable[[Observation], Any]
+
+
+def columns(observation: Observation) -> dict[str, Array]:
+    """Each has an entry for each task."""
+    return dict(zip(COLUMNS, observation["tasks"].reshape(-1, len(COLUMNS)).T, strict=True))
+
+
+def by_gain(observation: Observation) -> int:
+    """The task whose next trial should save the most time.
+
+    A search gains about as much from each doubling of its trials as from the last, until it runs
+    out of room. So a trial is worth the task's time, times what a doubling should save of it, over
+    the trials so far. Similar tasks' rates are known to be in reach, and the roofline is not.
+    """
+    task = columns(observation)
+    room = np.maximum(1 - task["peers"], (1 - task["roofline"]) / 2).clip(LEAST_ROOM)
+    saving = (np.minimum(task["gain"], room) + room / 2) / 2
+    worth = task["share"] * saving / (2 ** (TRIAL_BITS * task["trials"]) + HEAD_START)
+    return int(np.where(task["open"] > 0, worth, -1).argmax())
+
+
+def round_robin(observation: Observation) -> int:
+    """The task with the fewest trials."""
+    task = columns(observation)
+    return int(np.where(task["open"] > 0, task["trials"], np.inf).argmin())
+
+
+ALLOCATORS: dict[str, Allocator] = {"gain": by_gain, "round-robin": round_robin}
+
+
+def as_allocator(given: Allocator | str) -> Allocator:
+    if callable(given):
+        return given
+    name = given.replace("_", "-") if isinstance(given, str) else given
+    return ALLOCATORS[one_of("allocator", name, ALLOCATORS)]
