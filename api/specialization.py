@@ -12,7 +12,7 @@ import numpy as np
 from metaschedule.codegen.compiler import Scheduled, build
 from metaschedule.codegen.errors import InputError, ScheduleError, whole_number
 from metaschedule.codegen.kernel import Kernel
-from metaschedule.codegen.language.dtypes import Array
+from metaschedule.codegen.language.arrays import viewed
 from metaschedule.codegen.language.workload import Workload, as_workload
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target, as_target
@@ -40,30 +40,29 @@ class Specialized:
     def schedules(self) -> dict[Shape, Schedule]:
         return {shape: kernel.schedule for shape, kernel in self.kernels.items()}
 
-    def kernel_for(self, *inputs: Array) -> Kernel:
+    def kernel_for(self, *inputs: Any) -> Kernel:
         """The kernel that a call with these inputs runs."""
         try:
             return self._by_inputs[tuple([array.shape for array in inputs])]
-        except (KeyError, AttributeError, TypeError):
-            raise InputError(self._why_not(inputs)) from None
+        except (KeyError, AttributeError, TypeError):  # a DLPack tensor need have no `shape`
+            shapes = tuple([viewed(f"input {n}", each).shape for n, each in enumerate(inputs)])
+        if shapes not in self._by_inputs:
+            raise InputError(self._why_not(shapes))
+        return self._by_inputs[shapes]
 
-    def __call__(self, *inputs: Array, out: Any = None) -> Any:
+    def __call__(self, *inputs: Any, out: Any = None) -> Any:
         return self.kernel_for(*inputs)(*inputs, out=out)
 
-    def emulate(self, *inputs: Array, out: Any = None) -> Any:
+    def emulate(self, *inputs: Any, out: Any = None) -> Any:
         """Runs the CUDA kernel for these inputs on the host, for its values only."""
         return self.kernel_for(*inputs).emulate(*inputs, out=out)
 
-    def _why_not(self, inputs: Sequence[Any]) -> str:
-        for position, array in enumerate(inputs):
-            if not isinstance(array, np.ndarray | np.generic):
-                return f"input {position} must be a NumPy array, got {type(array).__name__}"
+    def _why_not(self, shapes: Signature) -> str:
         known = "".join(
             f"\n  {shape} takes {_spelled(_signature(kernel.workload))}"
             for shape, kernel in self.kernels.items()
         )
-        given = _spelled([array.shape for array in inputs])
-        return f"no kernel takes {given}; of the listed shapes,{known}"
+        return f"no kernel takes {_spelled(shapes)}; of the listed shapes,{known}"
 
     def __repr__(self) -> str:
         return f"<Specialized for {', '.join(map(str, self.kernels))}>"

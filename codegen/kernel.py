@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.dtypes import Array
@@ -15,11 +13,34 @@ from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target, as_target
 
 
+class Binding(ABC):
+    """A kernel with its constants. It is called like one, on the other inputs."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.workload = kernel.workload
+
+    @abstractmethod
+    def __call__(self, *inputs: Any, out: Any = None) -> Any: ...
+
+    def emulate(self, *inputs: Any, out: Any = None) -> Any:
+        """Runs a CUDA kernel on the host, for its values only."""
+        return self.kernel.emulate(*inputs, out=out)
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError(
+            "a binding cannot be pickled or copied; do that to its kernel, and bind it"
+        )
+
+    def __repr__(self) -> str:
+        return f"<Binding of {self.workload} for {self.kernel.target}>"
+
+
 class Kernel(ABC):
     """A compiled schedule: `kernel(a, b)` returns the result, and `kernel(a, b, out=c)` fills `c`.
 
     Several outputs come, and are given, as a tuple. Arrays in any memory order, or that overlap,
-    give the right result, through copies.
+    give the right result, through copies. Any DLPack tensor in the CPU's memory will do for one.
     """
 
     scratch_bytes: int
@@ -42,9 +63,25 @@ class Kernel(ABC):
         """Compiles the code and readies it to run now, rather than at the first call."""
 
     @abstractmethod
-    def __call__(self, *inputs: Array, out: Any = None) -> Any: ...
+    def __call__(self, *inputs: Any, out: Any = None) -> Any: ...
 
-    def emulate(self, *inputs: Array, out: Any = None) -> Any:
+    @abstractmethod
+    def _bound(self, constants: list[Array]) -> Binding: ...
+
+    def bind(self, /, *constants: Any, **named: Any) -> Binding:
+        """Does now all that depends on the constants alone, which come in the order of the inputs
+        or by name. Later writes to them do not reach the binding."""
+        workload = self.workload
+        names = [workload.names[tensor] for tensor in workload.constants]
+        if len(constants) > len(names) or named.keys() != set(names[len(constants) :]):
+            wanted = f"takes the constants {', '.join(names)}, each once"
+            got = ", ".join([f"{len(constants)} by position", *named])
+            none = "takes nothing, since no input is marked with constant=True"
+            raise InputError(f"bind {wanted if names else none}; got {got}")
+        given = [*constants, *[named[name] for name in names[len(constants) :]]]
+        return self._bound(workload.checked_inputs(given, workload.constants))
+
+    def emulate(self, *inputs: Any, out: Any = None) -> Any:
         """Runs a CUDA kernel on the host, for its values only."""
         raise InputError(f"only a CUDA kernel is emulated, and this one is for {self.target}")
 
@@ -52,19 +89,6 @@ class Kernel(ABC):
     def fingerprint(self) -> str:
         """The same for schedules that lower to the same code."""
         return hashlib.sha256(self.source("llvm").encode()).hexdigest()[:32]
-
-    def _checked(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Array]:
-        """The inputs, contiguous, if all the arguments are what the workload takes."""
-        workload = self.workload
-        arrays = workload.checked_inputs(inputs)
-        if len(outputs) != len(workload.outputs):
-            raise InputError(f"`out` must hold {len(workload.outputs)} arrays, got {len(outputs)}")
-        for n, (tensor, given) in enumerate(zip(workload.outputs, outputs, strict=True)):
-            if not workload.checked_array("output", tensor, given).flags.writeable:
-                raise InputError(f"output {workload.names[tensor]} is read-only")
-            if any(np.shares_memory(given, other) for other in outputs[:n]):
-                raise InputError(f"output {workload.names[tensor]} overlaps another output")
-        return arrays
 
     def __reduce__(self) -> tuple[Callable[..., Kernel], tuple[Any, ...]]:
         """One for this machine is built again for whichever machine loads it."""

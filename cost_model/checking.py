@@ -1,6 +1,7 @@
 """Checks a kernel against the NumPy reference, tightly enough that one dropped term fails.
 
 Outputs start as what they must not be, scratch as NaN, and every buffer lies between guard bands.
+With constants, what is checked and timed is the bound call, and the packed block is such a buffer.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from metaschedule.codegen.cpu.entries import BOUND, PACK, WHOLE
 from metaschedule.codegen.cpu.kernel import CpuKernel
 from metaschedule.codegen.cpu.runtime import aligned_bytes
 from metaschedule.codegen.language.dtypes import Array
@@ -86,6 +88,9 @@ class Checker:
             for b, t in zip(self._buffers, workload.inputs + workload.outputs, strict=True)
         ]
         self.inputs, self.outputs = arrays[: len(workload.inputs)], arrays[len(workload.inputs) :]
+        pairs = list(zip(workload.inputs, self.inputs, strict=True))
+        self.constants = [array for tensor, array in pairs if tensor.constant]
+        self.variables = [array for tensor, array in pairs if not tensor.constant]
         inputs, self.expected, self._tolerances = expectation(workload, seed)
         for array, values in zip(self.inputs, inputs, strict=True):
             array[...] = values
@@ -100,19 +105,28 @@ class Checker:
 
     def fault(self, kernel: CpuKernel) -> str | None:
         """Runs `kernel` once. Says what it got wrong, if anything."""
-        scratch = _Guarded(kernel.scratch_bytes)
+        entry, inputs, own = WHOLE, self.inputs, list[_Guarded]()
+        if self.constants:
+            block, scratch = own = [
+                _Guarded(kernel.packed_bytes),
+                _Guarded(kernel.scratch_of(PACK)),
+            ]
+            kernel.run_unchecked([*self.constants, block.bytes], scratch.bytes, PACK)
+            entry, inputs = BOUND, [block.bytes, *self.variables]
+        scratch = _Guarded(kernel.scratch_of(entry))
         self.poison_outputs()
         start = time.perf_counter()
-        kernel.run_unchecked([*self.inputs, *self.outputs], scratch.bytes)
+        kernel.run_unchecked([*inputs, *self.outputs], scratch.bytes, entry)
         self.run_seconds = time.perf_counter() - start
-        if sum(buffer.mend_guards() for buffer in (scratch, *self._buffers)):
+        if sum(buffer.mend_guards() for buffer in (scratch, *own, *self._buffers)):
             return STRAY_WRITE
         return self.mismatch(self.outputs)
 
     @contextmanager
     def calls(self, kernels: Sequence[CpuKernel]) -> Iterator[list[Callable[[], object]]]:
         """To be timed. They share their arrays."""
-        yield [partial(kernel, *self.inputs, out=tuple(self.outputs)) for kernel in kernels]
+        bindings = [kernel.bind(*self.constants) for kernel in kernels]
+        yield [partial(bound, *self.variables, out=tuple(self.outputs)) for bound in bindings]
 
     def mismatch(self, outputs: Sequence[Array]) -> str | None:
         """Says where `outputs`, computed from `inputs`, are not what they should be."""

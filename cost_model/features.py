@@ -9,6 +9,7 @@ from typing import NamedTuple
 from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule import pragmas
+from metaschedule.codegen.schedule.ahead import known_ahead
 from metaschedule.codegen.schedule.bounds import LoopNest, whole
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.schedule.stage import Wiring
@@ -103,9 +104,9 @@ def _detail(main: Profile, others: list[Profile], lines: Exchange, total: float)
 
 
 @lru_cache(maxsize=1024)
-def _main_stage(wiring: Wiring) -> str:
+def _main_stage(wiring: Wiring, free: frozenset[str]) -> str:
     """The one with the most arithmetic, which is the same however it is scheduled."""
-    stages = wiring.definitions
+    stages = {name: each for name, each in wiring.definitions.items() if name not in free}
     return max(stages, key=lambda e: stages[e].iterations * (instructions(stages[e]) + 0.1))
 
 
@@ -125,15 +126,16 @@ def extract(schedule: Schedule, target: Target) -> Features:
 def _extract(nests: LoopNest, target: Target) -> Features:
     if isinstance(target, CudaTarget):
         return Features(*gpu.describe(nests, target))
-    graph, stages = nests.graph, nests.all()
+    graph, free = nests.graph, known_ahead(nests.graph)  # to a call, those are as inputs are
+    stages = {nest.stage.name: nest for nest in nests.all() if nest.stage.name not in free}
     stored = {name: nests.storage(name) for name in graph.stages}
     buffers: dict[str, Buffer] = {}
     for tensor in graph.wiring.readers:
         shape, dtype = graph.tensor_type(tensor)
         buffers[tensor] = stored[tensor].box if tensor in stored else whole(shape), BYTES[dtype]
 
-    chief, profiles, accesses = _main_stage(graph.wiring), [], []
-    for name, nest in zip(graph.stages, stages, strict=True):
+    chief, profiles, accesses = _main_stage(graph.wiring, free), [], []
+    for name, nest in stages.items():
         tensors = [name, *[read.tensor for read in nest.stage.definition.reads]]
         found = profile(nest, tuple(map(buffers.__getitem__, tensors)), target, name == chief)
         profiles.append(found)
@@ -141,13 +143,13 @@ def _extract(nests: LoopNest, target: Target) -> Features:
     total = CALL_CYCLES + sum([each.cycles for each in profiles])
     shared = sum(
         each.buffer_bytes
-        for each, nest in zip(profiles, stages, strict=True)
-        if nest.stage.name not in graph.outputs and not stored[nest.stage.name].outer
+        for each, name in zip(profiles, stages, strict=True)
+        if name not in graph.outputs and not stored[name].outer
     )
     if any(each.share < 1 for each in profiles):  # what one thread has written, another reads
         total += shared / LINE * TRANSFER_CYCLES / target.cores
 
-    main = profiles.pop(list(graph.stages).index(chief))
+    main = profiles.pop(list(stages).index(chief))
     profiles.sort(reverse=True)
     seconds = total / target.hertz
     limit = target.roofline_seconds(graph.workload)
@@ -155,7 +157,7 @@ def _extract(nests: LoopNest, target: Target) -> Features:
         math.log2(seconds / limit),
         math.log2(limit),
         len(stages),
-        sum([not nest.host for nest in stages]),
+        sum([not nest.host for nest in stages.values()]),
         shared,
         sum([each.buffer_bytes for each in profiles if each.outer_loops]),
         sum([each.cycles for each in profiles if each.share == 1]) / total,

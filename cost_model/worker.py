@@ -34,6 +34,7 @@ from metaschedule.cost_model.device_checking import DeviceChecker
 from metaschedule.cost_model.records import COMPILE_ERROR, CRASH, OK, WRONG, target_from_json
 
 HOPELESS = 3  # times the rival's time, past which the one checked run is timing enough
+FEWEST_KEPT, MOST_KEPT, KEPT_BYTES = 4, 64, 2**28  # workloads whose references are remembered
 Message = dict[str, Any]
 Begin = Callable[[str], None]
 
@@ -55,7 +56,21 @@ class _Run:
         self.kept: dict[tuple[object, ...], Kernel] = {}  # by the trace; they have been checked
 
 
-_task, _run = lru_cache(maxsize=4)(_Task), lru_cache(maxsize=1)(_Run)
+_run = lru_cache(maxsize=1)(_Run)
+_tasks: dict[str, _Task] = {}  # the last used is last
+
+
+def _task(definition: str) -> _Task:
+    """A model's tasks take turns, so many are kept, while their arguments are small."""
+    task = _tasks[definition] = (
+        _tasks.pop(definition) if definition in _tasks else _Task(definition)
+    )
+    while len(_tasks) > FEWEST_KEPT and (
+        len(_tasks) > MOST_KEPT
+        or sum(each.checker.workload.nbytes for each in _tasks.values()) > KEPT_BYTES
+    ):
+        del _tasks[next(iter(_tasks))]
+    return task
 
 
 def _trial(request: Message, begin: Begin, checker: Bench, target: Target) -> Message:

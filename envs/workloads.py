@@ -59,6 +59,17 @@ def _spelled(value: Any) -> str:
     return value.lower() if isinstance(value, str) and value.isidentifier() else repr(value)
 
 
+def _with_constants(plain: Workload, given: Any) -> Workload:
+    """For `constant=B` or `constant=(W, bias)`, which every operator takes."""
+    result = plain.with_constants(*(given if isinstance(given, tuple) else [given]))
+    names = [result.names[tensor] for tensor in result.constants]
+    listed = ", ".join(name if name.isidentifier() else repr(name) for name in names)
+    start = plain.name.removesuffix(")")
+    start += "" if start.endswith("(") else ", "
+    result.name = f"{start}constant={listed if len(names) == 1 else f'({listed})'})"
+    return result
+
+
 def _call(text: str) -> Workload:
     try:
         if "#" in text:  # Python would drop all that follows
@@ -84,6 +95,7 @@ def _call(text: str) -> Workload:
         ) from None
     name = one_of("operator", name, sorted(OPERATORS))
     signature = inspect.signature(OPERATORS[name])
+    constants = None if "constant" in signature.parameters else keywords.pop("constant", None)
     try:
         signature.bind_partial(*args, **keywords)
         given = signature.bind(*args, **keywords).arguments
@@ -92,7 +104,7 @@ def _call(text: str) -> Workload:
     result = OPERATORS[name](*args, **keywords)
     if not result.name.startswith(f"{name}("):
         result.name = f"{name}({', '.join(f'{k}={_spelled(v)}' for k, v in given.items())})"
-    return result
+    return result if constants in (None, ()) else _with_constants(result, constants)
 
 
 @lru_cache(maxsize=1024)

@@ -1,8 +1,8 @@
 """Prints a lowered program as LLVM IR. What the tree says is what the code does.
 
-The entry point is `kernel(arguments, scratch, launch)`. `arguments` lists the buffers; `scratch`
-holds the temporaries, first the shared ones and then a block for each thread. A parallel loop
-becomes a function `task(context, begin, end, thread)`, handed to the runtime's `launch`.
+The entry point is `kernel(arguments, scratch, launch)`; `entries` adds those for constants.
+`arguments` lists the buffers, and `scratch` holds the temporaries. A parallel loop becomes a
+function `task(context, begin, end, thread)`, handed to the runtime's `launch`.
 """
 
 from __future__ import annotations
@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
-from metaschedule.codegen.cpu import foreign
+from metaschedule.codegen.cpu import entries, foreign
+from metaschedule.codegen.cpu.entries import Scratch
 from metaschedule.codegen.cpu.memory import (
     NOWHERE,
     Lanes,
@@ -34,39 +35,45 @@ from metaschedule.codegen.schedule.intrinsic import Intrinsic
 from metaschedule.codegen.schedule.stage import PARALLEL, UNROLL, VECTOR
 from metaschedule.codegen.target import Target
 
-PAGE = 4096  # threads' blocks are whole pages, so that no prefetcher strays into another's
 Slots = dict[tuple[Buffer, int], Value]
 
 
 class Code(NamedTuple):
     ir: str
-    shared_bytes: int
-    thread_bytes: int
+    scratch: dict[str, Scratch]  # for each entry
+    packed_bytes: int
 
 
 class _Module:
     def __init__(self, program: Program, target: Target) -> None:
-        self.program = program
         self.target = target
         self.declarations: dict[str, None] = {}
         self.tasks: list[str] = []
         self.intrinsics: dict[Intrinsic, None] = {}
-        loops = (each for each in tree.statements(program.body) if isinstance(each, For))
+        body = program.body + (program.packing.body if program.packing else ())
+        loops = (each for each in tree.statements(body) if isinstance(each, For))
         self.has_hints = any(loop.kind == tree.HINTED for loop in loops)
+
+
+class _Frame:
+    """Where the temporaries of a function and of its tasks are."""
+
+    def __init__(self, temporaries: Sequence[Buffer]) -> None:
+        self.temporaries = temporaries
         self.offsets: dict[Buffer, int] = {}
         sizes = [0, 0]
-        for buffer in program.temporaries:
+        for buffer in temporaries:
             if buffer.space == tree.SCRATCH:
                 self.offsets[buffer] = sizes[buffer.private]
                 sizes[buffer.private] += padded_bytes(buffer)
-        self.shared_bytes, self.thread_bytes = (-(-size // PAGE) * PAGE for size in sizes)
+        self.scratch = Scratch(*[entries.rounded_up(size, entries.PAGE) for size in sizes])
 
 
 class _Emitter:
     """Writes one function."""
 
-    def __init__(self, module: _Module) -> None:
-        self.module = module
+    def __init__(self, module: _Module, frame: _Frame) -> None:
+        self.module, self.frame = module, frame
         self.f = Function(module.declarations)
         self.a = Arithmetic(self.f, native_maximum=module.target.arch == "aarch64")
         self.memory = Memory(self.a, module.target)
@@ -76,12 +83,12 @@ class _Emitter:
         self.registers: Slots = {}
 
     def allocate(self, base: str, private: bool) -> None:
-        for buffer in self.module.program.temporaries:
+        for buffer in self.frame.temporaries:
             if buffer.private == private:
                 self.memory.bases[buffer] = self.f.top(
                     f"alloca [{padded_bytes(buffer)} x i8], align {LINE}"
                     if buffer.space == tree.STACK
-                    else f"getelementptr i8, ptr {base}, i64 {self.module.offsets[buffer]}"
+                    else f"getelementptr i8, ptr {base}, i64 {self.frame.offsets[buffer]}"
                 )
 
     def fixed(self, form: Affine) -> Affine:
@@ -282,7 +289,7 @@ class _Emitter:
             f.label(done)
 
     def _parallel(self, loop: For) -> None:
-        module, task = self.module, _Emitter(self.module)
+        module, task = self.module, _Emitter(self.module, self.frame)
         task.unrolled = dict(self.unrolled)
         variables = self.f.variables()
         context = self.f.top(f"alloca [{1 + len(self.memory.bases) + len(variables)} x i64]")
@@ -299,8 +306,8 @@ class _Emitter:
         task.memory.bases = {each: passed("ptr", base) for each, base in self.memory.bases.items()}
         for var, text in variables.items():
             task.f.define(var, passed("i64", text))
-        own = task.f.top(f"mul i64 %thread, {module.thread_bytes}")
-        start = task.f.top(f"add i64 {own}, {module.shared_bytes}")
+        own = task.f.top(f"mul i64 %thread, {self.frame.scratch.own}")
+        start = task.f.top(f"add i64 {own}, {self.frame.scratch.shared}")
         task.allocate(
             task.f.top(f"getelementptr i8, ptr {passed('ptr', '%scratch')}, i64 {start}"), True
         )
@@ -318,17 +325,33 @@ class _Emitter:
         self.f.label(joined)
 
 
-def emit(program: Program, target: Target) -> Code:
-    module = _Module(program, target)
-    main = _Emitter(module)
-    for position, buffer in enumerate(program.arguments):
+def _function(
+    module: _Module, name: str, arguments: Sequence[Buffer], part: Program | tree.Packing
+) -> tuple[str, Scratch]:
+    main = _Emitter(module, _Frame(part.temporaries))
+    for position, buffer in enumerate(arguments):
         slot = main.f.top(f"getelementptr ptr, ptr %arguments, i64 {position}")
         main.memory.bases[buffer] = main.f.top(f"load ptr, ptr {slot}")
     main.allocate("%scratch", private=False)
-    main.block(program.body)
-    kernel = main.f.text("void @kernel(ptr %arguments, ptr %scratch, ptr %launch)")
+    main.block(part.body)
+    linkage = "" if name == entries.WHOLE else "internal "
+    return main.f.text(f"{linkage}void @{name}{entries.PARAMETERS}"), main.frame.scratch
+
+
+def emit(program: Program, target: Target) -> Code:
+    module = _Module(program, target)
+    if packing := program.packing:
+        arguments = program.arguments + packing.results
+        ahead, for_ahead = _function(module, entries.AHEAD, arguments, packing)
+        rest, for_rest = _function(module, entries.REST, arguments, program)
+        ways = entries.Entries(program.arguments, packing, module.declarations)
+        functions = [*ways.functions(), ahead, rest]
+        scratch, packed_bytes = ways.scratch(for_ahead, for_rest), ways.packed_bytes
+    else:
+        kernel, needed = _function(module, entries.WHOLE, program.arguments, program)
+        functions, scratch, packed_bytes = [kernel], {entries.WHOLE: needed}, 0
     bits = 8 * target.vector_bytes
     attributes = f'attributes #0 = {{ nounwind "prefer-vector-width"="{bits}" }}'
-    parts = [NOWHERE, kernel, *module.tasks, "\n".join(module.declarations), attributes]
+    parts = [NOWHERE, *functions, *module.tasks, "\n".join(module.declarations), attributes]
     ir = foreign.linked("\n\n".join(parts) + "\n", list(module.intrinsics), target)
-    return Code(ir, module.shared_bytes, module.thread_bytes)
+    return Code(ir, scratch, packed_bytes)

@@ -1,69 +1,28 @@
-"""A schedule as machine code, called with as little in between as can be."""
+"""A schedule as machine code."""
 
 from __future__ import annotations
 
-import ctypes
-import os
-import weakref
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from metaschedule.codegen.cpu import machine
+from metaschedule.codegen.cpu import calling, machine
+from metaschedule.codegen.cpu.calling import Calling, Entry
 from metaschedule.codegen.cpu.emit import emit
-from metaschedule.codegen.cpu.runtime import LLVM_LOCK, aligned_bytes, aligned_empty, runtime
+from metaschedule.codegen.cpu.entries import BOUND, PACK, WHOLE
+from metaschedule.codegen.cpu.runtime import LLVM_LOCK, aligned_bytes, runtime
 from metaschedule.codegen.errors import InputError, one_of
-from metaschedule.codegen.kernel import Kernel
+from metaschedule.codegen.kernel import Binding, Kernel
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.expr import walk
+from metaschedule.codegen.language.tensor import Tensor
 from metaschedule.codegen.language.workload import require_memory
 from metaschedule.codegen.lowering import lower
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target, host
 
-_CONTIGUOUS_ALIGNED, _WRITEABLE = 0x101, 0x400  # NumPy's flag bits
-_SCRATCH_IN_USE = 2  # its place in a kernel's header
-_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 
-
-class _Loaded:
-    """A kernel's code in this process, with its scratch, described as `call.ll` wants it."""
-
-    def __init__(self, kernel: CpuKernel) -> None:
-        workload = kernel.workload
-        self.mapped = machine.load(kernel.image, "kernel")
-        self.entry = _Entry(self.mapped["kernel"])
-        self.scratch = aligned_bytes(kernel.scratch_bytes)
-        self.scratch[:] = 0  # idle lanes read padding, and a denormal there would be slow
-        tensors = workload.inputs + workload.outputs
-        self.shapes = [np.array(tensor.shape, np.int64) for tensor in tensors]
-        flags = [_CONTIGUOUS_ALIGNED | _WRITEABLE * (t.body is not None) for t in tensors]
-        rows = [
-            (id(np.dtype(tensor.dtype)), shape.size, shape.ctypes.data, tensor.nbytes, required)
-            for tensor, shape, required in zip(tensors, self.shapes, flags, strict=True)
-        ]
-        self.arguments = np.array(rows, np.uint64)
-        self.header = (ctypes.c_uint64 * 6)(
-            self.mapped["kernel"], self.scratch.ctypes.data, 0, len(workload.inputs),
-            len(tensors), self.arguments.ctypes.data,
-        )  # fmt: skip
-        self.call = runtime().caller(ctypes.addressof(self.header))
-        _all_loaded.add(self)
-
-
-def _free_all_scratch() -> None:
-    """In the child of a fork, where the threads that were using it are gone."""
-    for loaded in _all_loaded:
-        loaded.header[_SCRATCH_IN_USE] = 0
-
-
-_all_loaded: weakref.WeakSet[_Loaded] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_free_all_scratch)
-
-
-class CpuKernel(Kernel):
+class CpuKernel(Calling, Kernel):
     """A call releases the GIL, and threads may share a kernel."""
 
     def __init__(self, schedule: Schedule, target: Target) -> None:
@@ -73,9 +32,14 @@ class CpuKernel(Kernel):
             if any(node.dtype == "float16" for body in bodies for node in walk(body)):
                 raise InputError("float16 needs the F16C instructions, which this processor lacks")
         self._code = emit(lower(schedule, target), target)
-        self.scratch_bytes = self._code.shared_bytes + host().cores * self._code.thread_bytes
-        self._single = len(self.workload.outputs) == 1
-        self._arity = len(self.workload.inputs)
+        self.scratch_bytes = self.scratch_of(WHOLE)
+        self.packed_bytes = self._code.packed_bytes
+        self._entries: dict[str, Entry] = {}
+        self._takes(self.workload.inputs)
+
+    def scratch_of(self, entry: str) -> int:
+        """The bytes that an entry needs on this machine."""
+        return self._code.scratch[entry].total(host().cores)
 
     @cached_property
     def image(self) -> bytes:
@@ -83,22 +47,34 @@ class CpuKernel(Kernel):
         return bytes(machine.compile_ir(self._code.ir, self.target))
 
     @cached_property
-    def _loaded(self) -> _Loaded:
+    def _mapped(self) -> Any:
         """Threads that come at once get the same one: a second would free the first as it ran."""
         self.target.require_runnable()
         outputs = sum(tensor.nbytes for tensor in self.workload.outputs)
         require_memory(self.workload.name, self.scratch_bytes + outputs)
         self.compile()  # `image` has a lock of its own in Python 3.11, which must come first
         with LLVM_LOCK:
-            if "_loaded" not in vars(self):
-                self._loaded = _Loaded(self)
-            return self._loaded
+            if "_mapped" not in vars(self):
+                runtime()
+                self._mapped = machine.load(self.image, *self._code.scratch)
+            return self._mapped
+
+    def _entry_to(self, name: str, inputs: Sequence[Tensor]) -> Entry:
+        """Made once, so that all the bindings of a kernel share one scratch."""
+        address, tensors = self._mapped[name], (*inputs, *self.workload.outputs)
+        with LLVM_LOCK:
+            if name not in self._entries:
+                self._entries[name] = Entry(address, tensors, self.scratch_of(name))
+            return self._entries[name]
+
+    def _load_entry(self) -> Entry:
+        return self._entry_to(WHOLE, self.workload.inputs)
 
     def compile(self) -> None:
         _ = self.image
 
     def load(self) -> None:
-        _ = self._loaded
+        _ = self._mapped if self.workload.constants else self._entry
 
     def source(self, kind: str = "llvm") -> str:
         """The code as `"llvm"` IR or as `"asm"`."""
@@ -106,27 +82,33 @@ class CpuKernel(Kernel):
             return self._code.ir
         return str(machine.compile_ir(self._code.ir, self.target, assembly=True))
 
-    def __call__(self, *inputs: Array, out: Any = None) -> Any:
-        call = self._loaded.call
-        if out is None:
-            made = [aligned_empty(t.shape, t.dtype) for t in self.workload.outputs]
-            out = made[0] if self._single else tuple(made)
-        several = type(out) is not np.ndarray and isinstance(out, tuple | list)
-        outputs = tuple(out) if several else (out,)
-        if len(inputs) != self._arity or not call(inputs + outputs):
-            self._call_with_copies(inputs, outputs)
-        return outputs[0] if self._single else outputs
+    def _packed(self, constants: list[Array]) -> Array:
+        require_memory(self.workload.name, self.packed_bytes + self.scratch_of(PACK))
+        block = aligned_bytes(self.packed_bytes)
+        block[:] = 0  # as scratch is, for its padding
+        self.run_unchecked([*constants, block], aligned_bytes(self.scratch_of(PACK)), PACK)
+        return block
 
-    def _call_with_copies(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        workload = self.workload
-        arrays = self._checked(inputs, outputs)
-        results = [np.empty(tensor.shape, tensor.dtype) for tensor in workload.outputs]
-        if not self._loaded.call((*arrays, *results)):  # another thread has the scratch
-            self.run_unchecked([*arrays, *results], aligned_bytes(self.scratch_bytes))
-        for given, result in zip(outputs, results, strict=True):
-            np.copyto(given, result)
+    def _bound(self, constants: list[Array]) -> Binding:
+        return CpuBinding(self, constants)
 
-    def run_unchecked(self, arrays: Sequence[Array], scratch: Array) -> None:
-        """Runs on contiguous inputs and outputs, and scratch of `scratch_bytes`, as they are."""
-        pointers = (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
-        self._loaded.entry(pointers, scratch.ctypes.data, runtime().launch)
+    def run_unchecked(self, arrays: Sequence[Array], scratch: Array, entry: str = WHOLE) -> None:
+        """Runs on an entry's arguments, contiguous, and scratch of its size, as they are."""
+        calling.run(self._mapped[entry], arrays, scratch)
+
+
+class CpuBinding(Calling, Binding):
+    """It holds the packed block, and nothing else of the constants."""
+
+    kernel: CpuKernel
+
+    def __init__(self, kernel: CpuKernel, constants: list[Array]) -> None:
+        super().__init__(kernel)
+        self._takes(self.workload.variables, (kernel._packed(constants),) if constants else ())
+        _ = self._entry
+
+    def _load_entry(self) -> Entry:
+        if not self.workload.constants:
+            return self.kernel._entry
+        block = Tensor("packed", (self.kernel.packed_bytes,), "uint8")
+        return self.kernel._entry_to(BOUND, (block, *self.workload.variables))

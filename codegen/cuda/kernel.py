@@ -13,7 +13,7 @@ from metaschedule.codegen.cuda.emit import emit, to_ptx
 from metaschedule.codegen.cuda.emulator import emulate
 from metaschedule.codegen.cuda.lower import lower
 from metaschedule.codegen.errors import InputError, one_of
-from metaschedule.codegen.kernel import Kernel
+from metaschedule.codegen.kernel import Binding, Kernel
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.workload import require_memory
 from metaschedule.codegen.schedule.schedule import Schedule
@@ -64,25 +64,48 @@ class CudaKernel(Kernel):
             return [runtime.download(at, tensor.shape, tensor.dtype) for at, tensor in places]
 
     def _through(
-        self, run: Callable[[list[Array]], Sequence[Array]], inputs: Sequence[Array], out: Any
+        self, run: Callable[[list[Array]], Sequence[Array]], inputs: Sequence[Any], out: Any
     ) -> Any:
         tensors = self.workload.outputs
         require_memory(self.workload.name, sum(tensor.nbytes for tensor in tensors))
         if out is None:
             out = [np.empty(tensor.shape, tensor.dtype) for tensor in tensors]
         outputs = tuple(out) if isinstance(out, tuple | list) else (out,)
-        for given, result in zip(outputs, run(self._checked(inputs, outputs)), strict=True):
+        arrays, views = self.workload.checked_inputs(inputs), self.workload.checked_outputs(outputs)
+        for given, result in zip(views, run(arrays), strict=True):
             np.copyto(given, result.reshape(given.shape))
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def __call__(self, *inputs: Array, out: Any = None) -> Any:
+    def _bound(self, constants: list[Array]) -> Binding:
+        return CudaBinding(self, constants)
+
+    def __call__(self, *inputs: Any, out: Any = None) -> Any:
         self.load()
         return self._through(self._run, inputs, out)
 
-    def emulate(self, *inputs: Array, out: Any = None) -> Any:
+    def emulate(self, *inputs: Any, out: Any = None) -> Any:
         """Runs the PTX on the host, for its values only, and raises `KernelFault` if it races,
         diverges at a barrier, reads what was never written or leaves a buffer."""
         count = len(self.workload.outputs)
         return self._through(
             lambda arrays: emulate(self.ptx, self.code, arrays, count), inputs, out
         )
+
+
+class CudaBinding(Binding):
+    """Nothing runs ahead of time: it keeps copies of the constants, and passes them on."""
+
+    def __init__(self, kernel: CudaKernel, constants: list[Array]) -> None:
+        super().__init__(kernel)
+        self._constants = [each.copy() for each in constants]
+
+    def _all(self, inputs: Sequence[Any]) -> list[Array]:
+        workload = self.workload
+        constants, others = iter(self._constants), iter(workload.views(inputs, workload.variables))
+        return [next(constants if tensor.constant else others) for tensor in workload.inputs]
+
+    def __call__(self, *inputs: Any, out: Any = None) -> Any:
+        return self.kernel(*self._all(inputs), out=out)
+
+    def emulate(self, *inputs: Any, out: Any = None) -> Any:
+        return self.kernel.emulate(*self._all(inputs), out=out)

@@ -53,6 +53,8 @@ def scan_stage(recurrence: Recurrence, name: str) -> Tensor:
     for init, update, state in zip(*recurrence, strict=True):
         if state.body is not None or update.body is None:
             raise InputError(f"the state of {name} must be a placeholder, and its update a compute")
+        if state.constant:
+            raise InputError(f"{state.name} is the state of {name}, so it cannot be constant")
         if not shape or state.shape != shape:
             raise InputError(
                 f"the states of {name} need one shape, whose first axis is time; "

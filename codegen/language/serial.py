@@ -1,7 +1,7 @@
 """A workload's definition as plain data, which is how records and workers receive it.
 
-Format 2 adds scans and users' reducers. A workload that has neither is written in format 1, since
-its key is a digest of this text.
+Format 2 adds scans and users' reducers, and format 3 constant inputs. A workload is written in the
+first format that can hold it, since its key is a digest of this text.
 """
 
 from __future__ import annotations
@@ -41,13 +41,15 @@ from metaschedule.codegen.language.tensor import (
     stored,
 )
 
-FORMAT = 2
+FORMAT = 3
 MAX_STAGES, MAX_INPUTS, MAX_NODES = 1000, 4000, 200_000
 SIZE = Size(mebibytes=16, values=2_000_000)
 Nodes = tuple[tuple[Any, ...], ...]
 
 
-def format_of(stages: Sequence[Tensor]) -> int:
+def format_of(inputs: Sequence[Tensor], stages: Sequence[Tensor]) -> int:
+    if any(each.constant for each in inputs):
+        return 3
     reducers = (each.body.value[0] for each in stages if each.body is not None and each.reduce_axes)
     plain = all(isinstance(each, str) for each in reducers)
     return 1 if plain and not any(each.recurrence for each in stages) else 2
@@ -80,7 +82,7 @@ def _nodes_to_data(root: Expr, axes: Sequence[Axis], names: Mapping[Tensor, str]
 def tensor_to_data(tensor: Tensor, names: Mapping[Tensor, str]) -> dict[str, Any]:
     data: dict[str, Any] = {"name": names[tensor], "shape": tensor.shape, "dtype": tensor.dtype}
     if tensor.body is None:
-        return data
+        return data | {"constant": True} if tensor.constant else data
     if tensor.recurrence:
         return data | {"scan": [[names[each] for each in part] for part in tensor.recurrence]}
     return data | {
@@ -179,10 +181,11 @@ def _reduce_axis_from_data(data: Any) -> Expr:
 
 def _tensor_from_data(data: dict[str, Any], known: Mapping[str, Tensor]) -> Tensor:
     own = ["scan"] if "scan" in data else ["axes", "reduce", "body"] if "body" in data else []
-    name, shape, dtype, *_ = members("a tensor", data, "name", "shape", "dtype", *own)
+    marks = ["constant"] if "constant" in data and not own else []
+    name, shape, dtype, *_ = members("a tensor", data, "name", "shape", "dtype", *own, *marks)
     shape = [integer("an extent", n, 1, MAX_ELEMENTS) for n in items("a shape", shape, MAX_RANK)]
     if not own:
-        return placeholder(shape, string("a dtype", dtype), name)
+        return placeholder(shape, string("a dtype", dtype), name, data.get("constant", False))
     if "scan" in data:
         lists = (
             items("a scan's list", part, MAX_FIELDS) for part in items("a scan", data["scan"], 3, 3)

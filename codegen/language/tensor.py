@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, overload
 
+import numpy as np
+
 from metaschedule.codegen import documents
 from metaschedule.codegen.errors import InputError, whole_number
 from metaschedule.codegen.language.dtypes import BOOL, BYTES, FLOATS, INDEX, element_type, fields
@@ -57,6 +59,7 @@ class Tensor:
     axes: tuple[Axis, ...] = field(default=(), repr=False)
     body: Expr | None = field(default=None, repr=False)
     recurrence: Recurrence | None = field(default=None, repr=False)
+    constant: bool = field(default=False, repr=False)  # an input that `Kernel.bind` takes
 
     def __getitem__(self, indices: Operand | tuple[Operand, ...]) -> Expr:
         given = indices if isinstance(indices, tuple) else (indices,)
@@ -110,9 +113,15 @@ def _checked_shape(shape: int | Sequence[int], name: str) -> tuple[int, ...]:
     return extents
 
 
-def placeholder(shape: int | Sequence[int], dtype: Any = "float32", name: str = "input") -> Tensor:
-    """An input of a workload."""
-    return Tensor(name, _checked_shape(shape, name), element_type(dtype))
+def placeholder(
+    shape: int | Sequence[int], dtype: Any = "float32", name: str = "input", constant: bool = False
+) -> Tensor:
+    """An input of a workload. A `constant` one, such as a weight, is the same for many calls, so
+    what depends on such alone is done once, by `Kernel.bind`."""
+    extents = _checked_shape(shape, name)
+    if not isinstance(constant, bool | np.bool_):
+        raise InputError(f"constant must be True or False, got {reprlib.repr(constant)}")
+    return Tensor(name, extents, element_type(dtype), constant=bool(constant))
 
 
 def reduce_axis(extent: int | tuple[int, int], name: str = "k") -> Expr:

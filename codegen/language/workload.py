@@ -14,8 +14,9 @@ import numpy as np
 import psutil
 
 from metaschedule.codegen import documents
-from metaschedule.codegen.errors import InputError
+from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.language import recurrence, reference, serial
+from metaschedule.codegen.language.arrays import viewed
 from metaschedule.codegen.language.dtypes import BOOL, INDEX, Array, fields
 from metaschedule.codegen.language.expr import ARITHMETIC, UNARY, Expr, Reducer, walk
 from metaschedule.codegen.language.reads import Allowance, check_reads
@@ -106,6 +107,7 @@ class Workload:
     """What a kernel computes. Immutable; two with the same definition are equal.
 
     Tensors that share a name get `_1`, `_2` and so on, in the order in which they are computed.
+    `constants` and `variables` are the inputs that are constant, and the others.
     """
 
     def __init__(
@@ -115,6 +117,8 @@ class Workload:
         name: str | None = None,
     ) -> None:
         self.inputs = _tensor_list("inputs", inputs)
+        self.constants = tuple(tensor for tensor in self.inputs if tensor.constant)
+        self.variables = tuple(tensor for tensor in self.inputs if not tensor.constant)
         self.outputs = _tensor_list("outputs", outputs)
         if not self.outputs:
             raise InputError("a workload needs at least one output")
@@ -134,10 +138,14 @@ class Workload:
 
     @cached_property
     def flops(self) -> int:
-        """Arithmetic operations on data. A multiply-add is two; copies and indices are free."""
-        total = 0
+        """Arithmetic operations on data. A multiply-add is two; copies and indices are free, and
+        so is what is worked out from constants alone."""
+        total, known = 0, set(self.constants)
         for tensor in self.stages:
             assert tensor.body is not None
+            if known and known.issuperset(tensor.sources) and tensor not in self.outputs:
+                known.add(tensor)
+                continue
             points = math.prod(axis.extent for axis in tensor.axes + tensor.reduce_axes)
             total += _operations(tensor.body) * points
         return total
@@ -153,27 +161,59 @@ class Workload:
         widest = max(math.prod(each.shape) * len(fields(each.dtype)) for each in self.stages)
         return sum(tensor.nbytes for tensor in self.names) + 8 * widest
 
-    def checked_inputs(self, arrays: Sequence[Any]) -> list[Array]:
-        """`arrays`, contiguous and aligned, if they are what the workload takes."""
-        if len(arrays) != len(self.inputs):
-            names = ", ".join(self.names[tensor] for tensor in self.inputs)
-            raise InputError(f"expected {len(self.inputs)} inputs ({names}), got {len(arrays)}")
-        return [
-            np.require(self.checked_array("input", tensor, array), tensor.dtype, ["C", "A"])
-            for tensor, array in zip(self.inputs, arrays, strict=True)
-        ]
+    def with_constants(self, *names: str) -> Workload:
+        """The same computation, in which these inputs are constant too."""
+        known = [self.names[tensor] for tensor in self.inputs]
+        marked = [each if each in known else one_of("input", each, known) for each in names]
+        data = json.loads(self._definition)
+        for tensor in data["tensors"]:
+            if tensor["name"] in marked:
+                tensor["constant"] = True
+        name = f"{self.name} with constant {', '.join(marked)}"
+        return Workload.from_json(json.dumps(data), name) if marked else self
 
-    def checked_array(self, role: str, tensor: Tensor, array: Any) -> Array:
-        what = f"{role} {self.names[tensor]}"
-        if not isinstance(array, np.ndarray) and not (
-            role == "input" and isinstance(array, np.generic)
-        ):
-            raise InputError(f"{what} must be a NumPy array, got {type(array).__name__}")
-        if array.shape != tensor.shape:
-            raise InputError(f"{what} must have shape {tensor.shape}, got {array.shape}")
-        if array.dtype.name != tensor.dtype:
-            raise InputError(f"{what} must have dtype {tensor.dtype}, got {array.dtype}")
-        return np.asarray(array)
+    def _role(self, tensor: Tensor) -> str:
+        return f"{'input' if tensor.body is None else 'output'} {self.names[tensor]}"
+
+    def views(self, given: Sequence[Any], inputs: Sequence[Tensor] | None = None) -> list[Array]:
+        """What a caller gave for `inputs`, or else for the outputs, as NumPy's, with no copy."""
+        if inputs is None and len(given) != len(self.outputs):
+            raise InputError(f"`out` must hold {len(self.outputs)} arrays, got {len(given)}")
+        if inputs is not None and len(given) != len(inputs):
+            names = ", ".join(self.names[tensor] for tensor in inputs)
+            raise InputError(f"expected {len(inputs)} inputs ({names}), got {len(given)}")
+        pairs = zip(self.outputs if inputs is None else inputs, given, strict=True)
+        return [viewed(self._role(tensor), each, inputs is None) for tensor, each in pairs]
+
+    def _require_like(self, tensors: Sequence[Tensor], arrays: Sequence[Array]) -> None:
+        for tensor, array in zip(tensors, arrays, strict=True):
+            what = self._role(tensor)
+            if array.shape != tensor.shape:
+                raise InputError(f"{what} must have shape {tensor.shape}, got {array.shape}")
+            if array.dtype.name != tensor.dtype:
+                raise InputError(f"{what} must have dtype {tensor.dtype}, got {array.dtype}")
+
+    def checked_inputs(
+        self, given: Sequence[Any], inputs: Sequence[Tensor] | None = None
+    ) -> list[Array]:
+        """`given`, contiguous and aligned, if it suits `inputs`, which by default are all."""
+        inputs = self.inputs if inputs is None else inputs
+        arrays = self.views(given, inputs)
+        self._require_like(inputs, arrays)
+        return [np.require(e, t.dtype, ["C", "A"]) for t, e in zip(inputs, arrays, strict=True)]
+
+    def checked_outputs(self, given: Sequence[Any]) -> list[Array]:
+        """Views of `given`, if the results can be written there."""
+        arrays = self.views(given)
+        self._require_like(self.outputs, arrays)
+        for n, (tensor, array) in enumerate(zip(self.outputs, arrays, strict=True)):
+            if not array.flags.writeable:
+                raise InputError(f"{self._role(tensor)} is read-only")
+            if any(e > 1 and not step for e, step in zip(array.shape, array.strides, strict=True)):
+                raise InputError(f"{self._role(tensor)} is broadcast, so its elements overlap")
+            if any(np.shares_memory(array, other) for other in arrays[:n]):
+                raise InputError(f"{self._role(tensor)} overlaps another output")
+        return arrays
 
     def reference(self, *arrays: Array) -> Any:
         """The result by NumPy: one array, or a tuple for several outputs."""
@@ -186,7 +226,7 @@ class Workload:
     @cached_property
     def _definition(self) -> str:
         data = {
-            "format": serial.format_of(self.stages),
+            "format": serial.format_of(self.inputs, self.stages),
             "tensors": [serial.tensor_to_data(tensor, self.names) for tensor in self.names],
             "outputs": [self.names[tensor] for tensor in self.outputs],
         }

@@ -12,4 +12,6 @@ from metaschedule.codegen.target import Target
 
 def lower(schedule: Schedule, target: Target) -> Program:
     program = build_tree(pragmas.applied(schedule.nests), target)
-    return program._replace(body=peel(program.body))
+    if packing := program.packing:
+        packing = packing._replace(body=peel(packing.body))
+    return program._replace(body=peel(program.body), packing=packing)

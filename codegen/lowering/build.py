@@ -28,7 +28,7 @@ from metaschedule.codegen.lowering import prefetch, size, tree
 from metaschedule.codegen.lowering.storage import Storage, View
 from metaschedule.codegen.lowering.tree import Block, Buffer, For, If, Program, Registers, Store
 from metaschedule.codegen.lowering.values import Accumulator, Buffers, combined, load_from, writes
-from metaschedule.codegen.schedule import intrinsic, legality, prefetching
+from metaschedule.codegen.schedule import ahead, intrinsic, legality, prefetching
 from metaschedule.codegen.schedule.bounds import LoopNest, Nest
 from metaschedule.codegen.schedule.stage import (
     FRAGMENT,
@@ -318,15 +318,36 @@ def _require_for_cpu(stage: Stage, target: Target) -> None:
         raise ScheduleError(f"{stage.name} uses {uses[0]}, which needs a CUDA target, not {target}")
 
 
+def _nests(program: Storage, roots: Sequence[str]) -> tuple[tuple[Buffer, ...], Block]:
+    """Their code, after the temporaries that it adds."""
+    count, body = len(program.temporaries), list[tree.Statement]()
+    for root in roots:
+        nest = _Stage(program, program.nests[root]).lower()
+        counts = tree.unrolled_size(nest), tree.unrolled_size(nest, size.operations)
+        size.require_compilable(root, *counts, "give unroll a factor")
+        body += nest
+    return tuple(program.temporaries[count:]), tuple(body)
+
+
+def _packing(program: Storage, roots: Sequence[str]) -> tree.Packing:
+    graph, (temporaries, body) = program.nests.graph, _nests(program, roots)
+    pairs = zip(program.arguments, graph.workload.inputs, strict=False)
+    kept = [buffer for name in ahead.packed(graph) for buffer in program.view(name).buffers]
+    return tree.Packing(
+        tuple(buffer for buffer, tensor in pairs if tensor.constant),
+        tuple(each for each in kept if each.space != tree.ARGUMENT),
+        tuple(each for each in kept if each.space == tree.ARGUMENT),
+        tuple(each for each in temporaries if each not in kept),
+        body,
+    )
+
+
 def build_tree(nests: LoopNest, target: Target) -> Program:
     for stage in nests.graph.stages.values():
         _require_for_cpu(stage, target)
     program = Storage(nests, target)
     nests.all()
-    body: Block = ()
-    for root in legality.root_order(nests.graph):
-        nest = _Stage(program, nests[root]).lower()
-        counts = tree.unrolled_size(nest), tree.unrolled_size(nest, size.operations)
-        size.require_compilable(root, *counts, "give unroll a factor")
-        body += nest
-    return Program(program.arguments, tuple(program.temporaries), body)
+    known, roots = ahead.known_ahead(nests.graph), legality.root_order(nests.graph)
+    packing = _packing(program, [each for each in roots if each in known]) if known else None
+    temporaries, body = _nests(program, [each for each in roots if each not in known])
+    return Program(program.arguments, temporaries, body, packing)

@@ -69,10 +69,25 @@ Statement: TypeAlias = Store | For | If | Registers
 Block: TypeAlias = tuple[Statement, ...]
 
 
+class Packing(NamedTuple):
+    """What runs ahead of time, and what the packed block keeps for the rest of the program."""
+
+    constants: tuple[Buffer, ...]  # among the program's arguments
+    results: tuple[Buffer, ...]
+    copied: tuple[Buffer, ...]  # the constants that the rest reads as they are
+    temporaries: tuple[Buffer, ...]
+    body: Block
+
+    @property
+    def block(self) -> tuple[Buffer, ...]:
+        return self.results + self.copied
+
+
 class Program(NamedTuple):
     arguments: tuple[Buffer, ...]  # the inputs, then the outputs
     temporaries: tuple[Buffer, ...]
     body: Block
+    packing: Packing | None = None  # if any input is constant
 
 
 def statements(block: Block) -> Iterator[Statement]:

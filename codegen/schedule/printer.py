@@ -10,8 +10,9 @@ from metaschedule.codegen.affine import Affine
 from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.expr import Expr, start_of, walk
 from metaschedule.codegen.schedule import legality
+from metaschedule.codegen.schedule.ahead import known_ahead
 from metaschedule.codegen.schedule.bounds import LoopNest, Nest
-from metaschedule.codegen.schedule.stage import SERIAL
+from metaschedule.codegen.schedule.stage import SERIAL, TAGS
 
 _INFIX = {
     "or": ("|", 1), "and": ("&", 1), "lt": ("<", 0), "le": ("<=", 0), "eq": ("==", 0),
@@ -88,6 +89,8 @@ class _Printer:
         self.nests = nests
         self.graph = graph = nests.graph
         self.mark = mark
+        on_gpu = any(loop.kind in TAGS for stage in graph.stages.values() for loop in stage.loops)
+        self.ahead = frozenset() if on_gpu else known_ahead(graph)
         outputs = (graph.workload.names[tensor] for tensor in graph.workload.outputs)
         self.labels = dict(zip(graph.outputs, outputs, strict=True))
         for name, stage in graph.stages.items():
@@ -103,6 +106,7 @@ class _Printer:
             size = " × ".join(str(n) for n in extents if n > 1) if math.prod(extents) > 1 else "1"
             heading += f": {nest.stage.scope} buffer of {size} {nest.stage.definition.dtype}"
         heading += "".join(f", {each}" for each in _settings(nest))
+        heading += ", ahead of time" * (name in self.ahead and not nest.host)
         yield heading + ("  <<<" if self.mark == (name, None) else "")
         yield from self.loops(nest, 0)
 
@@ -146,6 +150,5 @@ def render(nests: LoopNest, stage: str | None = None, loop: str | None = None) -
     """The nest as text, with a stage or one of its loops marked."""
     printer = _Printer(nests, (stage, loop))
     nests.all()
-    return "\n".join(
-        line for root in legality.root_order(nests.graph) for line in printer.stage(root)
-    )
+    roots = sorted(legality.root_order(nests.graph), key=lambda root: root not in printer.ahead)
+    return "\n".join(line for root in roots for line in printer.stage(root))

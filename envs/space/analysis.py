@@ -12,6 +12,7 @@ from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.schedule.bounds import Nest
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.schedule.stage import Definition, Loops
+from metaschedule.envs.space.constants import ahead, is_packed
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
 
 # Rough cycles of work below which threads cannot pay for their start, and above which they must.
@@ -92,6 +93,32 @@ def accesses(draft: Draft, stage: str) -> tuple[Access, ...]:
     return _accesses(nest, tuple([graph.tensor_type(tensor)[0] for tensor in tensors]))
 
 
+def panel_dimension(indices: Sequence[Affine], var: Var) -> int | None:
+    """The one dimension that `var` walks through, a whole aligned panel at a time."""
+    dims = [dim for dim, index in enumerate(indices) if var in index.vars]
+    if len(dims) != 1 or indices[dims[0]].stride(var) != 1:
+        return None
+    index = indices[dims[0]]
+    others = [index.const, *(k for atom, k in index.terms.items() if atom is not var)]
+    return dims[0] if all(k % var.extent == 0 for k in others) else None
+
+
+def only_read(nest: Nest, tensor: str) -> list[Affine] | None:
+    """The indices at which it reads `tensor`, if that is one place, and no gather."""
+    first, *others = (read.indices for read in nest.reads if read.tensor == tensor)
+    indices = [index for index in first if index is not None]
+    return None if others or len(indices) < len(first) else indices
+
+
+def packs_for_free(draft: Draft, stage: str, tensor: str, loop: str) -> bool:
+    """Whether an operand can be cut into panels along `loop`, ahead of time."""
+    if tensor not in ahead(draft):
+        return False
+    nest = draft.schedule.nests[stage]
+    indices, var = only_read(nest, tensor), nest.vars[nest.stage.position(loop)]
+    return indices is not None and panel_dimension(indices, var) is not None
+
+
 def contiguous(found: Iterable[Access], outer: str, inner: str, inner_extent: int) -> bool:
     """Whether every access would see the two loops, once fused, as one even run."""
     steps = ((each.strides.get(outer, 0), each.strides.get(inner, 0)) for each in found)
@@ -103,6 +130,8 @@ def follower(draft: Draft, stage: str) -> str | None:
     graph = draft.schedule.graph
     consumers = graph.consumers(stage)
     if len(consumers) != 1 or consumers[0].attachment or consumers[0].name in draft.tilings:
+        return None
+    if is_packed(draft, stage):  # it would then be computed in every call
         return None
     consumer, shape = consumers[0].definition, draft.definition(stage).shape
     reads = [read.indices for read in consumer.reads if read.tensor == stage]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from metaschedule.codegen.lowering.build import MAX_UNROLLED_VECTORS
 from metaschedule.codegen.target import Target
-from metaschedule.envs.space.analysis import accesses, ceil_div, fill, points
+from metaschedule.envs.space.analysis import accesses, ceil_div, fill, packs_for_free, points
 from metaschedule.envs.space.draft import Draft
 from metaschedule.envs.space.memory import per_graph
 
@@ -37,7 +37,8 @@ def axis_merits(draft: Draft, name: str) -> dict[str, float]:
     for loop, extent in extents.items():
         cost = 1.0 if write.strides.get(loop) == 1 else 1.05 + 2 * lanes / depth
         for read in reads:
-            if (stride := read.strides.get(loop, 0)) not in (0, 1):
+            stride = read.strides.get(loop, 0)
+            if stride not in (0, 1) and not packs_for_free(draft, name, read.tensor, loop):
                 reuse = math.prod([n for other, n in extents.items() if other not in read.strides])
                 gather = 0.5 if stride == 2 else lanes
                 cost += min(gather, 1.5 * lanes / reuse)  # packing pays that once for all its uses

@@ -8,8 +8,10 @@ import numpy as np
 
 import metaschedule as ms
 from metaschedule.codegen.compiler import lowered
+from metaschedule.codegen.cpu.entries import BOUND, PACK, WHOLE
 from metaschedule.codegen.schedule import legality
 from metaschedule.cost_model import features
+from support.weights import parted
 
 from .data import samples
 from .fences import Fenced
@@ -85,23 +87,37 @@ def _unlike(expected):
     return np.where(np.isnan(expected), 0, np.nan) if expected.dtype.kind == "f" else ~expected
 
 
-def _run(kernel, sample, poison, at_end):
-    start = [*sample.inputs, *[_unlike(each).astype(each.dtype) for each in sample.outputs]]
+def _enter(kernel, entry, inputs, outputs, poison, at_end):
+    """Returns what has become of `outputs`."""
+    start = [*inputs, *outputs]
     buffers = [Fenced(n, each.nbytes, poison, at_end) for n, each in enumerate(start)]
     arrays = [buffer.holding(each) for buffer, each in zip(buffers, start, strict=True)]
-    scratch = Fenced("scratch", kernel.scratch_bytes, poison, at_end)
-    kernel.run_unchecked(arrays, scratch.bytes)
+    scratch = Fenced("scratch", kernel.scratch_of(entry), poison, at_end)
+    kernel.run_unchecked(arrays, scratch.bytes, entry)
     if not all(buffer.is_intact for buffer in (*buffers, scratch)):
         raise Violation("a write outside a buffer")
-    if any(a.tobytes() != b.tobytes() for a, b in zip(arrays, sample.inputs, strict=False)):
+    if any(a.tobytes() != b.tobytes() for a, b in zip(arrays, inputs, strict=False)):
         raise Violation("a write to an input")
-    _compare(kernel.workload, arrays[len(sample.inputs) :], sample.outputs)
+    return [array.copy() for array in arrays[len(inputs) :]]
+
+
+def _run(kernel, sample, *guards):
+    workload, blanks = kernel.workload, [np.array(_unlike(e), e.dtype) for e in sample.outputs]
+    _compare(workload, _enter(kernel, WHOLE, sample.inputs, blanks, *guards), sample.outputs)
+    if workload.constants:
+        constants, others = parted(workload, sample.inputs)
+        block = np.full(kernel.packed_bytes, guards[0], np.uint8)
+        inputs = [*_enter(kernel, PACK, constants, [block], *guards), *others]
+        _compare(workload, _enter(kernel, BOUND, inputs, blanks, *guards), sample.outputs)
+        kernel.bind(*constants)(*others, out=blanks)
+        _compare(workload, blanks, sample.outputs)
 
 
 def _emulate(kernel, sample):
     """The emulator has its own poison and bounds."""
+    constants, others = parted(kernel.workload, sample.inputs)
     try:
-        outputs = kernel.emulate(*sample.inputs)
+        outputs = kernel.bind(*constants).emulate(*others)
     except ms.KernelFault as fault:
         raise Violation(f"the emulator found: {fault.kind}", str(fault)) from None
     _compare(kernel.workload, outputs if isinstance(outputs, tuple) else [outputs], sample.outputs)
@@ -136,8 +152,8 @@ def check(s, target, max_lines=math.inf):
     if on_gpu:
         _emulate(kernel, first)
     else:
-        _run(kernel, first, POISONS[0], at_end=True)
-        _run(kernel, second, POISONS[1], at_end=False)
+        _run(kernel, first, POISONS[0], True)
+        _run(kernel, second, POISONS[1], False)
     _round_trip(s)
     seconds, row = features.extract(s, kernel.target)
     if not (0 < seconds < math.inf and np.isfinite(row).all()):

@@ -1,5 +1,6 @@
 """The corners that schedules should reach, as tests of one stage's nest. The tally counts them."""
 
+from metaschedule.codegen.schedule.ahead import packed
 from metaschedule.codegen.schedule.stage import THREADS
 
 
@@ -23,6 +24,7 @@ CORNERS = {
     "several values": lambda e: "," in e.stage.definition.dtype and e.stage.definition.reducer,
     "rolling buffer": lambda e: e.stage.settings.rolls,
 }
+AHEAD = "ahead of time"
 ON_A_GPU = {
     "shared by threads": lambda e: e.stage.scope == "shared" and _has(e, *THREADS),
     "reduced across threads": lambda e: any(o.reduces and o.kind in THREADS for _, o in e.loops),
@@ -32,9 +34,10 @@ ON_A_GPU = {
 
 
 def of(backend):
-    return CORNERS | ON_A_GPU if backend == "cuda" else CORNERS
+    return [*CORNERS, *(ON_A_GPU if backend == "cuda" else [AHEAD])]
 
 
 def reached(schedule, backend):
-    nests = schedule.nests.all()
-    return [name for name, test in of(backend).items() if any(map(test, nests))]
+    nests, kept = schedule.nests.all(), packed(schedule.graph)
+    tests = CORNERS | ON_A_GPU | {AHEAD: lambda e: e.stage.name in kept}
+    return [name for name in of(backend) if any(map(tests[name], nests))]

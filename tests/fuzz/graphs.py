@@ -4,12 +4,14 @@ Every stage holds whole numbers, which keeps sums exact. An axis is a pair of it
 """
 
 import math
+import zlib
 from typing import Any, NamedTuple
 
 SIZES = (2, 1, 3, 4, 4, 5, 6, 7, 8, 8, 9, 11, 12, 13, 15, 16, 16, 17, 24, 31, 32, 33, 65)
 DTYPES = {"float32": 8, "int32": 2, "float16": 3, "float64": 1, "int8": 1, "uint8": 1, "int64": 1}
 REDUCERS = {"sum": 3, "max": 1, "min": 1}
 MAX_ELEMENTS = 700
+CONSTANTS = 4  # one input in so many is constant
 MAKERS = {}
 
 
@@ -85,12 +87,14 @@ class Graph:
             return [Named(f"{name}[{n}]", e.shape, e.dtype, e) for n, e in enumerate(made)]
         return [Named(name, made.shape, made.dtype, made)]
 
-    def placeholder(self, prefix, shape, dtype):
-        return self.tensors(prefix, f"ms.placeholder({tuple(shape)}, {dtype!r}, NAME)")[0]
+    def placeholder(self, prefix, shape, dtype, constant=False):
+        mark = ", constant=True" * constant
+        return self.tensors(prefix, f"ms.placeholder({tuple(shape)}, {dtype!r}, NAME{mark})")[0]
 
     def input(self, shape, dtype=None):
         dtype = dtype or (self.dice.weighted(DTYPES) if self.dice.chance(0.1) else self.dtype)
-        self.inputs.append(self.placeholder("x", shape, dtype))
+        constant = zlib.crc32(f"{shape}{len(self.script.lines)}".encode()) % CONSTANTS == 0
+        self.inputs.append(self.placeholder("x", shape, dtype, constant))
         return self.inputs[-1]
 
     def compute(self, axes, body):

@@ -87,7 +87,7 @@ class Guest:
     def run(self, kernel, inputs, outputs, fence_first=False):
         """Fills `outputs`. Each buffer has an unreadable page right after it, or right before, and
         a guard band on its other side. The scratch starts as NaN."""
-        shared, private = kernel._code.shared_bytes, kernel._code.thread_bytes
+        shared, private = kernel._code.scratch["kernel"]
         scratch = np.full(shared + toolchain.THREADS * private, POISON, np.uint8)
         arrays, starts, fences, end = [scratch, *inputs, *outputs], [], [], 0
         for array in arrays:

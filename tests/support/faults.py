@@ -65,8 +65,8 @@ class Faulty(CpuKernel):
         elif _mark(schedule) == HANGS:
             self._code = self._code._replace(ir=SPIN)
 
-    def run_unchecked(self, arrays, scratch):
-        super().run_unchecked(arrays, scratch)
+    def run_unchecked(self, arrays, *rest):
+        super().run_unchecked(arrays, *rest)
         fault = _mark(self.schedule)
         if fault == CRASHES:
             ctypes.string_at(0)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from metaschedule.codegen.schedule import placement
 from metaschedule.codegen.schedule.stage import GLOBAL, Definition
 from metaschedule.envs.space.analysis import points
+from metaschedule.envs.space.constants import is_packed
 from metaschedule.envs.space.draft import Draft
 from metaschedule.envs.space.places import can_inline, evaluations
 
@@ -28,7 +29,8 @@ class AutoInline:
     """The defaults are the strict form. `disallow_recompute` leaves a stage alone if inlining it
     would repeat arithmetic, and `disallow_growth` if it would multiply a consumer's reads.
 
-    A stage that is attached, or not global, has been placed on purpose, and stays.
+    A stage that is attached, or not global, has been placed on purpose, and stays. So does
+    arithmetic on constants, which runs ahead of time, unless its consumers all do.
     """
 
     into_producer: bool = False
@@ -60,6 +62,8 @@ class AutoInline:
     def _allows(self, draft: Draft, name: str) -> bool:
         definition = draft.definition(name)
         if not definition.ops.isdisjoint(self.disallow_op):
+            return False
+        if definition.term.op != "load" and is_packed(draft, name):
             return False
         if self.disallow_if_then_else and "select" in definition.ops:
             return False

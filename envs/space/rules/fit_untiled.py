@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import NamedTuple
 
+from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.language.expr import TRANSCENDENTAL
 from metaschedule.codegen.lowering.build import MAX_FOLD, MAX_UNROLLED_VECTORS
 from metaschedule.codegen.schedule.schedule import Schedule
@@ -23,6 +24,7 @@ from metaschedule.envs.space.analysis import (
     contiguous,
     fill,
 )
+from metaschedule.envs.space.constants import ahead, is_packed, unless_ahead
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
 from metaschedule.envs.space.memory import per_graph, per_stage
 from metaschedule.envs.space.places import Place
@@ -36,7 +38,7 @@ _LIGHT = frozenset(["load", "index", "select", "test", "and", "const", "cast"])
 
 @lru_cache(maxsize=2048)
 def _cycles(
-    wiring: Wiring, tiled: tuple[str, ...], target: Target
+    wiring: Wiring, settled: tuple[str, ...], target: Target
 ) -> tuple[float, Callable[[str], float]]:
     """The work of the whole graph; and of a stage, with the producers that may yet be inside it."""
     own = {
@@ -50,10 +52,15 @@ def _cycles(
         inside = {name}
         for each, definition in reversed(wiring.definitions.items()):
             if each in inside:
-                inside.update([source for source in definition.sources if source not in tiled])
+                inside.update([source for source in definition.sources if source not in settled])
         return sum([cycles for each, cycles in own.items() if each in inside])
 
     return sum(own.values()), with_producers
+
+
+def _settled(draft: Draft) -> tuple[str, ...]:
+    """The stages that will not move into a consumer's loops."""
+    return (*draft.tilings, *sorted(ahead(draft)))
 
 
 def _gathers(draft: Draft, name: str) -> int:
@@ -73,13 +80,23 @@ def _gathers(draft: Draft, name: str) -> int:
     return count
 
 
+def _grows(draft: Draft, name: str) -> bool:
+    """Whether it is larger than all that it reads, as when weights are widened or broadcast."""
+    types = map(draft.schedule.graph.tensor_type, (name, *draft.definition(name).sources))
+    own, *sources = (math.prod(shape) * BYTES[dtype] for shape, dtype in types)
+    return own > sum(sources)
+
+
 @per_graph
-def _where(draft: Draft, name: str, tiled: tuple[str, ...]) -> tuple[Decision, dict[str, Place]]:
-    """Places that would multiply the work are left out. The answer depends on which are `tiled`."""
+def _where(draft: Draft, name: str, settled: tuple[str, ...]) -> tuple[Decision, dict[str, Place]]:
+    """Places that would multiply the work are left out. The answer depends on what is `settled`."""
     found, definition = all_places(draft, name), draft.definition(name)
     if "select" in definition.ops and _gathers(draft, name) > MAX_MASKED_GATHERS:
         found.pop(places.INLINE, None)
-    work, with_producers = _cycles(draft.schedule.graph.wiring, tiled, draft.target)
+    if name in ahead(draft):  # it is free at the root, and only reading less could beat that
+        kept = [places.ROOT] + [places.INLINE] * (is_packed(draft, name) and _grows(draft, name))
+        found = {label: place for label, place in found.items() if label in kept}
+    work, with_producers = _cycles(draft.schedule.graph.wiring, settled, draft.target)
     own, size, weights = with_producers(name), math.prod(definition.shape), {}
     for label, place in found.items():
         if label == places.INLINE:
@@ -114,13 +131,13 @@ class _Setting(NamedTuple):
     @staticmethod
     def of(draft: Draft, name: str) -> _Setting:
         nest, graph, target = draft.schedule.nests[name], draft.schedule.graph, draft.target
-        producers = graph.stages.keys() & nest.stage.definition.sources
+        producers = (graph.stages.keys() & nest.stage.definition.sources) - ahead(draft)
         return _Setting(
             tuple([var.extent for var in nest.vars]),
             accesses(draft, name),
             target.lanes(nest.stage.definition.dtype),
             target.cores,
-            0 if nest.host else _cycles(graph.wiring, tuple(draft.tilings), target)[1](name),
+            0 if nest.host else _cycles(graph.wiring, _settled(draft), target)[1](name),
             not producers,
             not producers <= draft.tilings.keys(),
             name in draft.packs,
@@ -253,9 +270,9 @@ class FitUntiledStages:
             if name in draft.tilings:
                 continue
             if is_movable(draft, name) and name not in draft.packs:
-                decision, found = _where(draft, name, tuple(draft.tilings))
+                decision, found = _where(draft, name, _settled(draft))
                 places.move(draft, name, (yield decision), found)
             stage = draft.schedule.graph.stages.get(name)
             if stage and {loop.kind for loop in stage.loops} <= {SERIAL}:
                 setting = _Setting.of(draft, name)
-                yield from per_stage(draft.schedule, name, _fit, setting)
+                yield from unless_ahead(draft, name, per_stage(draft.schedule, name, _fit, setting))

@@ -5,44 +5,43 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
+from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.schedule.bounds import Nest
 from metaschedule.codegen.schedule.layout import IndexMap
 from metaschedule.envs.space import places
-from metaschedule.envs.space.analysis import strides
-from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
+from metaschedule.envs.space.analysis import only_read, panel_dimension, strides
+from metaschedule.envs.space.constants import ahead
+from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect, Tiling
 
 NONE = "none"
 MIN_REUSE = 3  # uses of each copied element, below which a contiguous operand is not worth copying
-
-
-def _panel_dimension(indices: list[Affine], var: Var) -> int | None:
-    """The one dimension that `var` walks through, a whole aligned panel at a time."""
-    dims = [dim for dim, index in enumerate(indices) if var in index.vars]
-    if len(dims) != 1 or indices[dims[0]].stride(var) != 1:
-        return None
-    index = indices[dims[0]]
-    others = [index.const, *(k for atom, k in index.terms.items() if atom is not var)]
-    return dims[0] if all(k % var.extent == 0 for k in others) else None
+PANELS, BLOCKS = "panels", "blocks"
+Cut: TypeAlias = tuple[int, int]  # a dimension that the reduction takes in blocks, and their size
 
 
 @lru_cache(maxsize=4096)
-def _panels(before: tuple[int, ...], dim: int, after: tuple[int, ...], width: int) -> IndexMap:
+def _panels(
+    before: tuple[int, ...], dim: int, after: tuple[int, ...], width: int, cut: Cut | None
+) -> IndexMap:
     return IndexMap.of(
         lambda *i: (
             *(i[d] for d in before),
+            *([i[cut[0]] // cut[1]] if cut else []),
             i[dim] // width,
-            *(i[d] for d in after),
+            *(i[d] % cut[1] if cut and d == cut[0] else i[d] for d in after),
             i[dim] % width,
         ),
         len(before) + 1 + len(after),
     )
 
 
-def _layout(nest: Nest, indices: list[Affine], dim: int, width: int) -> IndexMap:
-    """Dimensions that the reduction walks go inside the panel, in the order of its loops."""
+def _layout(nest: Nest, operand: _Operand, cut: Cut | None = None) -> IndexMap:
+    """Dimensions that the reduction walks go inside the panel, in the order of its loops. With a
+    `cut`, all the panels of one of its blocks come before those of the next."""
+    indices, dim, width = operand.indices, operand.dim, operand.var.extent
     loops = zip(nest.vars, nest.stage.loops, strict=True)
     summed = {var: n for n, (var, loop) in enumerate(loops) if loop.reduces}
     depths = {
@@ -51,7 +50,7 @@ def _layout(nest: Nest, indices: list[Affine], dim: int, width: int) -> IndexMap
         if d != dim
     }
     after = sorted((d for d in depths if depths[d] >= 0), key=depths.__getitem__)
-    return _panels(tuple(d for d in depths if depths[d] < 0), dim, tuple(after), width)
+    return _panels(tuple(d for d in depths if depths[d] < 0), dim, tuple(after), width, cut)
 
 
 class _Operand(NamedTuple):
@@ -67,13 +66,12 @@ class _Operand(NamedTuple):
 def _packable(draft: Draft, nest: Nest, tensor: str) -> _Operand | None:
     """None if the operand cannot be cut into panels, or is read in their order already."""
     tiling = draft.tilings[nest.stage.name]
-    first, *others = (read.indices for read in nest.reads if read.tensor == tensor)
-    indices = [index for index in first if index is not None]
+    indices = only_read(nest, tensor) or []
     used = {var.name: var for index in indices for var in index.vars}
     var = next((used[e] for e in (tiling.vector, *tiling.rows[::-1]) if e in used), None)
-    if others or len(indices) < len(first) or var is None:
+    if var is None:
         return None
-    dim = _panel_dimension(indices, var)
+    dim = panel_dimension(indices, var)
     if dim is None:
         return None
     summed = [v for v, loop in zip(nest.vars, nest.stage.loops, strict=True) if loop.reduces]
@@ -113,18 +111,53 @@ def _pack(draft: Draft, nest: Nest, tensor: str, operand: _Operand) -> Asking[No
     )
     if label != NONE:
         cache = s.cache_read(tensor, "global", [name])
-        s[cache].transform_layout(_layout(nest, operand.indices, operand.dim, operand.var.extent))
+        s[cache].transform_layout(_layout(nest, operand))
         places.move(draft, cache, label, found)
         draft.packs.add(cache)
 
 
+def _cut(nest: Nest, tiling: Tiling, operand: _Operand) -> Cut | None:
+    """The dimension that the reduction's outer loop moves through, a whole block at a time."""
+    passes = [var for var, loop in nest.loops if loop.reduces and loop.name in tiling.outer]
+    for dim, index in enumerate(operand.indices):
+        size = index.stride(passes[0]) if passes and dim != operand.dim else None
+        if size and size > 1:
+            rest = index.plus(affine.of(passes[0]), -size)
+            if rest.lo >= 0 and rest.hi < size:
+                return dim, size
+    return None
+
+
+def _pack_ahead(draft: Draft, nest: Nest, tensor: str, operand: _Operand) -> Asking[None]:
+    """That costs a call nothing, so no place in the loops could be better, nor could a gather."""
+    s, name = draft.schedule, nest.stage.name
+    tiling = draft.tilings[name]
+    weights = {places.ROOT: 1.0} if operand.gathers else {NONE: 0.03, places.ROOT: 1.0}
+    label = yield Decision(
+        f"{tiling.label}.pack.{tensor}", "pack", list(weights), list(weights.values()), name
+    )
+    if label == NONE:
+        return
+    if cut := _cut(nest, tiling, operand):
+        order = yield Decision(
+            f"{tiling.label}.layout.{tensor}", "order", (PANELS, BLOCKS), (1, 2), name
+        )
+        cut = cut if order == BLOCKS else None
+    cache = s.cache_read(tensor, "global", [name])
+    s[cache].transform_layout(_layout(nest, operand, cut))
+    draft.packs.add(cache)
+
+
 @dataclass(frozen=True)
 class PackOperands:
-    """Packing is `cache_read`, `transform_layout` and `compute_at`, at any level of the tiling."""
+    """Packing is `cache_read`, `transform_layout` and `compute_at`, at any level of the tiling.
+    A constant is packed ahead of time, however few its uses."""
 
     def __call__(self, draft: Draft) -> Asking[None]:
-        for name in [each for each in draft.tilings if each not in draft.lane_partials]:
+        known = ahead(draft)
+        for name in [e for e in draft.tilings if e not in draft.lane_partials and e not in known]:
             nest = draft.schedule.nests[name]  # packing one operand changes nothing for another
             for tensor in draft.definition(name).sources:
                 if operand := _packable(draft, nest, tensor):
-                    yield from _pack(draft, nest, tensor, operand)
+                    pack = _pack_ahead if tensor in known else _pack
+                    yield from pack(draft, nest, tensor, operand)

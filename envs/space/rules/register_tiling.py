@@ -29,7 +29,9 @@ from metaschedule.envs.space.analysis import (
     ceil_div,
     fill,
     follower,
+    packs_for_free,
 )
+from metaschedule.envs.space.constants import unless_ahead
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect, Tiling
 from metaschedule.envs.space.rules.split_reduction import shares_operands
 
@@ -182,7 +184,12 @@ class _Stage:
             jobs, real = jobs * ceil_div(count, size), real * fill(count, size)
         return jobs
 
-    def ask_depth(self) -> Asking[str | None]:
+    def arrives_in_order(self, read: Access, vector: str) -> bool:
+        """Whether it can be packed at no cost, so that any tile reads it as one stream."""
+        packs = self.name not in self.draft.lane_partials
+        return packs and packs_for_free(self.draft, self.name, read.tensor, vector)
+
+    def ask_depth(self, vector: str) -> Asking[str | None]:
         """Returns the reduction loop that is cut into blocks, if one is."""
         if not self.summed:
             return None
@@ -191,7 +198,8 @@ class _Stage:
         others = math.prod(self.extents[each] for each in self.summed) // extent
         # An operand that is used only a few times comes from far away, and is best read a few
         # whole rows at a time. Otherwise short passes only cost more trips of the accumulators.
-        reuse = min(self.reuse(read) for read in self.accesses[1:] or self.accesses)
+        reads = [each for each in self.accesses[1:] if not self.arrives_in_order(each, vector)]
+        reuse = min(self.reuse(read) for read in reads or self.accesses)
         least = 4 if reuse <= FEW_USES else MIN_DEPTH if self.cycles > ALWAYS_PARALLEL else 128
         halves = {ceil_div(extent, 2**n) for n in range(1, extent.bit_length())}
         sizes = {ceil_div(size, 8) * 8 if size > 4 else size for size in halves}
@@ -243,7 +251,7 @@ class _Stage:
         stage = draft.schedule[name]
         vector = yield from self.ask_register_tile()
         jobs = yield from self.ask_blocks()
-        cut = yield from self.ask_depth()
+        cut = yield from self.ask_depth(vector)
         blocks, tiles, inner = dict[str, str](), dict[str, str](), dict[str, str]()
         for loop in self.spatial:
             size, extent = self.tile[loop], self.extents[loop]
@@ -321,4 +329,4 @@ class RegisterTiling:
                 and not (stage.relations or stage.attachment or name in draft.combiners)
                 and (name not in draft.lane_partials or shares_operands(draft, name))
             ):
-                yield from _Stage(draft, name).schedule()
+                yield from unless_ahead(draft, name, _Stage(draft, name).schedule())

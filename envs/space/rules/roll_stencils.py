@@ -17,6 +17,7 @@ from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule import rolling
 from metaschedule.codegen.schedule.stage import Definition, Wiring
 from metaschedule.envs.space.analysis import ask_parallel, ceil_div, fill, points
+from metaschedule.envs.space.constants import ahead
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect, Tiling
 
 MIN_ROWS = 8  # of a strip
@@ -77,7 +78,7 @@ def _readers_of_windows(wiring: Wiring) -> list[str]:
 def _is_free(draft: Draft, name: str) -> bool:
     stage = draft.schedule.graph.stages[name]
     taken = stage.attachment or stage.definition.reducer or name in draft.tilings
-    return not taken and stage.is_untouched
+    return not taken and stage.is_untouched and name not in ahead(draft)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from metaschedule.envs.space.analysis import (
     fill,
     points,
 )
+from metaschedule.envs.space.constants import ahead
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
 from metaschedule.envs.space.memory import per_graph
 
@@ -82,7 +83,8 @@ class SplitReduction:
     def __call__(self, draft: Draft) -> Asking[None]:
         for name in draft.consumers_first():
             stage = draft.schedule.graph.stages[name]
-            if points(stage.definition.reduce_axes) > 1 and not stage.relations:
+            is_free = not stage.relations and name not in ahead(draft)
+            if points(stage.definition.reduce_axes) > 1 and is_free:
                 partial = yield from self._over_threads(draft, name)
                 yield from self._over_lanes(draft, partial, name)
 
