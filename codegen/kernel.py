@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 from metaschedule.codegen.errors import InputError
@@ -84,6 +86,13 @@ class Kernel(ABC):
     def emulate(self, *inputs: Any, out: Any = None) -> Any:
         """Runs a CUDA kernel on the host, for its values only."""
         raise InputError(f"only a CUDA kernel is emulated, and this one is for {self.target}")
+
+    def export(self, folder: str | os.PathLike[str], name: str = "kernel") -> tuple[Path, Path]:
+        """Writes `<name>.o` and `<name>.h`, for a C program, and returns their paths."""
+        raise InputError(
+            f"only a CPU kernel is exported, and this one is for {self.target}; "
+            'a CUDA kernel\'s code is its source("ptx")'
+        )
 
     @property
     def fingerprint(self) -> str:

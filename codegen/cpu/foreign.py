@@ -10,6 +10,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from metaschedule.codegen.errors import InputError, ScheduleError
+from metaschedule.codegen.ir.module import text_of
 from metaschedule.codegen.schedule.intrinsic import Intrinsic, trusted
 from metaschedule.codegen.target import Target
 
@@ -18,7 +19,6 @@ _WITH_AVX = ("sse", "sse2", "sse3", "ssse3", "sse4.1", "sse4.2")
 # A tile may start at any element, and a load that names no alignment is taken to have its size's.
 _ALIGNED = re.compile(r"^(\s*(?:%\S+ = load|store) (?!atomic).*, align) \d+", re.MULTILINE)
 _ALIGNED_POINTER = re.compile(r"(\bptr[^,()%@\n]*? align) \d+")
-_HEADER = re.compile(r"^(target |source_filename|; ModuleID).*\n", re.MULTILINE)
 
 
 def symbol_of(intrinsic: Intrinsic) -> str:
@@ -56,11 +56,11 @@ def _parsed(intrinsic: Intrinsic, context: Any) -> Iterator[Any]:
     """A module must be closed before its context is."""
     with ExitStack() as stack:
         try:
-            text = _HEADER.sub("", intrinsic.code)
+            text = text_of(intrinsic.code)
             with llvm.parse_assembly(text, context) as given:
                 given.verify()
                 text = _ALIGNED_POINTER.sub(r"\1 1", _ALIGNED.sub(r"\1 1", str(given)))
-            module = stack.enter_context(llvm.parse_assembly(_HEADER.sub("", text), context))
+            module = stack.enter_context(llvm.parse_assembly(text_of(text), context))
         except RuntimeError as error:
             cause = str(error).strip()
             raise InputError(
@@ -86,7 +86,7 @@ def lacking(intrinsic: Intrinsic, target: Target) -> list[str]:
 
 def standing_alone(intrinsic: Intrinsic) -> str:
     with llvm.create_context() as context, _parsed(intrinsic, context) as module:
-        return _HEADER.sub("", str(module))
+        return text_of(module)
 
 
 def linked(ir: str, intrinsics: Sequence[Intrinsic], target: Target) -> str:
@@ -105,4 +105,4 @@ def linked(ir: str, intrinsics: Sequence[Intrinsic], target: Target) -> str:
             with _parsed(each, context) as own:
                 module.link_in(own)
             module.get_function(symbol_of(each)).linkage = "internal"
-        return _HEADER.sub("", str(module))
+        return text_of(module)

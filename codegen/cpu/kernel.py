@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from metaschedule.codegen.cpu import calling, machine
 from metaschedule.codegen.cpu.calling import Calling, Entry
 from metaschedule.codegen.cpu.emit import emit
 from metaschedule.codegen.cpu.entries import BOUND, PACK, WHOLE
+from metaschedule.codegen.cpu.export import export
 from metaschedule.codegen.cpu.runtime import LLVM_LOCK, aligned_bytes, runtime
 from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.kernel import Binding, Kernel
@@ -81,6 +84,9 @@ class CpuKernel(Calling, Kernel):
         if one_of("kind of source for a CPU kernel", kind, ("llvm", "asm")) == "llvm":
             return self._code.ir
         return str(machine.compile_ir(self._code.ir, self.target, assembly=True))
+
+    def export(self, folder: str | os.PathLike[str], name: str = "kernel") -> tuple[Path, Path]:
+        return export(self.workload, self.target, self._code, folder, name)
 
     def _packed(self, constants: list[Array]) -> Array:
         require_memory(self.workload.name, self.packed_bytes + self.scratch_of(PACK))

@@ -8,7 +8,7 @@
 ; Each part that one thread writes and others watch has 128 bytes to itself.
 
 %pool = type {
-  i64, i64, [14 x i64],              ; 0 in use, 1 threads started
+  i64, i64, [14 x i64],              ; 0 in use, 1 helpers started
   i64, ptr, ptr, i64, i64, i64,      ; 3 jobs so far, 4 task, 5 context, 6 iterations, 7 chunks, 8 threads
   [10 x i64],
   i64, [15 x i64],                   ; 10 chunks done
@@ -16,7 +16,7 @@
   [16 x i64], [16 x i64],            ; 15 mutex, 16 condition
   [$THREADS x [16 x i64]]            ; 17 each thread's unclaimed chunks
 }
-@pool = internal global %pool zeroinitializer, align 128
+@pool = global %pool zeroinitializer, align 128
 
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
 declare i32 @pthread_mutex_init(ptr, ptr)
@@ -31,7 +31,8 @@ declare i64 @llvm.smin.i64(i64, i64)
 
 ; A child of fork has no threads, and must not think that it has.
 define void @forget_threads() {
-  store %pool zeroinitializer, ptr @pool
+  %bytes = ptrtoint ptr getelementptr (%pool, ptr null, i64 1) to i64
+  call void @llvm.memset.p0.i64(ptr @pool, i8 0, i64 %bytes, i1 false)
   ret void
 }
 
@@ -147,20 +148,24 @@ help:
   br label %wait
 }
 
-define internal void @start_threads() {
+; No more are started than a job has asked for.
+define internal void @start_threads(i64 %started, i64 %helpers) {
 entry:
   %handle = alloca ptr
+  %cold = icmp eq i64 %started, 0
+  br i1 %cold, label %prepare, label %create
+prepare:
   call i32 @pthread_mutex_init(ptr getelementptr (%pool, ptr @pool, i64 0, i32 15), ptr null)
   call i32 @pthread_cond_init(ptr getelementptr (%pool, ptr @pool, i64 0, i32 16), ptr null)
   br label %create
 create:
-  %made = phi i64 [1, %entry], [%made.next, %create]
+  %made = phi i64 [%started, %entry], [0, %prepare], [%made.next, %create]
   call i32 @pthread_create(ptr %handle, ptr null, ptr @worker, ptr null)
   %made.next = add i64 %made, 1
-  %more = icmp slt i64 %made.next, $THREADS
+  %more = icmp slt i64 %made.next, %helpers
   br i1 %more, label %create, label %done
 done:
-  store i64 1, ptr getelementptr (%pool, ptr @pool, i64 0, i32 1)
+  store i64 %helpers, ptr getelementptr (%pool, ptr @pool, i64 0, i32 1)
   ret void
 }
 
@@ -182,10 +187,11 @@ alone:
   ret void
 taken:
   %started = load i64, ptr getelementptr (%pool, ptr @pool, i64 0, i32 1)
-  %cold = icmp eq i64 %started, 0
-  br i1 %cold, label %start, label %describe
+  %helpers = sub i64 %threads, 1
+  %too_few = icmp slt i64 %started, %helpers
+  br i1 %too_few, label %start, label %describe
 start:
-  call void @start_threads()
+  call void @start_threads(i64 %started, i64 %helpers)
   br label %describe
 describe:
   %most = mul i64 %threads, $CHUNKS_PER_THREAD

@@ -74,16 +74,23 @@ class Runtime(NamedTuple):
         return cast(Callable[[tuple[object, ...]], bool], function)
 
 
-def source(target: Target) -> str:
-    files = resources.files(__package__)
-    text = "\n".join((files / name).read_text() for name in ("pool.ll", "call.ll"))
-    declaration, relax = _RELAX[target.arch]
-    return Template(f"{declaration}\n{text}").substitute(
-        THREADS=target.cores,
+def _template(name: str) -> Template:
+    return Template((resources.files(__package__) / name).read_text())
+
+
+def pool_source(arch: str, threads: int) -> str:
+    declaration, relax = _RELAX[arch]
+    return f"{declaration}\n" + _template("pool.ll").substitute(
+        THREADS=threads,
         CLOCK=time.CLOCK_MONOTONIC,
         RELAX=relax,
         SPIN_NANOSECONDS=SPIN_NANOSECONDS,
         CHUNKS_PER_THREAD=CHUNKS_PER_THREAD,
+    )
+
+
+def source(target: Target) -> str:
+    return pool_source(target.arch, target.cores) + _template("call.ll").substitute(
         HEADER_BYTES=object.__basicsize__,
         TYPE_OFFSET=object.__basicsize__ - 8,
         NDARRAY=id(np.ndarray),

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import llvmlite.binding as llvm
 
 UNROLL_HINT = "llvm.loop.unroll.count"
+_HEADER = re.compile(r"^(target |source_filename|; ModuleID).*\n", re.MULTILINE)
+
+
+def text_of(module: Any) -> str:
+    """A module, or its text, without the lines that tie it to a machine or a file."""
+    return _HEADER.sub("", str(module))
 
 
 def _run_passes(module: Any, machine: Any, ir: str) -> None:

@@ -1,0 +1,98 @@
+"""Makes one object file of a kernel's code, the thread pool, and a C function for each entry."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Sequence
+from importlib import resources
+from string import Template
+
+import llvmlite.binding as llvm
+
+from metaschedule.codegen.cpu import machine, runtime
+from metaschedule.codegen.cpu.emit import Code
+from metaschedule.codegen.cpu.entries import PACK, PAGE, PARAMETERS
+from metaschedule.codegen.cpu.export import processor
+from metaschedule.codegen.cpu.export.files import MARK
+from metaschedule.codegen.cpu.export.interface import STATUSES, Function
+from metaschedule.codegen.ir.module import text_of
+from metaschedule.codegen.target import Target
+
+MAX_THREADS = 256
+SPARES = 256  # scratch is kept for this many calls at once
+# All but the kernel's own code runs on any processor, so that it can refuse the wrong one.
+_BASELINES = {"x86_64": ("x86-64", "+sse2,+xsave"), "aarch64": ("generic", "+neon")}
+_SIGNATURE = re.compile(r"^define [^(]*\([^)]*\)", re.MULTILINE)
+
+
+def _cleared(function: Function) -> str:
+    """Zeroes the block first, so that the same constants always give the same bytes."""
+    return f"""
+define internal void @cleared{PARAMETERS} {{
+  %block.at = getelementptr ptr, ptr %arguments, i64 {len(function.parameters) - 1}
+  %block = load ptr, ptr %block.at
+  call void @llvm.memset.p0.i64(ptr %block, i8 0, i64 {function.parameters[-1].nbytes}, i1 false)
+  call void @{PACK}{PARAMETERS}
+  ret void
+}}"""
+
+
+def _c_function(function: Function, code: Code) -> str:
+    """Packing is rare, so it keeps no scratch."""
+    _, entry, parameters = function
+    count, read = len(parameters), sum(not each.written for each in parameters)
+    callee, slots = ("cleared", 0) if entry == PACK else (entry, SPARES)
+    shared, own = code.scratch[entry]
+    sizes = ", ".join(f"i64 {each.nbytes}" for each in parameters)
+    stores = "".join(
+        f"  %at{n} = getelementptr ptr, ptr %list, i64 {n}\n  store ptr %given{n}, ptr %at{n}\n"
+        for n in range(count)
+    )
+    return f"""
+@sizes.{entry} = private constant [{count} x i64] [{sizes}]
+@spares.{entry} = internal global [{slots} x ptr] zeroinitializer, align 128
+declare void @{entry}{PARAMETERS}
+{_cleared(function) if entry == PACK else ""}
+define i32 @c.{entry}({", ".join(f"ptr %given{n}" for n in range(count))}) {{
+  %list = alloca [{count} x ptr]
+{stores}  %status = call i32 @enter(ptr @{callee}, ptr %list, ptr @sizes.{entry}, i64 {read},
+    i64 {count}, i64 {shared}, i64 {own}, ptr @spares.{entry}, i64 {slots})
+  ret i32 %status
+}}"""
+
+
+def _common(target: Target) -> str:
+    """What is the same in every export for an architecture."""
+    template = Template((resources.files(__package__) / "enter.ll").read_text())
+    enter = template.substitute(STATUSES, THREADS=MAX_THREADS, PAGE=PAGE)
+    return f"{runtime.pool_source(target.arch, MAX_THREADS)}\n{enter}"
+
+
+def object_file(code: Code, functions: Sequence[Function], target: Target) -> bytes:
+    """Its other symbols are local, and end in the kernel's name, for a profiler to show."""
+    name, common, (cpu, features) = functions[0].name, _common(target), _BASELINES[target.arch]
+    parts = [common, processor.source(target), *(_c_function(each, code) for each in functions)]
+    around = _SIGNATURE.sub(r"\g<0> #0", "\n".join(parts)) + (
+        f'\nattributes #0 = {{ nounwind "target-cpu"="{cpu}" "target-features"="{features}" }}'
+        f'\n!llvm.ident = !{{!0}}\n!0 = !{{!"{MARK} as {name}"}}\n'
+    )
+    version = hashlib.sha256(common.encode()).hexdigest()[:8]  # unlike pools must stay apart
+    weak = {each: f"metaschedule_{each}_{version}" for each in ("pool", "cores")}
+    weak |= {each: f"metaschedule_{each}" for each in ("limit", "limit_threads")}
+    public = {f"c.{each.entry}": each.name for each in functions}
+    with (
+        llvm.create_context() as context,
+        llvm.parse_assembly(around, context) as module,
+        llvm.parse_assembly(code.ir, context) as kernel,
+    ):
+        module.link_in(kernel)
+        values = (*module.functions, *module.global_variables)
+        defined = {each.name: each for each in values if not each.is_declaration}
+        for old, value in defined.items():
+            value.name = weak.get(old, f"{old}.of.{name}")
+            value.linkage = "weak_any" if old in weak else "internal"
+        for old, new in public.items():
+            defined[old].name, defined[old].linkage = new, "external"
+        ir = text_of(module)
+    return bytes(machine.compile_ir(ir, target))

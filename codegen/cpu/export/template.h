@@ -1,0 +1,67 @@
+/* {{ mark }}. Another export under the same name replaces this file.
+ *
+ * workload  {{ quoted(workload.name) }}
+ * key       {{ workload.key }}
+ * target    {{ quoted(target.name) }}: Linux on {{ target.arch }}
+ * needs     {{ (needs | join(" ") or "no extension") | wordwrap(84, wrapstring="\n *           ") }}
+ *
+ * Link with {{ name }}.o -lm -lpthread.
+ *
+{% set width = tensors | map("first") | map("length") | max %}
+{% for identifier, tensor in tensors %}
+ * {{ identifier.ljust(width) }}  {{ tensor.dtype }} {{ tensor.shape | list }}{{ ", constant" if tensor.constant else "" }}: {{ quoted(workload.names[tensor]) }}
+{% endfor %}
+ *
+ * Each tensor is dense and row-major, and aligned as its element type is; on 64 bytes it is fastest.
+{% if "uint16_t" in functions[0].parameters | map(attribute="element") %}
+ * A float16 is passed as its IEEE 754 bits.
+{% endif %}
+ * Inputs may overlap each other. What a call writes may overlap no other argument.
+ *
+ * Any threads may call at once, and so may the child of a fork. A call uses under 128 KiB of stack
+ * for its buffers, and scratch that the first call allocates and later ones reuse.
+ */
+#ifndef METASCHEDULE_H_{{ name }}
+#define METASCHEDULE_H_{{ name }}
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#ifndef METASCHEDULE_OK
+/* What a call returns. Unless that is 0, it has written nothing. */
+#define METASCHEDULE_OK {{ statuses.OK }}
+#define METASCHEDULE_NULL_POINTER {{ statuses.NULL_POINTER }} /* an argument is null */
+#define METASCHEDULE_NO_MEMORY {{ statuses.NO_MEMORY }} /* the scratch could not be allocated */
+#define METASCHEDULE_WRONG_PROCESSOR {{ statuses.WRONG_PROCESSOR }} /* it lacks something that the kernel needs */
+#define METASCHEDULE_OVERLAP {{ statuses.OVERLAP }} /* an output overlaps another argument */
+
+/* All exported kernels share one pool, with a thread for each processor that the first caller may
+ * use, or as few as the environment's METASCHEDULE_THREADS then says. This limits later calls to
+ * `threads` of those, the caller's own among them; 0 lifts the limit. */
+void metaschedule_limit_threads(int threads);
+#endif
+
+{% for function in functions %}
+{% set scratch = code.scratch[function.entry] %}
+{% if loop.first %}
+/* Computes the outputs{{ ", and does the work on the constants anew each time" if workload.constants else "" }}.
+{% elif loop.last %}
+/* Computes the outputs from a block that {{ name }}_pack has filled, which it only reads.
+{% else %}
+#define {{ name }}_PACKED_BYTES {{ code.packed_bytes }}
+
+/* Fills a block of that size, aligned on 8 bytes or better on 64, after which the constants are not
+ * needed. The block holds no address, so it may be copied or stored, but it suits only this export.
+{% endif %}
+ * Scratch: {{ scratch.shared }} bytes, and {{ scratch.own }} for each thread. */
+{{ function }};
+
+{% endfor %}
+#ifdef __cplusplus
+}
+#endif
+
+#endif
