@@ -3,6 +3,7 @@
 import gymnasium
 
 from metaschedule import rules
+from metaschedule.best import best_kernel
 from metaschedule.codegen.compiler import build
 from metaschedule.codegen.cpu.tensor_intrinsic import TensorIntrinsic
 from metaschedule.codegen.cuda.emulator.memory import KernelFault
@@ -44,65 +45,20 @@ from metaschedule.envs.space.draft import Decision
 from metaschedule.envs.space.space import Space
 from metaschedule.envs.tasks import Task
 from metaschedule.envs.workloads import dataset, workload
+from metaschedule.report import write_report
 from metaschedule.specialization import specialize
 from metaschedule.task_tuning import TasksResult, tune_tasks
 from metaschedule.tuning import TuneResult, tune
 
 __all__ = [
-    "Candidate",
-    "CostModel",
-    "Database",
-    "Decision",
-    "DeviceError",
-    "Entrant",
-    "Error",
-    "InputError",
-    "Kernel",
-    "KernelFault",
-    "Measurement",
-    "MeasurementError",
-    "Record",
-    "Schedule",
-    "ScheduleError",
-    "Space",
-    "Target",
-    "Task",
-    "TasksResult",
-    "Tensor",
-    "TensorIntrinsic",
-    "TuneResult",
-    "Workload",
-    "build",
-    "collect",
-    "compare",
-    "compute",
-    "dataset",
-    "einsum",
-    "erf",
-    "exp",
-    "if_then_else",
-    "load_records",
-    "log",
-    "max",
-    "maximum",
-    "measure",
-    "min",
-    "minimum",
-    "operator",
-    "placeholder",
-    "reduce_axis",
-    "reducer",
-    "rules",
-    "save_records",
-    "scan",
-    "specialize",
-    "sqrt",
-    "sum",
-    "tanh",
-    "target",
-    "tune",
-    "tune_tasks",
-    "workload",
+    "Candidate", "CostModel", "Database", "Decision", "DeviceError", "Entrant", "Error",
+    "InputError", "Kernel", "KernelFault", "Measurement", "MeasurementError", "Record", "Schedule",
+    "ScheduleError", "Space", "Target", "Task", "TasksResult", "Tensor", "TensorIntrinsic",
+    "TuneResult", "Workload", "best_kernel", "build", "collect", "compare", "compute", "dataset",
+    "einsum", "erf", "exp", "if_then_else", "load_records", "log", "max", "maximum", "measure",
+    "min", "minimum", "operator", "placeholder", "reduce_axis", "reducer", "rules", "save_records",
+    "scan", "specialize", "sqrt", "sum", "tanh", "target", "tune", "tune_tasks", "workload",
+    "write_report",
 ]  # fmt: skip
 
 gymnasium.register(

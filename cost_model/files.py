@@ -171,7 +171,7 @@ class Kind(NamedTuple):
 def packed(array: Array) -> dict[str, Any]:
     """Compact, and with zlib's checksum."""
     data = zlib.compress(array.astype(array.dtype.newbyteorder("<")).tobytes())
-    return {"shape": array.shape, "zlib": base64.b64encode(data).decode()}
+    return {"shape": list(array.shape), "zlib": base64.b64encode(data).decode()}
 
 
 def shape_of(data: Any) -> list[int]:

@@ -1,0 +1,53 @@
+"""One HTML page that shows what a database holds."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from metaschedule.codegen.errors import InputError
+from metaschedule.cost_model.database import Database
+from metaschedule.cost_model.files import PathLike, why_unwritable, write_whole
+from metaschedule.cost_model.model import ModelSource
+
+OPENING = "<!DOCTYPE html>\n<!-- metaschedule report -->\n"  # by which an earlier one is known
+
+
+def _require_free(path: Path, store: Database) -> None:
+    if os.path.exists(path) and path.samefile(store.path):
+        raise InputError(f"{path} is the database itself; it is left as it is")
+    if cause := why_unwritable(path):
+        raise InputError(f"cannot write {path}: {cause}")
+    try:
+        with path.open(encoding="ascii", errors="replace") as file:
+            if file.read(len(OPENING)) != OPENING:
+                raise InputError(f"{path} exists, and is no report; it is left as it is")
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_report(
+    database: PathLike = "tuning.db",
+    output: PathLike = "report.html",
+    cost_model: ModelSource = "pretrained",
+) -> Path:
+    """Writes a page that needs no network and no other file, and returns its path.
+
+    Args:
+        database: it is only read.
+        output: a new file, or an earlier report.
+        cost_model: whose predictions are set against the measured times: `"pretrained"`, `"cold"`,
+            a path, or a model object. It learns nothing here.
+    """
+    from metaschedule.report.page import render  # matplotlib is slow to import
+
+    if not isinstance(output, str | os.PathLike) or not os.fspath(output):
+        raise InputError(f"output must be a path, got {output!r}")
+    store, path = Database(database, create=False), Path(output).expanduser()
+    _require_free(path, store)
+    page = OPENING + render(store, cost_model)
+    _require_free(path, store)  # seconds may have passed
+    write_whole(path, page.encode())
+    return path

@@ -1,0 +1,243 @@
+"""The page's figures. matplotlib gets numbers and our own words, and never a user's names."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullLocator
+
+from metaschedule.codegen.language.dtypes import Array
+from metaschedule.report import svg
+from metaschedule.report.predictions import Scores
+from metaschedule.report.roof import Roof
+from metaschedule.report.summary import Group, Task
+from metaschedule.report.svg import ACCENT, BAD, GRID, INK, MUTED, PAPER
+from metaschedule.wording import counted, duration, figure, in_units
+
+DOTS = 200  # of one task's trials
+NUMBERED = 20  # of the tasks on a roofline
+_SIDES = np.array([(1, 0), (-1, 0), (0, -1), (0, 1), (1, -1), (-1, -1), (1, 1), (-1, 1)])
+STYLE = {
+    "svg.fonttype": "none", "svg.hashsalt": "report", "text.parse_math": False, "font.size": 10,
+    "font.sans-serif": ["DejaVu Sans"], "text.color": MUTED, "axes.labelcolor": MUTED,
+    "axes.edgecolor": MUTED, "axes.spines.top": False, "axes.spines.right": False,
+    "axes.linewidth": 0.6, "axes.grid": True, "axes.axisbelow": True, "grid.color": GRID,
+    "grid.linewidth": 0.6, "xtick.color": MUTED, "ytick.color": MUTED, "xtick.major.size": 0,
+    "ytick.major.size": 0, "xtick.major.pad": 5, "ytick.major.pad": 5, "lines.linewidth": 1.8,
+    "lines.markeredgewidth": 0,
+}  # fmt: skip
+
+
+def _number(value: float) -> str:
+    return EngFormatter(sep="")(value) if value >= 1e4 else f"{value:.4g}"
+
+
+def _time(seconds: float) -> str:
+    value, unit = in_units(seconds)
+    return f"{_number(value)} {unit}"
+
+
+def _axes(across: str, up: str) -> tuple[Figure, Axes]:
+    """All have one size and fixed margins: fitting them would take longer than drawing."""
+    picture = Figure((5.1, 3.4))
+    axes = picture.add_axes((0.18, 0.15, 0.77, 0.82))
+    axes.set(xlabel=across, ylabel=up)
+    axes.xaxis.set_label_coords(0.5, -0.11)
+    axes.yaxis.set_label_coords(-0.19, 0.5)
+    return picture, axes
+
+
+def _span(values: Any, least: float = 1.1) -> tuple[float, float]:
+    """For a logarithmic axis, with a margin of at least this factor."""
+    low, high = float(np.min(values)), float(np.max(values))
+    margin = max(least, (high / low) ** 0.06)
+    return low / margin, high * margin
+
+
+def _logarithmic(
+    axes: Axes, axis: Axis, span: tuple[float, float], label: Callable[[float], str]
+) -> None:
+    low, high = span
+    decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    ticks = [t for t in MaxNLocator(6, steps=[1, 2, 5]).tick_values(low, high) if low <= t <= high]
+    for steps in ((1, 2, 5), (1, 3), (1,)):
+        found = [t for d in decades for step in steps if low <= (t := step * 10.0**d) <= high]
+        if len(found) < 3:
+            break
+        ticks = found[:: math.ceil(len(found) / 6)]
+        if len(found) <= 6:
+            break
+    name = "x" if axis is axes.xaxis else "y"
+    axes.set(**{f"{name}scale": "log", f"{name}lim": span})
+    axis.set_minor_locator(NullLocator())
+    axis.set_ticks(ticks, list(map(label, ticks)))
+
+
+def _count_trials(axes: Axes, count: int) -> None:
+    axes.set_xlim(0, count + max(1, count / 50))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}"))
+
+
+def _thinned(positions: Array) -> Array:
+    return positions[:: max(1, math.ceil(len(positions) / DOTS))]
+
+
+def _steps(task: Task) -> tuple[Array, Array]:
+    """The trials that lowered the best time, and the last, with that time."""
+    best = task.best_so_far
+    at = np.union1d(np.unique(best, return_index=True)[1], [len(best) - 1])
+    at = at[np.isfinite(best[at])]
+    return at + 1, best[at]
+
+
+def _number_points(axes: Axes, points: Array, numbers: Sequence[int]) -> None:
+    """Each label goes on the first side of its point that is clear, or else is left out."""
+    places = axes.transData.transform(points) * 72 / axes.figure.dpi
+    taken = places
+    for point, place, number in zip(points, places, numbers[:NUMBERED], strict=False):
+        room = np.array([5 + 3 * len(str(number)), 8])
+        for offset in _SIDES * (room + 1):
+            if (np.abs(taken - place - offset) >= room).any(axis=1).all():
+                taken = np.vstack([taken, place + offset + [[-3, 0], [3, 0]]])
+                axes.annotate(
+                    str(number), point, offset, textcoords="offset points", ha="center",
+                    va="center_baseline", color=INK, size=8.5, weight="bold",
+                )  # fmt: skip
+                break
+
+
+def _final(axes: Axes, seconds: float) -> None:
+    axes.axhline(seconds, color=INK, linewidth=0.8, linestyle=(0, (4, 3)))
+
+
+class Charts:
+    """Each method gives an `<svg>`, and must run under `STYLE`."""
+
+    def __init__(self) -> None:
+        self._numbers = itertools.count()
+
+    def _inline(self, picture: Figure, text: str, links: Mapping[str, Any] = {}) -> Markup:
+        return svg.inline(picture, f"figure{next(self._numbers)}", text, links)
+
+    def total(self, group: Group) -> Markup:
+        picture, axes = _axes("trials, of all its tasks", "total time")
+        trials, seconds = group.progress
+        _count_trials(axes, group.trials)
+        _logarithmic(axes, axes.yaxis, _span([*seconds, group.seconds]), _time)
+        _final(axes, group.seconds)
+        axes.plot(trials, seconds, color=ACCENT, drawstyle="steps-post", marker="o", markevery=[-1])
+        return self._inline(
+            picture,
+            f"The total time goes from {duration(seconds[0])} after {counted(trials[0], 'trial')} "
+            f"to {duration(seconds[-1])} after {trials[-1]:,}.",
+        )
+
+    def convergence(self, group: Group) -> Markup:
+        picture, axes = _axes("trials of each workload", "share of its final speed")
+        curves = [_steps(row.task) for row in group.timed]
+        _count_trials(axes, max(trials[-1] for trials, _ in curves))
+        axes.set_ylim(0, 1.04)
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.0%}"))
+        for trials, seconds in curves:
+            axes.plot(
+                trials, seconds[-1] / seconds, color=ACCENT, drawstyle="steps-post", marker="o",
+                markevery=[-1], markersize=4, alpha=max(0.15, len(curves) ** -0.4),
+            )  # fmt: skip
+        near = [trials[seconds <= seconds[-1] / 0.9][0] for trials, seconds in curves]
+        return self._inline(
+            picture,
+            f"The median workload reaches 90% of its final speed in trial {np.median(near):,.0f}.",
+        )
+
+    def trials(self, task: Task) -> Markup:
+        assert task.seconds
+        picture, axes = _axes("trial", "time")
+        worked = np.isfinite(task.times)
+        good, bad = _thinned(np.flatnonzero(worked)), _thinned(np.flatnonzero(~worked))
+        trials, seconds = _steps(task)
+        _count_trials(axes, len(task.times))
+        _logarithmic(axes, axes.yaxis, _span([*task.times[good], *seconds, task.seconds]), _time)
+        _final(axes, task.seconds)
+        axes.plot(good + 1, task.times[good], "o", color=MUTED, alpha=0.45, markersize=4)
+        axes.plot(trials, seconds, color=ACCENT, drawstyle="steps-post")
+        axes.plot(task.best_trial, task.times[task.best_trial - 1], "o", color=ACCENT, markersize=7)
+        axes.plot(
+            bad + 1, np.ones(len(bad)), "x", color=BAD, markeredgewidth=1.2, markersize=5,
+            transform=axes.get_xaxis_transform(), clip_on=False,
+        )  # fmt: skip
+        return self._inline(
+            picture,
+            f"The best time goes from {duration(seconds[0])} in trial {trials[0]:,} to "
+            f"{duration(seconds[-1])} in {trials[seconds.argmin()]:,}, of {len(task.times):,}.",
+        )
+
+    def roofline(self, tasks: Sequence[Task], roof: Roof, anchor: str) -> Markup:
+        """For tasks that have a kernel and some arithmetic, the costliest first."""
+        picture, axes = _axes("operations for each byte of the arguments", "GFLOP/s")
+        across, up = np.array([(task.intensity, task.gflops) for task in tasks]).T
+        limits = [task.workload.flops / task.limit / 1e9 for task in tasks]
+        single, *_ = roof.gflops.values()
+        peaks = roof.gflops if max(limits) > 1.01 * single else {"float32": single}
+        top, rates = max(peaks.values()), roof.gigabytes.values()
+        left, right = _span(
+            [*across, across.min() / 2.5, single / max(rates) / 5, 2 * top / min(rates)], 1.6
+        )
+        floor, ceiling = _span([*up, *limits, top, left * min(rates) / 1.3], 1.6)
+        _logarithmic(axes, axes.xaxis, (left, right), _number)
+        _logarithmic(axes, axes.yaxis, (floor, ceiling), _number)
+
+        def label(text: str, x: float, y: float, **options: Any) -> None:
+            axes.text(x, y, text, size=8.5, rotation_mode="anchor", **options)
+
+        for name, peak in peaks.items():
+            axes.plot([peak / max(rates), right], [peak, peak], color=INK, linewidth=1.2)
+            label(f"{name} ", peak / max(rates), peak, ha="right", va="bottom")
+        for rate in dict.fromkeys(rates):
+            names = ", ".join(name for name, each in roof.gigabytes.items() if each == rate)
+            axes.plot([left, top / rate], [left * rate, top], color=INK, linewidth=0.7, alpha=0.6)
+            x, slope = left * (right / left) ** 0.02, math.degrees(math.atan(rate))
+            side, y = ("top", x * rate / 1.15) if rate == min(rates) else ("bottom", x * rate)
+            label(names, x, y, va=side, rotation=slope, transform_rotates_text=True)
+        axes.vlines(across, up, limits, color=ACCENT, linewidth=0.7, alpha=0.4)
+        links, size = {}, 7.5 if len(tasks) <= NUMBERED else 5.5
+        for task, x, y in reversed(list(zip(tasks, across, up, strict=True))):
+            axes.plot(
+                x, y, "o", color=ACCENT, markersize=size, markeredgecolor=PAPER,
+                markeredgewidth=0.6, gid=f"task{task.number}", zorder=3,
+            )  # fmt: skip
+            tooltip = f"{task.number}. {task.workload.name[:200]}: {figure(y)} GFLOP/s"
+            links[f"task{task.number}"] = f"#{anchor}-{task.number}", tooltip
+        _number_points(axes, np.column_stack([across, up]), [task.number for task in tasks])
+        shares = [task.of_roof or 0 for task in tasks]
+        return self._inline(
+            picture,
+            f"The roofline, with {counted(len(tasks), 'task')} at {min(shares):.0%} to "
+            f"{max(shares):.0%} of the nominal roof. The table below has each one's figures.",
+            links,
+        )
+
+    def predictions(self, scores: Scores) -> Markup:
+        picture, axes = _axes("measured", "predicted")
+        _, measured, predicted = np.array(scores.points).T
+        span = _span([measured, predicted])
+        for axis in (axes.xaxis, axes.yaxis):
+            _logarithmic(axes, axis, span, _time)
+        ends = np.array(span)
+        axes.fill_between(ends, ends / 2, ends * 2, color=MUTED, alpha=0.1, linewidth=0)
+        axes.plot(ends, ends, color=INK, linewidth=0.8)
+        alpha = 0.7 if len(measured) < DOTS else 0.35
+        axes.plot(measured, predicted, "o", color=ACCENT, alpha=alpha, markersize=4)
+        return self._inline(
+            picture,
+            f"Predicted against measured times of {counted(len(measured), 'trial')}. The median "
+            f"prediction misses by a factor of {figure(scores.error)}.",
+        )

@@ -1,0 +1,121 @@
+"""A cost model's predictions for a sample of trials, made now: a database holds none."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from metaschedule.codegen.errors import Error, InputError
+from metaschedule.codegen.language.workload import Workload
+from metaschedule.cost_model.archive import records_from_data
+from metaschedule.cost_model.files import SIZE, unpacked
+from metaschedule.cost_model.model import CostModel, ModelSource, as_cost_model
+from metaschedule.cost_model.records import MAX_SECONDS, Record
+from metaschedule.report.summary import Section
+
+SAMPLE, SAMPLED_TASKS = 1000, 100  # of each target
+_TITLES = {"pretrained": "the shipped model", "cold": "the cold model (the analytic estimate)"}
+
+
+class Point(NamedTuple):
+    task: int
+    measured: float
+    predicted: float
+
+
+@dataclass
+class Scores:
+    points: list[Point] = field(default_factory=list)
+    eligible: int = 0  # timed trials that the model has not learned from
+    learned: int = 0  # the other timed ones
+    unscored: int = 0  # of the sample, since they do not replay or get no time
+    refusal: str = ""  # why the model cannot serve this target
+
+    @property
+    def error(self) -> float:
+        """The factor by which the median prediction misses, either way."""
+        return math.exp(np.median([abs(math.log(p / m)) for _, m, p in self.points]))
+
+    @property
+    def bias(self) -> float:
+        """The median of predicted over measured."""
+        return math.exp(np.median([math.log(p / m) for _, m, p in self.points]))
+
+    @property
+    def in_order(self) -> float | None:
+        """The share of pairs within a task that it ranks rightly. A tie of its own counts half."""
+        tasks, measured, predicted = np.array(self.points).T
+        pairs = (tasks[:, None] == tasks) & (measured[:, None] < measured)
+        signs = np.sign(predicted - predicted[:, None])[pairs]
+        return float(signs.mean() + 1) / 2 if len(signs) else None
+
+
+def _lessons(model: object) -> set[tuple[Workload, str]]:
+    """The schedules whose times a model has had."""
+    if not isinstance(model, CostModel):
+        return set()
+    records = list(model.records)
+    if model.prior and model.prior.records:
+        text = str(unpacked(model.prior.records, "uint8").data, "utf-8")
+        records += records_from_data(SIZE.parsed(text))
+    return {(record.workload, record.trace) for record in records}
+
+
+def _sample(tasks: Sequence[list[tuple[int, Record]]]) -> list[tuple[int, Record]]:
+    """As many from each as it has or the others give, at random, and always the same."""
+    rng = np.random.default_rng(0)
+    chosen = [tasks[n] for n in rng.permutation(len(tasks))[:SAMPLED_TASKS]]
+    shuffled = [[each[n] for n in rng.permutation(len(each))[:SAMPLE]] for each in chosen]
+    return [each for turn in itertools.zip_longest(*shuffled) for each in turn if each][:SAMPLE]
+
+
+class Predictor:
+    """It never calls `update`."""
+
+    def __init__(self, given: ModelSource) -> None:
+        word = given.strip().lower() if isinstance(given, str) else None
+        self.is_shipped = word == "pretrained"
+        if word in _TITLES:
+            self.title = _TITLES[word]
+        elif isinstance(given, str | os.PathLike):
+            self.title, given = f"the model {Path(given).name}", CostModel.load(given)
+        elif callable(getattr(given, "predict", None)):
+            self.title = f"the given {type(given).__name__}"
+        else:
+            raise InputError(
+                f'cost_model must be "pretrained", "cold", a path or a model: {given!r}'
+            )
+        self._given, self._lessons = given, _lessons(given)
+
+    def scores(self, section: Section) -> Scores:
+        try:
+            model: Any = as_cost_model(self._given, section.target)
+        except InputError as error:
+            return Scores(refusal=str(error))
+        fresh = [
+            [
+                (t.number, r)
+                for r in t.records
+                if r.ok and (t.workload, r.trace) not in self._lessons
+            ]
+            for t in section.tasks
+        ]
+        scores = Scores(eligible=sum(map(len, fresh)))
+        scores.learned = section.trials - section.failed - scores.eligible
+        for number, record in _sample([each for each in fresh if each]):
+            try:
+                (seconds,) = model.predict([replace(record)])  # a copy, so no schedule is kept
+            except Error:
+                seconds = math.inf
+            if 1 / MAX_SECONDS <= seconds <= MAX_SECONDS:
+                scores.points.append(Point(number, record.seconds, float(seconds)))
+            else:
+                scores.unscored += 1
+        return scores
