@@ -9,7 +9,7 @@ from metaschedule.codegen.cpu.tensor_intrinsic import TensorIntrinsic
 from metaschedule.codegen.cuda.emulator.memory import KernelFault
 from metaschedule.codegen.cuda.runtime import DeviceError
 from metaschedule.codegen.errors import Error, InputError, ScheduleError
-from metaschedule.codegen.kernel import Kernel
+from metaschedule.codegen.kernel import Binding, Kernel
 from metaschedule.codegen.language.expr import (
     erf,
     exp,
@@ -38,6 +38,8 @@ from metaschedule.cost_model.measure import MeasurementError, measure
 from metaschedule.cost_model.model import CostModel
 from metaschedule.cost_model.records import Measurement, Record
 from metaschedule.entrants import Entrant
+from metaschedule.envs.importing import tasks_from_onnx
+from metaschedule.envs.importing.network import Network
 from metaschedule.envs.operators.linear import einsum
 from metaschedule.envs.operators.registry import operator
 from metaschedule.envs.space.candidate import Candidate
@@ -51,14 +53,14 @@ from metaschedule.task_tuning import TasksResult, tune_tasks
 from metaschedule.tuning import TuneResult, tune
 
 __all__ = [
-    "Candidate", "CostModel", "Database", "Decision", "DeviceError", "Entrant", "Error",
-    "InputError", "Kernel", "KernelFault", "Measurement", "MeasurementError", "Record", "Schedule",
-    "ScheduleError", "Space", "Target", "Task", "TasksResult", "Tensor", "TensorIntrinsic",
-    "TuneResult", "Workload", "best_kernel", "build", "collect", "compare", "compute", "dataset",
-    "einsum", "erf", "exp", "if_then_else", "load_records", "log", "max", "maximum", "measure",
-    "min", "minimum", "operator", "placeholder", "reduce_axis", "reducer", "rules", "save_records",
-    "scan", "specialize", "sqrt", "sum", "tanh", "target", "tune", "tune_tasks", "workload",
-    "write_report",
+    "Binding", "Candidate", "CostModel", "Database", "Decision", "DeviceError", "Entrant", "Error",
+    "InputError", "Kernel", "KernelFault", "Measurement", "MeasurementError", "Network", "Record",
+    "Schedule", "ScheduleError", "Space", "Target", "Task", "TasksResult", "Tensor",
+    "TensorIntrinsic", "TuneResult", "Workload", "best_kernel", "build", "collect", "compare",
+    "compute", "dataset", "einsum", "erf", "exp", "if_then_else", "load_records", "log", "max",
+    "maximum", "measure", "min", "minimum", "operator", "placeholder", "reduce_axis", "reducer",
+    "rules", "save_records", "scan", "specialize", "sqrt", "sum", "tanh", "target",
+    "tasks_from_onnx", "tune", "tune_tasks", "workload", "write_report",
 ]  # fmt: skip
 
 gymnasium.register(

@@ -1,0 +1,146 @@
+"""From a file to its tasks: which nodes are covered, their steps, and which steps are the same."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from functools import partial
+
+from metaschedule.codegen.errors import InputError
+from metaschedule.codegen.language.workload import Workload
+from metaschedule.cost_model.files import PathLike
+from metaschedule.envs.importing.building import Builder
+from metaschedule.envs.importing.extracting import extracted
+from metaschedule.envs.importing.fusion import Fusion
+from metaschedule.envs.importing.graph import Graph, Node, Unsupported, Value
+from metaschedule.envs.importing.loading import ModelFile
+from metaschedule.envs.importing.model_tasks import ModelTasks, Port, Step, Uncovered
+from metaschedule.envs.importing.operators import Kind, Operator, operator_of
+from metaschedule.envs.importing.resolving import resolve
+from metaschedule.envs.importing.work import work_of
+from metaschedule.envs.tasks import Task
+
+MAX_NAMED_OPS, MAX_NODE_NAME = 5, 80
+# What an operator raises on settings that ONNX's inference lets through, but that mean nothing.
+_NONSENSE = (ValueError, LookupError, TypeError, ArithmeticError)
+
+
+def _flops(node: Node, operator: Operator) -> int:
+    """Builds the node alone, which also shows that it can be."""
+    if not all(each.is_static for each in node.sources + node.results):
+        raise Unsupported("a shape of it is known only at run time")
+    if not all(each.size for each in node.results) or (
+        node.op != "Concat" and not all(e.size for e in node.inputs[: operator.operands] if e)
+    ):
+        raise Unsupported("it has an empty tensor")
+    if operator.kind is Kind.RESHAPE and node.sources[0].size != node.output.size:
+        raise InputError(
+            f"the node {node.name!r} cannot reshape {list(node.sources[0].shape)} to "
+            f"{list(node.output.shape)}; the model may be fixed to other dimensions"
+        )
+    try:
+        alone = [Builder({node: operator}, lambda e: e).workload(e, e.shape) for e in node.results]
+    except _NONSENSE as error:
+        raise Unsupported(f"it cannot be built: {error}") from None
+    return sum(workload.flops for workload in alone)
+
+
+def _port(value: Value, shape: tuple[int, ...] | None = None) -> Port:
+    shape = value.shape if shape is None else shape
+    return Port(value.name, shape, value.dtype, value.channels_last, value.fetch)
+
+
+def _name(nodes: list[Node], output: Value, kinds: Mapping[Node, Kind]) -> str:
+    """Its operators, its output's shape, and the name of the node that does most."""
+    ops = list(dict.fromkeys(e.op for e in nodes if kinds[e] is not Kind.RESHAPE))
+    main = max(nodes, key=lambda node: kinds[node].value)
+    if len(ops) > MAX_NAMED_OPS:
+        start = min(ops.index(main.op), len(ops) - MAX_NAMED_OPS + 1)
+        ops = [*ops[start : start + MAX_NAMED_OPS - 1], f"{len(ops) - MAX_NAMED_OPS + 1} more"]
+    shape = "x".join(map(str, output.shape)) or "scalar"
+    return f"{'+'.join(ops)} {shape} ({main.name[-MAX_NODE_NAME:]})"
+
+
+class _Steps:
+    def __init__(self, graph: Graph, fusion: Fusion) -> None:
+        self.graph, self.fusion = graph, fusion
+
+    def memory_of(self, value: Value) -> Value | None:
+        memory = self.fusion.memory_of(value)
+        return memory if memory in self.fusion.stored else None
+
+    def build(
+        self, output: Value, literal: Collection[int] = (), name: str | None = None
+    ) -> tuple[Builder, Workload]:
+        builder = Builder(self.fusion.covered, self.memory_of, literal)
+        return builder, builder.workload(output, self.fusion.frames.get(output, output.shape), name)
+
+    def outputs(self) -> list[Value]:
+        return [e for node in self.fusion.covered for e in node.results if e in self.fusion.stored]
+
+    def split(self, output: Value) -> None:
+        """Undoes the fusion of a step. Its nodes are known to build alone."""
+        self.fusion.frames.pop(output, None)
+        left = [output]
+        while left and (node := left.pop().producer):
+            new = [self.fusion.memory_of(e) for e in self.fusion.operands(node)]
+            left += [each for each in new if each not in self.fusion.stored]
+            self.fusion.stored.update(new)
+
+    def alike(self) -> list[dict[Value, Builder]]:
+        """The steps, in groups that differ only in their constants."""
+        for output in self.outputs():
+            try:
+                self.build(output)
+            except InputError:  # together they are past a limit of the language
+                self.split(output)
+        groups: defaultdict[Workload, dict[Value, Builder]] = defaultdict(dict)
+        for output in self.outputs():
+            builder, workload = self.build(output)
+            groups[workload][output] = builder
+        return list(groups.values())
+
+    def found(self) -> list[Step]:
+        steps = {}
+        for group in self.alike():
+            (first, sample), *_ = group.items()
+            scalars = zip(*(builder.scalars for builder in group.values()), strict=True)
+            values = [{e.fetch().tobytes() for e in each if e.fetch} for each in scalars]
+            literal = {n for n, each in enumerate(values) if len(each) == 1}
+            name = _name(sample.nodes, first, self.fusion.kinds)
+            task = Task(self.build(first, literal, name)[1], len(group))
+            for output in group:
+                builder = self.build(output, literal)[0]
+                inputs = list(builder.inputs.values())
+                steps[output] = Step(
+                    task, tuple(node.name for node in builder.nodes), tuple(map(_port, inputs)),
+                    _port(output), partial(extracted, inputs, output, self.graph.opsets),
+                )  # fmt: skip
+        return [steps[output] for output in self.outputs()]
+
+
+def find_tasks(path: PathLike, dims: Mapping[str, int], channels_last: bool) -> ModelTasks:
+    file = ModelFile(path)
+    graph = resolve(file, dims)
+    covered, left_out, flops = dict[Node, Operator](), dict[Node, str](), 0
+    for node in graph.nodes:
+        try:
+            flops += _flops(node, operator := operator_of(node))
+            covered[node] = operator
+        except Unsupported as reason:
+            left_out[node] = str(reason)
+    work = {node: work_of(node) for node in left_out}
+    flops += sum(count for count, _ in work.values())
+    fusion = Fusion(graph, covered, channels_last)
+    return ModelTasks(
+        name=file.path.stem,
+        steps=_Steps(graph, fusion).found(),
+        uncovered=[
+            Uncovered(node.name, node.op, left_out[node], count, count / max(flops, 1), counted)
+            for node, (count, counted) in work.items()
+        ],
+        flops=flops,
+        folded=graph.folded,
+        inputs=list(map(_port, graph.inputs)),
+        outputs={k: _port(fusion.memory_of(v), v.shape) for k, v in graph.outputs.items()},
+    )

@@ -1,0 +1,72 @@
+"""Matrix products and their kin."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Hashable, Sequence
+
+from metaschedule.codegen import affine
+from metaschedule.codegen.language.expr import Expr
+from metaschedule.envs.importing.graph import Node, Unsupported
+from metaschedule.envs.importing.operators.registry import Kind, register
+from metaschedule.envs.importing.views import Point, View, mapped, reduced
+
+Labels = Sequence[Hashable]
+
+
+def _contracted(operands: Sequence[View], labels: Sequence[Labels], result: Labels) -> View:
+    """As `numpy.einsum`, with a label for each dimension. An extent of 1 is broadcast."""
+    dims = [
+        list(zip(own, x.shared().shape, strict=True))
+        for x, own in zip(operands, labels, strict=True)
+    ]
+    extents: dict[Hashable, int] = {}
+    for label, extent in (each for own in dims for each in own):
+        if extent != 1 and extents.get(label, 1) not in (1, extent):
+            raise Unsupported("the shapes of its operands do not agree")
+        extents[label] = max(extent, extents.get(label, 1))
+    summed = [label for label in extents if label not in result]
+
+    def term(at: Point, inner: Point) -> Expr:
+        index = dict(zip([*result, *summed], [*at, *inner], strict=True))
+        points = ([index[label] if n > 1 else affine.ZERO for label, n in own] for own in dims)
+        return functools.reduce(operator.mul, map(View.__getitem__, operands, points))
+
+    return reduced("product", [extents[e] for e in result], [extents[e] for e in summed], term)
+
+
+@register("MatMul", Kind.CONTRACTION, 2)
+def _matmul(node: Node, a: View, b: View) -> View:
+    left: Labels = [*range(-len(a.shape), -2), "i", "k"][-len(a.shape) :]
+    right: Labels = [*range(-len(b.shape), -2), "k", "j"] if len(b.shape) > 1 else ["k"]
+    batch = range(-max(len(a.shape), len(b.shape)), -2)
+    return _contracted([a, b], [left, right], [*batch, *(e for e in "ij" if e in (*left, *right))])
+
+
+@register("Gemm", Kind.CONTRACTION, 3)
+def _gemm(node: Node, a: View, b: View, c: View | None = None) -> View:
+    def times(factor: float, x: View) -> View:
+        return x if factor == 1 else mapped("scaled", lambda e: (e * factor).astype(e.dtype), x)
+
+    labels = ["ki" if node.get("transA") else "ik", "jk" if node.get("transB") else "kj"]
+    result, beta = (
+        times(node.get("alpha", 1), _contracted([a, b], labels, "ij")),
+        node.get("beta", 1),
+    )
+    return mapped("biased", operator.add, result, times(beta, c)) if c and beta else result
+
+
+@register("Einsum", Kind.CONTRACTION, None)
+def _einsum(node: Node, *operands: View) -> View:
+    def labels(term: str, rank: int) -> Labels:
+        before, dots, after = term.partition("...")
+        return [*before, *range(len(before + after) - rank if dots else 0, 0), *after]
+
+    if len(operands) > 2:
+        raise Unsupported("it has more than two operands")
+    left, arrow, result = "".join(node.get("equation").split()).partition("->")
+    if not arrow:
+        result = "..." + "".join(sorted(e for e in left if e.isalpha() and left.count(e) == 1))
+    terms = [labels(e, len(x.shape)) for e, x in zip(left.split(","), operands, strict=True)]
+    return _contracted(operands, terms, labels(result, len(node.output.shape)))
