@@ -1,4 +1,4 @@
-"""Tensor program scheduling as a Gymnasium environment. Importing registers `MetaSchedule-v0`."""
+"""Tensor program scheduling as a Gymnasium environment. Importing registers its two ids."""
 
 import gymnasium
 
@@ -68,3 +68,4 @@ gymnasium.register(
     "metaschedule.envs.schedule_env:MetaScheduleEnv",
     vector_entry_point="metaschedule.envs.vector_env:MetaScheduleVectorEnv",
 )
+gymnasium.register("MetaScheduleTasks-v0", "metaschedule.tasks_env:MetaScheduleTasksEnv")

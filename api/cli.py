@@ -6,6 +6,7 @@ import errno
 import inspect
 import io
 import json
+import logging
 import math
 import os
 import signal
@@ -19,17 +20,21 @@ from typing import Annotated, Any, Never
 import typer
 from tqdm import tqdm
 
-from metaschedule import collection, comparison, tuning
+from metaschedule import collection, comparison, exporting, model_commands, task_tuning, tuning
 from metaschedule.agents import AGENTS
+from metaschedule.agents.allocation import ALLOCATORS
 from metaschedule.codegen.errors import Error, InputError
+from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import FROZEN, CudaTarget
 from metaschedule.cost_model.archive import ARCHIVE, load_records, save_records
 from metaschedule.cost_model.measure import NoKernelError
 from metaschedule.cost_model.model import MODEL, CostModel
 from metaschedule.cost_model.prior import Prior
 from metaschedule.cost_model.records import Record
+from metaschedule.envs.importing import tasks_from_onnx
 from metaschedule.envs.operators.registry import OPERATORS
 from metaschedule.envs.workloads import SUITE, networks
+from metaschedule.report import command as reporting
 
 app = typer.Typer(
     help="Finds fast kernels for tensor programs.",
@@ -46,6 +51,10 @@ TargetName = Annotated[str, typer.Option(help=_TARGETS)]
 RuleSetName = Annotated[str, typer.Option(help="default or legacy.")]
 Model = Annotated[str, typer.Option(help="pretrained, cold, or a saved model's path.")]
 Queries = Annotated[int | None, typer.Option(help="The most that the model may score.")]
+Dims = Annotated[
+    list[str] | None, typer.Option(help="A model's symbolic dimension, as in batch=1. Repeat it.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Folder = Annotated[Path, typer.Option(help="Gets the results. Run again, it resumes from there.")]
 
 
@@ -101,18 +110,47 @@ def _progress(unit: str) -> Iterator[Callable[..., None]]:
 
 @app.command()
 def tune(
-    workload: Annotated[str, typer.Argument(help='As in "matmul(m=512, n=512, k=512)" or C2D:0.')],
-    trials: Annotated[int, typer.Option(help="Candidates to time, the database's included.")] = 256,
+    workload: Annotated[
+        str, typer.Argument(help='As in "matmul(m=512, n=512, k=512)", C2D:0 or model.onnx.')
+    ],
+    trials: Annotated[
+        int | None,
+        typer.Option(help="Candidates to time, the database's included: 256, or a model's 2000."),
+    ] = None,
     agent: Annotated[str, typer.Option(help=f"{', '.join(AGENTS)} or a policy.")] = "evolution",
     target: TargetName = "cpu",
     rules: RuleSetName = "default",
     cost_model: Model = "pretrained",
     queries: Queries = None,
     seed: int = 0,
-    database: Annotated[Path | None, typer.Option(help="Keeps trials, and resumes.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    database: Annotated[
+        Path | None,
+        typer.Option(help="Keeps trials, and resumes. For NAME.onnx it is NAME.tuning.db, here."),
+    ] = None,
+    dim: Dims = None,
+    allocator: Annotated[
+        str, typer.Option(help=f"Of a model's trials: {' or '.join(ALLOCATORS)}.")
+    ] = "gain",
+    ray: Annotated[
+        str | None, typer.Option(help="Measure on this Ray cluster: HOST:PORT, or auto.")
+    ] = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Search for a fast schedule, and print it."""
+    """Search for a fast schedule of a workload, or of each of an ONNX model's tasks."""
+    options = {
+        "agent": agent, "target": target, "seed": seed, "rules": rules, "cost_model": cost_model,
+        "queries": queries, "database": database, "ray": ray,
+    }  # fmt: skip
+    if model_commands.is_file(workload):
+        options["allocator"] = allocator
+        _tune_model(workload, dim, 2000 if trials is None else trials, options, as_json)
+    elif dim:
+        raise InputError(f"--dim is for a model's file, and there is no file {workload}")
+    else:
+        _tune_workload(workload, 256 if trials is None else trials, options, as_json)
+
+
+def _tune_workload(workload: str, trials: int, options: dict[str, Any], as_json: bool) -> None:
     best: Record | None = None
     seen = 0
 
@@ -126,25 +164,64 @@ def tune(
 
     try:
         with _progress("trial") as show:
-            result = tuning.tune(
-                workload, trials, agent, target, seed, rules, cost_model, queries, database, report
-            )
+            result = tuning.tune(workload, trials, on_trial=report, **options)
     except (KeyboardInterrupt, Error) as stop:
         if best and not as_json and not isinstance(stop, NoKernelError):
             speed = f"{best.seconds * 1e6:,.2f} µs, {best.workload.flops / best.seconds / 1e9:,.1f}"
             print(f"{best.schedule}\n\nbest of {seen} trials so far: {speed} GFLOP/s")
         raise
-    summary = {
-        "workload": result.workload.name,
-        "target": result.best.target.key,
-        "seconds": result.seconds,
-        "gflops": result.gflops,
-        "trials": len(result.history),
-        "new_trials": result.new_trials,
-        "failures": result.failures,
-        "trace": json.loads(result.best.trace),
-    }
-    print(json.dumps(summary) if as_json else result)
+    print(json.dumps(model_commands.summary(result)) if as_json else result)
+
+
+def _tune_model(
+    path: str, dim: list[str] | None, trials: int, options: dict[str, Any], as_json: bool
+) -> None:
+    model = tasks_from_onnx(path, dims=model_commands.dimensions(dim))
+    if not len(model):
+        raise InputError(f"{path} has nothing that can be tuned\n{model}")
+    database = options["database"] = options["database"] or Path(f"{model.name}.tuning.db")
+    best: dict[Workload, float] = dict.fromkeys((task.workload for task in model), math.inf)
+    seen: list[Record] | None = None
+
+    def report(history: Sequence[Record]) -> None:
+        nonlocal seen
+        if seen is None:
+            seen = []
+            print(f"{model}\n\nThe trials go to {database}.", file=sys.stderr)
+        for record in history[len(seen) :]:
+            best[record.workload] = min(best[record.workload], record.seconds)
+            seen.append(record)
+        total = task_tuning.total_seconds(model, list(best.values()))
+        note = f"{total * 1e6:,.1f} µs in all" if math.inf not in best.values() else ""
+        show(len(seen), max(trials, len(seen)), note)
+
+    try:
+        with _progress("trial") as show:
+            result = task_tuning.tune_tasks(model, trials, on_trial=report, **options)
+    except (KeyboardInterrupt, Error):
+        if seen and not as_json:
+            print(task_tuning.table(model, list(best.values()), seen))
+        raise
+    summary = model_commands.model_summary(model, result) | {"database": str(database)}
+    covered = f"left out  {len(model.uncovered)} of the model's nodes"
+    print(json.dumps(summary) if as_json else f"{result}\n{covered}\ndatabase  {database}")
+    if result.failed:
+        raise NoKernelError(f"{len(result.failed)} of the {len(model)} tasks have no kernel")
+
+
+@app.command()
+def tasks(
+    model: Annotated[str, typer.Argument(help="An ONNX file.")],
+    dim: Dims = None,
+    as_json: AsJson = False,
+) -> None:
+    """List a model's tasks, and what they do not cover."""
+    found = tasks_from_onnx(model, dims=model_commands.dimensions(dim))
+    print(json.dumps(model_commands.listing(found)) if as_json else found)
+
+
+app.command()(reporting.report)
+app.command()(exporting.export)
 
 
 @app.command()
@@ -268,6 +345,7 @@ def workloads(
 
 
 def main() -> None:
+    logging.basicConfig(format="\n%(message)s")  # below the progress bar
     try:
         try:
             app(prog_name="metaschedule")

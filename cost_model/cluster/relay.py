@@ -31,6 +31,7 @@ AHEAD = 16  # jobs that wait for a node, while an agent thinks about its next ro
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it finds its address by a route to 8.8.8.8
+    "RAY_gcs_rpc_server_reconnect_timeout_s": "15",
     "RAY_NUM_REDIS_GET_RETRIES": "1",
     "RAY_gcs_server_request_timeout_seconds": "10",
 }
@@ -87,7 +88,9 @@ class _Relay:
             if self.nodes.get(node.id) is not node:
                 return
             if error := future.exception():
-                self.drop(node, f"is lost: {_cause(error)}", may_return=True)
+                is_gone = isinstance(error, self.ray.exceptions.RayActorError)  # and wordy
+                cause = type(error).__name__ if is_gone else _cause(error)
+                self.drop(node, f"is lost ({cause})", may_return=True)
             elif "unfit" in (reply := future.result()):
                 self.drop(node, f"is left out: {reply['unfit']}")
             else:
