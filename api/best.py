@@ -28,7 +28,7 @@ def lacking(store: Database, what: str) -> InputError:
         f'\n  "{visible(key)}", with {counted(len(workloads), "workload")}: {listed(workloads)}'
         for key, workloads in held.items()
     ]
-    rest = "These are its targets, which a key or a part of one names:" if held else "It is empty."
+    rest = "It has these targets; a part of a key names one:" if held else "It is empty."
     return InputError(f"{store.path} has {what}. {rest}{''.join(lines)}")
 
 

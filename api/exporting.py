@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -28,7 +29,7 @@ def c_name(workload: Workload) -> str:
 
 def _histories(store: Database, target: Target, key: str) -> list[History]:
     """With the tasks that have had no trial, of the models that have had any."""
-    found = {each.workload: each for each in store.histories() if each.key == key}
+    found = {h.workload: replace(h, target=target) for h in store.histories() if h.key == key}
     begun = [m for m in store.models() if any(workload in found for workload, _ in m.tasks)]
     workloads = dict.fromkeys([*found, *(each for model in begun for each, _ in model.tasks)])
     return [found.get(each) or History(each, target, key, [], ()) for each in workloads]

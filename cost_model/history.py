@@ -9,12 +9,12 @@ from functools import cached_property
 
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
-from metaschedule.cost_model.records import Record
+from metaschedule.cost_model.records import MAX_SECONDS, Record
 
 
 def surest_seconds(record: Record) -> float:
     """A finalist's second timing is longer, and was not picked for being low."""
-    return record.retimed or record.seconds
+    return max(record.retimed or record.seconds, 1 / MAX_SECONDS)
 
 
 @dataclass(frozen=True, eq=False)

@@ -186,6 +186,7 @@ def test_what_is_read_only_is_refused_before_any_work_and_can_still_be_read(
             lambda: ms.tune(SMALL, 3, database="a.db"),
             lambda: gym.make("MetaSchedule-v0", database="a.db"),
             lambda: ms.Database("a.db").add(*RECORDS),
+            lambda: ms.Database("a.db").save_tasks("net", [(SMALL, 1)]),
             lambda: ms.CostModel.pretrained().save("model.json"),
             lambda: ms.save_records("archive.json", []),
         ):
@@ -196,6 +197,8 @@ def test_what_is_read_only_is_refused_before_any_work_and_can_still_be_read(
         assert read_only in command("fit", "missing.json", "--output=model.json")
         assert not faults.journal(folder)
         assert ms.tune(SMALL, 2, database="a.db").failures == {"crash": 1}
+        assert ms.best_kernel(SMALL, "a.db").workload == ms.workload(SMALL)
+        assert "10.0 µs" in ms.write_report("a.db", folder / "a.html", "cold").read_text()
 
     in_children(child)
 
