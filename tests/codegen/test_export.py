@@ -62,7 +62,11 @@ def exports(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("options", "environment"),
-    [(["-fPIE", "-pie"], {}), (["-fno-pie", "-no-pie"], {"METASCHEDULE_THREADS": "3"})],
+    [
+        (["-fPIE", "-pie"], {}),
+        (["-fno-pie", "-no-pie"], {"METASCHEDULE_THREADS": "3"}),
+        (["-static"], {}),
+    ],
 )
 def test_a_c_program_gets_the_references_values(exports, tmp_path, options, environment):
     workload, rng = dense().workload, np.random.default_rng(0)

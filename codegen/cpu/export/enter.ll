@@ -7,6 +7,7 @@
 @limit = global i32 0, align 4
 @ready = internal global i32 0, align 4 ; whether this object has been called before
 @variable = private constant [21 x i8] c"METASCHEDULE_THREADS\00"
+@opener = private constant [7 x i8] c"dlopen\00" ; by name, or a static link would warn
 
 declare ptr @calloc(i64, i64)
 declare void @free(ptr)
@@ -15,7 +16,7 @@ declare i64 @strtol(ptr, ptr, i32)
 declare i32 @sched_getaffinity(i32, i64, ptr)
 declare i32 @pthread_atfork(ptr, ptr, ptr)
 declare extern_weak i32 @dladdr(ptr, ptr)
-declare extern_weak ptr @dlopen(ptr, i32)
+declare extern_weak ptr @dlsym(ptr, ptr)
 
 define void @limit_threads(i32 %threads) {
   store atomic i32 %threads, ptr @limit monotonic, align 4
@@ -56,16 +57,20 @@ define internal void @stay_loaded() {
 entry:
   %info = alloca [4 x ptr] ; the first is the file's name
   %can_ask = icmp ne ptr @dladdr, null
-  %can_open = icmp ne ptr @dlopen, null
-  %can = and i1 %can_ask, %can_open
+  %can_look = icmp ne ptr @dlsym, null
+  %can = and i1 %can_ask, %can_look
   br i1 %can, label %ask, label %done
 ask:
   %count = call i32 @dladdr(ptr @variable, ptr %info)
   %found = icmp ne i32 %count, 0
-  br i1 %found, label %keep, label %done
+  br i1 %found, label %look, label %done
+look:
+  %dlopen = call ptr @dlsym(ptr null, ptr @opener)
+  %opens = icmp ne ptr %dlopen, null
+  br i1 %opens, label %keep, label %done
 keep:
   %file = load ptr, ptr %info
-  call ptr @dlopen(ptr %file, i32 u0x1005) ; RTLD_NODELETE | RTLD_NOLOAD | RTLD_LAZY
+  call ptr %dlopen(ptr %file, i32 u0x1005) ; RTLD_NODELETE | RTLD_NOLOAD | RTLD_LAZY
   br label %done
 done:
   ret void
