@@ -48,7 +48,7 @@ CASES = [
 ]
 
 
-def main(trials: int = 32) -> None:
+def main(trials: int = 24) -> None:
     print("| case | without, µs | constant, µs | speed |\n| --- | ---: | ---: | ---: |")
     ratios = []
     for plain in map(ms.workload, CASES):

@@ -161,9 +161,10 @@ class Workload:
         widest = max(math.prod(each.shape) * len(fields(each.dtype)) for each in self.stages)
         return sum(tensor.nbytes for tensor in self.names) + 8 * widest
 
-    def with_constants(self, *names: str) -> Workload:
+    def with_constants(self, *inputs: str | Tensor) -> Workload:
         """The same computation, in which these inputs are constant too."""
         known = [self.names[tensor] for tensor in self.inputs]
+        names = [self.names.get(e, e.name) if isinstance(e, Tensor) else e for e in inputs]
         marked = [each if each in known else one_of("input", each, known) for each in names]
         data = json.loads(self._definition)
         for tensor in data["tensors"]:
