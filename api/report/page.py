@@ -20,6 +20,7 @@ from metaschedule.report.roof import roof_of
 from metaschedule.wording import counted, duration, figure, visible
 
 CHARTED = 100  # of a target's tasks get a figure of their own
+DRIFT = 1.25  # between the winners' two timings, beyond which the page warns
 MAX_LINES = 400  # of a loop nest
 MEANINGS = {
     REJECTED: "a rule or a postprocessor refused it",
@@ -66,7 +67,7 @@ def render(store: Database, cost_model: ModelSource) -> str:
     environment.tests["gpu"] = lambda target: isinstance(target, CudaTarget)
     environment.globals.update(
         charts=charts.Charts(), predictor=predictor, roof_of=roof_of, CHARTED=CHARTED,
-        DOTS=charts.DOTS, NUMBERED=charts.NUMBERED, MEANINGS=MEANINGS,
+        DOTS=charts.DOTS, NUMBERED=charts.NUMBERED, MEANINGS=MEANINGS, DRIFT=DRIFT,
     )  # fmt: skip
     with matplotlib.style.context(["default", charts.STYLE]):
         return environment.get_template("page.html").render(

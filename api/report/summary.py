@@ -93,6 +93,12 @@ class Group:
         self.trials = sum(len(row.task.records) for row in self.rows)
 
     @property
+    def drift(self) -> float:
+        """The total, over what it would be by the same kernels' first timings."""
+        firsts = [runs * task.best.seconds for task, runs in self.rows if task.best]
+        return self.seconds / math.fsum(firsts) if firsts else 1.0
+
+    @property
     def progress(self) -> Curve:
         """The total of `timed` after each trial that lowered it, once they all have a time."""
         ids = {row.task: np.array([r.id for r in row.task.records], int) for row in self.rows}

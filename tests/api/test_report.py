@@ -15,7 +15,7 @@ from metaschedule.report import page, predictions, summary
 from metaschedule.report.roof import roof_of
 from metaschedule.wording import duration
 from support import command, made_up
-from support.stored import add, doubling, trial
+from support.stored import add, doubling, final, trial
 
 DATA = Path(__file__).parents[1] / "data"
 A, B, C = (doubling(name, size) for size, name in enumerate("abc", 24))
@@ -140,6 +140,16 @@ def test_what_is_costly_is_sampled_and_the_page_says_so(store, monkeypatch):
     assert "sample of 10 of the 1,002 timed" in text and "thinned to 200" in text
     assert "Only the first 1 tasks" in text and text.count("The best time goes") == 1
     assert text.count("<use") < 250
+
+
+def test_namesakes_are_kept_apart_and_unsteady_timings_are_pointed_out(store):
+    history = add(store, A, [1.0])
+    for count in (2, 3):
+        store.save_tasks("net", [(A, count)])
+    final(store, history, {history[0]: 1.5})
+    assert [group.seconds for group in section_of(store).groups] == [3.0, 4.5]
+    text = words(store)
+    assert "version 1" in text and "version 2" in text and "took 1.50 times as long" in text
 
 
 def test_databases_with_little_in_them(store):
