@@ -94,6 +94,8 @@ class InRounds(ABC):
             this = Round(search, count, queries, final)
             untried = (candidate for candidate, _ in runners_up if search.is_new(candidate))
             this.score(itertools.islice(untried, queries // 16))
+            if hints := search.hints[: queries // 8]:
+                this.score(search.space.replay(each.decisions, search.rng) for each in hints)
             self.explore(search, this)
             runners_up = this.best(count + queries // 16)
             wild = 0 if final else int(count * self.random_share + search.rng.random())

@@ -58,14 +58,19 @@ class Search:
         self.trials = trials
         self.history: list[Record] = []
         self.in_flight = 0  # trials that have begun, and are not yet in `history`
-        self.best_seconds = math.inf
+        self.best: Record | None = None
         self.queries = 0
         self.max_queries = math.inf if queries is None else queries
         self.overspent = False  # it has asked for more queries than it had
         self.tried: dict[object, float] = {}  # seconds, by a candidate's `key`
+        self.hints: list[Record] = []  # similar workloads' best trials, the likeliest first
         self._model = model
         self._lessons = [] if lessons is None else lessons
         self._candidates: dict[Record, Candidate | None] = {}
+
+    @property
+    def best_seconds(self) -> float:
+        return self.best.seconds if self.best else math.inf
 
     @property
     def begun(self) -> int:
@@ -101,7 +106,8 @@ class Search:
     def add(self, record: Record) -> None:
         self.history.append(record)
         self._lessons.append(record)
-        self.best_seconds = min(self.best_seconds, record.seconds)
+        if record.seconds < self.best_seconds:
+            self.best = record
         if record.rules == self.space.rules.name:
             self.tried[frozenset(record.decisions.items())] = record.seconds
 

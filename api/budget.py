@@ -27,6 +27,7 @@ from metaschedule.trials import Proposer, Trial
 
 ROUND = 8  # trials, unless the budget would then give a task fewer than four rounds
 FEWEST_TRIES, MOST_TRIES = 4, 32  # at a first kernel; between these, an even share of the budget
+HINTS = 6  # similar tasks whose best decisions an agent is shown
 PEERS_WITHIN = 4  # times each other's roofline time
 
 
@@ -174,7 +175,14 @@ class Budget:
         if self._max_queries is not None:
             unused = self._max_queries - self.queries
             search.max_queries = search.queries + unused * expected // left
+        search.hints = self._hints(n)
         return self._proposers[n].take()
+
+    def _hints(self, n: int) -> list[Record]:
+        """The best trials of similar tasks, those nearest their rooflines first."""
+        nearness = self._limits / self.best_seconds * self._peers[n]
+        peers = [other for other in np.argsort(-nearness) if other != n and nearness[other]]
+        return [best for other in peers[:HINTS] if (best := self.searches[other].best)]
 
     def observe(self) -> Observation:
         best = self.best_seconds

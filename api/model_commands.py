@@ -19,8 +19,9 @@ from metaschedule.tuning import TuneResult
 
 def is_file(text: str) -> bool:
     """Whether it is meant as a path, and not as a workload. It need not exist."""
-    has_suffix = re.search(r"\.[^\W\d]\w*$", text.strip())
-    return bool(has_suffix or ("/" in text and "(" not in text) or os.path.isfile(text))
+    if re.search(r"\.[^\W\d]\w*$", text.strip()) or "/" in text.partition("(")[0]:
+        return True
+    return os.path.exists(text) and not re.search("[(:]", text)
 
 
 def dimensions(options: Sequence[str] | None) -> dict[str, int]:

@@ -212,10 +212,7 @@ class MetaScheduleTasksEnv(gym.Env[Observation, Any]):
     @property
     def best(self) -> list[Record | None]:
         """Each task's fastest trial in this episode. With `"model"`, its time is predicted."""
-        return [
-            min((r for r in search.history if r.ok), key=lambda r: r.seconds, default=None)
-            for search in self._current("asking for the best").searches
-        ]
+        return [search.best for search in self._current("asking for the best").searches]
 
     def render(self) -> Any:
         if self.render_mode is None:

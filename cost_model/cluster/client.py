@@ -8,6 +8,7 @@ import os
 import re
 import socket
 import sys
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -104,7 +105,8 @@ class Cluster:
                 raise self._error(f"it has not answered for {SILENCE_SECONDS:.0f} s") from None
             return False
         except EOFError:
-            raise self._error(f"Ray ended with {self._relay.last_words()}") from None
+            words = textwrap.shorten(self._relay.last_words(), 200)
+            raise self._error(f"Ray ended with {words}") from None
         match message:
             case {"error": cause}:
                 raise self._error(cause)

@@ -133,6 +133,21 @@ def test_searches_reach_their_last_phase_with_the_budget(made_up):
     assert {final for trials, final in finals if trials > 104} == {True}
 
 
+def test_a_task_starts_from_the_best_of_a_similar_one_and_of_no_other(made_up):
+    hints = {}
+
+    class Watched(Evolution):
+        def explore(self, search, this):
+            hints[search.space.workload.name] = search.hints, [c.decisions for c, _ in this.best(9)]
+            super().explore(search, this)
+
+    twin = "dense(m=24, n=40, k=56, activation=None)"
+    result = ms.tune_tasks([DENSE, twin, UNEVEN[0], SOFTMAX], 4, Watched())
+    (hint,), (scored,) = hints.pop(twin)
+    assert hint is result.history[0] and scored == hint.decisions
+    assert list(hints.values()) == [([], [])] * 3
+
+
 def test_an_agent_that_counts_its_trials_gets_the_whole_budget_and_sees_each_result(made_up):
     class Counts:
         def propose(self, search):
@@ -243,6 +258,14 @@ def test_dimensions_as_people_type_them():
     for bad in (["batch"], ["batch=x"], ["=1"], ["a=1,b"], ["a=1.5"], ["a=1", "a=2"]):
         with pytest.raises(ms.InputError, match="--dim"):
             model_commands.dimensions(bad)
+
+
+def test_a_workload_stays_one_though_a_file_has_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("GMM:0", DENSE):
+        (tmp_path / name).touch()
+    assert not any(map(model_commands.is_file, ["GMM:0", DENSE, "matmul(m=8/2)", "softmax"]))
+    assert all(map(model_commands.is_file, [".", "a (1).Onnx", "~/net", "net.pb"]))
 
 
 @pytest.fixture

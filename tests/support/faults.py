@@ -145,8 +145,12 @@ def _watched(handle, folder):
     return watched
 
 
-def main():
+def install():
     worker.lowered = lowered
     if folder := os.environ.get("FAULTS_FOLDER"):
         worker.handle = _watched(worker.handle, Path(folder))
+
+
+def main():
+    install()
     worker.main()
