@@ -8,7 +8,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from metaschedule import codegen, cost_model
+import metaschedule.codegen
+import metaschedule.cost_model
 from metaschedule.codegen.errors import Error, InputError
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule import intrinsic
@@ -24,7 +25,7 @@ _workload = lru_cache(maxsize=256)(Workload.from_json)
 def release() -> str:
     """The same where a trace gives the same code, and that is timed in the same way."""
     digest = hashlib.sha256()
-    for package in (codegen, cost_model):
+    for package in (metaschedule.codegen, metaschedule.cost_model):
         for path in sorted(Path(*package.__path__).rglob("*")):
             if path.suffix in (".py", ".ll"):
                 digest.update(path.read_bytes())
