@@ -3,7 +3,7 @@
 | module | job |
 | --- | --- |
 | `loading` | reads the file, and checks its external data |
-| `resolving` | gives every value a shape, and folds whatever is constant |
+| `resolving`, `folding` | give every value a shape, and fold whatever is constant |
 | `operators` | says what each node computes, in `views` |
 | `fusion` | chooses the values that lie in memory; each is the output of one step |
 | `building` | makes a step's workload |

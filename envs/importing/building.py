@@ -7,13 +7,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.dtypes import BOOL, FLOATS, INTEGERS
 from metaschedule.codegen.language.expr import const
 from metaschedule.codegen.language.tensor import Tensor, placeholder
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.envs.importing.graph import Node, Unsupported, Value
-from metaschedule.envs.importing.operators import Kind, Operator
+from metaschedule.envs.importing.operators import Kind, Operator, operator_of
 from metaschedule.envs.importing.views import View, memory_order
+
+# What an operator raises on settings that ONNX's inference lets through, but that mean nothing.
+_NONSENSE = (ValueError, LookupError, TypeError, ArithmeticError)
 
 
 def _element_type(value: Value) -> str:
@@ -41,7 +45,7 @@ class Builder:
         self._counts = {"x": 0, "w": 0}
         self.nodes: list[Node] = []
         self.inputs: dict[Tensor, Value] = {}
-        self.scalars: list[Value] = []
+        self.scalars: dict[tuple[int, int], Value] = {}  # by position, and the inputs before
 
     def _input(self, value: Value, memory: Value) -> View:
         dtype, letter = _element_type(value), "w" if value.fetch else "x"
@@ -57,7 +61,7 @@ class Builder:
     def _operand(self, node: Node, value: Value) -> View:
         if value.fetch:
             if value.size == 1 and self._operators[node].kind is Kind.ELEMENTWISE:
-                self.scalars.append(value)
+                self.scalars[len(self.scalars), len(self.inputs)] = value
                 if len(self.scalars) - 1 in self._literal:
                     number = const(value.fetch().item(), _element_type(value))
                     return View(value.shape, lambda at: number, plain=True)
@@ -102,3 +106,25 @@ class Builder:
             view = View(frame, view.__getitem__)
             view.name, view.channels_last = "y", output.channels_last
         return Workload(list(self.inputs), view.store(), name)
+
+
+def built_alone(node: Node, output: Value) -> tuple[Builder, Workload]:
+    """Raises `Unsupported`, with the reason, if no task can hold the node."""
+    operator = operator_of(node)
+    operands = [each for each in node.inputs[: operator.operands] if each]
+    if not all(each.fetch for each in node.sources[len(operands) :]):
+        raise Unsupported("a setting of it is known only at run time")
+    if not all(each.is_static for each in [*node.sources, output]):
+        raise Unsupported("a shape of it is known only at run time")
+    if not output.size or (node.op != "Concat" and not all(each.size for each in operands)):
+        raise Unsupported("it has an empty tensor")
+    if operator.kind is Kind.RESHAPE and operands[0].size != node.output.size:
+        raise InputError(
+            f"the node {node.name!r} cannot reshape {list(operands[0].shape)} to "
+            f"{list(node.output.shape)}; the model may be fixed to other dimensions"
+        )
+    builder = Builder({node: operator}, lambda value: value)
+    try:
+        return builder, builder.workload(output, output.shape)
+    except _NONSENSE as error:
+        raise Unsupported(f"it cannot be built: {error}") from None

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from functools import partial
 
 from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.cost_model.files import PathLike
-from metaschedule.envs.importing.building import Builder
+from metaschedule.envs.importing.building import Builder, built_alone
 from metaschedule.envs.importing.extracting import extracted
 from metaschedule.envs.importing.fusion import Fusion
 from metaschedule.envs.importing.graph import Graph, Node, Unsupported, Value
@@ -21,28 +21,11 @@ from metaschedule.envs.importing.work import work_of
 from metaschedule.envs.tasks import Task
 
 MAX_NAMED_OPS, MAX_NODE_NAME = 5, 80
-# What an operator raises on settings that ONNX's inference lets through, but that mean nothing.
-_NONSENSE = (ValueError, LookupError, TypeError, ArithmeticError)
 
 
-def _flops(node: Node, operator: Operator) -> int:
+def _flops(node: Node) -> int:
     """Builds the node alone, which also shows that it can be."""
-    if not all(each.is_static for each in node.sources + node.results):
-        raise Unsupported("a shape of it is known only at run time")
-    if not all(each.size for each in node.results) or (
-        node.op != "Concat" and not all(e.size for e in node.inputs[: operator.operands] if e)
-    ):
-        raise Unsupported("it has an empty tensor")
-    if operator.kind is Kind.RESHAPE and node.sources[0].size != node.output.size:
-        raise InputError(
-            f"the node {node.name!r} cannot reshape {list(node.sources[0].shape)} to "
-            f"{list(node.output.shape)}; the model may be fixed to other dimensions"
-        )
-    try:
-        alone = [Builder({node: operator}, lambda e: e).workload(e, e.shape) for e in node.results]
-    except _NONSENSE as error:
-        raise Unsupported(f"it cannot be built: {error}") from None
-    return sum(workload.flops for workload in alone)
+    return sum(built_alone(node, each)[1].flops for each in node.results)
 
 
 def _port(value: Value, shape: tuple[int, ...] | None = None) -> Port:
@@ -94,29 +77,31 @@ class _Steps:
                 self.build(output)
             except InputError:  # together they are past a limit of the language
                 self.split(output)
-        groups: defaultdict[Workload, dict[Value, Builder]] = defaultdict(dict)
+        groups: defaultdict[object, dict[Value, Builder]] = defaultdict(dict)
         for output in self.outputs():
             builder, workload = self.build(output)
-            groups[workload][output] = builder
+            groups[workload, tuple(builder.scalars)][output] = builder
         return list(groups.values())
 
     def found(self) -> list[Step]:
-        steps = {}
+        built = {}
         for group in self.alike():
-            (first, sample), *_ = group.items()
-            scalars = zip(*(builder.scalars for builder in group.values()), strict=True)
+            scalars = zip(*(builder.scalars.values() for builder in group.values()), strict=True)
             values = [{e.fetch().tobytes() for e in each if e.fetch} for each in scalars]
             literal = {n for n, each in enumerate(values) if len(each) == 1}
-            name = _name(sample.nodes, first, self.fusion.kinds)
-            task = Task(self.build(first, literal, name)[1], len(group))
-            for output in group:
-                builder = self.build(output, literal)[0]
-                inputs = list(builder.inputs.values())
-                steps[output] = Step(
-                    task, tuple(node.name for node in builder.nodes), tuple(map(_port, inputs)),
-                    _port(output), partial(extracted, inputs, output, self.graph.opsets),
-                )  # fmt: skip
-        return [steps[output] for output in self.outputs()]
+            for output, builder in group.items():
+                name = _name(builder.nodes, output, self.fusion.kinds)
+                built[output] = self.build(output, literal, name)
+        counts = Counter(built[output][1] for output in self.outputs())
+        tasks = {workload: Task(workload, count) for workload, count in counts.items()}
+        steps = []
+        for output in self.outputs():
+            builder, workload = built[output]
+            nodes, inputs = tuple(e.name for e in builder.nodes), list(builder.inputs.values())
+            model = partial(extracted, inputs, output, self.graph.opsets)
+            ports = tuple(map(_port, inputs))
+            steps.append(Step(tasks[workload], nodes, ports, _port(output), model))
+        return steps
 
 
 def find_tasks(path: PathLike, dims: Mapping[str, int], channels_last: bool) -> ModelTasks:
@@ -125,8 +110,8 @@ def find_tasks(path: PathLike, dims: Mapping[str, int], channels_last: bool) -> 
     covered, left_out, flops = dict[Node, Operator](), dict[Node, str](), 0
     for node in graph.nodes:
         try:
-            flops += _flops(node, operator := operator_of(node))
-            covered[node] = operator
+            flops += _flops(node)
+            covered[node] = operator_of(node)
         except Unsupported as reason:
             left_out[node] = str(reason)
     work = {node: work_of(node) for node in left_out}

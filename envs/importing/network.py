@@ -33,7 +33,8 @@ class Network:
             )
         self._tasks, self._lock = tasks, threading.Lock()
         self._fed = {port.name: np.zeros(port.shape, port.dtype) for port in tasks.inputs}
-        self._memory = {name: each.reshape(-1).view(np.uint8) for name, each in self._fed.items()}
+        numbers = {name: each for name, each in self._fed.items() if each.dtype != object}
+        self._memory = {name: each.reshape(-1).view(np.uint8) for name, each in numbers.items()}
         self._calls: list[Callable[[], object]] = []
         kernels = {task: kernel_of(task.workload) for task in tasks}
         kept = {*self._fed, *(port.name for port in tasks.outputs.values())}

@@ -1,7 +1,7 @@
 """One pass over a model's nodes, which gives every value its shape and folds the constant ones.
 
 Shapes come from ONNX's own inference and constants from its reference evaluator, a node at a time,
-because each needs the other. A constant is computed only when it is read, which few weights are.
+because each needs the other.
 """
 
 from __future__ import annotations
@@ -9,18 +9,17 @@ from __future__ import annotations
 import graphlib
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache, partial
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import onnx
 from onnx import helper, inliner, numpy_helper, shape_inference
-from onnx.reference import ReferenceEvaluator
 
 from metaschedule.codegen.errors import InputError
-from metaschedule.codegen.language.dtypes import Array
-from metaschedule.codegen.language.workload import require_memory
-from metaschedule.envs.importing import dimensions
-from metaschedule.envs.importing.graph import Graph, Node, Value
+from metaschedule.envs.importing import dimensions, extents
+from metaschedule.envs.importing.folding import fold, graph_of, known
+from metaschedule.envs.importing.graph import Graph, Node, Unsupported, Value
 from metaschedule.envs.importing.loading import ModelFile, subgraphs
 from metaschedule.envs.importing.operators import OPERATORS
 
@@ -63,42 +62,9 @@ def _as_cast(node: onnx.NodeProto, read: Sequence[Value]) -> onnx.NodeProto:
     return cast
 
 
-def _known(name: str, array: Array) -> Value:
-    code = helper.np_dtype_to_tensor_dtype(array.dtype)
-    return Value(name, helper.make_tensor_type_proto(code, array.shape), lambda: array)
-
-
-def _alone(node: Node) -> onnx.GraphProto:
-    given = {name: e for name, e in zip(node.proto.input, node.inputs, strict=True) if e}
-    inputs = [helper.make_value_info(name, value.type) for name, value in given.items()]
-    outputs = [helper.make_empty_tensor_value_info(name) for name in node.proto.output if name]
-    return helper.make_graph([node.proto], "node", inputs, outputs)
-
-
-def _evaluated(node: Node, opsets: dict[str, int]) -> dict[str, Array]:
-    require_memory(f"the constant {node.name!r}", 8 * sum(e.size for e in node.outputs if e))
-    given = zip(node.proto.input, node.inputs, strict=True)
-    feeds = {name: value.fetch() for name, value in given if value and value.fetch}
-    try:
-        with np.errstate(all="ignore"):
-            results = ReferenceEvaluator(_alone(node), opsets).run(None, feeds)
-    except Exception as error:  # the evaluator raises whatever NumPy does
-        raise InputError(f"the node {node.name!r} ({node.op}) fails: {error}") from None
-    return dict(zip(filter(None, node.proto.output), map(np.asarray, results), strict=True))
-
-
-def _drop_empty_windows(node: Node, result: onnx.TypeProto) -> None:
-    """Before opset 22, inference counts a last window that lies wholly in the padding."""
-    dims, extents = result.tensor_type.shape.dim[2:], node.sources[0].shape[2:]
-    strides, pads = node.get("strides", [1] * len(dims)), node.get("pads", [0] * len(dims))
-    for dim, extent, stride, before in zip(dims, extents, strides, pads, strict=False):
-        if (dim.dim_value - 1) * stride >= extent + before > 0:
-            dim.dim_value -= 1
-
-
 class _Resolver:
-    def __init__(self, file: ModelFile, extents: Mapping[str, int]) -> None:
-        self.file, self.extents = file, extents
+    def __init__(self, file: ModelFile, dims: Mapping[str, int]) -> None:
+        self.file, self.dims = file, dims
         self.imports = [helper.make_opsetid(*each) for each in file.opsets.items()]
         self.nodes: list[Node] = []
         self.folded = 0
@@ -151,7 +117,7 @@ class _Resolver:
             if value:
                 types[name] = types.get(name, value.type)
                 if name in declared and not Value(name, types[name]).is_static:
-                    stated = dimensions.fixed(declared[name], self.extents)
+                    stated = dimensions.fixed(declared[name], self.dims)
                     better = Value(name, stated).is_static or not types[name].ByteSize()
                     types[name] = stated if better else types[name]
                 value.type = types[name]
@@ -159,13 +125,15 @@ class _Resolver:
         certain = not node.op.startswith(_RANDOM) and not any(subgraphs(node.proto))
         tensors = all(each.type.HasField("tensor_type") for each in made)
         if schema and certain and tensors and all(each.fetch for each in node.sources):
-            self.folded += 1
-            return self.fold(node)
-        if made and all(each.is_static and not each.size for each in made):
-            self.folded += 1
-            return [e and _known(e.name, np.empty(e.shape, e.dtype)) for e in node.outputs]
-        self.nodes.append(node)
-        return node.outputs
+            with suppress(Unsupported):
+                constants = fold(node, self.file.opsets)
+                self.folded += 1
+                return constants
+        self.nodes.append(node)  # it is dropped as unused if all its outputs are empty
+        return [
+            known(e.name, np.empty(e.shape, e.dtype)) if e and e.is_static and not e.size else e
+            for e in node.outputs
+        ]
 
     def schema(self, node: Node) -> onnx.defs.OpSchema | None:
         domain = "" if node.op == node.proto.op_type else str(node.proto.domain)
@@ -199,9 +167,8 @@ class _Resolver:
             raise InputError(
                 f"the node {node.name!r} ({node.op}) cannot take {shapes or 'no input'}: {error}"
             ) from None
-        if node.op.endswith("Pool") and node.get("ceil_mode"):
-            for each in found.values():
-                _drop_empty_windows(node, each)
+        for each in found.values():
+            extents.correct(node, each)
         return found
 
     def at_once(self, node: Node) -> Value | None:
@@ -213,19 +180,8 @@ class _Resolver:
         if node.op in ("Shape", "Size") and node.sources and node.sources[0].is_static:
             x = node.sources[0]
             part = x.size if node.op == "Size" else x.shape[node.get("start") : node.get("end")]
-            return _known(node.output.name, np.array(part, np.int64))
+            return known(node.output.name, np.array(part, np.int64))
         return None
-
-    def fold(self, node: Node) -> list[Value | None]:
-        arrays = cache(partial(_evaluated, node, self.file.opsets))
-
-        def folded(name: str, value: Value) -> Value:
-            if not value.is_static:
-                return _known(value.name, arrays()[name])
-            return Value(value.name, value.type, lambda: arrays()[name].astype(value.dtype))
-
-        pairs = zip(node.proto.output, node.outputs, strict=True)
-        return [value and folded(name, value) for name, value in pairs]
 
     def replacement(self, node: Node) -> onnx.GraphProto | None:
         """The branch that a constant condition takes, or the body that ONNX defines an op by."""
@@ -239,7 +195,7 @@ class _Resolver:
             return None
         if not (schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
             return None
-        model = helper.make_model(_alone(node), opset_imports=self.imports)
+        model = helper.make_model(graph_of(node), opset_imports=self.imports)
         name = node.proto.domain, node.proto.op_type
         try:
             body = inliner.inline_selected_functions(model, [name], False, True).graph
@@ -267,7 +223,7 @@ def resolve(file: ModelFile, dims: Mapping[str, int]) -> Graph:
     weights = {each.name for each in graph.initializer}  # old exporters list them as inputs too
     fed = [each for each in graph.input if each.name not in weights]
     resolver = _Resolver(file, dimensions.checked_extents(fed, dims))
-    inputs = {e.name: Value(str(e.name), dimensions.fixed(e, resolver.extents)) for e in fed}
+    inputs = {e.name: Value(str(e.name), dimensions.fixed(e, resolver.dims)) for e in fed}
     results = resolver.run(graph, ChainMap(dict(inputs)))
     for value in results:
         value.needed = True

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Part, Var
-from metaschedule.codegen.language.dtypes import BOOL, INDEX
+from metaschedule.codegen.language.dtypes import BOOL, INDEX, accumulator_type
 from metaschedule.codegen.language.expr import Axis, Expr, const
 from metaschedule.codegen.language.tensor import Tensor, reduction, stage
 
@@ -60,6 +60,11 @@ def all_hold(forms: Sequence[Affine]) -> Expr | None:
 
 def truth(x: Expr) -> Expr:
     return x.args[0] if x.op == "cast" and x.args[0].dtype == BOOL else x != 0
+
+
+def wide(x: Expr) -> Expr:
+    """float16 as float32, so that a node rounds only its result."""
+    return x.astype(accumulator_type(x.dtype))
 
 
 def memory_order(rank: int, channels_last: bool) -> list[int]:
@@ -150,8 +155,8 @@ def mapped(name: str, function: Callable[..., Expr], *operands: View) -> View:
     rank = max(len(each.shape) for each in operands)
     shapes = [(1,) * (rank - len(each.shape)) + each.shape for each in operands]
     shape = [max(extents) for extents in zip(*shapes, strict=True)]
-    wide = [each.broadcast(shape) for each in operands]
-    view = View(shape, lambda at: function(*(each[at] for each in wide)))
+    spread = [each.broadcast(shape) for each in operands]
+    view = View(shape, lambda at: function(*(each[at] for each in spread)))
     view.name, view.channels_last = name, operands[0].channels_last
     return view
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 
 from metaschedule.envs.importing.operators import OPERATORS
 from metaschedule.envs.importing.operators.registry import SELECT
@@ -45,6 +45,10 @@ def resize(sizes, mode, coordinates, **attributes):
         "Resize", (1, 2, 4, 6), "", "", [1, 2, *sizes], mode=mode,
         coordinate_transformation_mode=coordinates, **attributes,
     )  # fmt: skip
+
+
+def halves(m, value, *shape):
+    return m.input(dtype="float16", values=np.full(shape, value))
 
 
 def batch_norm(m):
@@ -96,6 +100,7 @@ CASES = {
         looked_up("GatherND", CUBE, [[0, -1], [2, 1]]),
         looked_up("GatherND", CUBE, [[1], [0], [-1]], batch_dims=1),
         on("Resize", IMAGE, "", [1.0, 1.0, 2.0, 0.5]),
+        on("Resize", (1, 1, 10, 10), "", [1.0, 1.0, 0.7, 0.9], mode="linear"),
         on("Resize", IMAGE, "", [1.0, 1.0, 1.5, 2.0], mode="linear"),
         resize((8, 9), "nearest", "asymmetric", nearest_mode="floor"),
         resize((2, 12), "nearest", "half_pixel", nearest_mode="round_prefer_ceil"),
@@ -108,6 +113,10 @@ CASES = {
         weighted("Gemm", (4, 3), (5, 4), (5,), transA=1, transB=1, alpha=0.5, beta=-2.0),
         weighted("Gemm", (3, 4), (4, 5), (3, 1)), weighted("Gemm", (3, 4), (4, 5)),
         weighted("Gemm", (3, 4), (4, 5), (5,), dtype="float16"),
+        lambda m: m.Gemm(halves(m, 200, 2, 4), halves(m, 200, 4, 2), alpha=1 / 64),
+        lambda m: m.Mean(halves(m, 6e4, 3), halves(m, 6e4, 3)),
+        weighted("ConvTranspose", IMAGE, (4, 2, 3, 3), strides=[2, 2], auto_pad="SAME_LOWER",
+                 output_padding=[1, 1]),
         weighted("Einsum", IMAGE, (2, 4, 3, 8), equation="bhid, bhjd -> bhij"),
         weighted("Einsum", CUBE, (3, 5, 2), equation="...ij,...jk"),
         on("Einsum", (3, 4, 4), equation="bii->i"),
@@ -147,10 +156,14 @@ CASES = {
     23: [
         weighted("RMSNormalization", CUBE, (5,)),
         weighted("GroupNormalization", IMAGE, (4,), (4,), num_groups=2),
+        lambda m: m.RotaryEmbedding(
+            m.input(1, 2, 3, 8), m.weight(5, 4), m.weight(5, 4), np.int64([[0, 4, 2]])
+        ),
         lambda m: m.Attention(*(m.input(1, 2, 5, 4) for _ in "qkv"), is_causal=1),
     ],
     11: [
         on("Softmax", CUBE), on("LogSoftmax", CUBE, axis=-1), on("ReduceMean", CUBE, axes=[-1]),
+        batch_norm,
         on("Unsqueeze", CUBE, axes=[1]), on("Split", CUBE, axis=1, split=[3, 1], outputs=2),
     ],
     9: [
@@ -172,6 +185,13 @@ def models():
 @pytest.mark.parametrize(("m", "outputs"), list(models()))
 def test_an_operator_gives_the_values_of_onnx_runtime(m, outputs, tmp_path):
     assert_matches(m.save(outputs, tmp_path), m.feeds)
+
+
+@pytest.mark.parametrize(("m", "outputs"), list(models()))
+def test_an_operator_on_constants_is_folded_to_the_same_values(m, outputs, tmp_path):
+    m.weights += [numpy_helper.from_array(array, name) for name, array in m.feeds.items()]
+    m.inputs.clear()
+    assert not assert_matches(m.save(outputs, tmp_path), {}, compiled=False).steps
 
 
 def test_every_operator_has_a_case():

@@ -75,6 +75,28 @@ def test_a_number_is_in_the_code_unless_steps_differ_in_it(tmp_path):
     assert task.count == 2 and [t.shape for t in task.workload.inputs] == [(3, 4), (4, 4), ()]
 
 
+def test_steps_that_meet_in_one_workload_are_counted_together(tmp_path):
+    m = Model()
+    halves = [m.Mul(m.input(4, 8), half) for half in (0.5, [0.5])]
+    gemm = m.Gemm(m.input(4, 8), m.weight(8, 1), m.weight(1))
+    added = m.Add(m.MatMul(m.input(4, 8), m.weight(8, 1)), m.weight(1))
+    assert assert_matches(m.save([*halves, gemm, added], tmp_path), m.feeds)[0].count == 2
+
+
+def test_quantised_weights_of_an_old_opset_are_folded(tmp_path):
+    m = Model(13)
+    weights = m.DequantizeLinear(np.int8([[1, -2], [3, 4]]), 0.1, np.int8(1))
+    assert len(assert_matches(m.save(m.Gemm(m.input(2, 2), weights), tmp_path), m.feeds)) == 1
+
+
+def test_a_declared_shape_does_not_hide_a_setting_that_comes_at_run_time(tmp_path):
+    m = Model()
+    moved = m.Reshape(m.input(2, 3), m.Mul(m.input(dtype="int64", values=[3, 2]), [1, 1]))
+    m.declared.append(helper.make_tensor_value_info(moved, 1, [3, 2]))
+    tasks = ms.tasks_from_onnx(m.save(m.Relu(moved), tmp_path))
+    assert [each.op for each in tasks.uncovered] == ["Reshape"] and len(tasks.steps) == 2
+
+
 def test_names_are_no_part_of_a_definition(tmp_path):
     found = []
     for name in ["plain", "</td>*/\n\x1b[2J" + "x" * 5000]:
@@ -182,7 +204,8 @@ def bfloat(m):
     [
         (bfloat, "bfloat16"),
         (lambda m: m.Relu(m.Cast(m.NonZero(m.input(4)), to=1)), "only at run time"),
-        (lambda m: m.Pow(m.input(4), m.input(4)), "`exponent` is known only at run time"),
+        (lambda m: m.Pow(m.input(4), m.input(4)), "a setting of it is known only at run time"),
+        (lambda m: m.Pow(2.0, m.input(4)), "a setting of it is known only at run time"),
         (lambda m: m.MaxPool(m.input(1, 1, 4), kernel_shape=[2], outputs=2), "after its first"),
         (lambda m: m.Resize(m.input(1, 4), "", [1.0, 2.0], mode="cubic"), "cubic"),
         (lambda m: m.Dropout(m.input(4), 0.5, True), "training"),

@@ -103,6 +103,7 @@ def assert_matches(path, feeds, compiled=True, seed=0, **options):
     """The whole model is covered, and gives ONNX Runtime's outputs."""
     tasks = ms.tasks_from_onnx(path, **options)
     assert not tasks.uncovered and tasks.coverage == 1, str(tasks)
+    assert sum(task.count for task in tasks) == len(tasks.steps)
     values, wanted = by_reference(tasks, feeds), by_runtime(path, feeds)
     for name, port in tasks.outputs.items():
         got = port.weights() if port.weights else values[port.name]

@@ -10,7 +10,7 @@ from metaschedule.codegen import affine
 from metaschedule.codegen.language.expr import Expr
 from metaschedule.envs.importing.graph import Node, Unsupported
 from metaschedule.envs.importing.operators.registry import Kind, register
-from metaschedule.envs.importing.views import Point, View, mapped, reduced
+from metaschedule.envs.importing.views import Point, View, mapped, reduced, wide
 
 Labels = Sequence[Hashable]
 
@@ -47,14 +47,18 @@ def _matmul(node: Node, a: View, b: View) -> View:
 @register("Gemm", Kind.CONTRACTION, 3)
 def _gemm(node: Node, a: View, b: View, c: View | None = None) -> View:
     def times(factor: float, x: View) -> View:
-        return x if factor == 1 else mapped("scaled", lambda e: (e * factor).astype(e.dtype), x)
+        return x if factor == 1 else mapped("scaled", lambda e: wide(e) * factor, x)
 
+    def finished(*terms: Expr) -> Expr:
+        return functools.reduce(operator.add, terms).astype(node.output.dtype)
+
+    alpha, beta = node.get("alpha", 1), node.get("beta", 1)
+    if alpha != 1 and node.output.dtype == "float16":  # the sum may not fit until it is scaled
+        a = mapped("wide", wide, a)
     labels = ["ki" if node.get("transA") else "ik", "jk" if node.get("transB") else "kj"]
-    result, beta = (
-        times(node.get("alpha", 1), _contracted([a, b], labels, "ij")),
-        node.get("beta", 1),
-    )
-    return mapped("biased", operator.add, result, times(beta, c)) if c and beta else result
+    terms = [times(alpha, _contracted([a, b], labels, "ij"))]
+    terms += [times(beta, c)] if c and beta else []
+    return mapped("biased", finished, *terms) if len(terms) > 1 or alpha != 1 else terms[0]
 
 
 @register("Einsum", Kind.CONTRACTION, None)

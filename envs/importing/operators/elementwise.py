@@ -24,7 +24,7 @@ from metaschedule.codegen.language.expr import (
 )
 from metaschedule.envs.importing.graph import Node, Unsupported
 from metaschedule.envs.importing.operators.registry import Kind, register
-from metaschedule.envs.importing.views import View, mapped, truth
+from metaschedule.envs.importing.views import View, mapped, truth, wide
 
 WHOLE = 2.0**52  # every float from here on is an integer
 
@@ -129,7 +129,9 @@ _WITH_SETTINGS: dict[str, tuple[int, Callable[..., Expr]]] = {
 def _each(node: Node, *operands: View) -> View:
     function = _FUNCTIONS.get(node.op) or functools.partial(_WITH_SETTINGS[node.op][1], node)
     dtype = node.output.dtype.replace(BOOL, "uint8")
-    return mapped(node.op.lower(), lambda *each: function(*each).astype(dtype), *operands)
+    return mapped(
+        node.op.lower(), lambda *each: function(*map(wide, each)).astype(dtype), *operands
+    )
 
 
 register(", ".join(_FUNCTIONS), Kind.ELEMENTWISE, None)(_each)
@@ -152,6 +154,6 @@ def _batch_norm(node: Node, x: View, scale: View, bias: View, mean: View, varian
     if node.get("training_mode") or not node.get("spatial", 1) or any(node.outputs[1:]):
         raise Unsupported("it is set up for training")
     epsilon, dtype = node.get("epsilon", 1e-5), node.output.dtype
-    gain = mapped("gain", lambda s, v: s / sqrt(v + epsilon), scale, variance)
+    gain = mapped("gain", lambda s, v: s / sqrt(wide(v) + epsilon), scale, variance)
     channels = [each.per_channel(len(x.shape)) for each in (mean, gain, bias)]
-    return mapped("normal", lambda x, m, g, b: ((x - m) * g + b).astype(dtype), x, *channels)
+    return mapped("normal", lambda x, m, g, b: ((wide(x) - m) * g + b).astype(dtype), x, *channels)

@@ -7,15 +7,11 @@ import operator
 from collections.abc import Callable, Iterable
 
 from metaschedule.codegen import affine
-from metaschedule.codegen.language.dtypes import BOOL, FLOATS, accumulator_type
+from metaschedule.codegen.language.dtypes import BOOL, FLOATS
 from metaschedule.codegen.language.expr import Expr, exp, log, sqrt
 from metaschedule.envs.importing.graph import Node, Unsupported
 from metaschedule.envs.importing.operators.registry import Kind, register
-from metaschedule.envs.importing.views import Point, View, mapped, memory_order, reduced
-
-
-def _wide(x: Expr) -> Expr:
-    return x.astype(accumulator_type(x.dtype))
+from metaschedule.envs.importing.views import Point, View, mapped, memory_order, reduced, wide
 
 
 def _along(name: str, x: View, axes: Iterable[int], reducer: str = "add") -> View:
@@ -28,7 +24,7 @@ def _along(name: str, x: View, axes: Iterable[int], reducer: str = "add") -> Vie
 
     def term(at: Point, inner: Point) -> Expr:
         index = dict(zip([*kept, *summed], [*at, *inner], strict=True))
-        return _wide(x[[index.get(dim, affine.ZERO) for dim in range(rank)]])
+        return wide(x[[index.get(dim, affine.ZERO) for dim in range(rank)]])
 
     extents = [x.shape[dim] for dim in summed]
     result = reduced(name, [x.shape[dim] for dim in kept], extents, term, reducer)
@@ -47,7 +43,7 @@ def _same(x: Expr) -> Expr:
 
 
 def _square(x: Expr) -> Expr:
-    return _wide(x) ** 2
+    return wide(x) ** 2
 
 
 # The term, the reducer, and what is done with the total.

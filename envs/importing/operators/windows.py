@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine
-from metaschedule.codegen.language.dtypes import accumulator_type, identity
+from metaschedule.codegen.language.dtypes import identity
 from metaschedule.codegen.language.expr import Expr, const, if_then_else, maximum, minimum
 from metaschedule.envs.importing.graph import Node, Unsupported
 from metaschedule.envs.importing.operators.movement import bordered
 from metaschedule.envs.importing.operators.registry import Kind, register
-from metaschedule.envs.importing.views import Point, View, all_hold, mapped, number, reduced
+from metaschedule.envs.importing.views import Point, View, all_hold, mapped, number, reduced, wide
 
 
 class _Side(NamedTuple):
@@ -142,7 +142,7 @@ def _pool(node: Node, x: View) -> View:
 
     def term(at: Point, taps: Point) -> Expr:
         element = image[[*at[:2], *_under(sides, at[2:], taps)]]
-        return element if reducer == "max" else element.astype(accumulator_type(out.dtype))
+        return element if reducer == "max" else wide(element)
 
     def mean(at: Point) -> Expr:
         with_border = bool(node.get("count_include_pad"))
