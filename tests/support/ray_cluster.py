@@ -5,7 +5,10 @@ import os
 import secrets
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 # The measuring workers on its nodes are those of `support.faults`.
 HOOK = """
@@ -68,11 +71,13 @@ def main():
     from ray.cluster_utils import Cluster
 
     cluster, cores = Cluster(), sorted(os.sched_getaffinity(0))
+    started = set()  # a killed node's agents would linger
     try:
         nodes = {"head": cluster.add_node(num_cpus=0, include_dashboard=False, no_monitor=True)}
         print(json.dumps(cluster.address), file=replies)
         for request in map(json.loads, sys.stdin):
             if key := request.get("kill"):
+                started.update(psutil.Process().children(recursive=True))
                 cluster.remove_node(nodes[key], allow_graceful=False)
             else:
                 os.sched_setaffinity(
@@ -83,8 +88,9 @@ def main():
                 nodes[key := node.node_id] = node
             print(json.dumps(key), file=replies)
     finally:
-        for node in cluster.list_all_nodes()[::-1]:
-            cluster.remove_node(node, allow_graceful=False)
+        for process in started.union(psutil.Process().children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 if __name__ == "__main__":
