@@ -1,15 +1,14 @@
-"""Inputs on which to test a workload's kernels, the results to expect, and how close they must be.
+"""The results to expect of a workload's kernels on its test inputs, and how close they must be.
 
-Inputs are signed, never zero, and on a grid so coarse that sums of their products are exact in any
-order. Where a sum is inexact all the same, or a function is approximated, the reference is run
-again with that rounding error added, and the spread sets the tolerance. So an ill-conditioned
-workload is not failed, and a well-conditioned one is not let off.
+Where a sum is inexact, or a function is approximated, the reference is run again with that rounding
+error added, and the spread sets the tolerance. So an ill-conditioned workload is not failed, and a
+well-conditioned one is not let off.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,56 +16,19 @@ import numpy as np
 from metaschedule.codegen.language import reference
 from metaschedule.codegen.language.dtypes import FLOATS, Array, accumulator_type
 from metaschedule.codegen.language.expr import Expr, parts, walk
-from metaschedule.codegen.language.tensor import Tensor
 from metaschedule.codegen.language.workload import Workload
+from metaschedule.cost_model.inputs import Attempt, telling_inputs, terms_of
 
 _ROUNDINGS = {"float16": 2, "float32": 8, "float64": 16}  # allowed for the last few operations
 _FUNCTION_ERRORS = {"float16": 1, "float32": 5, "float64": 4}  # ours and NumPy's together, in eps
 _EXACT = ("operand", "const", "select", "max", "min", "abs", "neg")
 LOOSEST = 1e-2  # a scan that amplifies its roundings beyond this is tried on smaller inputs
-# NaN would match any mistake, so other ranges are tried for workloads with a `log` or a `sqrt`.
-_RANGES: Sequence[Callable[[Array], Array]] = (
-    np.asarray,
-    np.abs,
-    lambda x: np.abs(x) / 4,
-    lambda x: np.abs(x) + 2,
-    lambda x: x / 64,
-)
 
 
 class Expectation(NamedTuple):
     inputs: list[Array]
     outputs: list[Array]
     tolerances: list[Any]
-
-
-def _terms(node: Expr) -> int:
-    return math.prod(axis.extent for axis in node.value[1]) if node.op == "reduce" else 1
-
-
-def _random_inputs(workload: Workload, rng: np.random.Generator) -> list[Array]:
-    nodes = [
-        node for stage in workload.stages if stage.body is not None for node in walk(stage.body)
-    ]
-    terms = max(map(_terms, nodes))
-    gathered: dict[Tensor, int] = {}  # the extent that an input of indices points into
-    for load in (node for node in nodes if node.op == "load"):
-        for index, extent in zip(load.args, load.value.shape, strict=True):
-            gathered |= {node.value: extent for node in walk(index) if node.op == "load"}
-
-    def draw(tensor: Tensor) -> Any:
-        if tensor.dtype not in FLOATS:
-            low, high = (-1, gathered[tensor]) if tensor in gathered else (-100, 100)
-            high = 255 if tensor.dtype == "uint8" and tensor not in gathered else high
-            limits = np.iinfo(tensor.dtype)
-            return rng.integers(max(low, limits.min), min(high, limits.max) + 1, tensor.shape)
-        finest = 4 if tensor.dtype == "float16" else 8
-        levels = 2 ** min(max((23 - terms.bit_length()) // 2, 1), finest)
-        least = levels // 2 if terms > 4096 else 0  # in a long sum, no one term may be negligible
-        steps = rng.integers(least - levels, levels - least, tensor.shape, np.int16)
-        return np.where(steps >= 0, steps + least + 1, steps - least) * np.float32(2 / levels)
-
-    return [np.asarray(draw(tensor)).astype(tensor.dtype) for tensor in workload.inputs]
 
 
 def _rms(values: Array) -> float:
@@ -77,7 +39,7 @@ def _rms(values: Array) -> float:
 
 def _drift(node: Expr, dtype: str) -> float:
     """Roundings mostly cancel, but those of a long run of terms of one sign lean one way."""
-    count = _terms(node)
+    count = terms_of(node)
     return max(math.sqrt(count), count / 128) * float(np.finfo(accumulator_type(dtype)).eps)
 
 
@@ -148,16 +110,13 @@ def expectation(workload: Workload, seed: int = 0) -> Expectation:
         with np.errstate(all="ignore"):
             return [_tolerance(each, [r[n] for r in roughs]) for n, each in enumerate(expected)]
 
-    drawn, fewest = _random_inputs(workload, np.random.default_rng(seed)), math.inf
-    for move in _RANGES:
-        moved = [np.asarray(move(x)) if x.dtype.kind == "f" else x for x in drawn]
-        results = outputs(moved)
+    def attempt(inputs: list[Array]) -> Attempt:
+        results = outputs(inputs)
         lost = sum(int(np.count_nonzero(~np.isfinite(each))) for each in results)
         if workload.cells and not lost:
-            pairs = zip(tolerances(moved, results), results, strict=True)
+            pairs = zip(tolerances(inputs, results), results, strict=True)
             lost = sum(int(np.count_nonzero(e > LOOSEST * _rms(r.astype(float)))) for e, r in pairs)
-        if lost < fewest:
-            inputs, expected, fewest = moved, results, lost
-        if not lost:
-            break
+        return Attempt(inputs, results, lost)
+
+    inputs, expected, _ = telling_inputs(workload, np.random.default_rng(seed), attempt)
     return Expectation(inputs, expected, tolerances(inputs, expected))

@@ -95,3 +95,48 @@ def test_a_gather_is_checked_over_its_whole_table():
         return ms.Workload([table, rows], out)
 
     assert Checker(lookup(999)).fault(ms.build(lookup(900)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bias"),
+    [
+        ("int64", lambda mask: (1 - mask.astype("float32")) * -3.4e38),
+        ("float32", lambda mask: (1 - mask) * -1e9),
+    ],
+)
+def test_a_mask_does_not_make_the_check_blind(dtype, bias):
+    def attention(scale):
+        x, mask, k = ms.placeholder((8, 64)), ms.placeholder(64, dtype), ms.reduce_axis(64)
+        scores = ms.compute(x.shape, lambda i, j: x[i, j] * scale + bias(mask[j]))
+        top = ms.compute(8, lambda i: ms.max(scores[i, k], k))
+        powers = ms.compute(x.shape, lambda i, j: ms.exp(scores[i, j] - top[i]))
+        total = ms.compute(8, lambda i: ms.sum(powers[i, k], k))
+        return ms.Workload([x, mask], ms.compute(x.shape, lambda i, j: powers[i, j] / total[i]))
+
+    checker = Checker(attention(0.25))
+    assert checker.fault(ms.build(attention(0.25))) is None
+    assert checker.fault(ms.build(attention(0.26)))
+    assert (checker.expected[0] == 0).any()
+
+
+def test_a_clipped_batch_norm_does_not_make_the_check_blind():
+    def layer(terms):
+        a, b, variance = ms.placeholder((8, 600)), ms.placeholder((600, 32)), ms.placeholder(32)
+        k = ms.reduce_axis(terms)
+        c = ms.compute((8, 32), lambda i, j: ms.sum(a[i, k] * b[k, j], k))
+        normal = ms.compute(c.shape, lambda i, j: c[i, j] / ms.sqrt(variance[j]))
+        out = ms.compute(c.shape, lambda i, j: ms.minimum(ms.maximum(normal[i, j], 0), 6))
+        return ms.Workload([a, b, variance], out)
+
+    checker = Checker(layer(600))
+    assert checker.fault(ms.build(layer(600))) is None
+    assert checker.fault(ms.build(layer(599)))
+
+
+def test_both_sides_of_a_flag_are_checked():
+    def choice(otherwise):
+        x, flags = ms.placeholder(9), ms.placeholder(9, "uint8")
+        out = ms.compute(9, lambda i: ms.if_then_else(flags[i] != 0, x[i], otherwise))
+        return ms.Workload([x, flags], out)
+
+    assert Checker(choice(1.0)).fault(ms.build(choice(2.0)))
