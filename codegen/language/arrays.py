@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -55,4 +56,23 @@ def viewed(what: str, given: Any, written: bool = False) -> Array:
             f"{what} must be a dense tensor in the CPU's memory, of a dtype that NumPy has; "
             f"got {', '.join([type(given).__name__, *facts])} ({error})"
         ) from None
-    return _unlocked(given, view) if written and not view.flags.writeable else view
+    if view.flags.owndata and view.size:  # for a null pointer, NumPy makes up some memory
+        raise InputError(
+            f"{what} has no memory of its own; this {type(given).__name__} is fake, has been "
+            "freed, or wraps other tensors"
+        )
+    if not written:
+        return view
+    if (torch := sys.modules.get("torch")) and isinstance(given, torch.Tensor):
+        torch.autograd.graph.increment_version(given)  # or a backward pass would use what we write
+    return view if view.flags.writeable else _unlocked(given, view)
+
+
+def overlaps_itself(array: Array) -> bool:
+    """Whether a step along some dimension stays within the span of those with shorter steps."""
+    span = array.itemsize
+    for step, extent in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if extent > 1 and step < span:
+            return True
+        span += step * (extent - 1)
+    return False

@@ -16,7 +16,7 @@ import psutil
 from metaschedule.codegen import documents
 from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.language import recurrence, reference, serial
-from metaschedule.codegen.language.arrays import viewed
+from metaschedule.codegen.language.arrays import overlaps_itself, viewed
 from metaschedule.codegen.language.dtypes import BOOL, INDEX, Array, fields
 from metaschedule.codegen.language.expr import ARITHMETIC, UNARY, Expr, Reducer, walk
 from metaschedule.codegen.language.reads import Allowance, check_reads
@@ -210,8 +210,8 @@ class Workload:
         for n, (tensor, array) in enumerate(zip(self.outputs, arrays, strict=True)):
             if not array.flags.writeable:
                 raise InputError(f"{self._role(tensor)} is read-only")
-            if any(e > 1 and not step for e, step in zip(array.shape, array.strides, strict=True)):
-                raise InputError(f"{self._role(tensor)} is broadcast, so its elements overlap")
+            if overlaps_itself(array):
+                raise InputError(f"{self._role(tensor)} is broadcast, or its elements overlap")
             if any(np.shares_memory(array, other) for other in arrays[:n]):
                 raise InputError(f"{self._role(tensor)} overlaps another output")
         return arrays

@@ -76,6 +76,17 @@ def test_parameters_are_read_where_they_are(kernel, operands, monkeypatch):
     assert np.array_equal(kernel.workload.reference(a, weight), expected)
 
 
+def test_a_backward_pass_notices_that_its_tensor_was_written(kernel, operands):
+    a, b, expected = operands
+    out = torch.ones(6, 6)
+    loss = (torch.ones(6, 6, requires_grad=True) * out).sum()
+    kernel(a, b, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        assert np.array_equal(kernel(a, b, out=torch.empty(6, 6)), expected)
+
+
 def test_specialized_and_cuda_kernels_take_them(operands):
     a, b, expected = operands
     sized = ms.specialize(lambda n: f"matmul({n}, {n}, {n})", [5, 6], [lambda s: None])
@@ -92,6 +103,8 @@ def test_unfit_tensors_are_named_and_nothing_is_written(kernel, operands):
     a, b, _ = map(torch.from_numpy, operands)
     out, frozen = torch.zeros(6, 6), np.zeros((6, 6), "f")
     frozen.flags.writeable = False
+    freed = torch.ones(6, 6)
+    freed.untyped_storage().resize_(0)
 
     class Frozen(Foreign):
         def __dlpack__(self, **options):
@@ -104,7 +117,10 @@ def test_unfit_tensors_are_named_and_nothing_is_written(kernel, operands):
         (b.to("meta"), out, "input B must be .* in the CPU's memory.*device meta"),
         (b.to_sparse(), out, "input B must be a dense tensor"),
         (b, torch.nn.Parameter(out), "output C requires a gradient"),
+        (freed, out, "input B has no memory of its own"),
+        (b, freed, "output C has no memory of its own"),
         (b, out[:1].expand(6, 6), "output C is broadcast"),
+        (b, out.view(-1)[:11].unfold(0, 6, 1), "output C .* its elements overlap"),
         (b, torch.complex(a, a).conj().imag, "output C is a negated view"),
         (b, Frozen(frozen), "output C is read-only"),
     ]:
