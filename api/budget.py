@@ -191,7 +191,7 @@ class Budget:
         gain, stale, failures = zip(*(_progress(e.history) for e in self.searches), strict=True)
         trials = np.array([each.begun + self._owed[n] for n, each in enumerate(self.searches)])
         flops, nbytes = np.array(
-            [(t.workload.flops, t.workload.nbytes) for t in self.tasks], float
+            [(t.workload.flops, t.workload.touched_bytes) for t in self.tasks], float
         ).T
         rows = np.column_stack([
             self.open, self._counts * np.nan_to_num(best, posinf=0) / (self.seconds or 1),

@@ -163,7 +163,7 @@ def main(
     models: list[str],
     dim: Annotated[list[str] | None, typer.Option(help="NAME=EXTENT")] = None,
     trials: int = 2000,
-    rounds: int = 5,
+    rounds: int = 9,
     folder: Path = Path("build/models"),
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)

@@ -49,9 +49,9 @@ class Target:
         """The least time that the workload's arithmetic, or the traffic of its arguments, needs."""
         lanes = self.lanes(max(workload.stages, key=lambda t: len(t.reduce_axes)).dtype)
         sizes = (self.caches[0] * self.cores, self.caches[1] * self.cores, self.caches[2])
-        level = sum(workload.nbytes > size for size in sizes)
+        level = sum(workload.touched_bytes > size for size in sizes)
         arithmetic = workload.flops / (2 * lanes * self.vector_pipes)
-        traffic = workload.nbytes / self.bytes_per_cycle(level)
+        traffic = workload.touched_bytes / self.bytes_per_cycle(level)
         return max(max(arithmetic, traffic) / (self.cores * self.hertz), CALL_SECONDS)
 
     @property
@@ -121,7 +121,9 @@ class CudaTarget(Target):
         main = max((stage.definition for stage in stages), key=lambda each: each.iterations)
         halves = all(tensor.dtype == "float16" for tensor in workload.inputs) and gemm_view(main)
         rate = self.tensor_multiply_adds if halves else self.multiply_adds
-        traffic = workload.nbytes / self.bytes_per_cycle(2 + (workload.nbytes > self.caches[2]))
+        traffic = workload.touched_bytes / self.bytes_per_cycle(
+            2 + (workload.touched_bytes > self.caches[2])
+        )
         cycles = max(workload.flops / (2 * rate), traffic) / self.cores
         return max(cycles / self.hertz, LAUNCH_SECONDS)
 

@@ -182,7 +182,7 @@ class Charts:
 
     def roofline(self, tasks: Sequence[Task], roof: Roof, anchor: str) -> Markup:
         """For tasks that have a kernel and some arithmetic, the costliest first."""
-        picture, axes = _axes("operations for each byte of the arguments", "GFLOP/s")
+        picture, axes = _axes("operations for each byte read or written", "GFLOP/s")
         across, up = np.array([(task.intensity, task.gflops) for task in tasks]).T
         limits = [task.workload.flops / task.limit / 1e9 for task in tasks]
         single, *_ = roof.gflops.values()

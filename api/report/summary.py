@@ -37,10 +37,10 @@ class Task:
         self.number = 0  # on the page, among its target's
         self.failed = sum(not record.ok for record in self.records)
         self.limit = history.target.roofline_seconds(self.workload)
-        self.intensity = self.workload.flops / self.workload.nbytes
+        self.intensity = self.workload.flops / self.workload.touched_bytes
         self.seconds = surest_seconds(self.best) if self.best else None
         self.gflops = self.seconds and self.workload.flops / self.seconds / 1e9
-        self.gigabytes = self.seconds and self.workload.nbytes / self.seconds / 1e9
+        self.gigabytes = self.seconds and self.workload.touched_bytes / self.seconds / 1e9
         self.of_roof = self.seconds and self.limit / self.seconds
 
     @cached_property

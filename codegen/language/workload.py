@@ -17,7 +17,7 @@ from metaschedule.codegen import documents
 from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.language import recurrence, reference, serial
 from metaschedule.codegen.language.arrays import overlaps_itself, viewed
-from metaschedule.codegen.language.dtypes import BOOL, INDEX, Array, fields
+from metaschedule.codegen.language.dtypes import BOOL, BYTES, INDEX, Array, fields
 from metaschedule.codegen.language.expr import ARITHMETIC, UNARY, Expr, Reducer, walk
 from metaschedule.codegen.language.reads import Allowance, check_reads
 from metaschedule.codegen.language.tensor import Tensor, checked_name
@@ -154,6 +154,19 @@ class Workload:
     def nbytes(self) -> int:
         """The size of the inputs and the outputs."""
         return sum(tensor.nbytes for tensor in self.inputs + self.outputs)
+
+    @cached_property
+    def touched_bytes(self) -> int:
+        """As `nbytes`, but of an input no more than is read, as of an embedding's table."""
+        reads: Counter[Tensor] = Counter()
+        for tensor in self.stages:
+            assert tensor.body is not None
+            points = math.prod(axis.extent for axis in tensor.axes + tensor.reduce_axes)
+            for node in walk(tensor.body):
+                if node.op == "load":
+                    reads[node.value] += points * BYTES[node.dtype]
+        read = sum(min(reads[tensor], tensor.nbytes) for tensor in self.inputs)
+        return read + sum(tensor.nbytes for tensor in self.outputs)
 
     @cached_property
     def reference_bytes(self) -> int:

@@ -14,7 +14,7 @@ from metaschedule.envs.importing.extracting import extracted
 from metaschedule.envs.importing.fusion import Fusion
 from metaschedule.envs.importing.graph import Graph, Node, Unsupported, Value
 from metaschedule.envs.importing.loading import ModelFile
-from metaschedule.envs.importing.model_tasks import ModelTasks, Port, Step, Uncovered
+from metaschedule.envs.importing.model_tasks import ModelTasks, Port, Step, Uncovered, printable
 from metaschedule.envs.importing.operators import Kind, Operator, operator_of
 from metaschedule.envs.importing.resolving import resolve
 from metaschedule.envs.importing.work import work_of
@@ -41,7 +41,7 @@ def _name(nodes: list[Node], output: Value, kinds: Mapping[Node, Kind]) -> str:
         start = min(ops.index(main.op), len(ops) - MAX_NAMED_OPS + 1)
         ops = [*ops[start : start + MAX_NAMED_OPS - 1], f"{len(ops) - MAX_NAMED_OPS + 1} more"]
     shape = "x".join(map(str, output.shape)) or "scalar"
-    return f"{'+'.join(ops)} {shape} ({main.name[-MAX_NODE_NAME:]})"
+    return f"{'+'.join(ops)} {shape} ({printable(main.name)[-MAX_NODE_NAME:]})"
 
 
 class _Steps:

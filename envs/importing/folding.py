@@ -18,7 +18,10 @@ from metaschedule.envs.importing.graph import Node, Unsupported, Value
 from metaschedule.envs.importing.operators import OPERATORS, Kind
 
 # ONNX's evaluator gives these their newest meaning under any opset, and gets some windows wrong.
-_CHANGED = {"Softmax": 13, "LogSoftmax": 13, "BatchNormalization": 14, "Resize": 11, "Upsample": 11}
+_CHANGED = {
+    "Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "BatchNormalization": 14, "Resize": 11,
+    "Upsample": 11,
+}  # fmt: skip
 _ROUNDED = ("Resize", "Gemm", "Mean")  # otherwise than runtimes do: in extents, or in float16
 # It lacks their older versions, which the later ones only extend.
 _EXTENDED = {"QuantizeLinear": 19, "DequantizeLinear": 19}
@@ -64,6 +67,10 @@ def _by_workload(node: Node) -> Value:
 
 def fold(node: Node, opsets: dict[str, int]) -> list[Value | None]:
     """Its outputs. Raises `Unsupported` if there is no trusted way to compute them."""
+    if node.op in ("Squeeze", "Unsqueeze") and node.output.is_static:  # it misorders their axes
+        out, source = node.output, node.sources[0].fetch
+        assert source
+        return [Value(out.name, out.type, lambda: source().reshape(out.shape))]
     is_window = node.op in OPERATORS and OPERATORS[node.op].kind is Kind.WINDOW
     backwards = node.op == "Slice" and min(node.get("steps", [], 4), default=1) < 0
     if is_window or node.opset < _CHANGED.get(node.op, 0) or (backwards and node.output.size):

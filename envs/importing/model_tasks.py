@@ -62,7 +62,7 @@ class Uncovered(NamedTuple):
     counted: bool
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
@@ -127,7 +127,7 @@ class ModelTasks(Sequence[Task]):
         if self.uncovered:
             lines += ["", "nodes   of work  not covered", *self._left_out()]
             lines += ["+ marks work that could not be counted, and may be far more"] * (not counted)
-        return "\n".join(map(_printable, lines))
+        return "\n".join(map(printable, lines))
 
     def __repr__(self) -> str:
         return f"<{len(self)} tasks of {self.name!r}, with {len(self.uncovered)} nodes not covered>"

@@ -164,7 +164,8 @@ CASES = {
     11: [
         on("Softmax", CUBE), on("LogSoftmax", CUBE, axis=-1), on("ReduceMean", CUBE, axes=[-1]),
         batch_norm,
-        on("Unsqueeze", CUBE, axes=[1]), on("Split", CUBE, axis=1, split=[3, 1], outputs=2),
+        on("Unsqueeze", CUBE, axes=[-2, -1]), on("Squeeze", (1, 2, 1, 3), axes=[2, 0]),
+        on("Split", CUBE, axis=1, split=[3, 1], outputs=2),
     ],
     9: [
         on("Clip", CUBE, min=0.0, max=0.6), on("Pad", CUBE, pads=[0, 1, 0, 0, 0, 2], value=3.0),

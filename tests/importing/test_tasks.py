@@ -97,6 +97,23 @@ def test_a_declared_shape_does_not_hide_a_setting_that_comes_at_run_time(tmp_pat
     assert [each.op for each in tasks.uncovered] == ["Reshape"] and len(tasks.steps) == 2
 
 
+def test_an_old_operator_that_the_evaluator_gets_wrong_is_not_folded(tmp_path):
+    m = Model(11)
+    tasks = ms.tasks_from_onnx(m.save(m.Add(m.input(4), m.Hardmax(m.weight(2, 3, 4))), tmp_path))
+    assert [each.op for each in tasks.uncovered] == ["Hardmax"]
+
+
+def test_the_roofline_of_an_embedding_counts_only_the_rows_that_are_read(tmp_path):
+    limits = []
+    for rows in (1000, 50_000):
+        m = Model()
+        output = m.Gather(m.weight(rows, 16), m.input(500, dtype="int64"))
+        (task,) = ms.tasks_from_onnx(m.save(output, tmp_path))
+        assert task.workload.touched_bytes == 500 * (8 + 2 * 16 * 4)
+        limits.append(ms.target("x86-avx2").roofline_seconds(task.workload))
+    assert limits[0] == limits[1]
+
+
 def test_names_are_no_part_of_a_definition(tmp_path):
     found = []
     for name in ["plain", "</td>*/\n\x1b[2J" + "x" * 5000]:
@@ -106,6 +123,7 @@ def test_names_are_no_part_of_a_definition(tmp_path):
     assert found[0][0].workload.name == "Relu 3 (plain)" and len(found[1][0].workload.name) < 100
     m = Model()
     path = m.save(m.Sin(m.Relu(m.input(3), name="a\x1b[2J"), name="b\n"), tmp_path)
+    assert ms.tasks_from_onnx(path)[0].workload.name.isprintable()
     assert "(a\\x1b[2J)" in str(ms.tasks_from_onnx(path)) and "(b\\n)" in str(
         ms.tasks_from_onnx(path)
     )
