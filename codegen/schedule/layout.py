@@ -166,13 +166,20 @@ def _redirected(reader: Definition, name: str, old: Definition, index_map: Index
     return with_loads(reader, name, through_map)
 
 
-def transform_layout(graph: Graph, stage: Stage, index_map: IndexMap) -> Graph:
+def _refusal(graph: Graph, stage: Stage, action: str) -> Callable[[str], Illegal]:
+    """Refuses a stage whose layout is not its own. Returns the maker of further refusals."""
+
     def refuse(reason: str) -> Illegal:
-        return Illegal(f"cannot change the layout of {stage.name}: {reason}", stage.name)
+        return Illegal(f"cannot {action} {stage.name}: {reason}", stage.name)
 
     if stage.name in graph.outputs:
-        raise refuse("it is an output, whose layout is the caller's; transform its cache_write")
-    legality.require_own_axes(stage, f"change the layout of {stage.name}")
+        raise refuse("it is an output, whose layout is the caller's; do that to its cache_write")
+    legality.require_own_axes(stage, f"{action} {stage.name}")
+    return refuse
+
+
+def transform_layout(graph: Graph, stage: Stage, index_map: IndexMap) -> Graph:
+    refuse = _refusal(graph, stage, "change the layout of")
     if not stage.is_untouched or graph.guests(stage.name) or stage.settings.is_padded:
         raise refuse("that replaces its loops, so do it before scheduling them")
     try:
@@ -191,13 +198,8 @@ def transform_layout(graph: Graph, stage: Stage, index_map: IndexMap) -> Graph:
 
 
 def storage_align(graph: Graph, stage: Stage, axis: str, factor: int, offset: int) -> Graph:
-    def refuse(reason: str) -> Illegal:
-        return Illegal(f"cannot align {stage.name}: {reason}", stage.name)
-
+    refuse = _refusal(graph, stage, "align")
     names = [each.name for each in stage.definition.axes]
-    legality.require_own_axes(stage, f"align {stage.name}")
-    if stage.name in graph.outputs:
-        raise refuse("it is an output, whose layout is the caller's; align its cache_write")
     if axis not in names:
         raise refuse(f"it has no axis {axis!r}; its axes are: {', '.join(names) or 'none'}")
     if offset >= factor:
@@ -208,13 +210,8 @@ def storage_align(graph: Graph, stage: Stage, axis: str, factor: int, offset: in
 
 
 def set_axis_separators(graph: Graph, stage: Stage, given: Sequence[int | str]) -> Graph:
-    def refuse(reason: str) -> Illegal:
-        return Illegal(f"cannot separate the axes of {stage.name}: {reason}", stage.name)
-
+    refuse = _refusal(graph, stage, "separate the axes of")
     names = [each.name for each in stage.definition.axes]
-    legality.require_own_axes(stage, f"separate the axes of {stage.name}")
-    if stage.name in graph.outputs:
-        raise refuse("it is an output, whose layout is the caller's; separate its cache_write")
     dims: list[int] = []
     for each in given:
         dim = each if isinstance(each, int) else names.index(each) if each in names else 0
