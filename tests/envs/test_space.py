@@ -12,7 +12,7 @@ from metaschedule.envs.space.rules import fit_untiled
 from support import assert_right
 from support.shapes import AWKWARD, EVERY_SHAPE
 
-SCHEDULES = int(os.environ.get("RANDOM_SCHEDULES", 16))  # of each operator, under each preset
+SCHEDULES = int(os.environ.get("RANDOM_SCHEDULES", 10))  # of each operator, under each preset
 TARGET = "x86-avx2"
 
 

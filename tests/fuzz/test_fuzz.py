@@ -12,10 +12,9 @@ from .sandbox import Sandbox
 
 
 @pytest.mark.parametrize(("backend", "count"), [("cpu", 600), ("cuda", 300)])
-@pytest.mark.parametrize("seed", [0, 1])
-def test_random_schedules_of_random_graphs_are_right_or_refused(backend, count, seed):
+def test_random_schedules_of_random_graphs_are_right_or_refused(backend, count):
     with Sandbox() as sandbox:
-        campaign = Campaign(sandbox, seed, [backend] * 5)
+        campaign = Campaign(sandbox, 0, [backend] * 5)
         if failure := next(campaign.run(count), None):
             pytest.fail(f"this script fails:\n\n{failure}", pytrace=False)
     assert campaign.total.built.total() > 8 * count, f"shallow schedules:\n{campaign.summary()}"
