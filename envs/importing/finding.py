@@ -72,14 +72,16 @@ class _Steps:
 
     def alike(self) -> list[dict[Value, Builder]]:
         """The steps, in groups that differ only in their constants."""
-        for output in self.outputs():
+        outputs, built = self.outputs(), {}
+        for output in outputs:
             try:
-                self.build(output)
+                built[output] = self.build(output)
             except InputError:  # together they are past a limit of the language
                 self.split(output)
+        if len(built) < len(outputs):  # a split may store what other steps had computed too
+            built = {output: self.build(output) for output in self.outputs()}
         groups: defaultdict[object, dict[Value, Builder]] = defaultdict(dict)
-        for output in self.outputs():
-            builder, workload = self.build(output)
+        for output, (builder, workload) in built.items():
             groups[workload, tuple(builder.scalars)][output] = builder
         return list(groups.values())
 
