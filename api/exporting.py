@@ -42,10 +42,13 @@ def _chosen(store: Database, histories: list[History], text: str) -> History:
     if len(found) > 1:
         names = listed([c_name(each.workload) for each in found], len(found))
         raise InputError(f"{len(found)} workloads have the name {text!r}; give one of: {names}")
+    if found:
+        return found[0]
     try:
-        found = found or [each for each in histories if each.workload == as_workload(text)]
+        wanted = as_workload(text)
     except InputError as error:
         raise lacking(store, f"no workload named {text!r} ({error})") from None
+    found = [each for each in histories if each.workload == wanted]
     if not found:
         raise lacking(store, f'no records of {text!r} for "{visible(histories[0].key)}"')
     return found[0]
