@@ -11,12 +11,16 @@ from metaschedule.codegen.cuda.runtime import DeviceError
 from metaschedule.codegen.errors import Error, InputError, ScheduleError
 from metaschedule.codegen.kernel import Binding, Kernel
 from metaschedule.codegen.language.expr import (
+    cos,
     erf,
     exp,
+    expm1,
     if_then_else,
     log,
+    log1p,
     maximum,
     minimum,
+    sin,
     sqrt,
     tanh,
 )
@@ -57,10 +61,10 @@ __all__ = [
     "InputError", "Kernel", "KernelFault", "Measurement", "MeasurementError", "Network", "Record",
     "Schedule", "ScheduleError", "Space", "Target", "Task", "TasksResult", "Tensor",
     "TensorIntrinsic", "TuneResult", "Workload", "best_kernel", "build", "collect", "compare",
-    "compute", "dataset", "einsum", "erf", "exp", "if_then_else", "load_records", "log", "max",
-    "maximum", "measure", "min", "minimum", "operator", "placeholder", "reduce_axis", "reducer",
-    "rules", "save_records", "scan", "specialize", "sqrt", "sum", "tanh", "target",
-    "tasks_from_onnx", "tune", "tune_tasks", "workload", "write_report",
+    "compute", "cos", "dataset", "einsum", "erf", "exp", "expm1", "if_then_else", "load_records",
+    "log", "log1p", "max", "maximum", "measure", "min", "minimum", "operator", "placeholder",
+    "reduce_axis", "reducer", "rules", "save_records", "scan", "sin", "specialize", "sqrt", "sum",
+    "tanh", "target", "tasks_from_onnx", "tune", "tune_tasks", "workload", "write_report",
 ]  # fmt: skip
 
 gymnasium.register(

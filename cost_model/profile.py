@@ -22,6 +22,7 @@ from metaschedule.cost_model.sharing import Portion, portion
 
 _INSTRUCTIONS = {
     "div": 9, "sqrt": 12, "exp": 15, "log": 24, "tanh": 36, "erf": 40, "floordiv": 40, "mod": 40,
+    "log1p": 40, "expm1": 32, "sin": 80, "cos": 80, "pow": 130,
     "max": 2, "min": 2, "select": 0.5, "load": 0, "const": 0, "tuple": 0, "field": 0, "operand": 0,
 }  # fmt: skip
 LATENCY, LOAD_PORTS, ISSUE_WIDTH = 4, 2, 4

@@ -128,7 +128,7 @@ class _Emitter:
             return value
         args = [self.evaluate(arg, lanes, done) for arg in node.args]
         if spelled := expansion(op, node.dtype):
-            return self.evaluate(spelled.value, lanes, {id(spelled.operand): args[0]})
+            return self.evaluate(spelled.value, lanes, spelled.given(args))
         if op == "cast":
             return self.a.cast(args[0], node.dtype)
         if op in ("and", "or"):

@@ -14,45 +14,10 @@ import numpy as np
 
 from metaschedule.codegen.ir.arithmetic import Arithmetic, Value, literal
 from metaschedule.codegen.language.dtypes import BYTES, FLOATS
-from metaschedule.codegen.language.expr import Expr, as_expr, cast, if_then_else
+from metaschedule.codegen.language.expr import Expr, if_then_else
 from metaschedule.codegen.lowering import elementary
-from metaschedule.codegen.lowering.elementary import (
-    at_most,
-    bits_of,
-    exp_by,
-    fma,
-    polynomial,
-    shift,
-    with_sign,
-)
-
-F64 = "float64"
-_LN2 = sum(Fraction(1, n * 2**n) for n in range(1, 128))
-LN2_HIGH = math.floor(_LN2 * 2**32) / 2**32  # its product with an exponent is exact
-LN2_LOW = float(_LN2 - Fraction(LN2_HIGH))
-
-
-def _number(value: float) -> Expr:
-    return as_expr(value, F64)
-
-
-def _exp(x: Expr) -> Expr:
-    x = at_most(if_then_else(x < -746.0, _number(-746.0), x), 710.0)
-    return exp_by(x, (LN2_HIGH, LN2_LOW), [1 / math.factorial(k) for k in range(14)])
-
-
-def _log(x: Expr) -> Expr:
-    """log(1 + f) is 2 atanh(s), with s = f / (2 + f), and 2s is f - f * s."""
-    denormal = x < 2.0**-1022
-    bits = bits_of(if_then_else(denormal, x * 2.0**54, x))
-    exponent = shift("shr", bits - int(np.float64(math.sqrt(0.5)).view(np.int64)), 52)
-    f = bits_of(bits - shift("shl", exponent, 52)) - 1.0
-    n = cast(exponent, F64) - if_then_else(denormal, _number(54.0), 0.0)
-    s = f / (f + 2.0)
-    rest = polynomial([2 / (2 * k + 3) for k in range(11)], s * s) * (s * s)
-    value = fma(n, LN2_HIGH, fma(s, rest - f, n * LN2_LOW) + f)
-    special = if_then_else(x == 0.0, _number(-math.inf), if_then_else(x < 0.0, math.nan, x))
-    return if_then_else((x > 0.0) & (x < math.inf), value, special)
+from metaschedule.codegen.lowering.floats import F64, at_most, fma, polynomial, with_sign
+from metaschedule.codegen.lowering.powers import exp64, log64
 
 
 @cache
@@ -69,7 +34,7 @@ def _tanh_series() -> list[float]:
 def _tanh(x: Expr) -> Expr:
     size, square = abs(x), x * x
     near = fma(polynomial(_tanh_series(), square) * square, size, size)
-    return with_sign(if_then_else(size < 0.625, near, 1.0 - 2.0 / (_exp(size + size) + 1.0)), x)
+    return with_sign(if_then_else(size < 0.625, near, 1.0 - 2.0 / (exp64(size + size) + 1.0)), x)
 
 
 @cache
@@ -87,18 +52,18 @@ def _erf(x: Expr) -> Expr:
     series = [scale * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(19)]
     near = fma(polynomial([scale - 1, *series[1:]], x * x), size, size)
     y = at_most(size, 6.0)
-    far = fma(-_exp(-(y * y)), polynomial(_erfc_series(), (y - 2.5) / (y + 2.5)), 1.0)
+    far = fma(-exp64(-(y * y)), polynomial(_erfc_series(), (y - 2.5) / (y + 2.5)), 1.0)
     return with_sign(if_then_else(size < 1.0, near, far), x)
 
 
-_DOUBLES = {"exp": _exp, "log": _log, "tanh": _tanh, "erf": _erf}
+_DOUBLES = elementary.EXPANSIONS | {"exp": exp64, "log": log64, "tanh": _tanh, "erf": _erf}
 
 
 @cache
 def expansion(op: str, dtype: str) -> elementary.Expansion | None:
     if op in _DOUBLES and dtype == F64:
-        operand = Expr("operand", F64)
-        return elementary.Expansion(operand, _DOUBLES[op](operand))
+        operands = elementary.operands_of(op, F64)
+        return elementary.Expansion(operands, _DOUBLES[op](*operands))
     return elementary.expansion(op, dtype)
 
 

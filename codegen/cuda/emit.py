@@ -138,7 +138,7 @@ class _Emitter:
                 return values
         operands = [self.evaluate(arg, points, done) for arg in node.args]
         if spelled := expansion(node.op, node.dtype):
-            return self.evaluate(spelled.value, points, {id(spelled.operand): operands[0]})
+            return self.evaluate(spelled.value, points, spelled.given(operands))
         return [self._apply(node, args) for args in zip(*operands, strict=True)]
 
     def _apply(self, node: Expr, args: Sequence[Value]) -> Value:

@@ -128,7 +128,7 @@ class Arithmetic:
 
     def _float(self, op: str, x: Value, *rest: Value) -> Value:
         match op:
-            case "fma" | "sqrt" | "abs":
+            case "fma" | "sqrt" | "abs" | "rint":
                 return self.intrinsic({"fma": "fmuladd", "abs": "fabs"}.get(op, op), x, *rest)
             case "neg":
                 return x._replace(text=self.f.value(f"fneg {x}"))
@@ -139,8 +139,10 @@ class Arithmetic:
             case "floordiv" | "mod":
                 return self._float_division(op, x, rest[0])
         assert x.dtype == "float64", op  # the C library's, lane by lane
-        lanes = [self.shuffle(x, [n]) for n in range(x.lanes)] if x.lanes > 1 else [x]
-        results = [Value(self.f.call("double", op, lane.typed), x.dtype) for lane in lanes]
+        results = []
+        for n in range(x.lanes):
+            args = [self.shuffle(each, [n]) if x.lanes > 1 else each for each in (x, *rest)]
+            results.append(Value(self.f.call("double", op, *(e.typed for e in args)), x.dtype))
         return self.pack(results, x.lanes) if x.lanes > 1 else results[0]
 
     def _extreme(self, op: str, x: Value, y: Value) -> Value:

@@ -37,11 +37,13 @@ from metaschedule.codegen.language.dtypes import (
     numpy_type,
 )
 
-ARITHMETIC = ("add", "sub", "mul", "div", "floordiv", "mod", "max", "min")
+ARITHMETIC = ("add", "sub", "mul", "div", "floordiv", "mod", "max", "min", "pow")
 COMPARISONS = ("lt", "le", "eq", "ne")
 LOGIC = ("and", "or")
-TRANSCENDENTAL = ("exp", "log", "tanh", "erf")
-UNARY = ("neg", "abs", "not", "sqrt", *TRANSCENDENTAL)
+FUNCTIONS = ("exp", "log", "tanh", "erf", "sin", "cos", "log1p", "expm1")
+TRANSCENDENTAL = (*FUNCTIONS, "pow")
+UNARY = ("neg", "abs", "not", "sqrt", *FUNCTIONS)
+MAX_MULTIPLIED_POWER = 64
 MAX_DEPTH = 200
 
 Operand: TypeAlias = "Expr | int | float | np.number[Any]"
@@ -81,6 +83,7 @@ class Expr:
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", swap=True)
     __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", swap=True)
     __mod__, __rmod__ = _operator("mod"), _operator("mod", swap=True)
+    __rpow__ = _operator("pow", swap=True)
     __and__, __rand__ = _operator("and"), _operator("and", swap=True)
     __or__, __ror__ = _operator("or"), _operator("or", swap=True)
     __lt__, __gt__ = _operator("lt"), _operator("lt", swap=True)
@@ -103,9 +106,10 @@ class Expr:
     def __invert__(self) -> Expr:
         return unary("not", self)
 
-    def __pow__(self, power: int) -> Expr:
-        if not isinstance(power, int) or not 1 <= power <= 64:
-            raise InputError(f"** takes an integer from 1 to 64, got {power!r}; see sqrt and exp")
+    def __pow__(self, power: Operand) -> Expr:
+        """A small positive integer power is a product. Any other is C's `pow`, of floats."""
+        if not isinstance(power, int | np.integer) or not 1 <= power <= MAX_MULTIPLIED_POWER:
+            return binary("pow", self, power)
         result = self
         for _ in range(power - 1):
             result = result * self
@@ -221,6 +225,11 @@ def binary(op: str, a: object, b: object) -> Expr:
     if op in LOGIC:
         if dtype in FLOATS:
             raise InputError("& and | need conditions or integers; write (a < b) & (c < d)")
+    elif op == "pow" and dtype not in FLOATS:
+        raise InputError(
+            f"** of two integers takes a constant exponent from 1 to {MAX_MULTIPLIED_POWER}; for "
+            'any other power make one side a float, as in 2.0 ** n or n.astype("float64") ** m'
+        )
     elif op == "div" and dtype not in FLOATS:
         dtype = "float32"
     elif dtype == BOOL:
@@ -278,6 +287,26 @@ def tanh(x: Operand) -> Expr:
 
 def erf(x: Operand) -> Expr:
     return unary("erf", x)
+
+
+def sin(x: Operand) -> Expr:
+    """The sine of an angle in radians. It is accurate however large the angle is."""
+    return unary("sin", x)
+
+
+def cos(x: Operand) -> Expr:
+    """The cosine of an angle in radians. It is accurate however large the angle is."""
+    return unary("cos", x)
+
+
+def log1p(x: Operand) -> Expr:
+    """log(1 + x), accurate even where `x` is so small that `1 + x` would round it away."""
+    return unary("log1p", x)
+
+
+def expm1(x: Operand) -> Expr:
+    """exp(x) - 1, accurate even where `x` is so small that the subtraction would cancel."""
+    return unary("expm1", x)
 
 
 def walk(root: Expr) -> Iterator[Expr]:

@@ -50,6 +50,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "and": np.bitwise_and, "or": np.bitwise_or, "not": np.logical_not,
     "neg": np.negative, "abs": np.abs, "sqrt": np.sqrt, "select": np.where,
     "exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": _erf,
+    "sin": np.sin, "cos": np.cos, "log1p": np.log1p, "expm1": np.expm1,
+    "pow": np.float_power,  # `np.power` may take a square root, whose special cases differ
 }  # fmt: skip
 
 

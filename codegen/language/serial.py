@@ -1,13 +1,14 @@
 """A workload's definition as plain data, which is how records and workers receive it.
 
-Format 2 adds scans and users' reducers, and format 3 constant inputs. A workload is written in the
-first format that can hold it, since its key is a digest of this text.
+Format 2 adds scans and users' reducers, format 3 constant inputs, and format 4 `sin`, `cos`,
+`log1p`, `expm1` and `pow`. A workload is written in the first format that can hold it, since its
+key is a digest of this text.
 """
 
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from metaschedule.codegen.documents import (
@@ -41,13 +42,25 @@ from metaschedule.codegen.language.tensor import (
     stored,
 )
 
-FORMAT = 3
+FORMAT = 4
+_OPS_OF_FORMAT_4 = frozenset(("sin", "cos", "log1p", "expm1", "pow"))
 MAX_STAGES, MAX_INPUTS, MAX_NODES = 1000, 4000, 200_000
 SIZE = Size(mebibytes=16, values=2_000_000)
 Nodes = tuple[tuple[Any, ...], ...]
 
 
+def _ops(root: Expr) -> Iterator[str]:
+    """The operations in an expression and in its reducer."""
+    for node in expr.walk(root):
+        yield node.op
+        if node.op == "reduce" and isinstance(node.value[0], Reducer):
+            yield from _ops(node.value[0].combine)
+
+
 def format_of(inputs: Sequence[Tensor], stages: Sequence[Tensor]) -> int:
+    bodies = (each.body for each in stages if each.body is not None)
+    if any(not _OPS_OF_FORMAT_4.isdisjoint(_ops(body)) for body in bodies):
+        return 4
     if any(each.constant for each in inputs):
         return 3
     reducers = (each.body.value[0] for each in stages if each.body is not None and each.reduce_axes)

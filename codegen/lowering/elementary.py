@@ -1,8 +1,7 @@
-"""`exp`, `log`, `tanh` and `erf` of float32, as branch-free arithmetic that vectorizes.
+"""The language's functions of float32 and float16, as branch-free arithmetic that vectorizes.
 
 Each is within 3 units in the last place, and treats NaN, infinities and denormals as NumPy does.
-The polynomials interpolate at Chebyshev points. Beside the language's own operations these use
-`fma`, `bits` (a float as an integer of its size, or back), `shl` and `shr`.
+The fitted polynomials interpolate at Chebyshev points.
 """
 
 from __future__ import annotations
@@ -10,14 +9,26 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from metaschedule.codegen.language.dtypes import BYTES, SAME_BITS
-from metaschedule.codegen.language.expr import Expr, Operand, as_expr, cast, if_then_else
+from metaschedule.codegen.language.expr import Expr, cast, if_then_else
+from metaschedule.codegen.lowering.floats import (
+    F32,
+    F64,
+    at_most,
+    bits_of,
+    exp_by,
+    fma,
+    polynomial,
+    shift,
+    with_sign,
+)
+from metaschedule.codegen.lowering.powers import exp64, log64, power
+from metaschedule.codegen.lowering.trigonometry import cos, sin
 
-F32 = "float32"
+T = TypeVar("T")
 LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
 LN2_LOW = math.log(2) - LN2_HIGH
 
@@ -36,51 +47,6 @@ def _coefficients(name: str) -> list[float]:
     function, low, high, degree = _CURVES[name]
     fit = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
     return [float(each) for each in fit.convert(kind=np.polynomial.Polynomial).coef]
-
-
-def fma(a: Expr, b: Operand, c: Operand) -> Expr:
-    return Expr("fma", a.dtype, (a, as_expr(b, a.dtype), as_expr(c, a.dtype)))
-
-
-def polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
-    value = as_expr(coefficients[-1], x.dtype)
-    for coefficient in coefficients[-2::-1]:
-        value = fma(value, x, coefficient)
-    return value
-
-
-def bits_of(x: Expr) -> Expr:
-    return Expr("bits", SAME_BITS[x.dtype], (x,))
-
-
-def shift(op: str, x: Expr, by: int) -> Expr:
-    return Expr(op, x.dtype, (x, as_expr(by, x.dtype)))
-
-
-def at_most(x: Expr, limit: float) -> Expr:
-    return if_then_else(x > limit, as_expr(limit, x.dtype), x)
-
-
-def with_sign(magnitude: Expr, of: Expr) -> Expr:
-    return bits_of(bits_of(magnitude) | (bits_of(of) & -(2 ** (8 * BYTES[of.dtype] - 1))))
-
-
-def exp_by(x: Expr, ln2: tuple[float, float], series: Sequence[float]) -> Expr:
-    """2^n * e^r, with 2^n in two factors so that it may overflow and underflow gradually.
-
-    `x` has been clamped to where that is so, and `series` gives e^r.
-    """
-    limits = np.finfo(x.dtype)
-    digits, bias = int(limits.nmant), int(limits.maxexp) - 1
-    magic = (
-        1.5 * 2**digits + 2 * bias
-    )  # adding it rounds to an integer, with two biases in its bits
-    shifted = fma(x, math.log2(math.e), magic)
-    n = shifted - magic
-    r = fma(n, -ln2[1], fma(n, -ln2[0], x))
-    half = shift("shr", bits_of(shifted), 1)
-    first, second = (bits_of(shift("shl", e, digits)) for e in (half, bits_of(shifted) - half))
-    return polynomial(series, r) * first * second
 
 
 def exp(x: Expr) -> Expr:
@@ -114,20 +80,48 @@ def erf(x: Expr) -> Expr:
     return with_sign(if_then_else(size < 1.0, near, far), x)
 
 
-EXPANSIONS = {"exp": exp, "log": log, "tanh": tanh, "erf": erf}
+def log1p(x: Expr) -> Expr:
+    """log(1 + x), corrected by what was lost when the sum was rounded. Takes float64 too."""
+    total = x + 1.0
+    rough = log64(total) if x.dtype == F64 else log(total)
+    lost = if_then_else(abs(rough) < math.inf, (x - (total - 1.0)) / total, 0.0)
+    return with_sign(abs(rough + lost), x)
+
+
+def expm1(x: Expr) -> Expr:
+    """Taylor's series near 0, where subtracting 1 would cancel. Takes float64 too."""
+    far, degree = (exp64(x), 19) if x.dtype == F64 else (exp(x), 11)
+    series = [1 / math.factorial(k) for k in range(2, degree + 1)]
+    near = with_sign(fma(polynomial(series, x) * x, x, x), x)
+    return if_then_else(abs(x) < 1.0, near, far - 1.0)
+
+
+# Those from `log1p` on take float64 too, which a GPU needs because it has no C library.
+EXPANSIONS: dict[str, Callable[..., Expr]] = {
+    "exp": exp, "log": log, "tanh": tanh, "erf": erf,
+    "log1p": log1p, "expm1": expm1, "sin": sin, "cos": cos, "pow": power,
+}  # fmt: skip
 
 
 class Expansion(NamedTuple):
-    """A function's `value` in terms of `operand`, a leaf that an emitter gives a value to."""
+    """A function's `value` in terms of `operands`, the leaves that an emitter gives values to."""
 
-    operand: Expr
+    operands: tuple[Expr, ...]
     value: Expr
+
+    def given(self, values: Sequence[T]) -> dict[int, T]:
+        """The operands' values, by the ids of their leaves."""
+        return dict(zip(map(id, self.operands), values, strict=True))
+
+
+def operands_of(op: str, dtype: str) -> tuple[Expr, ...]:
+    return tuple(Expr("operand", dtype) for _ in range(2 if op == "pow" else 1))
 
 
 @cache
 def expansion(op: str, dtype: str) -> Expansion | None:
     """None unless it is one of these functions, of a float32 or a float16."""
-    if op not in EXPANSIONS or dtype == "float64":
+    if op not in EXPANSIONS or dtype == F64:
         return None
-    operand = Expr("operand", dtype)
-    return Expansion(operand, cast(EXPANSIONS[op](cast(operand, F32)), dtype))
+    operands = operands_of(op, dtype)
+    return Expansion(operands, cast(EXPANSIONS[op](*(cast(e, F32) for e in operands)), dtype))

@@ -8,6 +8,7 @@ from metaschedule.codegen.language.expr import TRANSCENDENTAL, Expr, walk
 MAX_UNROLLED_STORES = 16384
 MAX_UNROLLED_OPERATIONS = 2**19
 _SPELLED_OUT = dict.fromkeys((*TRANSCENDENTAL, "floordiv", "mod"), 32)  # about that many
+_SPELLED_OUT |= dict.fromkeys(("sin", "cos", "pow"), 128)  # most of them in float64
 _FREE = dict.fromkeys(("const", "index"), 0)
 
 

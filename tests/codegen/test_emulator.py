@@ -125,7 +125,8 @@ TYPES = ["float16", "float32", "float64", "int8", "uint8", "int32", "int64"]
 def test_arithmetic_at_the_extremes_is_numpys(dtype):
     values = [*extremes(dtype), np.zeros((), dtype)]
     a, b = (np.resize(e, 176) for e in np.array(list(itertools.product(values, values))).T)
-    functions = [lambda x, y, op=op: expr.binary(op, x, y) for op in expr.ARITHMETIC]
+    exact = [op for op in expr.ARITHMETIC if op not in expr.TRANSCENDENTAL]
+    functions = [lambda x, y, op=op: expr.binary(op, x, y) for op in exact]
     functions += [
         lambda x, y: ms.if_then_else((x < y) | (x == y), -x, abs(y)),
         lambda x, y: ms.if_then_else((x != y) & (x >= y), x // 7, y % 5),
@@ -147,7 +148,9 @@ def test_casts_are_numpys(dtype):
 
 
 @pytest.mark.parametrize("dtype", TYPES[:3])
-@pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf", "sqrt"])
+@pytest.mark.parametrize(
+    "name", ["exp", "log", "tanh", "erf", "sqrt", "sin", "cos", "log1p", "expm1"]
+)
 def test_functions_are_within_three_units_in_the_last_place(name, dtype):
     rng, limits = np.random.default_rng(0), np.finfo(dtype)
     spread = np.exp2(rng.uniform(limits.minexp - limits.nmant, limits.maxexp - 1, 2000))

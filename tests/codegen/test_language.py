@@ -115,7 +115,9 @@ def test_casts(source):
             np.testing.assert_array_equal(got, whole.astype(dtype), strict=True)
 
 
-@pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf", "sqrt"])
+@pytest.mark.parametrize(
+    "name", ["exp", "log", "tanh", "erf", "sqrt", "sin", "cos", "log1p", "expm1"]
+)
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_functions_are_within_three_units_in_the_last_place(name, dtype):
     rng = np.random.default_rng(0)

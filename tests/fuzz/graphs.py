@@ -180,6 +180,10 @@ BINARY = (
 ROUNDED = (  # at whole numbers, these are far from the next step of the conversion that follows
     "{} / 3", "ms.sqrt(abs({}.astype('float32')))", "ms.tanh({}) * 8 + 0.4", "ms.erf({}) * 8 + 0.4",
     "ms.exp(ms.minimum({}, 3)) + 0.4", "ms.log(ms.minimum(ms.maximum({}, 1), 6)) * 2 + 0.3",
+    "ms.sin(ms.minimum(ms.maximum({}, 0), 6)) * 2 + 0.5",
+    "ms.cos(ms.minimum(ms.maximum({}, 0), 6)) * 2 + 0.5",
+    "ms.log1p(ms.minimum(ms.maximum({}, 0), 5)) * 2 + 0.3", "ms.expm1(ms.minimum({}, 3)) + 0.4",
+    "ms.minimum(ms.maximum({}, 0), 6) ** 1.5 + 0.5", "1.5 ** ms.minimum({}, 4) + 0.3",
 )  # fmt: skip
 
 

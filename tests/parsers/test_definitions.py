@@ -47,8 +47,8 @@ def test_the_sampled_traces_have_every_primitive():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format":1', '"format":-1', "its format must be an integer from 1 to 3"),
-        ('"format":1', '"format":4,"new":0', "newer release"),
+        ('"format":1', '"format":-1', "its format must be an integer from 1 to 4"),
+        ('"format":1', '"format":99,"new":0', "newer release"),
         ('"name":"B"', '"name":"B","constant":1', "in B: constant must be True or False"),
         ('"name":"C"', '"name":"C","constant":true', "in C: a tensor must be an object with just"),
         ('"format":1', '"format":1,"format":1', "the key 'format' twice"),

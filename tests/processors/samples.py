@@ -31,7 +31,7 @@ OPERATIONS = {
 CASTS = {to: lambda a, b, to=to: (b if "float" in to else a).astype(to) for to in DTYPES}
 FUNCTIONS = {
     name: lambda a, b, name=name: getattr(ms, name)(a)
-    for name in ("exp", "log", "tanh", "erf", "sqrt")
+    for name in ("exp", "log", "tanh", "erf", "sqrt", "sin", "cos", "log1p", "expm1")
 }
 
 

@@ -22,6 +22,7 @@ import metaschedule as ms
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.5, -7.25, 3.0, 6e-8, 1e-40, 6e4, np.inf, -np.inf, np.nan]
 LIBRARY = {"memcpy", "memset", "fmod", "fmodf", "exp", "log", "tanh", "erf"}
+LIBRARY |= {"sin", "cos", "log1p", "expm1", "pow"}
 EMULATED = [NEON, NEOVERSE, HASWELL]
 on_each = pytest.mark.parametrize("processor", EMULATED, ids=str)
 natively_too = pytest.mark.parametrize("processor", EMULATED + NATIVE, ids=str)
