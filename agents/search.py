@@ -13,6 +13,7 @@ from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.cost_model.model import CostModel, teach
 from metaschedule.cost_model.records import Measurable, Record
+from metaschedule.cost_model.usage import querying
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.space import Space
 
@@ -86,12 +87,16 @@ class Search:
 
     def predict(self, candidates: Sequence[Measurable | Schedule]) -> Array:
         """The model's seconds, once it has learned from the latest trials. Each is a query."""
-        if len(candidates) > self.queries_left:
+        with querying(len(candidates), self):
+            self.teach_model()
+            return np.asarray(self._model.predict(candidates))
+
+    def spend(self, count: int) -> None:
+        """Counts that many queries, or raises `BudgetError` if fewer are left."""
+        if count > self.queries_left:
             self.overspent = True
             raise BudgetError(f"the agent asked for more than its {self.max_queries} queries")
-        self.queries += len(candidates)
-        self.teach_model()
-        return np.asarray(self._model.predict(candidates))
+        self.queries += count
 
     def teach_model(self) -> None:
         if self._lessons:

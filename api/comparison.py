@@ -17,8 +17,9 @@ from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target, as_target
 from metaschedule.cost_model.files import Kind, PathLike, output_folder
 from metaschedule.cost_model.measure import measurer, require_measurable
-from metaschedule.cost_model.model import ModelSource, as_cost_model, model_digest
-from metaschedule.entrants import NO_KERNEL, Entrant, Run, agent_digest
+from metaschedule.cost_model.model import ModelSource, as_cost_model
+from metaschedule.entrant_digests import entrant_digest
+from metaschedule.entrants import NO_KERNEL, Entrant, Run
 from metaschedule.envs.space.presets import Rules, as_rule_set
 from metaschedule.envs.space.space import Space
 from metaschedule.envs.workloads import Workloads, dataset
@@ -117,13 +118,11 @@ def compare(
             if isinstance(source, str | os.PathLike)
             else type(source).__name__,
         }
-    # Runs of an agent or a model that has changed since stay in the folder, but do not count.
-    digests = {k: agent_digest(each.agent) + model_digest(models[k]) for k, each in field.items()}
-    wanted = [(k, digests[k], seed) for seed in range(whole_number("seeds", seeds)) for k in field]
+    seeds, rules = whole_number("seeds", seeds), as_rule_set(rules, target)
     settings = {
         "target": target.key,
         "machine": target.machine().key,
-        "rules": as_rule_set(rules, target).name,
+        "rules": rules.name,
     }
     for workload in members:
         require_measurable(workload, target)
@@ -136,6 +135,13 @@ def compare(
         _agree(path / "settings.json", settings, budgets)
         runs_folder = stack.enter_context(output_folder(path / "runs"))
         stack.enter_context(closing(measurer()))
+        # Runs with an agent, a model or rules that have changed since are kept, but do not count.
+        digests = dict.fromkeys(field, "")
+        for label, each in field.items() if folder is not None else ():
+            digests[label] = stack.enter_context(
+                entrant_digest(path, each.agent, makers[label], models[label], rules, target)
+            )
+        wanted = [(label, digests[label], seed) for seed in range(seeds) for label in field]
         for n, workload in enumerate(members):
             space, file = Space(workload, target, rules), runs_folder / f"{workload.key}.json"
             runs = load_runs(file) if file.exists() else {}

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import copy
-import hashlib
 import os
 import pkgutil
 import runpy
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from metaschedule.agents import PPO, Agent, Search, as_agent
-from metaschedule.agents.rounds import InRounds
+from metaschedule.agents import Agent, Search, as_agent
 from metaschedule.codegen.errors import InputError
+from metaschedule.cost_model import usage
 from metaschedule.cost_model.machines import Local
 from metaschedule.cost_model.measure import MeasurementError, NoKernelError, measurer
 from metaschedule.cost_model.model import CostModel, ModelSource
+from metaschedule.cost_model.records import Measurable
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.space import Space
 from metaschedule.tuning import run_trials, winner_of
@@ -61,20 +60,6 @@ class Entrant:
         return lambda: agent
 
 
-def agent_digest(given: Any) -> str:
-    """Changes with a built-in agent's settings or policy, or with the file of a user's."""
-    agent = as_agent(given) if isinstance(given, str | os.PathLike) else given
-    parts: list[object] = [getattr(agent, "__qualname__", type(agent).__qualname__)]
-    if isinstance(agent, InRounds):
-        parts.append(agent)
-    if isinstance(agent, PPO):
-        parts += [each.tobytes() for each in agent.policy.layers.values()]
-    if code := getattr(getattr(agent, "propose", agent), "__code__", None):
-        source = Path(code.co_filename)
-        parts.append(source.read_bytes() if source.is_file() else code.co_code)
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
-
-
 @dataclass
 class Run:
     """One entrant's search on one workload, with one seed."""
@@ -83,13 +68,21 @@ class Run:
     seed: int
     status: str
     detail: str
-    trials: list[float | None]  # each one's seconds; None where it failed
+    trials: list[float | None]  # each one's seconds; None where it failed, or was the agent's own
     predicted: list[float | None]  # the same, by the model that the run began with
     queries: int
     wall_seconds: float
     trace: str | None = None  # of the winner
     seconds: float | None = None  # the winner's, when it was timed in turns with the other runs'
-    digest: str = ""  # of the agent and its model
+    digest: str = ""  # of the agent, its model and the rules
+
+
+class _Trials(Local):
+    """Measures a run's trials, so that the meter is left with the kernels that the agent times."""
+
+    def send(self, number: int, candidate: Measurable, rival: float) -> None:
+        with usage.exempt():
+            super().send(number, candidate, rival)
 
 
 def run(
@@ -100,29 +93,45 @@ def run(
     # Workloads that ask alike must not get the same luck.
     seeds = [seed, int(space.workload.key[:8], 16)]
     search = Search(space, model, trials, queries, seeds)
-    history, status, detail, trace = search.history, FINISHED, "", None
+    status, detail, trace = FINISHED, "", None
     measurer().forget()
-    start, sent, guesses = time.perf_counter(), measurer().kernels, list[float]()
+    start, guesses = time.perf_counter(), list[float]()
+    own_kernels, own_before = 0, list[int]()  # that the agent timed itself; and before each trial
+
+    def after_trial() -> None:
+        meter.collect()
+        own_before.append(meter.kernels)
+
     try:
         search = Search(space, copy.deepcopy(model), trials, queries, seeds)
-        history = search.history
-        run_trials(search, make(), None, lambda: None)
-        timed = [Candidate(r.schedule, r.target, r.decisions) for r in history if r.ok]
-        guesses = list(map(float, model.predict(timed))) if timed else []
+        with usage.metering(search) as meter:
+            run_trials(search, make(), None, after_trial, _Trials(space.target))
+        own_kernels = meter.kernels
+        timed = [Candidate(r.schedule, r.target, r.decisions) for r in search.history if r.ok]
+        with usage.exempt():
+            guesses = list(map(float, model.predict(timed))) if timed else []
     except (Exception, SystemExit) as error:
         if type(error) is MeasurementError:
             raise  # the machine's fault
         status, detail = RAISED, f"{type(error).__name__}: {error}".partition("\n")[0]
-    wall, sent = time.perf_counter() - start, measurer().kernels - sent
-    if search.overspent:
+    history, wall = search.history, time.perf_counter() - start
+    if search.overspent or search.queries_left < 0:
         status, detail = OVERSPENT, f"it asked for more than its {queries} queries"
-    elif sent > trials:
+    elif (sent := len(history) + own_kernels) > trials:
         status, detail = OVERSPENT, f"it timed {sent} kernels, and had {trials} trials"
     if status == FINISHED:
         try:
-            trace = winner_of(history, Local(space.target), None, FINALISTS, FINALIST_SECONDS).trace
+            with usage.exempt():
+                winner = winner_of(history, Local(space.target), None, FINALISTS, FINALIST_SECONDS)
+            trace = winner.trace
         except NoKernelError as error:
             status, detail = NO_KERNEL, str(error)
-    predicted = [guesses.pop(0) if record.ok and guesses else None for record in history]
-    seconds = [record.seconds if record.ok else None for record in history]
+    # The agent's own measurements take their places among the trials, so its curve pays for them.
+    count = len(history) + max([own_kernels, *own_before])
+    seconds: list[float | None] = [None] * count
+    predicted = seconds.copy()
+    for n, (record, own) in enumerate(zip(history, own_before, strict=True)):
+        if record.ok:
+            seconds[n + own] = record.seconds
+            predicted[n + own] = guesses.pop(0) if guesses else None
     return Run(label, seed, status, detail, seconds, predicted, search.queries, wall, trace)

@@ -6,6 +6,7 @@ import copy
 import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -19,6 +20,7 @@ from metaschedule.codegen.errors import InputError, one_of, whole_number
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target, as_target
+from metaschedule.cost_model import usage
 from metaschedule.cost_model.database import Database
 from metaschedule.cost_model.machines import Local
 from metaschedule.cost_model.model import CostModel, ModelSource, as_cost_model
@@ -28,6 +30,7 @@ from metaschedule.envs.importing import tasks_from_onnx
 from metaschedule.envs.schedule_env import EpisodeError
 from metaschedule.envs.space.presets import Rules, as_rule_set
 from metaschedule.envs.tasks import as_tasks
+from metaschedule.task_journal import Journal
 from metaschedule.task_tuning import Tasks, name_of, table
 from metaschedule.trials import measure_all
 
@@ -50,7 +53,8 @@ class _Predicted(Local):
     def measure(self, candidate: Measurable, rival: float) -> Measurement:
         if candidate.rejection is not None:
             return Measurement(REJECTED, detail=candidate.rejection)
-        seconds = float(self.model.predict([candidate])[0])
+        with usage.querying(1):
+            seconds = float(self.model.predict([candidate])[0])
         return Measurement(OK if seconds < math.inf else REJECTED, seconds)
 
     def close(self) -> None:
@@ -143,6 +147,7 @@ class MetaScheduleTasksEnv(gym.Env[Observation, Any]):
             gym.spaces.Dict({k: gym.spaces.Box(0, 1, (n,), np.float32) for k, n in sizes.items()}),
         )
         self._budget: Budget | None = None
+        self._journal: Journal | None = None
         self._first_seconds, self._ended = 0.0, False
 
     def _measuring(self, database: str | os.PathLike[str] | None, name: str) -> Local:
@@ -164,9 +169,35 @@ class MetaScheduleTasksEnv(gym.Env[Observation, Any]):
     def _how(self) -> str:
         return "predicted" if self.reward_mode == "model" else "measured"
 
-    def _run(self, budget: Budget) -> dict[str, Any]:
+    def _begin(self, seed: int) -> Budget:
+        if self.reward_mode == "model":  # without `update`, it is never taught
+            model = cast(CostModel, SimpleNamespace(predict=self._model.predict))
+        else:
+            model = copy.deepcopy(self._model)
+        self._budget = Budget(
+            self.tasks, self.target, self.rules, self._agent, model, self.trials, self._queries,
+            seed,
+        )  # fmt: skip
+        return self._budget
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A paused agent cannot be copied, so a copy plays the episode again from its journal."""
+        return vars(self) | {"_budget": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._journal:
+            self._journal = journal = self._journal.rewound()
+            self._agent = copy.deepcopy(journal.agent)
+            with usage.exempt():
+                self._run(budget := self._begin(journal.seed), journal)
+                for action in journal.actions:
+                    budget.grant(action)
+                    self._run(budget, journal)
+
+    def _run(self, budget: Budget, journal: Journal) -> dict[str, Any]:
         """Runs the trials that are due, and returns what every `info` has."""
-        measure_all(budget.take, self._machine, None, lambda _: None)
+        measure_all(budget.take, journal, None, lambda _: None)
         return {
             "action_mask": self.action_masks().astype(np.int8),
             f"{self._how}_seconds": budget.seconds,
@@ -180,25 +211,23 @@ class MetaScheduleTasksEnv(gym.Env[Observation, Any]):
         super().reset(seed=seed)
         if options:
             raise InputError(f"this environment takes no options, got {options!r}")
-        if self.reward_mode == "model":  # without `update`, it is never taught
-            model = cast(CostModel, SimpleNamespace(predict=self._model.predict))
-        else:
-            model = copy.deepcopy(self._model)
-        self._budget = budget = Budget(
-            self.tasks, self.target, self.rules, self._agent, model, self.trials, self._queries,
-            int(self.np_random.integers(2**63)),
-        )  # fmt: skip
-        self._ended = True  # if this is interrupted
-        info = self._run(budget)
+        journal = Journal(self._machine, int(self.np_random.integers(2**63)), self._agent)
+        with suppress(Exception):  # then the environment cannot be copied either, but it runs
+            journal.agent = copy.deepcopy(self._agent)
+        self._journal, self._ended = None, True  # if this is interrupted
+        info = self._run(budget := self._begin(journal.seed), journal)
+        self._journal = journal
         self._first_seconds, self._ended = budget.seconds, False
         return budget.observe(), info
 
     def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         budget = self._current("step()")
-        if self._ended:
+        if self._ended or not self._journal:
             raise EpisodeError("the episode has ended; call reset() before another step()")
         before, taken = budget.seconds, budget.grant(action)
-        info = self._run(budget) | {"action": taken, "masked": taken != np.asarray(action).item()}
+        self._journal.actions.append(taken)
+        info = self._run(budget, self._journal)
+        info |= {"action": taken, "masked": taken != np.asarray(action).item()}
         self._ended = not budget.open.any()
         reward = (before - budget.seconds) / (self._first_seconds or 1)
         return budget.observe(), reward, self._ended, False, info

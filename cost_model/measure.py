@@ -35,6 +35,7 @@ from metaschedule.cost_model.records import (
     Measurement,
     target_to_json,
 )
+from metaschedule.cost_model.usage import count_kernels
 
 TIMEOUT_SECONDS = 10.0  # to compile, and for one run of a small workload
 DEVICE_COMPILE_SECONDS = 60.0  # the driver compiles the PTX again, and slowly if it is long
@@ -127,7 +128,6 @@ class Measurer:
         self._worker: Process | None = None
         self._lock = lock
         self._run = 0
-        self.kernels = 0  # how many have been sent to the hardware
         self._mutex = threading.RLock()
         self.phases: Counter[str] = Counter()  # seconds in each phase of all the trials so far
         self._aborted = False
@@ -197,7 +197,7 @@ class Measurer:
             "trusted": list(intrinsic.trusted),
         }
         with self._mutex, self._lock():
-            self.kernels += len(traces)
+            count_kernels(len(traces))
             if not self._worker or workload.key not in self._worker.resident:
                 require_measurable(workload, target)
             target.require_runnable()

@@ -25,6 +25,7 @@ from metaschedule.cost_model.files import Kind, PathLike
 from metaschedule.cost_model.forest import Forest
 from metaschedule.cost_model.prior import Prior
 from metaschedule.cost_model.records import Measurable, Record, target_from_json
+from metaschedule.cost_model.usage import querying
 
 MODEL = Kind("cost model", 1)
 SHIPPED = Path(__file__).with_name("pretrained-cpu.json")
@@ -117,7 +118,9 @@ class CostModel:
         return rows, seconds
 
     def _corrected(self, candidates: Iterable[Scorable]) -> tuple[Array, Array]:
-        rows, seconds = self._start(list(candidates))
+        given = list(candidates)
+        with querying(len(given)):
+            rows, seconds = self._start(given)
         if self._correction:
             seconds *= np.exp(self._correction(rows))
         return rows, seconds

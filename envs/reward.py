@@ -15,6 +15,7 @@ from metaschedule.cost_model.database import Database
 from metaschedule.cost_model.measure import measurer
 from metaschedule.cost_model.model import CostModel, teach
 from metaschedule.cost_model.records import OK, REJECTED, Measurement, Record
+from metaschedule.cost_model.usage import querying
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.space import Space
 
@@ -150,7 +151,8 @@ class Scorer:
         legal = [each for each in endings if each.candidate.rejection is None]
         for each in legal:
             self._standing(each.space)  # the model may have records of it to learn first
-        guesses = iter(self._predict([each.candidate for each in legal]) if legal else ())
+        with querying(len(legal)):
+            guesses = iter(self._predict([each.candidate for each in legal]) if legal else ())
         return [
             self._settle(each, *next(guesses))
             if each.candidate.rejection is None
