@@ -127,3 +127,96 @@ def test_unfit_tensors_are_named_and_nothing_is_written(kernel, operands):
         with pytest.raises(ms.InputError, match=message):
             kernel(a, given, out=target)
     assert not out.any() and not frozen.any()
+
+
+class Copying(Foreign):
+    """It follows DLPack 1.0: it copies if it may, and refuses if it may not."""
+
+    def __dlpack__(self, copy=None, **options):
+        if copy is False:
+            raise BufferError("a copy is needed")
+        return self._array.__dlpack__(copy=True, **options)
+
+
+class CopyingBefore1(Foreign):
+    def __dlpack__(self, stream=None):
+        return self._array.copy().__dlpack__()
+
+
+class IgnoringTheOption(Foreign):
+    def __dlpack__(self, copy=None, **options):
+        return self._array.copy().__dlpack__(**options)
+
+
+class Staging(Foreign):
+    """Each export fills the same buffer, so that its address gives nothing away."""
+
+    def __dlpack__(self, stream=None):
+        staged = vars(self).setdefault("staged", np.empty_like(self._array))
+        staged[...] = self._array
+        return staged.__dlpack__()
+
+
+class CopyingWhatIsReadOnly(Foreign):
+    def __dlpack__(self, **options):
+        frozen = self._array.view()
+        frozen.flags.writeable = False
+        return frozen.__dlpack__(**options) if options else frozen.copy().__dlpack__()
+
+
+class CopyingTensor(torch.Tensor):
+    def __dlpack__(self, **options):
+        return self.as_subclass(torch.Tensor).clone().__dlpack__(**options)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        Copying,
+        CopyingBefore1,
+        IgnoringTheOption,
+        Staging,
+        CopyingWhatIsReadOnly,
+        lambda array: torch.from_numpy(array).as_subclass(CopyingTensor),
+    ],
+)
+def test_a_copy_is_read_but_is_refused_as_an_output(kernel, operands, wrap):
+    a, b, expected = operands
+    assert np.array_equal(kernel(wrap(a), b), expected)
+    on_gpu = ms.build(
+        ms.Space(WORKLOAD, "cuda:sm_80").sample(np.random.default_rng(0)), "cuda:sm_80"
+    )
+    out = np.zeros_like(expected)
+    for call, inputs in ((kernel, [a, b]), (kernel.bind(b), [a]), (on_gpu.emulate, [a, b])):
+        with pytest.raises(ms.InputError, match=r"output C cannot be written.* hands over a copy"):
+            call(*inputs, out=wrap(out))
+    assert not out.any()
+
+
+class CopyingUnlessForbidden(Foreign):
+    def __dlpack__(self, copy=None, **options):
+        return self._array.__dlpack__(copy=copy is not False, **options)
+
+
+class LackingTheOption(Foreign):
+    def __dlpack__(self, copy=None, **options):
+        if copy is not None:
+            raise NotImplementedError("copy")
+        return self._array.__dlpack__(**options)
+
+
+class OneCapsule(Foreign):
+    def __dlpack__(self, stream=None):
+        return vars(self).setdefault("capsule", self._array.__dlpack__())
+
+
+@pytest.mark.parametrize("wrap", [Foreign, CopyingUnlessForbidden, LackingTheOption, OneCapsule])
+def test_a_producer_that_can_share_its_memory_is_written(kernel, operands, wrap):
+    a, b, expected = operands
+    wide, scalar = np.zeros((6, 12), "f"), np.zeros((), "f")
+    kernel(a, b, out=wrap(wide[::-1, ::2]))
+    assert np.array_equal(wide[::-1, ::2], expected) and not wide[:, 1::2].any()
+    ms.build("einsum('ij->', (6, 6))")(a, out=wrap(scalar))
+    assert scalar == a.sum()
+    kernel(a, b, out=wrap(a))
+    assert np.array_equal(a, expected)
