@@ -8,6 +8,8 @@ from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.expr import Expr, if_then_else, maximum
 from metaschedule.codegen.language.tensor import compute, placeholder, reduce_axis, reduce_sum
 from metaschedule.codegen.language.workload import Workload
+from metaschedule.envs.operators.elementwise import mapped
+from metaschedule.envs.operators.precision import unrounded
 from metaschedule.envs.operators.registry import Ints, each_dimension, flag, operator, positive
 from metaschedule.envs.operators.windows import Window, padded
 
@@ -21,8 +23,10 @@ def _convolution(
     groups: int,
     first: bool,
     dtype: str,
+    rounded: bool = True,
 ) -> Workload:
-    """With channels `first`, the image is (n, c, ...) and the filter (out, in, ...)."""
+    """With channels `first`, the image is (n, c, ...) and the filter (out, in, ...). Unless it is
+    `rounded`, a float16 convolution gives its float32 sums."""
     positive(n=n, ci=ci, co=co, groups=groups)
     if ci % groups or co % groups:
         raise InputError(f"groups={groups} must divide both ci={ci} and co={co}")
@@ -36,12 +40,16 @@ def _convolution(
         w = placeholder((*window.kernel, depth, co), dtype, "W")
     image = window.pad(x, 2 if first else 1)
 
+    def times(pixel: Expr, weight: Expr) -> Expr:
+        return pixel * weight if rounded else unrounded(pixel) * unrounded(weight)
+
     def body(b: Expr, *rest: Expr) -> Expr:
         o, at = (rest[0], window.under(rest[1:])) if first else (rest[-1], window.under(rest[:-1]))
         channel = o // (co // groups) * depth + c if groups > 1 else c
         if first:
-            return reduce_sum(image[b, channel, *at] * w[o, c, *window.taps], [c, *window.taps])
-        return reduce_sum(image[b, *at, channel] * w[*window.taps, c, o], [*window.taps, c])
+            product = times(image[b, channel, *at], w[o, c, *window.taps])
+            return reduce_sum(product, [c, *window.taps])
+        return reduce_sum(times(image[b, *at, channel], w[*window.taps, c, o]), [*window.taps, c])
 
     if first:
         return Workload([x, w], compute((n, co, *window.outputs), body, "conv", f"no{window.axes}"))
@@ -90,13 +98,15 @@ def conv_bn_relu(
     n: int = 1, dtype: str = "float32",
 ) -> Workload:  # fmt: skip
     """relu((conv2d + bias) * scale + offset). The inputs are X, W, bias, offset and scale."""
-    base = conv2d(h, w, ci, co, kernel, stride, padding, n=n, dtype=dtype)
+    positive(h=h, w=w)
+    window = Window([h, w], kernel, stride, padding)
+    base = _convolution([h, w], window, n, ci, co, 1, False, dtype, rounded=False)
     conv = base.outputs[0]
     bias, offset, scale = (placeholder(co, dtype, name) for name in ("bias", "offset", "scale"))
     bn = compute(
         conv.shape, lambda n, h, w, o: (conv[n, h, w, o] + bias[o]) * scale[o] + offset[o], "bn"
     )
-    relu = compute(conv.shape, lambda n, h, w, o: maximum(bn[n, h, w, o], 0), "relu")
+    relu = mapped("relu", lambda value: maximum(value, 0).astype(bias.dtype), bn)
     return Workload([*base.inputs, bias, offset, scale], relu)
 
 
@@ -173,10 +183,13 @@ def _transposed(
         shifted = [at + p for at, p in zip(rest, paddings, strict=False)]
         at = [shifted[d] // strides[d] - tap + before[d] for d, tap in enumerate(taps)]
         through = [shifted[d] % strides[d] + tap * strides[d] for d, tap in enumerate(taps)]
-        product = image[b, *at, c] * w[*through, c, rest[-1]]
-        for r, k, s in zip(through, kernels, strides, strict=True):
-            product = if_then_else(r < k, product, 0) if k % s else product
-        return reduce_sum(product, [*taps, c])
+        pixel, weight = image[b, *at, c], w[*through, c, rest[-1]]
+        guards = [r < k for r, k, s in zip(through, kernels, strides, strict=True) if k % s]
+        # A float16 sum keeps a product in float32 only if that product is its whole term.
+        product = unrounded(pixel) * unrounded(weight) if guards else pixel * weight
+        for guard in guards:
+            product = if_then_else(guard, product, 0)
+        return reduce_sum(product, [*taps, c]).astype(x.dtype)
 
     return Workload([x, w], compute((n, *outputs, co), body, "conv", f"n{axes}o"))
 

@@ -10,17 +10,33 @@ from metaschedule.codegen.language import expr
 from metaschedule.codegen.language.expr import Expr
 from metaschedule.codegen.language.tensor import Tensor, compute, placeholder
 from metaschedule.codegen.language.workload import Workload
+from metaschedule.envs.operators.precision import float_type, unrounded
 from metaschedule.envs.operators.registry import Ints, operator
 
-ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
+Function = Callable[[Expr], Expr]
+
+
+def _rounded_once(formula: Function) -> Function:
+    """In float16 a formula's steps would overflow or cancel, and an integer's negative may wrap."""
+
+    def function(x: Expr) -> Expr:
+        dtype = float_type(x.dtype)
+        return formula(unrounded(x.astype(dtype))).astype(dtype)
+
+    return function
+
+
+CLIPS: dict[str, Function] = {  # activations that are exact in every type
     "relu": lambda x: expr.maximum(x, 0),
     "relu6": lambda x: expr.minimum(expr.maximum(x, 0), 6),
-    "gelu": lambda x: 0.5 * x * (1.0 + expr.erf(x * math.sqrt(0.5))),
-    "sigmoid": lambda x: 1.0 / (1.0 + expr.exp(-x)),
-    "silu": lambda x: x / (1.0 + expr.exp(-x)),
+}
+ACTIVATIONS: dict[str, Function] = CLIPS | {
+    "gelu": _rounded_once(lambda x: 0.5 * x * (1.0 + expr.erf(x * math.sqrt(0.5)))),
+    "sigmoid": _rounded_once(lambda x: 1.0 / (1.0 + expr.exp(-x))),
+    "silu": _rounded_once(lambda x: x / (1.0 + expr.exp(-x))),
     "tanh": expr.tanh,
 }
-_UNARY: dict[str, Callable[[Expr], Expr]] = ACTIVATIONS | {
+_UNARY: dict[str, Function] = ACTIVATIONS | {
     "exp": expr.exp,
     "log": expr.log,
     "sqrt": expr.sqrt,
@@ -42,7 +58,10 @@ def mapped(name: str, function: Callable[..., Expr], *sources: Tensor) -> Tensor
 def elementwise(
     shape: Ints, ops: str | Sequence[str] = ("add", "relu"), dtype: str = "float32"
 ) -> Workload:
-    """A chain of operations on X. Each binary one takes its other operand from a new input."""
+    """A chain of operations on X. Each binary one takes its other operand from a new input.
+
+    Each operation rounds, or wraps, as it would on its own in PyTorch.
+    """
     inputs = [placeholder(shape, dtype, "X")]
     value = inputs[0]
     for given in ops if isinstance(ops, tuple | list) else [ops]:

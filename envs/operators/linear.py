@@ -10,7 +10,8 @@ from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.language.expr import Expr
 from metaschedule.codegen.language.tensor import compute, placeholder, reduce_axis, reduce_sum
 from metaschedule.codegen.language.workload import Workload
-from metaschedule.envs.operators.elementwise import ACTIVATIONS, mapped
+from metaschedule.envs.operators.elementwise import ACTIVATIONS, CLIPS, Function, mapped
+from metaschedule.envs.operators.precision import float_type, unrounded, widened
 from metaschedule.envs.operators.registry import flag, operator, positive
 
 
@@ -44,9 +45,12 @@ def einsum(subscripts: str, *shapes: Sequence[int], dtype: str = "float32") -> W
 
     def body(*point: Expr) -> Expr:
         axes = dict(zip(result, point, strict=True)) | summed
-        reads = (t[tuple(axes[x] for x in term)] for t, term in zip(inputs, terms, strict=True))
-        product = functools.reduce(lambda a, b: a * b, reads)
-        return reduce_sum(product, list(summed.values())) if summed else product
+        reads = [t[tuple(axes[x] for x in term)] for t, term in zip(inputs, terms, strict=True)]
+        # A float16 sum keeps the product of two factors in float32, but not that of more.
+        factors = map(unrounded, reads) if len(reads) > 2 else reads
+        product = functools.reduce(lambda a, b: a * b, factors)
+        total = reduce_sum(product, list(summed.values())) if summed else product
+        return total.astype(inputs[0].dtype)
 
     name = chr(ord("A") + max(len(inputs), 2))
     output = compute([extents[letter] for letter in result], body, name, list(result))
@@ -95,15 +99,29 @@ def dense(
     activation: str | bool | None = "relu",
     dtype: str = "float32",
 ) -> Workload:
-    """activation(A @ B + bias), with A of shape (m, k) and B of shape (k, n)."""
-    product = matmul(m, n, k, dtype=dtype)
-    inputs, value = list(product.inputs), product.outputs[0]
-    if flag("bias", bias):
-        inputs.append(placeholder(n, dtype, "bias"))
-        value = compute((m, n), lambda i, j: product.outputs[0][i, j] + inputs[2][j], "biased")
+    """activation(A @ B + bias), with A of shape (m, k) and B of shape (k, n).
+
+    Only the result is rounded to float16. Integers give float32, unless the activation is relu,
+    relu6 or none.
+    """
+    positive(m=m, n=n, k=k)
     kind = one_of(
         "activation",
         "none" if activation is None or activation is False else activation,
         ["none", *ACTIVATIONS],
     )
-    return Workload(inputs, value if kind == "none" else mapped(kind, ACTIVATIONS[kind], value))
+    a, b = inputs = [placeholder((m, k), dtype, "A"), placeholder((k, n), dtype, "B")]
+    fractional, bias = kind not in ("none", *CLIPS), flag("bias", bias)
+    result_type, depth = float_type(a.dtype) if fractional else a.dtype, reduce_axis(k, "k")
+    factor: Function = widened if fractional else unrounded if bias else lambda x: x
+
+    value = product = compute(
+        (m, n), lambda i, j: reduce_sum(factor(a[i, depth]) * factor(b[depth, j]), depth), "C"
+    )
+    if bias:
+        inputs.append(placeholder(n, dtype, "bias"))
+        kept = result_type if kind == "none" else product.dtype
+        value = compute((m, n), lambda i, j: (product[i, j] + inputs[2][j]).astype(kept), "biased")
+    if kind != "none":
+        value = mapped(kind, lambda x: ACTIVATIONS[kind](x).astype(result_type), value)
+    return Workload(inputs, value)

@@ -1,9 +1,9 @@
-"""Operators that reduce along rows."""
+"""Operators that reduce along rows. They compute in float32 or wider, and round only the result."""
 
 from __future__ import annotations
 
 from metaschedule.codegen.errors import InputError
-from metaschedule.codegen.language.expr import exp, sqrt
+from metaschedule.codegen.language.expr import Expr, exp, sqrt
 from metaschedule.codegen.language.tensor import (
     compute,
     placeholder,
@@ -13,39 +13,47 @@ from metaschedule.codegen.language.tensor import (
 )
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.envs.operators.elementwise import mapped
+from metaschedule.envs.operators.precision import float_type, widened
 from metaschedule.envs.operators.registry import operator, positive
 
 
 @operator
 def softmax(m: int, n: int, dtype: str = "float32") -> Workload:
-    """Over each of `m` rows."""
+    """Over each of `m` rows. Integers give float32."""
     positive(m=m, n=n)
     x, k = placeholder((m, n), dtype, "X"), reduce_axis(n, "k")
     top = compute(m, lambda i: reduce_max(x[i, k], k), "max")
-    powers = compute((m, n), lambda i, j: exp(x[i, j] - top[i]), "exp")
+    powers = compute((m, n), lambda i, j: exp(widened(x[i, j]) - top[i]), "exp")
     total = compute(m, lambda i: reduce_sum(powers[i, k], k), "sum")
-    return Workload(x, compute((m, n), lambda i, j: powers[i, j] / total[i], "Y"))
+    y = compute((m, n), lambda i, j: (powers[i, j] / total[i]).astype(float_type(x.dtype)), "Y")
+    return Workload(x, y)
 
 
 @operator
 def layer_norm(m: int, n: int, epsilon: float = 1e-5, dtype: str = "float32") -> Workload:
-    """Over each of `m` rows. The inputs are X, gamma and beta."""
+    """Over each of `m` rows. The inputs are X, gamma and beta. Integers give float32."""
     positive(m=m, n=n)
     if isinstance(epsilon, bool) or not isinstance(epsilon, int | float) or not 0 <= epsilon < 1e30:
         raise InputError(f"epsilon must be a number that is not negative, got {epsilon!r}")
     x, k = placeholder((m, n), dtype, "X"), reduce_axis(n, "k")
     gamma, beta = placeholder(n, dtype, "gamma"), placeholder(n, dtype, "beta")
-    mean = mapped("mean", lambda s: s / n, compute(m, lambda i: reduce_sum(x[i, k], k), "sum"))
+    total = compute(m, lambda i: reduce_sum(widened(x[i, k]), k), "sum")
+    mean = mapped("mean", lambda s: s / n, total)
     squares = compute(m, lambda i: reduce_sum((x[i, k] - mean[i]) ** 2, k), "squares")
     scale = mapped("scale", lambda s: 1.0 / sqrt(s / n + epsilon), squares)
-    y = compute((m, n), lambda i, j: (x[i, j] - mean[i]) * scale[i] * gamma[j] + beta[j], "Y")
-    return Workload([x, gamma, beta], y)
+
+    def normalized(i: Expr, j: Expr) -> Expr:
+        return ((x[i, j] - mean[i]) * scale[i] * gamma[j] + beta[j]).astype(float_type(x.dtype))
+
+    return Workload([x, gamma, beta], compute((m, n), normalized, "Y"))
 
 
 @operator
 def norm(m: int, n: int, b: int = 1, dtype: str = "float32") -> Workload:
-    """The Frobenius norm of each of `b` matrices."""
+    """The Frobenius norm of each of `b` matrices. Integers give float32."""
     positive(m=m, n=n, b=b)
     x, i, j = placeholder((b, m, n), dtype, "X"), reduce_axis(m, "i"), reduce_axis(n, "j")
-    squares = compute(b, lambda b: reduce_sum(x[b, i, j] * x[b, i, j], [i, j]), "squares")
-    return Workload(x, mapped("Y", sqrt, squares))
+    squares = compute(
+        b, lambda b: reduce_sum(widened(x[b, i, j]) * widened(x[b, i, j]), [i, j]), "squares"
+    )
+    return Workload(x, mapped("Y", lambda s: sqrt(s).astype(float_type(x.dtype)), squares))

@@ -8,25 +8,8 @@ from torch.nn import functional as F
 import metaschedule as ms
 from metaschedule.envs.operators.registry import OPERATORS
 from support import random_inputs
+from support.pytorch import capsule, last, pool
 from support.shapes import AWKWARD
-
-
-def last(function, **options):
-    """A convolution with channels last and the filter as (spatial..., in, out)."""
-    order = (-2, -1) if "transpose" in function.__name__ else (-1, -2)
-    return lambda x, w: function(x.movedim(-1, 1), w.movedim(order, (0, 1)), **options).movedim(
-        1, -1
-    )
-
-
-def capsule(x, w):
-    windows = F.pad(x, (0, 0) * 3 + (1, 1) * 2).unfold(1, 3, 2).unfold(2, 3, 2)
-    return torch.einsum("nhwikcrs,rskjco->nhwijo", windows, w)
-
-
-def pool(function, *args):
-    return lambda x: function(x.movedim(-1, 1), *args).movedim(1, -1)
-
 
 CASES = {
     "matmul(3, 4, 5, transpose_a=true, transpose_b=true)": lambda a, b: a.T @ b.T,
