@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
-from pathlib import Path
 
 import llvmlite.binding as llvm
-import psutil
 
+from metaschedule.codegen import resources
 from metaschedule.codegen.cuda import driver
 from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.language.dtypes import BYTES, accumulator_type
@@ -166,20 +164,6 @@ _H100 = replace(
 FROZEN |= {target.name: target for target in (_A100, _H100)}
 
 
-def _host_caches(defaults: tuple[int, int, int]) -> tuple[int, int, int]:
-    sizes = list(defaults)
-    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        try:
-            level, kind, size = (
-                (folder / n).read_text().strip() for n in ("level", "type", "size")
-            )
-        except OSError:  # some virtual machines list a cache without its size
-            continue
-        if kind != "Instruction" and int(level) <= 3 and size.endswith("K"):
-            sizes[int(level) - 1] = int(size[:-1]) * KIB
-    return sizes[0], sizes[1], sizes[2]
-
-
 @cache
 def host() -> Target:
     """This machine. Its cores are the physical ones, as far as the process may use them."""
@@ -191,15 +175,14 @@ def host() -> Target:
         like = FROZEN["x86-avx512" if "avx512vl" in features else "x86-avx2"]
     else:
         raise InputError(f"this processor, {arch}, is not supported; x86-64 and AArch64 are")
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return replace(
         like,
         name="cpu",
         cpu=llvm.get_host_cpu_name(),
         features=features,
         vector_bytes=like.vector_bytes if "avx" in features else 16,
-        cores=min(usable or 1, psutil.cpu_count(logical=False) or usable or 1),
-        caches=_host_caches(like.caches),
+        cores=resources.usable_cores(),
+        caches=resources.cache_sizes(like.caches),
     )
 
 

@@ -20,7 +20,8 @@ from metaschedule.codegen.cpu.kernel import CpuKernel
 from metaschedule.codegen.cpu.runtime import aligned_bytes
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.tensor import Tensor
-from metaschedule.codegen.language.workload import Workload, require_memory
+from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.resources import require_memory
 from metaschedule.cost_model.expectation import expectation
 
 GUARD_BYTES = 4096

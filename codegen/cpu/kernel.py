@@ -19,8 +19,8 @@ from metaschedule.codegen.kernel import Binding, Kernel
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.expr import walk
 from metaschedule.codegen.language.tensor import Tensor
-from metaschedule.codegen.language.workload import require_memory
 from metaschedule.codegen.lowering import lower
+from metaschedule.codegen.resources import require_memory
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target, host
 

@@ -12,7 +12,8 @@ from metaschedule.codegen.cpu import foreign, machine
 from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.dtypes import FLOATS, Array
 from metaschedule.codegen.language.tensor import Tensor, checked_name
-from metaschedule.codegen.language.workload import Workload, as_workload, require_memory
+from metaschedule.codegen.language.workload import Workload, as_workload
+from metaschedule.codegen.resources import require_memory
 from metaschedule.codegen.schedule.intrinsic import Intrinsic, trusted
 from metaschedule.codegen.target import host
 

@@ -15,7 +15,7 @@ from metaschedule.codegen.cuda.lower import lower
 from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.kernel import Binding, Kernel
 from metaschedule.codegen.language.dtypes import Array
-from metaschedule.codegen.language.workload import require_memory
+from metaschedule.codegen.resources import require_memory
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import CudaTarget, gpu
 

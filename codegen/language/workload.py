@@ -11,7 +11,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import psutil
 
 from metaschedule.codegen import documents
 from metaschedule.codegen.errors import InputError, one_of
@@ -21,6 +20,7 @@ from metaschedule.codegen.language.dtypes import BOOL, BYTES, INDEX, Array, fiel
 from metaschedule.codegen.language.expr import ARITHMETIC, UNARY, Expr, Reducer, walk
 from metaschedule.codegen.language.reads import Allowance, check_reads
 from metaschedule.codegen.language.tensor import Tensor, checked_name
+from metaschedule.codegen.resources import require_memory
 
 
 def _tensor_list(what: str, given: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -92,15 +92,6 @@ def _operations(root: Expr) -> int:
         elif node.op in (*ARITHMETIC, *UNARY, "reduce"):
             count += node.dtype not in (INDEX, BOOL)
     return count
-
-
-def require_memory(what: str, nbytes: int) -> None:
-    available = psutil.virtual_memory().available
-    if nbytes > available:
-        raise InputError(
-            f"{what} is too large for memory: it needs {nbytes / 2**30:,.1f} GiB, "
-            f"and {available / 2**30:,.1f} GiB is available"
-        )
 
 
 class Workload:

@@ -12,7 +12,7 @@ from onnx.reference import ReferenceEvaluator
 
 from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.dtypes import Array
-from metaschedule.codegen.language.workload import require_memory
+from metaschedule.codegen.resources import require_memory
 from metaschedule.envs.importing.building import built_alone
 from metaschedule.envs.importing.graph import Node, Unsupported, Value
 from metaschedule.envs.importing.operators import OPERATORS, Kind

@@ -18,7 +18,7 @@ from metaschedule.codegen.cuda.emulator.memory import (
     KernelFault,
 )
 from metaschedule.codegen.language.dtypes import BYTES, Array
-from metaschedule.codegen.language.workload import require_memory
+from metaschedule.codegen.resources import require_memory
 
 
 def emulate(text: str, code: Code, inputs: Sequence[Array], outputs: int) -> list[Array]:
