@@ -8,6 +8,8 @@ A reduction always goes through accumulators of the thread's own:
 
     acc[slots] = identity;  for k: acc[slots] += term;  reduce across threads;  C[...] = acc[slots]
 
+In a long sum, they are emptied into totals at the end of each block of terms; see `totals`.
+
 A scan reads its state from its own buffer. The passes see that as another, which nothing writes,
 since one barrier at the end of each step is all that it needs.
 """
@@ -19,7 +21,7 @@ from dataclasses import replace
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
-from metaschedule.codegen.cuda import exchange, passes, plan, tensor_cores, tree
+from metaschedule.codegen.cuda import exchange, passes, plan, tensor_cores, totals, tree
 from metaschedule.codegen.cuda.plan import LANES, PER_LANE_OF_TILE, Launch, Role
 from metaschedule.codegen.cuda.tree import Block, Call, Entry, Program, Store
 from metaschedule.codegen.cuda.views import View
@@ -124,6 +126,7 @@ class _Stage:
         self.plain = sum(loop.kind not in INTRINSICS for loop in self.nest.stage.loops)
         self.slot = Var("slot", PER_LANE_OF_TILE)
         self.in_tile: dict[Var, Affine] = {}
+        self.after_iteration: dict[int, Block] = {}  # by the position of the loop
         if role.intrinsic:
             lane, slot = entry.forms[LANES], affine.of(self.slot)
             self.in_tile = tensor_cores.distribution(role, entry.views, lane, slot)
@@ -232,6 +235,7 @@ class _Stage:
             elif role.nest.stage.settings.buffers == 1:
                 before += self._lower_guest(role)
         body = (*before, *self._loops(start + 1, stop, core), *self._end_of_step(start), *after)
+        body += self.after_iteration.get(start, ())
         if ahead := self._ahead(start):
             first, each = self._pipeline(self.nest.vars[start], ahead)
             return (*first, *self._loop(start, (*each, *body)))
@@ -301,10 +305,10 @@ class _Stage:
         wide, loops = self.definition.term.dtype, nest.stage.loops
         first = min(next(n for n, loop in enumerate(loops) if loop.reduces), self.plain)
         start = min(nest.init_depth(), first)
-        totals = entry.allocate(f"{self.name}'s accumulators", wide, role.accumulators, LOCAL)
+        sums = entry.allocate(f"{self.name}'s accumulators", wide, role.accumulators, LOCAL)
         slot = affine.flatten(map(affine.of, role.slots), [var.extent for var in role.slots])
         tile = slot * PER_LANE_OF_TILE
-        place = Accumulator(totals, tile + affine.of(self.slot) if role.intrinsic else slot)
+        place = Accumulator(sums, tile + affine.of(self.slot) if role.intrinsic else slot)
         if isinstance(reducer, Reducer):  # two for each virtual thread, since those take turns
             aside = (
                 affine.flatten(map(affine.of, role.virtual), [e.extent for e in role.virtual]) * 2
@@ -315,7 +319,7 @@ class _Stage:
 
         def update() -> Block:
             if role.intrinsic:
-                return self._for_warp(tensor_cores.multiply(role, entry.views, (totals[0], tile)))
+                return self._for_warp(tensor_cores.multiply(role, entry.views, (sums[0], tile)))
             stores = tree.stores(place.set_to(combined(reducer, place.value, self._term())))
             return tree.guarded(self._tests(set()), stores)
 
@@ -324,16 +328,23 @@ class _Stage:
                 body = self._loop(depth, body)
             return body
 
-        def each_slot(body: Block) -> Block:
+        def each_slot(body: Block, inside: int = first) -> Block:
             body = tree.loop(self.slot, UNROLL, body) if role.intrinsic else body
             for depth in reversed(inner):
-                if (var := nest.vars[depth]) in role.slots:
+                if (var := nest.vars[depth]) in role.slots and depth > inside:
                     kind = loops[depth].kind
                     body = tree.loop(var, kind if kind in (SERIAL, VTHREAD) else UNROLL, body)
             return body
 
+        blocks = totals.of(entry.nests.graph, role, place, entry.allocate)
+        if blocks:
+            self.after_iteration[blocks.depth] = tree.guarded(
+                (blocks.ended,), each_slot(blocks.add_block(), blocks.depth)
+            )
+
         def reduced() -> Block:
             body = self._loops(first, self.plain, update)
+            body += each_slot(blocks.finish()) if blocks else ()
             if role.reduced:
                 size, name = entry.launch.exchanged(role), f"{self.name}'s partial results"
                 meeting = entry.allocate(name, wide, size, SHARED) if size else []
@@ -344,8 +355,10 @@ class _Stage:
             return (*body, *each_point(self._result(place.value, self._tests(summed))))
 
         def initialised() -> Block:
-            every, nothing = Var("slot", role.accumulators), start_of(reducer, wide)
-            fill = tree.short_loop(every, tree.stores(writes(totals, affine.of(every), nothing)))
+            nothing = start_of(reducer, wide)
+            fill = tree.filled(sums, nothing) + (
+                tree.filled(blocks.buffers, nothing) if blocks else ()
+            )
             return (*fill, *self._loops(start, first, reduced))
 
         return self._loops(0, start, initialised)

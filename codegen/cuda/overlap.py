@@ -21,7 +21,7 @@ from metaschedule.codegen.affine import Affine, Part, Var
 from metaschedule.codegen.cuda import tree
 from metaschedule.codegen.cuda.tensor_cores import MATRIX_LOADS
 from metaschedule.codegen.cuda.tree import Block, Call, For, If, Statement, Store
-from metaschedule.codegen.schedule.stage import MMA, SERIAL, UNROLL
+from metaschedule.codegen.schedule.stage import LOCAL, MMA, SERIAL, UNROLL
 
 
 def _iterations(loop: For) -> list[Block]:
@@ -75,6 +75,12 @@ def _fills_shared_tiles(block: Block) -> bool:
     return all(isinstance(each, Store) and each.deferred for each in leaves)
 
 
+def _is_private(statement: Statement) -> bool:
+    """Whether it only moves values among a thread's own buffers."""
+    calls = any(isinstance(each, Call) for each in tree.statements((statement,)))
+    return not calls and all(buffer.space == LOCAL for buffer, _ in tree.accesses((statement,)))
+
+
 def _rotated(loop: For) -> Block | None:
     match loop.body:
         case (Call(tree.WAIT) as wait, Call(tree.BARRIER) as barrier, *rest) if (
@@ -84,6 +90,8 @@ def _rotated(loop: For) -> Block | None:
             copies, commit, work = tuple(rest[:at]), rest[at], tuple(rest[at + 1 :])
         case _:
             return None
+    last = work[-1:] if work and _is_private(work[-1]) else ()  # a long sum's end of a block
+    work = work[: len(work) - len(last)]
     inner = work[0] if len(work) == 1 else None
     steps = _iterations(inner) if isinstance(inner, For) and inner.kind == UNROLL else [work]
     if not (all(map(_is_product, steps)) and _fills_shared_tiles(copies)):
@@ -96,6 +104,7 @@ def _rotated(loop: For) -> Block | None:
         body += shares[n] if n < len(shares) else ()
         body += (commit, wait, barrier, products) if n == len(steps) - 1 else (products,)
     first = steps[0][:-1]
+    body += last
     body += tree.substituted(first, {loop.var: _following(loop.var, first)})
     start = tree.substituted(first, {loop.var: affine.ZERO})
     return (wait, barrier, *start, loop._replace(body=tuple(body)))

@@ -10,6 +10,7 @@ from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.expr import Expr, rewrite, walk
 from metaschedule.codegen.lowering.tree import HINTED, STATIC, Buffer
+from metaschedule.codegen.lowering.values import Buffers, writes
 from metaschedule.codegen.schedule.stage import SERIAL, UNROLL, VECTOR
 
 LDMATRIX_TRANSPOSED, BARRIER, COMMIT, WAIT = "ldmatrix.trans", "barrier", "commit", "wait"
@@ -79,9 +80,11 @@ def loop(var: Var, kind: str, body: Block) -> Block:
     return (For(var, kind, body),) if body else ()
 
 
-def short_loop(var: Var, body: Block) -> Block:
-    """One that the schedule does not name."""
-    return loop(var, UNROLL if var.extent <= 256 else SERIAL, body)
+def filled(buffers: Buffers, value: Expr) -> Block:
+    """Sets every element of a thread's own buffers, one for each field of `value`."""
+    every = Var("slot", buffers[0].size)
+    body = stores(writes(buffers, affine.of(every), value))
+    return loop(every, UNROLL if every.extent <= 256 else SERIAL, body)
 
 
 def statements(block: Block) -> Iterator[Statement]:
@@ -162,8 +165,8 @@ def reading(block: Block, buffers: Mapping[Buffer, Buffer]) -> Block:
     return tuple(result)
 
 
-def stores(writes: Iterable[tuple[Buffer, Affine, Expr]]) -> Block:
-    return tuple([Store(*each) for each in writes])
+def stores(given: Iterable[tuple[Buffer, Affine, Expr]]) -> Block:
+    return tuple([Store(*each) for each in given])
 
 
 def unrolled_size(block: Block, weight: Callable[[Expr], int] = lambda value: 1) -> int:

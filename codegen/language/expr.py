@@ -21,6 +21,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -350,3 +351,11 @@ def rewrite(
 
 def axes_in(root: Expr) -> list[Axis]:
     return list(dict.fromkeys(node.value for node in walk(root) if node.op == "axis"))
+
+
+@lru_cache(maxsize=64)
+def in_float64(root: Expr) -> Expr:
+    """The same computation, with all that is float32 made float64."""
+    return rewrite(
+        root, lambda e: Expr(e.op, e.dtype.replace("float32", "float64"), e.args, e.value)
+    )

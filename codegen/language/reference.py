@@ -22,8 +22,8 @@ from metaschedule.codegen.language.expr import (
     Expr,
     Reducer,
     axes_in,
+    in_float64,
     parts,
-    rewrite,
     walk,
 )
 from metaschedule.codegen.language.tensor import Tensor
@@ -164,18 +164,11 @@ def _place(box: Box, whole: Box, rank: int) -> tuple[slice, ...]:
     return tuple(slice(part.start - of.start, part.stop - of.start) for part, of in spans)[:rank]
 
 
-@lru_cache(maxsize=64)
-def _in_float64(root: Expr) -> Expr:
-    return rewrite(
-        root, lambda e: Expr(e.op, e.dtype.replace("float32", "float64"), e.args, e.value)
-    )
-
-
 def _by_reducer(
     body: Expr, whole: Box, rank: int, tensors: Mapping[Tensor, Array], rounding: Rounding | None
 ) -> Array:
     """A user's reduction, as a tree: each pass combines one half of the terms with the other."""
-    combine, start = _in_float64(body.value[0].combine), _in_float64(body.value[0].identity)
+    combine, start = in_float64(body.value[0].combine), in_float64(body.value[0].identity)
     shape, nothing = [len(each) for each in whole.values()][:rank], values_of(start, ())
     totals, sizes = [np.full(shape, each) for each in nothing], [np.zeros(shape) for _ in nothing]
     for box in boxes(whole, [list(whole)], _size(body) + _size(combine)):

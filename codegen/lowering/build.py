@@ -10,6 +10,12 @@ which is while those are reduction loops, or unrolled or vectorized:
     acc[tile] = identity if this is the first pass else C[tile]
     for k: acc[tile] += term
     C[tile] = acc[tile]
+
+In a sum that is too long for that to be accurate (see `summation`), each pass is one block:
+
+    acc[tile] = identity
+    for k: acc[tile] += term
+    total[tile] = acc[tile] if this is the first pass else total[tile] + acc[tile]
 """
 
 from __future__ import annotations
@@ -24,10 +30,17 @@ from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.dtypes import fields
 from metaschedule.codegen.language.expr import Expr, Reducer, parts, rewrite, start_of
-from metaschedule.codegen.lowering import prefetch, size, tree
+from metaschedule.codegen.lowering import prefetch, size, summation, tree
 from metaschedule.codegen.lowering.storage import Storage, View
 from metaschedule.codegen.lowering.tree import Block, Buffer, For, If, Program, Registers, Store
-from metaschedule.codegen.lowering.values import Accumulator, Buffers, combined, load_from, writes
+from metaschedule.codegen.lowering.values import (
+    Accumulator,
+    Buffers,
+    Write,
+    combined,
+    load_from,
+    writes,
+)
 from metaschedule.codegen.schedule import ahead, intrinsic, legality, prefetching
 from metaschedule.codegen.schedule.bounds import LoopNest, Nest
 from metaschedule.codegen.schedule.stage import (
@@ -71,6 +84,11 @@ def _stores(buffers: Buffers, offset: Affine, value: Expr) -> Block:
     return tuple(map(Store._make, writes(buffers, offset, value)))
 
 
+def _spares(dtype: str) -> list[Buffer]:
+    """The registers in which all the fields of a record are worked out before any is written."""
+    return [Buffer(each, 1, tree.REGISTER) for each in fields(dtype) if "," in dtype]
+
+
 class _Stage:
     def __init__(self, program: Storage, nest: Nest) -> None:
         self.program = program
@@ -79,7 +97,12 @@ class _Stage:
         self.outer = [var for var, _ in nest.outer]
         self.lane = next((program.lanes[var] for var in self.outer if var in program.lanes), None)
         self.levels: list[Level] = []
+        self.block_levels: list[Level] = []  # they stand around the registers, whatever their depth
         tails = self._make_levels()
+        self.register_depth = 0
+        self.total_type: str | None = None  # of a sum that is added up in blocks
+        if self.definition.reducer and not nest.stage.settings.intrinsic:
+            tails = self._plan_registers(tails)
         self.indices = [index.substitute(program.values) for index in nest.stored_at]
         guards = [guard.substitute(program.values) for guard in nest.guards] + tails
         self.guards = affine.undecided(map(self._for_lanes, guards))
@@ -165,9 +188,12 @@ class _Stage:
                 else:
                     before += block
         body = (*before, *self._loops(start + 1, stop, core), *after)
+        own = [e for e in self.levels if e.depth == start and e not in self.block_levels]
+        return self._under(own, body)
+
+    def _under(self, levels: Sequence[Level], body: Block) -> Block:
         for n in reversed(range(len(self.levels))):
-            level = self.levels[n]
-            if level.depth == start:
+            if (level := self.levels[n]) in levels:
                 limits = self._limits(level, self.levels[n + 1 :], set())
                 body = (For(level.var, level.kind, limits, body),)
         return body
@@ -231,6 +257,49 @@ class _Stage:
                 depth = loop
         return depth
 
+    def _plan_registers(self, tails: list[Affine]) -> list[Affine]:
+        """Decides where the accumulators are loaded, and whether the sum needs blocks.
+
+        Returns `tails`, with the guard that splitting a loop into blocks may add.
+        """
+        first = next(n for n, loop in enumerate(self.nest.stage.loops) if loop.reduces)
+        self.register_depth = self._register_depth(first)
+        summed = [level for level in self.levels if level.loop.reduces]
+        terms = math.prod([level.var.extent for level in summed])
+        limit = summation.exceeded_limit(self.program.nests.graph, self.definition, terms)
+        if limit is None:
+            return tails
+        held = [level for level in summed if level.depth >= self.register_depth]
+        if math.prod([level.var.extent for level in held]) > limit.block:
+            position, steps = limit.cut([level.var.extent for level in held])
+            self.register_depth = held[position].depth
+            self.block_levels = [e for e in held[:position] if e.depth == self.register_depth]
+            tails = self._split_into_blocks(held[position], steps, tails)
+        blocks = math.prod([level.var.extent for level in self._passes()])
+        block = math.prod([e.var.extent for e in self.levels if e.loop.reduces]) // blocks
+        self.total_type = limit.total_type(self.definition.term.dtype, block, blocks)
+        return tails
+
+    def _split_into_blocks(self, level: Level, most: int, tails: list[Affine]) -> list[Affine]:
+        """Splits `level` into runs of at most `most` iterations, evenly if that can be done."""
+        var, values = level.var, self.program.values
+        if most == 1:
+            self.block_levels.append(level)
+            return tails
+        steps = next((n for n in range(most, max(most // 4, 1), -1) if not var.extent % n), most)
+        outer, inner = Var(var.name, -(-var.extent // steps)), Var(var.name, steps)
+        position, value = self.levels.index(level), affine.of(outer) * steps + affine.of(inner)
+        self.block_levels.append(level._replace(var=outer, kind=SERIAL))
+        self.levels[position : position + 1] = self.block_levels[-1], level._replace(var=inner)
+        whole = self.nest.vars[level.depth]
+        values[whole] = values.get(whole, affine.of(whole)).substitute({var: value})
+        return [*[tail.substitute({var: value}) for tail in tails], affine.below(value, var.extent)]
+
+    def _passes(self) -> list[Level]:
+        """The reduction's levels outside the registers."""
+        outside = [e for e in self.levels if e.depth < self.register_depth and e.loop.reduces]
+        return outside + self.block_levels
+
     def _folds(self, term: Expr) -> bool:
         """Whether the innermost loop is a short unrolled reduction over neighbours in memory."""
         if self.lane or not self.levels or term.op != "load" or len(term.args) > 1:
@@ -259,14 +328,13 @@ class _Stage:
         start = start_of(reducer, wide)
         init_depth = nest.init_depth()
         first_depth = next(n for n, loop in enumerate(stage.loops) if loop.reduces)
-        depth = self._register_depth(first_depth)
-        passes = [e for e in self.levels if e.depth < depth and e.loop.reduces]
+        depth, passes, kept = self.register_depth, self._passes(), self.total_type or wide
         # Under a loop that is both kinds, a point's first visit is not where the others are 0.
         separate = stage.init_before is not None or any(e.loop.spatial for e in passes)
         partial = result
-        if wide != self.definition.dtype and (passes or separate):
+        if kept != self.definition.dtype and (passes or separate):
             around = [*self.outer, *nest.vars[:init_depth]]
-            partial = self.program.allocate(wide, nest.box(init_depth), around, None)
+            partial = self.program.allocate(kept, nest.box(init_depth), around, None)
         offset = partial.offset(self.indices)
 
         tile = [
@@ -275,29 +343,40 @@ class _Stage:
         extents = [var.extent for var in tile]
         slot = affine.flatten(map(affine.of, tile), extents)
         registers = [Buffer(each, math.prod(extents), tree.REGISTER) for each in fields(wide)]
-        spares = [Buffer(each.dtype, 1, tree.REGISTER) for each in registers if len(registers) > 1]
-        total = Accumulator(registers, slot, spares)
+        running = Accumulator(registers, slot, _spares(wide))
+        total = Accumulator(partial.buffers, offset, _spares(kept) if self.total_type else [])
+
+        def by_pass(first: Sequence[Write], later: Sequence[Write]) -> Block:
+            """Under the tile's loops: `first` in the first pass, and `later` in the others."""
+            once, again = (
+                self._each_point(depth, tuple(map(Store._make, e))) for e in (first, later)
+            )
+            if passes and not separate:
+                return (If((Affine({level.var: -1 for level in passes}),), once, again),)
+            return again if separate else once
 
         def in_registers() -> Block:
-            fresh = self._each_point(depth, _stores(registers, slot, start))
-            resumed = self._each_point(
-                depth, _stores(registers, slot, load_from(partial.buffers, offset))
+            fresh, stored = (
+                writes(registers, slot, start),
+                writes(total.buffers, offset, running.value),
             )
-            fill = resumed if separate else fresh
-            if passes and not separate:
-                first = Affine({level.var: -1 for level in passes})
-                fill = (If((first,), fresh, resumed),)
-            update = self._update(reducer, total)
+            if self.total_type:
+                fill = self._each_point(depth, tuple(map(Store._make, fresh)))
+                added = summation.with_block(reducer, total.value, running.value)
+                drain = by_pass(stored, total.set_to(added))
+            else:
+                fill = by_pass(fresh, writes(registers, slot, total.value))
+                drain = self._each_point(depth, tuple(map(Store._make, stored)))
+            update = self._update(reducer, running)
             work = self._loops(depth, len(nest.vars), lambda: update)
-            drain = self._each_point(depth, _stores(partial.buffers, offset, total.value))
-            return (Registers((*registers, *spares), (*fill, *work, *drain)),)
+            held = Registers((*registers, *running.spares, *total.spares), (*fill, *work, *drain))
+            return self._under(self.block_levels, (held,))
 
         def reduced() -> Block:
             body = self._loops(first_depth, depth, in_registers)
             if partial is result:
                 return body
-            value = load_from(partial.buffers, offset)
-            stores = _stores(result.buffers, result.offset(self.indices), value)
+            stores = _stores(result.buffers, result.offset(self.indices), total.value)
             return (*body, *self._each_point(first_depth, stores))
 
         def initialised() -> Block:

@@ -3,12 +3,14 @@
 import copy
 import math
 import re
+from unittest import mock
 
 import numpy as np
 
 import metaschedule as ms
 from metaschedule.codegen.compiler import lowered
 from metaschedule.codegen.cpu.entries import BOUND, PACK, WHOLE
+from metaschedule.codegen.lowering import summation
 from metaschedule.codegen.schedule import legality
 from metaschedule.cost_model import features
 from support.weights import parted
@@ -130,6 +132,14 @@ def _round_trip(s):
         raise Violation("the trace replays to another schedule", f"{s}\n{again}")
 
 
+def _lowered(s, target):
+    """The fuzzer's sums are short, so for a quarter of its workloads the blocks are too."""
+    if int(s.workload.key, 16) % 4:
+        return lowered(s, target)
+    with mock.patch.multiple(summation, MAX_ROUNDINGS=5, MAX_ROUNDINGS_OF_PARTIAL_SUMS=3):
+        return lowered(s, target)
+
+
 def check(s, target, max_lines=math.inf):
     """Returns whether the schedule was built and run, rather than refused as the manual allows.
 
@@ -137,7 +147,7 @@ def check(s, target, max_lines=math.inf):
     """
     on_gpu, (first, second) = target.startswith("cuda"), samples(s.workload)
     try:
-        kernel = lowered(s, ms.target(target))
+        kernel = _lowered(s, ms.target(target))
     except ms.ScheduleError as error:
         if not len(s.trace):
             raise Violation("a refusal to build with no primitive", error.reason) from None
