@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from metaschedule.codegen.cpu.entries import BOUND, PACK, WHOLE
-from metaschedule.codegen.cpu.kernel import CpuKernel
+from metaschedule.codegen.cpu.kernel import CpuKernel, TimedBinding
 from metaschedule.codegen.cpu.runtime import aligned_bytes
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.tensor import Tensor
@@ -126,7 +126,7 @@ class Checker:
     @contextmanager
     def calls(self, kernels: Sequence[CpuKernel]) -> Iterator[list[Callable[[], object]]]:
         """To be timed. They share their arrays."""
-        bindings = [kernel.bind(*self.constants) for kernel in kernels]
+        bindings = [TimedBinding(kernel, self.constants) for kernel in kernels]
         yield [partial(bound, *self.variables, out=tuple(self.outputs)) for bound in bindings]
 
     def mismatch(self, outputs: Sequence[Array]) -> str | None:

@@ -1,6 +1,7 @@
 ; The quick way into a kernel, as a built-in function of a tuple of arrays. It checks them through
-; NumPy's C structure, runs the kernel with the GIL released, and returns True. For anything unusual
-; it returns False with nothing done, and Python converts the arguments or names the fault.
+; NumPy's C structure, runs the kernel with the GIL released, and returns True, or the status of a
+; gather that was out of range. For unusual arguments it returns False with nothing done, and Python
+; converts them or names the fault.
 
 ; entry, scratch, whether the scratch is in use, inputs, all arguments, a description of each
 %kernel = type { ptr, ptr, i64, i64, i64, ptr }
@@ -10,6 +11,7 @@
 %array = type { ptr, i32, ptr, ptr, ptr, ptr, i32 }
 
 declare ptr @PyBool_FromLong(i64)
+declare ptr @PyLong_FromLongLong(i64)
 declare ptr @PyLong_AsVoidPtr(ptr)
 declare i64 @PyTuple_Size(ptr)
 declare ptr @PyTuple_GetItem(ptr, i64)
@@ -112,11 +114,17 @@ run:
   %function = extractvalue %kernel %kernel, 0
   %scratch = extractvalue %kernel %kernel, 1
   %thread = call ptr @PyEval_SaveThread()
-  call void %function(ptr %starts, ptr %scratch, ptr @launch)
+  %status = call i64 %function(ptr %starts, ptr %scratch, ptr @launch)
   store atomic i64 0, ptr %in_use.at release, align 8
   call void @PyEval_RestoreThread(ptr %thread)
+  %in_range = icmp eq i64 %status, 0
+  br i1 %in_range, label %succeed, label %fail
+succeed:
   %ran = call ptr @PyBool_FromLong(i64 1)
   ret ptr %ran
+fail:
+  %failed = call ptr @PyLong_FromLongLong(i64 %status)
+  ret ptr %failed
 refuse:
   %refused = call ptr @PyBool_FromLong(i64 0)
   ret ptr %refused

@@ -13,19 +13,20 @@ from typing import Any
 import numpy as np
 
 from metaschedule.codegen.cpu.runtime import aligned_bytes, aligned_empty, runtime
+from metaschedule.codegen.language import gathers
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.tensor import Tensor
 from metaschedule.codegen.language.workload import Workload
 
 _CONTIGUOUS_ALIGNED, _WRITEABLE = 0x101, 0x400  # NumPy's flag bits
 _SCRATCH_IN_USE = 2  # its place in an entry's header
-_Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+_Function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 
 
-def run(address: int, arrays: Sequence[Array], scratch: Array) -> None:
-    """Calls an entry on contiguous arrays, as they are."""
+def run(address: int, arrays: Sequence[Array], scratch: Array) -> int:
+    """Calls an entry on contiguous arrays, as they are, and returns the status of its gathers."""
     pointers = (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
-    _Function(address)(pointers, scratch.ctypes.data, runtime().launch)
+    return int(_Function(address)(pointers, scratch.ctypes.data, runtime().launch))
 
 
 class Entry:
@@ -49,6 +50,11 @@ class Entry:
         self.call = runtime().caller(ctypes.addressof(self.header))
         _all_entries.add(self)
 
+    def status(self, arrays: tuple[Array, ...]) -> int | None:
+        """Runs the code, and returns the status of its gathers; None if it refuses the arrays."""
+        outcome = self.call(arrays)
+        return 0 if outcome is True else outcome or None
+
 
 def _free_all_scratch() -> None:
     """In the child of a fork, where the threads that were using it are gone."""
@@ -65,9 +71,9 @@ class Calling(ABC):
 
     workload: Workload
 
-    def _takes(self, inputs: Sequence[Tensor], first: tuple[Array, ...] = ()) -> None:
-        """The entry gets `first` in front of the caller's arrays."""
-        self._inputs, self._arity, self._first = inputs, len(inputs), first
+    def _takes(self, inputs: Sequence[Tensor]) -> None:
+        self._inputs, self._arity = inputs, len(inputs)
+        self._first: tuple[Array, ...] = ()  # what the entry gets in front of the caller's arrays
         self._single = len(self.workload.outputs) == 1
 
     @abstractmethod
@@ -84,20 +90,29 @@ class Calling(ABC):
             out = made[0] if self._single else tuple(made)
         several = type(out) is not np.ndarray and isinstance(out, tuple | list)
         outputs = tuple(out) if several else (out,)
-        if len(inputs) != self._arity or not call(self._first + inputs + outputs):
-            views = self.workload.views(inputs, self._inputs), self.workload.views(outputs)
-            if not call((*self._first, *views[0], *views[1])):
-                self._call_with_copies(*views)
+        outcome = len(inputs) == self._arity and call(self._first + inputs + outputs)
+        if outcome is not True and (status := outcome or self._converted(inputs, outputs)):
+            self._report(status)
         return outputs[0] if self._single else outputs
 
-    def _call_with_copies(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+    def _report(self, status: int) -> None:
+        """Raises the error of a gather whose index was out of range."""
+        raise gathers.error_of(status, self.workload.names)
+
+    def _converted(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
+        """Runs on views of what the entry has refused, or else on copies. Returns the status."""
         workload, entry = self.workload, self._entry
+        inputs, outputs = workload.views(inputs, self._inputs), workload.views(outputs)
+        if (status := entry.status((*self._first, *inputs, *outputs))) is not None:
+            return status
         arrays = *self._first, *workload.checked_inputs(inputs, self._inputs)
         workload.checked_outputs(outputs)
-        if entry.call((*arrays, *outputs)):
-            return
+        if (status := entry.status((*arrays, *outputs))) is not None:
+            return status
         results = [np.empty(tensor.shape, tensor.dtype) for tensor in workload.outputs]
-        if not entry.call((*arrays, *results)):  # another thread has the scratch
-            run(entry.address, [*arrays, *results], aligned_bytes(entry.scratch.nbytes))
-        for given, result in zip(outputs, results, strict=True):
-            np.copyto(given, result)
+        if (status := entry.status((*arrays, *results))) is None:  # another thread has the scratch
+            status = run(entry.address, [*arrays, *results], aligned_bytes(entry.scratch.nbytes))
+        if not status:
+            for given, result in zip(outputs, results, strict=True):
+                np.copyto(given, result)
+        return status

@@ -2,14 +2,15 @@
 
 The entry point is `kernel(arguments, scratch, launch)`; `entries` adds those for constants.
 `arguments` lists the buffers, and `scratch` holds the temporaries. A parallel loop becomes a
-function `task(context, begin, end, thread)`, handed to the runtime's `launch`.
+function `task(context, begin, end, thread)`, handed to the runtime's `launch`. An entry returns the
+status of its gathers, which its tasks report to a word on its stack.
 """
 
 from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import MutableMapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 from metaschedule.codegen import affine
@@ -25,8 +26,9 @@ from metaschedule.codegen.cpu.memory import (
 )
 from metaschedule.codegen.ir.arithmetic import Arithmetic, Value, literal
 from metaschedule.codegen.ir.function import Function
+from metaschedule.codegen.ir.positions import position
 from metaschedule.codegen.language.dtypes import INDEX
-from metaschedule.codegen.language.expr import Expr
+from metaschedule.codegen.language.expr import POSITION, Expr
 from metaschedule.codegen.lowering import tree
 from metaschedule.codegen.lowering.elementary import expansion
 from metaschedule.codegen.lowering.tree import Block, Buffer, For, If, Program, Store
@@ -36,6 +38,7 @@ from metaschedule.codegen.schedule.stage import PARALLEL, UNROLL, VECTOR
 from metaschedule.codegen.target import Target
 
 Slots = dict[tuple[Buffer, int], Value]
+STATUS = Buffer("int64", 1, tree.STACK)
 
 
 class Code(NamedTuple):
@@ -48,6 +51,7 @@ class _Module:
     def __init__(self, program: Program, target: Target) -> None:
         self.target = target
         self.declarations: dict[str, None] = {}
+        self.gathers = program.gathers
         self.tasks: list[str] = []
         self.intrinsics: dict[Intrinsic, None] = {}
         body = program.body + (program.packing.body if program.packing else ())
@@ -127,6 +131,9 @@ class _Emitter:
                 value = self.a.apply(reducer, *(self.a.shuffle(value, half) for half in halves))
             return value
         args = [self.evaluate(arg, lanes, done) for arg in node.args]
+        if op == POSITION:
+            status, where = f"ptr {self.memory.bases[STATUS]}", partial(self.memory.where, lanes)
+            return position(self.a, args[0], node.value, status, where)
         if spelled := expansion(op, node.dtype):
             return self.evaluate(spelled.value, lanes, spelled.given(args))
         if op == "cast":
@@ -329,13 +336,19 @@ def _function(
     module: _Module, name: str, arguments: Sequence[Buffer], part: Program | tree.Packing
 ) -> tuple[str, Scratch]:
     main = _Emitter(module, _Frame(part.temporaries))
-    for position, buffer in enumerate(arguments):
-        slot = main.f.top(f"getelementptr ptr, ptr %arguments, i64 {position}")
+    for number, buffer in enumerate(arguments):
+        slot = main.f.top(f"getelementptr ptr, ptr %arguments, i64 {number}")
         main.memory.bases[buffer] = main.f.top(f"load ptr, ptr {slot}")
     main.allocate("%scratch", private=False)
+    if module.gathers:
+        main.memory.bases[STATUS] = main.f.top("alloca i64")
+        main.f.line(f"store i64 0, ptr {main.memory.bases[STATUS]}")
     main.block(part.body)
+    word = main.memory.bases.get(STATUS)
+    status = main.f.value(f"load i64, ptr {word}") if word else "0"
     linkage = "" if name == entries.WHOLE else "internal "
-    return main.f.text(f"{linkage}void @{name}{entries.PARAMETERS}"), main.frame.scratch
+    signature = f"{linkage}i64 @{name}{entries.PARAMETERS}"
+    return main.f.text(signature, f"i64 {status}"), main.frame.scratch
 
 
 def emit(program: Program, target: Target) -> Code:

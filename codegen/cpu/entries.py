@@ -1,4 +1,5 @@
-"""The ways into a kernel's code. Each is `void (arguments, scratch, launch)`.
+"""The ways into a kernel's code. Each takes `(arguments, scratch, launch)`, and returns the
+status of its gathers, which is 0 unless an index was out of range.
 
 | entry    | `arguments` lists                                |
 | `kernel` | the inputs, and the outputs                      |
@@ -70,22 +71,22 @@ class Entries:
             e: f.value(f"getelementptr i8, ptr {block}, i64 {self.offsets[e]}") for e in buffers
         }
 
-    def _call(self, f: Function, name: str, places: Mapping[Buffer, str], scratch: str) -> None:
+    def _call(self, f: Function, name: str, places: Mapping[Buffer, str], scratch: str) -> str:
         buffers = (*self.arguments, *self.packing.results)
         listed = f.top(f"alloca [{len(buffers)} x ptr]")
         for n, buffer in enumerate(buffers):
             slot = f.value(f"getelementptr ptr, ptr {listed}, i64 {n}")
             f.line(f"store ptr {places.get(buffer, 'null')}, ptr {slot}")
-        f.line(f"call void @{name}(ptr {listed}, ptr {scratch}, ptr %launch)")
+        return f.value(f"call i64 @{name}(ptr {listed}, ptr {scratch}, ptr %launch)")
 
-    def _whole(self, f: Function) -> None:
+    def _whole(self, f: Function) -> str:
         places = dict(zip(self.arguments, self._given(f, len(self.arguments)), strict=True))
         places |= self._within(f, "%scratch", self.packing.results)
         scratch = f.value(f"getelementptr i8, ptr %scratch, i64 {self.results_bytes}")
-        self._call(f, AHEAD, places, scratch)
-        self._call(f, REST, places, scratch)
+        statuses = [("i64", self._call(f, name, places, scratch)) for name in (AHEAD, REST)]
+        return f.call("i64", "llvm.umax.i64", *statuses)
 
-    def _pack(self, f: Function) -> None:
+    def _pack(self, f: Function) -> str:
         *given, block = self._given(f, len(self.packing.constants) + 1)
         sources = dict(zip(self.packing.constants, given, strict=True))
         places = self._within(f, block, self.packing.block)
@@ -94,18 +95,18 @@ class Entries:
                 ends = ("ptr", place), ("ptr", sources[buffer])
                 size = ("i64", str(buffer.nbytes)), ("i1", "false")
                 f.call("void", "llvm.memcpy.p0.p0.i64", *ends, *size)
-        self._call(f, AHEAD, places | sources, "%scratch")
+        return self._call(f, AHEAD, places | sources, "%scratch")
 
-    def _bound(self, f: Function) -> None:
+    def _bound(self, f: Function) -> str:
         constants = set(self.packing.constants)
         others = [each for each in self.arguments if each not in constants]
         block, *given = self._given(f, 1 + len(others))
         places = self._within(f, block, self.packing.block) | dict(zip(others, given, strict=True))
-        self._call(f, REST, places, "%scratch")
+        return self._call(f, REST, places, "%scratch")
 
     def functions(self) -> list[str]:
         texts = []
         for name, write in ((WHOLE, self._whole), (PACK, self._pack), (BOUND, self._bound)):
-            write(f := Function(self.declarations))
-            texts.append(f.text(f"void @{name}{PARAMETERS}"))
+            status = write(f := Function(self.declarations))
+            texts.append(f.text(f"i64 @{name}{PARAMETERS}", f"i64 {status}"))
         return texts

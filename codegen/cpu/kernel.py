@@ -88,19 +88,23 @@ class CpuKernel(Calling, Kernel):
     def export(self, folder: str | os.PathLike[str], name: str = "kernel") -> tuple[Path, Path]:
         return export(self.workload, self.target, self._code, folder, name)
 
-    def _packed(self, constants: list[Array]) -> Array:
+    def _packed(self, constants: list[Array]) -> tuple[Array, int]:
+        """The packed block, and the status of the gathers that filled it."""
         require_memory(self.workload.name, self.packed_bytes + self.scratch_of(PACK))
         block = aligned_bytes(self.packed_bytes)
         block[:] = 0  # as scratch is, for its padding
-        self.run_unchecked([*constants, block], aligned_bytes(self.scratch_of(PACK)), PACK)
-        return block
+        scratch = aligned_bytes(self.scratch_of(PACK))
+        return block, self.run_unchecked([*constants, block], scratch, PACK)
 
     def _bound(self, constants: list[Array]) -> Binding:
         return CpuBinding(self, constants)
 
-    def run_unchecked(self, arrays: Sequence[Array], scratch: Array, entry: str = WHOLE) -> None:
-        """Runs on an entry's arguments, contiguous, and scratch of its size, as they are."""
-        calling.run(self._mapped[entry], arrays, scratch)
+    def run_unchecked(self, arrays: Sequence[Array], scratch: Array, entry: str = WHOLE) -> int:
+        """Runs on an entry's arguments, contiguous, and scratch of its size, as they are.
+
+        Returns the status of its gathers.
+        """
+        return calling.run(self._mapped[entry], arrays, scratch)
 
 
 class CpuBinding(Calling, Binding):
@@ -110,7 +114,12 @@ class CpuBinding(Calling, Binding):
 
     def __init__(self, kernel: CpuKernel, constants: list[Array]) -> None:
         super().__init__(kernel)
-        self._takes(self.workload.variables, (kernel._packed(constants),) if constants else ())
+        self._takes(self.workload.variables)
+        if constants:
+            block, status = kernel._packed(constants)
+            self._first = (block,)
+            if status:
+                self._report(status)
         _ = self._entry
 
     def _load_entry(self) -> Entry:
@@ -118,3 +127,10 @@ class CpuBinding(Calling, Binding):
             return self.kernel._entry
         block = Tensor("packed", (self.kernel.packed_bytes,), "uint8")
         return self.kernel._entry_to(BOUND, (block, *self.workload.variables))
+
+
+class TimedBinding(CpuBinding):
+    """For timing on made-up inputs, where a gather that is out of range is no fault."""
+
+    def _report(self, status: int) -> None:
+        pass

@@ -136,6 +136,12 @@ class Memory:
         bits = self.f.value(f"bitcast {self._full_mask(lanes)} to i{lanes.width}")
         return Value(self.f.value(f"icmp ne i{lanes.width} {bits}, 0"), BOOL)
 
+    def where(self, lanes: Lanes, test: Value) -> tuple[Value, Value]:
+        """The lanes at work in which `test` holds, and whether there are any."""
+        lanes = self.masked(lanes, test)
+        assert lanes.mask
+        return self._full_mask(lanes) if lanes.mask.lanes > 1 else lanes.mask, self._any(lanes)
+
     def address(self, buffer: Buffer, form: Affine, extra: Value | None = None) -> str:
         element = ELEMENTS[buffer.dtype]
         address = self.f.address(element, self.bases[buffer], form)
@@ -148,7 +154,7 @@ class Memory:
         return f"<{offsets.lanes} x ptr>", f"align {BYTES[buffer.dtype]} {self.f.value(text)}"
 
     def _version(self, buffer: Buffer) -> str:
-        return f";{self.f.block};{self._stores.get(buffer, 0)}"
+        return f";{self.f.stretch};{self._stores.get(buffer, 0)}"
 
     def _read(self, buffer: Buffer, address: str, count: int) -> Value:
         text = f"load {type_of(buffer.dtype, count)}, ptr {address}, align {BYTES[buffer.dtype]}"

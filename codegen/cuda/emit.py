@@ -26,15 +26,17 @@ from metaschedule.codegen.cuda.tree import Block, Call, Entry, For, If, Program,
 from metaschedule.codegen.ir.arithmetic import ELEMENTS, Value, literal
 from metaschedule.codegen.ir.function import Function
 from metaschedule.codegen.ir.module import compiled
+from metaschedule.codegen.ir.positions import position
 from metaschedule.codegen.language.dtypes import BOOL, BYTES, INDEX
-from metaschedule.codegen.language.expr import Expr, walk
+from metaschedule.codegen.language.expr import POSITION, Expr, walk
 from metaschedule.codegen.language.normal import vars_in
 from metaschedule.codegen.lowering.tree import HINTED, Buffer
-from metaschedule.codegen.schedule.stage import BLOCKS, LOCAL, MMA, SERIAL, SHARED, THREADS
+from metaschedule.codegen.schedule.stage import BLOCKS, GLOBAL, LOCAL, MMA, SERIAL, SHARED, THREADS
 
 TRIPLE, PTX_VERSION = "nvptx64-nvidia-cuda", "+ptx78"  # the first that has sm_90
 Point = dict[Var, Affine]  # the unrolled loops' values, for one lane of a vector
 Done = MutableMapping[int, list[Value]]
+STATUS = Buffer("int64", 1, GLOBAL)
 
 
 class Tile(NamedTuple):
@@ -61,6 +63,11 @@ class Code(NamedTuple):
     launches: tuple[Dispatch, ...]
     buffers: tuple[Buffer, ...]  # the inputs, the outputs, then the scratch
     names: dict[Buffer, str]
+
+    @property
+    def status(self) -> int | None:
+        """Which buffer gets the status of the gathers, if there are any. It must start as 0."""
+        return self.buffers.index(STATUS) if STATUS in self.buffers else None
 
 
 def _reach(form: Affine) -> int:
@@ -144,6 +151,10 @@ class _Emitter:
     def _apply(self, node: Expr, args: Sequence[Value]) -> Value:
         if node.op == "cast":
             return self.a.cast(args[0], node.dtype)
+        if node.op == POSITION:
+            return position(
+                self.a, args[0], node.value, " ".join(self.memory.address(STATUS, affine.ZERO))
+            )
         if node.op == "shuffle":
             return self.a.from_lane(args[0], node.value[0], node.value[1], self._members())
         if node.op in ("and", "or"):
@@ -176,7 +187,7 @@ class _Emitter:
         same = len(set(tests)) == 1
         if same and tests[0].text in ("true", "false"):
             return self.evaluate(sides[tests[0].text == "false"], points, done)
-        loads = (each for side in sides for each in walk(side) if each.op == "load")
+        loads = (each for side in sides for each in walk(side) if each.op in ("load", POSITION))
         if all(id(load) in done for load in loads):
             lanes = zip(tests, *[self.evaluate(side, points, done) for side in sides], strict=True)
             return [self.a.apply("select", *args) for args in lanes]
@@ -302,9 +313,12 @@ class _Emitter:
 def emit(program: Program) -> Code:
     declarations: dict[str, None] = {}
     functions, launches = [], []
+    if any(entry.gathers for entry in program.entries):
+        names = program.names | {STATUS: "the status of gathers"}
+        program = program._replace(globals=(*program.globals, STATUS), names=names)
     for number, entry in enumerate(program.entries):
         emitter, name = _Emitter(entry, declarations), f"kernel{number}"
-        used = emitter.read | emitter.memory.written
+        used = emitter.read | emitter.memory.written | ({STATUS} if entry.gathers else set())
         arguments = [n for n, buffer in enumerate(program.globals) if buffer in used]
         bases, tiles, shared_bytes = emitter.memory.bases, list[Tile](), 0
         bases |= {program.globals[n]: f"%buffer{n}" for n in arguments}

@@ -14,10 +14,13 @@ from metaschedule.codegen.cuda.emulator import emulate
 from metaschedule.codegen.cuda.lower import lower
 from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.kernel import Binding, Kernel
+from metaschedule.codegen.language import gathers
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.resources import require_memory
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import CudaTarget, gpu
+
+Outcome = tuple[list[Array], int]  # the outputs, and the status of the gathers
 
 
 class CudaKernel(Kernel):
@@ -56,15 +59,18 @@ class CudaKernel(Kernel):
     def load(self) -> None:
         _ = self.module
 
-    def _run(self, inputs: list[Array]) -> list[Array]:
+    def _run(self, inputs: list[Array]) -> Outcome:
         with runtime.allocated([buffer.nbytes for buffer in self.code.buffers]) as addresses:
             runtime.upload(addresses, inputs)
+            status = [] if self.code.status is None else [addresses[self.code.status]]
+            runtime.upload(status, [np.zeros(1, np.int64)])
             self.module.launch(addresses)
             places = zip(addresses[len(inputs) :], self.workload.outputs, strict=False)
-            return [runtime.download(at, tensor.shape, tensor.dtype) for at, tensor in places]
+            results = [runtime.download(at, tensor.shape, tensor.dtype) for at, tensor in places]
+            return results, sum(runtime.download(at, [], "int64").item() for at in status)
 
     def _through(
-        self, run: Callable[[list[Array]], Sequence[Array]], inputs: Sequence[Any], out: Any
+        self, run: Callable[[list[Array]], Outcome], inputs: Sequence[Any], out: Any
     ) -> Any:
         tensors = self.workload.outputs
         require_memory(self.workload.name, sum(tensor.nbytes for tensor in tensors))
@@ -72,7 +78,10 @@ class CudaKernel(Kernel):
             out = [np.empty(tensor.shape, tensor.dtype) for tensor in tensors]
         outputs = tuple(out) if isinstance(out, tuple | list) else (out,)
         arrays, views = self.workload.checked_inputs(inputs), self.workload.checked_outputs(outputs)
-        for given, result in zip(views, run(arrays), strict=True):
+        results, status = run(arrays)
+        if status:
+            raise gathers.error_of(status, self.workload.names)
+        for given, result in zip(views, results, strict=True):
             np.copyto(given, result.reshape(given.shape))
         return outputs[0] if len(outputs) == 1 else outputs
 

@@ -28,7 +28,15 @@ from metaschedule.codegen.cuda.views import View
 from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.dtypes import fields
-from metaschedule.codegen.language.expr import Expr, Reducer, const, parts, rewrite, start_of
+from metaschedule.codegen.language.expr import (
+    POSITION,
+    Expr,
+    Reducer,
+    const,
+    parts,
+    rewrite,
+    start_of,
+)
 from metaschedule.codegen.lowering.size import operations, require_compilable
 from metaschedule.codegen.lowering.tree import HINTED, Buffer
 from metaschedule.codegen.lowering.values import Accumulator, combined, flat_load, writes
@@ -106,7 +114,8 @@ class _Entry:
         }
         body = passes.finished(tree.substituted(_Stage(self, root, (), bound).lower(), bound))
         body = tree.reading(body, self.pasts) if self.pasts else body
-        return Entry(root.nest.stage.name, self.indices, tuple(self.buffers), body)
+        gathers = any(POSITION in e.nest.stage.definition.ops for e in self.launch.roles.values())
+        return Entry(root.nest.stage.name, self.indices, tuple(self.buffers), body, gathers)
 
 
 class _Stage:
@@ -377,7 +386,7 @@ def lower(nests: LoopNest, target: CudaTarget) -> Program:
     for launch in plan.launches(nests):
         plan.check_limits(launch, target)
         entries.append(_Entry(nests, launch, views, names).lower())
-        name, _, _, body = entries[-1]
+        name, body = entries[-1].stage, entries[-1].body
         counts = tree.unrolled_size(body), tree.unrolled_size(body, operations)
         require_compilable(name, *counts, "give unroll a factor, or use fewer virtual threads")
     return Program(tuple([b for b in names if b.space == GLOBAL]), names, tuple(entries))

@@ -61,6 +61,7 @@ class Entry(NamedTuple):
     indices: dict[str, Var]
     buffers: tuple[Buffer, ...]  # its shared and local ones
     body: Block
+    gathers: bool  # whether any index is checked as it runs
 
 
 class Program(NamedTuple):

@@ -26,15 +26,16 @@ class Function:
         self.integer = integer  # the type of an index
         self.declarations = declarations
         self.block = "entry"
+        self.stretch = "entry"  # the block's name, which `rarely` leaves as it is
         self._count = 0
         self._chunks: list[list[str]] = [["entry:"], []]
         self._heads: list[tuple[list[str], dict[str, str]]] = [(self._chunks[0], {})]
         self._known: list[dict[str, str]] = [{}]
         self._vars: dict[Var, Hoisted] = {}
 
-    def text(self, signature: str) -> str:
+    def text(self, signature: str, result: str = "void") -> str:
         body = "\n".join(line for chunk in self._chunks for line in chunk)
-        return f"define {signature} #0 {{\n{body}\nret void\n}}"
+        return f"define {signature} #0 {{\n{body}\nret {result}\n}}"
 
     def fresh(self, prefix: str = "%v") -> str:
         self._count += 1
@@ -64,7 +65,7 @@ class Function:
 
     def label(self, name: str) -> list[str]:
         """Starts a block. Returns its first lines, to which phis may be added later."""
-        self.block = name
+        self.block = self.stretch = name
         self._chunks += [[f"{name}:"], []]
         return self._chunks[-2]
 
@@ -74,6 +75,25 @@ class Function:
         self._known.append({})
         yield
         self._known.pop()
+
+    def is_new(self, action: str) -> bool:
+        """Whether no earlier call with the same `action` dominates this place."""
+        new = not any(action in known for known in self._known)
+        self._known[-1][action] = ""
+        return new
+
+    @contextmanager
+    def rarely(self, condition: str) -> Iterator[None]:
+        """Code that runs only where `condition` holds, which is seldom, and changes no tensor."""
+        stretch, then, end = self.stretch, self.fresh("rare"), self.fresh("usual")
+        weights = '!prof !{!"branch_weights", i32 1, i32 1000000}'
+        self.line(f"br i1 {condition}, label %{then}, label %{end}, {weights}")
+        self.label(then)
+        with self.branch():
+            yield
+        self.line(f"br label %{end}")
+        self.label(end)
+        self.stretch = stretch
 
     @contextmanager
     def loop(self, var: Var, counter: str) -> Iterator[None]:

@@ -12,6 +12,7 @@
 | `select` | condition, then, else | |
 | `cast`, and the ops in the tables below | operands | |
 | `index`, `test` | | only in a schedule: an affine form, and whether one is at least 0 |
+| `position` | a gather's index, to be checked and counted from the start | its `gathers.Site` |
 
 Expressions are graphs that share nodes, so everything that visits one goes through `walk` or
 `rewrite`, which see each node once.
@@ -45,6 +46,7 @@ FUNCTIONS = ("exp", "log", "tanh", "erf", "sin", "cos", "log1p", "expm1")
 TRANSCENDENTAL = (*FUNCTIONS, "pow")
 UNARY = ("neg", "abs", "not", "sqrt", *FUNCTIONS)
 MAX_MULTIPLIED_POWER = 64
+POSITION = "position"
 MAX_DEPTH = 200
 
 Operand: TypeAlias = "Expr | int | float | np.number[Any]"

@@ -2,7 +2,7 @@
 
 An `index` node holds a form, a `test` node a form that is compared with 0, and a `load` the name
 of its tensor. An index that is not affine (a gather, `minimum(i, n)`) stays an expression, and is
-clamped into its tensor.
+clamped into its tensor; see also `gathers`.
 """
 
 from __future__ import annotations

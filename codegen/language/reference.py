@@ -17,6 +17,7 @@ import numpy as np
 from metaschedule.codegen.language import recurrence
 from metaschedule.codegen.language.dtypes import FLOATS, Array, identity, numpy_type
 from metaschedule.codegen.language.expr import (
+    POSITION,
     TRANSCENDENTAL,
     Axis,
     Expr,
@@ -73,6 +74,8 @@ def evaluate(
             value = grids[node.value]
         elif node.op == "load":
             value = _load(tensors[node.value], args)
+        elif node.op == POSITION:  # `_load` counts from the end
+            value = args[0]
         elif node.op == "operand":
             value = operands[node.value]
         elif node.op == "field":
@@ -110,9 +113,12 @@ def values_of(root: Expr, operands: Sequence[Array]) -> list[Array]:
 
 
 def _load(array: Array, indices: list[Array]) -> Array:
-    """Indices are clamped: that is what a gather does, and a side not taken is thrown away."""
+    """Negative indices count from the end. Those out of range are clamped, as a kernel's are:
+    either they are on a side that is not taken, or `gathers.require_in_range` refuses them."""
     offsets = [
-        np.clip(index.astype(np.int64), 0, extent - 1) * math.prod(array.shape[dim + 1 :])
+        np.clip(index.astype(np.int64), -extent, extent - 1)
+        % extent
+        * math.prod(array.shape[dim + 1 :])
         for dim, (index, extent) in enumerate(zip(indices, array.shape, strict=True))
     ]
     return np.asarray(array.reshape(-1).take(sum(sorted(offsets, key=np.size))))

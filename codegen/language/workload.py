@@ -6,7 +6,7 @@ import hashlib
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from metaschedule.codegen import documents
 from metaschedule.codegen.errors import InputError, one_of
-from metaschedule.codegen.language import recurrence, reference, serial
+from metaschedule.codegen.language import gathers, recurrence, reference, serial
 from metaschedule.codegen.language.arrays import overlaps_itself, viewed
 from metaschedule.codegen.language.dtypes import BOOL, BYTES, INDEX, Array, fields
 from metaschedule.codegen.language.expr import ARITHMETIC, UNARY, Expr, Reducer, walk
@@ -118,10 +118,10 @@ class Workload:
         states = recurrence.states_of(self.stages)
         self.tensors = _unique_names([*self.inputs, *states, *self.stages])
         self.names = {tensor: name for name, tensor in self.tensors.items()}
-        starts = {each: cell.start for cell in self.cells for each in cell.stages}
+        self._starts = {each: cell.start for cell in self.cells for each in cell.stages}
         left = Allowance()
         for tensor in self.stages:
-            check_reads(tensor, starts.get(tensor, 0), left)
+            check_reads(tensor, self._starts.get(tensor, 0), left)
         shapes = ", ".join(f"{t.name}{list(t.shape)}" for t in self.outputs)
         self.name = shapes if name is None else documents.string("a workload's name", name)
         if not self.name:
@@ -221,12 +221,21 @@ class Workload:
         return arrays
 
     def reference(self, *arrays: Array) -> Any:
-        """The result by NumPy: one array, or a tuple for several outputs."""
+        """The result by NumPy: one array, or a tuple for several outputs.
+
+        Raises `InputError` if a gather's index is out of range.
+        """
         require_memory(self.name, self.reference_bytes)
         inputs = dict(zip(self.inputs, self.checked_inputs(arrays), strict=True))
         values = reference.run(self.stages, inputs)
+        self.require_in_range(values)
         results = tuple(values[tensor] for tensor in self.outputs)
         return results if len(results) > 1 else results[0]
+
+    def require_in_range(self, values: Mapping[Tensor, Array]) -> None:
+        """Raises `InputError` if a gather's index is out of range, given every tensor's values."""
+        for stage in self.stages:
+            gathers.require_in_range(stage, self._starts.get(stage, 0), self.names, values)
 
     @cached_property
     def _definition(self) -> str:

@@ -29,7 +29,7 @@ from metaschedule.codegen.affine import Affine, Part, Var
 from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.dtypes import fields
-from metaschedule.codegen.language.expr import Expr, Reducer, parts, rewrite, start_of
+from metaschedule.codegen.language.expr import POSITION, Expr, Reducer, parts, rewrite, start_of
 from metaschedule.codegen.lowering import prefetch, size, summation, tree
 from metaschedule.codegen.lowering.storage import Storage, View
 from metaschedule.codegen.lowering.tree import Block, Buffer, For, If, Program, Registers, Store
@@ -429,4 +429,5 @@ def build_tree(nests: LoopNest, target: Target) -> Program:
     known, roots = ahead.known_ahead(nests.graph), legality.root_order(nests.graph)
     packing = _packing(program, [each for each in roots if each in known]) if known else None
     temporaries, body = _nests(program, [each for each in roots if each not in known])
-    return Program(program.arguments, temporaries, body, packing)
+    gathers = any(POSITION in stage.definition.ops for stage in nests.graph.stages.values())
+    return Program(program.arguments, temporaries, body, packing, gathers)

@@ -88,6 +88,7 @@ class Program(NamedTuple):
     temporaries: tuple[Buffer, ...]
     body: Block
     packing: Packing | None = None  # if any input is constant
+    gathers: bool = False  # whether any index is checked as it runs
 
 
 def statements(block: Block) -> Iterator[Statement]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from metaschedule.codegen.affine import Affine
 from metaschedule.codegen.language import normal
-from metaschedule.codegen.language.expr import Expr, start_of, walk
+from metaschedule.codegen.language.expr import POSITION, Expr, start_of, walk
 from metaschedule.codegen.schedule import legality
 from metaschedule.codegen.schedule.ahead import known_ahead
 from metaschedule.codegen.schedule.bounds import LoopNest, Nest
@@ -52,6 +52,9 @@ def _expression(root: Expr, labels: dict[str, str]) -> tuple[list[str], str]:
             text, level = str(node.value), _ATOM if node.value.as_var() else 2
         elif node.op == "test":
             text, level = _condition(node.value), 0
+        elif node.op == POSITION:  # as it was written
+            (index,) = node.args
+            text, level = texts[id(index.args[0] if index.op == "cast" else index)]
         elif node.op == "field":
             text = f"{args}.v{node.value}"
         elif node.op == "load":

@@ -12,6 +12,7 @@ from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.errors import fresh_name
 from metaschedule.codegen.language.dtypes import accumulator_type
 from metaschedule.codegen.language.expr import Axis, Expr, Reducer, cast, walk
+from metaschedule.codegen.language.gathers import with_positions
 from metaschedule.codegen.language.normal import normalise
 from metaschedule.codegen.language.recurrence import states_of
 from metaschedule.codegen.language.workload import Workload
@@ -285,7 +286,8 @@ def initial_graph(workload: Workload) -> Graph:
         for axis in tensor.axes + tensor.reduce_axes:
             axes[axis] = Var(fresh_name(axis.name, (v.name for v in axes.values())), axis.extent)
         reducer = tensor.body.value[0] if tensor.reduce_axes else None
-        term = normalise(tensor.body.args[0] if reducer else tensor.body, axes, names)
+        term = with_positions(tensor.body.args[0] if reducer else tensor.body, names)
+        term = normalise(term, axes, names)
         wide = accumulator_type(tensor.dtype)
         if reducer == "add" and term.op == "mul":  # as in NumPy, products are not rounded to half
             term = Expr("mul", wide, tuple(cast(factor, wide) for factor in term.args))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Part
 from metaschedule.codegen.cuda.plan import WARP, Home, Launch, Role
-from metaschedule.codegen.language.dtypes import BYTES
+from metaschedule.codegen.language.dtypes import BYTES, INDEX
 from metaschedule.codegen.language.expr import walk
 from metaschedule.codegen.schedule.bounds import whole
 from metaschedule.codegen.schedule.stage import (
@@ -58,7 +58,8 @@ class _Term(NamedTuple):
 @lru_cache(maxsize=4096)
 def _term(definition: Definition) -> _Term:
     nodes, term = definition.nodes, definition.term
-    casts = [e.args[0].value for e in nodes if e.op == "cast" and e.args[0].op == "load"]
+    converted = [e.args[0] for e in nodes if e.op == "cast" and e.dtype != INDEX]
+    casts = [each.value for each in converted if each.op == "load"]
     if term.op == "select" and term.args[2].op == "const" and not term.args[2].value:
         term = term.args[1]
     is_copy = term.op == "load" and len(definition.reads) == 1 and not definition.reducer

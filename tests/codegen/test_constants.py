@@ -108,7 +108,7 @@ def test_a_plain_call_reads_the_constants_anew(kernel):
 
 
 def test_bindings_are_independent_of_each_other_and_of_their_arrays(kernel, monkeypatch):
-    monkeypatch.setattr(CpuBinding, "_call_with_copies", None)
+    monkeypatch.setattr(CpuBinding, "_converted", None)
     (a, b, bias), (_, c, offset) = (whole_numbers(kernel.workload, seed) for seed in (0, 1))
     expected = [kernel(a, b, bias), kernel(a, c, offset), kernel(a, b, offset)]
     bindings = [

@@ -180,13 +180,6 @@ def test_a_long_chain_of_functions_builds_for_a_gpu_and_a_cpu(dtype):
     np.testing.assert_allclose(on_cpu(x), want, 1e-6)
 
 
-def test_a_gather_with_a_bad_index_stays_inside_its_tensor():
-    table, at = ms.placeholder(5, name="T"), ms.placeholder(4, "int64", "at")
-    kernel = ms.build(ms.Workload([table, at], ms.compute(4, lambda i: table[at[i]], "Y")), TARGET)
-    got = kernel.emulate(np.arange(5, dtype="float32"), np.array([-(2**40), 2, 5, 2**62]))
-    assert got.tolist() == [0, 2, 4, 4]
-
-
 def test_indices_past_32_bits_are_worked_out_in_64():
     y = ms.compute(8, lambda i: ((i * 2**40 + 5) // 3 + i % 3).astype("int64"), "Y")
     s = ms.Schedule(ms.Workload([], y))

@@ -175,16 +175,6 @@ def test_half_sums_accumulate_in_single_precision(order):
     assert ms.build(s)(ones).tolist() == s.workload.reference(ones).tolist() == [5000] * 3
 
 
-def test_a_gather_clamps_a_bad_index():
-    table, rows = ms.placeholder((5, 11)), ms.placeholder(6, "int64")
-    by_row = ms.compute((6, 11), lambda i, j: table[rows[i], j])
-    by_lane = ms.compute((11, 6), lambda j, i: table[rows[i], j])
-    a, index = np.arange(55, dtype="f").reshape(5, 11), np.array([0, 4, -1, 5, 2**40, 2])
-    for first, second in results(ms.Workload([table, rows], [by_row, by_lane]), a, index):
-        np.testing.assert_array_equal(first, a[[0, 4, 0, 4, 4, 2]])
-        np.testing.assert_array_equal(second, first.T)
-
-
 X = ms.placeholder(10, name="X")
 
 

@@ -1,5 +1,6 @@
 import math
 import os
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -143,7 +144,10 @@ def test_the_default_space_has_the_tiles_that_libraries_use():
         kernel = ms.build(candidate, TARGETS[1])
         text = kernel.source("ptx")
         assert wanted in text and "cp.async.cg" in text and text.count("bar.sync") == barriers
-        assert ".local" not in text and assemble(kernel) == 0
+        assert assemble(kernel) == 0
+        # Local memory holds nothing but the float32 sum's totals: two copies of the 8 × 8 tile.
+        arrays = re.findall(r"\.local .*\[(\d+)\]", text)
+        assert arrays == ([str(2 * 64 * 4)] if candidate is single else [])
     assert half.schedule["C.gemm"].gemm.group_tile("C").sizes == (1, 128, 256)
 
 

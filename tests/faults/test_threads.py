@@ -82,7 +82,7 @@ def test_a_fork_while_a_thread_is_inside_a_kernel_has_the_scratch_and_the_pool(i
     kernel, a = ms.build(with_scratch(128)), np.ones((128, 128), "f")
 
     def child():
-        CpuKernel._call_with_copies = None  # the slow way, for when the scratch is taken
+        CpuKernel._converted = None  # the slow way, for when the scratch is taken
         return is_right(kernel, calls=3)
 
     with meanwhile(lambda: kernel(a, a)):

@@ -10,6 +10,8 @@ import numpy as np
 import metaschedule as ms
 from metaschedule.codegen.compiler import lowered
 from metaschedule.codegen.cpu.entries import BOUND, PACK, WHOLE
+from metaschedule.codegen.cpu.kernel import TimedBinding
+from metaschedule.codegen.cuda.emulator import emulate
 from metaschedule.codegen.lowering import summation
 from metaschedule.codegen.schedule import legality
 from metaschedule.cost_model import features
@@ -89,13 +91,14 @@ def _unlike(expected):
     return np.where(np.isnan(expected), 0, np.nan) if expected.dtype.kind == "f" else ~expected
 
 
-def _enter(kernel, entry, inputs, outputs, poison, at_end):
+def _enter(kernel, entry, inputs, outputs, in_range, poison, at_end):
     """Returns what has become of `outputs`."""
     start = [*inputs, *outputs]
     buffers = [Fenced(n, each.nbytes, poison, at_end) for n, each in enumerate(start)]
     arrays = [buffer.holding(each) for buffer, each in zip(buffers, start, strict=True)]
     scratch = Fenced("scratch", kernel.scratch_of(entry), poison, at_end)
-    kernel.run_unchecked(arrays, scratch.bytes, entry)
+    if kernel.run_unchecked(arrays, scratch.bytes, entry) and in_range:
+        raise Violation("a gather that is in range was refused")
     if not all(buffer.is_intact for buffer in (*buffers, scratch)):
         raise Violation("a write outside a buffer")
     if any(a.tobytes() != b.tobytes() for a, b in zip(arrays, inputs, strict=False)):
@@ -103,15 +106,17 @@ def _enter(kernel, entry, inputs, outputs, poison, at_end):
     return [array.copy() for array in arrays[len(inputs) :]]
 
 
-def _run(kernel, sample, *guards):
+def _run(kernel, sample, poison, at_end):
+    guards = sample.in_range, poison, at_end
     workload, blanks = kernel.workload, [np.array(_unlike(e), e.dtype) for e in sample.outputs]
     _compare(workload, _enter(kernel, WHOLE, sample.inputs, blanks, *guards), sample.outputs)
     if workload.constants:
         constants, others = parted(workload, sample.inputs)
-        block = np.full(kernel.packed_bytes, guards[0], np.uint8)
+        block = np.full(kernel.packed_bytes, poison, np.uint8)
         inputs = [*_enter(kernel, PACK, constants, [block], *guards), *others]
         _compare(workload, _enter(kernel, BOUND, inputs, blanks, *guards), sample.outputs)
-        kernel.bind(*constants)(*others, out=blanks)
+        bound = kernel.bind(*constants) if sample.in_range else TimedBinding(kernel, constants)
+        bound(*others, out=blanks)
         _compare(workload, blanks, sample.outputs)
 
 
@@ -119,7 +124,13 @@ def _emulate(kernel, sample):
     """The emulator has its own poison and bounds."""
     constants, others = parted(kernel.workload, sample.inputs)
     try:
-        outputs = kernel.bind(*constants).emulate(*others)
+        if sample.in_range:
+            outputs = kernel.bind(*constants).emulate(*others)
+        else:
+            flat, _ = emulate(kernel.ptx, kernel.code, sample.inputs, len(sample.outputs))
+            outputs = tuple(
+                e.reshape(like.shape) for e, like in zip(flat, sample.outputs, strict=True)
+            )
     except ms.KernelFault as fault:
         raise Violation(f"the emulator found: {fault.kind}", str(fault)) from None
     _compare(kernel.workload, outputs if isinstance(outputs, tuple) else [outputs], sample.outputs)

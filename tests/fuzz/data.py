@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language import reference
 from metaschedule.codegen.language.expr import parts, walk
 
@@ -22,6 +23,17 @@ class Inexact(Exception):
 class Sample(NamedTuple):
     inputs: list
     outputs: list
+    in_range: bool  # whether every gather's index is; a kernel's values are clamped where not
+
+
+def _evaluated(workload, inputs):
+    values = reference.run(workload.stages, dict(zip(workload.inputs, inputs, strict=True)))
+    try:
+        workload.require_in_range(values)
+        in_range = True
+    except InputError:
+        in_range = False
+    return Sample(inputs, [values[tensor] for tensor in workload.outputs], in_range), values
 
 
 def _drawn(tensor, rng):
@@ -61,11 +73,11 @@ def _takes_specials(stage):
 
 def _sample(workload, rng):
     inputs = [_drawn(tensor, rng) for tensor in workload.inputs]
-    values = reference.run(workload.stages, dict(zip(workload.inputs, inputs, strict=True)))
+    sample, values = _evaluated(workload, inputs)
     with np.errstate(all="ignore"):
         for stage in workload.stages:
             _require_exact(stage, values)
-    return Sample(inputs, [values[tensor] for tensor in workload.outputs])
+    return sample
 
 
 def _with_specials(workload, sample, rng):
@@ -74,8 +86,7 @@ def _with_specials(workload, sample, rng):
     for array in inputs:
         if array.dtype.kind == "f" and array.size > 3:
             array.flat[rng.integers(array.size)] = rng.choice([np.inf, -np.inf, np.nan])
-    outputs = workload.reference(*inputs)
-    return Sample(inputs, list(outputs) if isinstance(outputs, tuple) else [outputs])
+    return _evaluated(workload, inputs)[0]
 
 
 @lru_cache(maxsize=4)

@@ -324,7 +324,7 @@ def concatenated(g, dice):
 
 @maker(1.5)
 def gather(g, dice):
-    """Some of the indices are out of range, and so are clamped."""
+    """Some of the indices are negative, and in small tensors some are out of range."""
     x, axes, dim = g.whole()
     name, size = axes[dim]
     axes[dim] = name, g.size(MAX_ELEMENTS * size // math.prod(x.shape))

@@ -94,7 +94,7 @@ define internal void @serve(ptr %in, ptr %out) {
   %patience = trunc i64 %seconds to i32
   call void @protect(ptr %fences, i64 %count, i64 %fence.bytes, i32 %access)
   call i32 @alarm(i32 %patience)
-  call void %kernel(ptr %arguments, ptr %scratch, ptr @launch)
+  call i64 %kernel(ptr %arguments, ptr %scratch, ptr @launch)
   call i32 @alarm(i32 0)
   call void @protect(ptr %fences, i64 %count, i64 %fence.bytes, i32 3)
 

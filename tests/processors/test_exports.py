@@ -23,7 +23,7 @@ declare ptr @malloc(i64)
 declare i32 @tested(...)
 declare i32 @tested_pack(...)
 declare i32 @tested_run(...)
-define void @kernel(ptr %arguments, ptr %scratch, ptr %launch) {{
+define i64 @kernel(ptr %arguments, ptr %scratch, ptr %launch) {{
   {}
   %refused = icmp eq i32 %status, 3
   br i1 %refused, label %abort, label %done
@@ -31,7 +31,7 @@ abort:
   call void @abort()
   unreachable
 done:
-  ret void
+  ret i64 0
 }}
 """
 

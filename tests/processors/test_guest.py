@@ -15,7 +15,7 @@ def touching(argument, offset, access):
     return (
         f"%bad.at = getelementptr ptr, ptr %arguments, i64 {argument}\n"
         "%bad.start = load ptr, ptr %bad.at\n"
-        f"%bad = getelementptr float, ptr %bad.start, i64 {offset}\n{access}, ptr %bad\nret void"
+        f"%bad = getelementptr float, ptr %bad.start, i64 {offset}\n{access}, ptr %bad\nret i64 0"
     )
 
 
@@ -25,7 +25,7 @@ FAULTS = {  # what ends the kernel instead of its return, and what is said of th
     "a write before the output": (touching(2, -1, WRITE), STRAY_WRITE),
     "a write to an input": (touching(0, 3, WRITE), STRAY_WRITE),
     "a write before the scratch": (
-        "%bad = getelementptr i8, ptr %scratch, i64 -1\nstore i8 0, ptr %bad\nret void",
+        "%bad = getelementptr i8, ptr %scratch, i64 -1\nstore i8 0, ptr %bad\nret i64 0",
         STRAY_WRITE,
     ),
     "a read after an input": (touching(1, 35, READ), "SIGSEGV"),
@@ -36,7 +36,7 @@ FAULTS = {  # what ends the kernel instead of its return, and what is said of th
 
 def ending_with(text, target):
     kernel = ms.build(WORKLOAD, target)
-    kernel.image = machine.compile_ir(kernel.source().replace("ret void", text), target)
+    kernel.image = machine.compile_ir(kernel.source().replace("ret i64 0", text), target)
     return kernel
 
 
@@ -60,7 +60,7 @@ def test_an_instruction_of_a_later_processor_is_a_fault(processor, later, tmp_pa
 
 def test_a_symbol_outside_libc_and_libm_does_not_link(tmp_path):
     kernel = ms.build(WORKLOAD, FOREIGN.target)
-    ir = kernel.source().replace("ret void", "call void @__truncdfhf2()\nret void")
+    ir = kernel.source().replace("ret i64 0", "call void @__truncdfhf2()\nret i64 0")
     kernel.image = machine.compile_ir(f"{ir}\ndeclare void @__truncdfhf2()", FOREIGN.target)
     with pytest.raises(AssertionError, match="__truncdfhf2"):
         Guest(FOREIGN, [kernel], tmp_path)

@@ -35,7 +35,7 @@ ENTRY = """
 """
 STORE = "st.volatile.global.b8 [%at+{}], %byte;"
 SPIN = """
-define void @kernel(ptr %arguments, ptr %scratch, ptr %launch) {
+define i64 @kernel(ptr %arguments, ptr %scratch, ptr %launch) {
   br label %again
 again:
   %first = load volatile ptr, ptr %arguments
@@ -66,7 +66,7 @@ class Faulty(CpuKernel):
             self._code = self._code._replace(ir=SPIN)
 
     def run_unchecked(self, arrays, *rest):
-        super().run_unchecked(arrays, *rest)
+        status = super().run_unchecked(arrays, *rest)
         fault = _mark(self.schedule)
         if fault == CRASHES:
             ctypes.string_at(0)
@@ -74,6 +74,7 @@ class Faulty(CpuKernel):
             bytearray(2**60)
         elif fault == IS_WRONG:
             arrays[-1].flat[-1] += 1
+        return status
 
 
 class FaultyOnDevice(CudaKernel):

@@ -218,8 +218,8 @@ measure:
   %none = icmp eq i64 %bytes, 0
   br i1 %none, label %bare, label %take
 bare:
-  call void %code(ptr %arguments, ptr null, ptr @launch_here)
-  ret i32 $OK
+  %without = call i64 %code(ptr %arguments, ptr null, ptr @launch_here)
+  br label %ran
 take:
   %room = add i64 %bytes, $PAGE
   %block = call ptr @take(ptr %spares, i64 %slots, i64 %room)
@@ -228,9 +228,14 @@ take:
 run:
   %past = getelementptr i8, ptr %block, i64 $PAGE
   %scratch = call ptr @llvm.ptrmask.p0.i64(ptr %past, i64 -$PAGE)
-  call void %code(ptr %arguments, ptr %scratch, ptr @launch_here)
+  %with = call i64 %code(ptr %arguments, ptr %scratch, ptr @launch_here)
   call void @give_back(ptr %spares, i64 %slots, ptr %block)
-  ret i32 $OK
+  br label %ran
+ran:
+  %gathers = phi i64 [%without, %bare], [%with, %run]
+  %in_range = icmp eq i64 %gathers, 0
+  %result = select i1 %in_range, i32 $OK, i32 $BAD_INDEX
+  ret i32 %result
 refuse:
   ret i32 %status
 wrong_processor:

@@ -12,7 +12,14 @@ from metaschedule.codegen.errors import InputError, fresh_name
 from metaschedule.codegen.language.workload import Workload
 
 MAX_NAME, MAX_PARAMETER = 200, 40  # characters
-STATUSES = {"OK": 0, "NULL_POINTER": 1, "NO_MEMORY": 2, "WRONG_PROCESSOR": 3, "OVERLAP": 4}
+STATUSES = {
+    "OK": 0,
+    "NULL_POINTER": 1,
+    "NO_MEMORY": 2,
+    "WRONG_PROCESSOR": 3,
+    "OVERLAP": 4,
+    "BAD_INDEX": 5,
+}
 _C_TYPES = {"float16": "uint16_t", "float32": "float", "float64": "double"}
 _KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await

@@ -29,12 +29,12 @@ _SIGNATURE = re.compile(r"^define [^(]*\([^)]*\)", re.MULTILINE)
 def _cleared(function: Function) -> str:
     """Zeroes the block first, so that the same constants always give the same bytes."""
     return f"""
-define internal void @cleared{PARAMETERS} {{
+define internal i64 @cleared{PARAMETERS} {{
   %block.at = getelementptr ptr, ptr %arguments, i64 {len(function.parameters) - 1}
   %block = load ptr, ptr %block.at
   call void @llvm.memset.p0.i64(ptr %block, i8 0, i64 {function.parameters[-1].nbytes}, i1 false)
-  call void @{PACK}{PARAMETERS}
-  ret void
+  %status = call i64 @{PACK}{PARAMETERS}
+  ret i64 %status
 }}"""
 
 
@@ -52,7 +52,7 @@ def _c_function(function: Function, code: Code) -> str:
     return f"""
 @sizes.{entry} = private constant [{count} x i64] [{sizes}]
 @spares.{entry} = internal global [{slots} x ptr] zeroinitializer, align 128
-declare void @{entry}{PARAMETERS}
+declare i64 @{entry}{PARAMETERS}
 {_cleared(function) if entry == PACK else ""}
 define i32 @c.{entry}({", ".join(f"ptr %given{n}" for n in range(count))}) {{
   %list = alloca [{count} x ptr]

@@ -31,7 +31,7 @@ extern "C" {
 #endif
 
 #ifndef METASCHEDULE_OK
-/* What a call returns. Unless that is 0, it has written nothing. */
+/* What a call returns. With any of these but the first, it has written nothing. */
 #define METASCHEDULE_OK {{ statuses.OK }}
 #define METASCHEDULE_NULL_POINTER {{ statuses.NULL_POINTER }} /* an argument is null */
 #define METASCHEDULE_NO_MEMORY {{ statuses.NO_MEMORY }} /* the scratch could not be allocated */
@@ -42,6 +42,12 @@ extern "C" {
  * use, or as few as the environment's METASCHEDULE_THREADS then says. This limits later calls to
  * `threads` of those, the caller's own among them; 0 lifts the limit. */
 void metaschedule_limit_threads(int threads);
+#endif
+
+/* An index that is read from a tensor counts from the end if it is negative. A call returns this if
+ * one is out of range; it has then stayed within its buffers, but its results are meaningless. */
+#ifndef METASCHEDULE_BAD_INDEX
+#define METASCHEDULE_BAD_INDEX {{ statuses.BAD_INDEX }}
 #endif
 
 {% for function in functions %}

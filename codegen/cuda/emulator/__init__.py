@@ -9,6 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from metaschedule.codegen.cuda.emit import Code
 from metaschedule.codegen.cuda.emulator import machine, ptx
 from metaschedule.codegen.cuda.emulator.memory import (
@@ -21,8 +23,10 @@ from metaschedule.codegen.language.dtypes import BYTES, Array
 from metaschedule.codegen.resources import require_memory
 
 
-def emulate(text: str, code: Code, inputs: Sequence[Array], outputs: int) -> list[Array]:
-    """The outputs, flat."""
+def emulate(
+    text: str, code: Code, inputs: Sequence[Array], outputs: int
+) -> tuple[list[Array], int]:
+    """The outputs, flat, and the status of the gathers."""
     require_memory(
         "the emulation", sum(each.nbytes + CELL_BYTES * each.size for each in code.buffers)
     )
@@ -30,6 +34,9 @@ def emulate(text: str, code: Code, inputs: Sequence[Array], outputs: int) -> lis
     buffers = [GlobalMemory(code.names[e], e.nbytes, BYTES[e.dtype]) for e in code.buffers]
     for memory, array in zip(buffers, inputs, strict=False):
         memory.fill(array)
+    status = [] if code.status is None else [buffers[code.status]]
+    for memory in status:
+        memory.fill(np.zeros(1, np.int64))
     for launch in code.launches:
         tiles = [
             machine.SharedTile(symbol, code.names[each], start, each.nbytes, BYTES[each.dtype])
@@ -43,4 +50,4 @@ def emulate(text: str, code: Code, inputs: Sequence[Array], outputs: int) -> lis
         if (missing := memory.first_unwritten()) is not None:
             raise KernelFault(UNWRITTEN, f"no thread wrote element {missing} of {memory.name}")
         results.append(memory.data[: memory.nbytes].view(code.buffers[position].dtype))
-    return results
+    return results, sum(memory.data.view(np.int64)[0].item() for memory in status)

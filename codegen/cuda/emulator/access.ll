@@ -8,7 +8,7 @@
 %Context = type { i64, i64, i64, i64, i64, i64, i64, i64, [2 x i64], [0 x %Buffer] }
 %Cell = type { i32, i32, i32, i32, i32 }
 
-; mode: 0 reads, 1 writes, 2 starts a copy that writes, and 3 does nothing.
+; mode: 0 reads, 1 writes, 2 starts a copy that writes, 3 does nothing, and 4 writes atomically.
 define ptr @access(ptr %thread, ptr %context, i64 %address, i64 %nbytes, i64 %space, i64 %mode, i64 %line) {
 entry:
   %dummy = getelementptr %Context, ptr %context, i64 0, i32 8
@@ -53,6 +53,9 @@ locate:
   %byte = add i64 %copy, %offset
   %data = extractvalue %Buffer %buffer, 2
   %result = getelementptr i8, ptr %data, i64 %byte
+  %is.atomic = icmp eq i64 %mode, 4
+  br i1 %is.atomic, label %done, label %plain
+plain:
   %cells = extractvalue %Buffer %buffer, 3
   %reads = icmp eq i64 %mode, 0
   %is.input = icmp eq ptr %cells, null

@@ -20,7 +20,7 @@ from metaschedule.codegen.cuda.emulator.ptx import (
 )
 
 SPECIAL = [f"%{name}.{letter}" for name in ("tid", "ctaid") for letter in "xyz"]
-_READ, _WRITE, _COPY, _NOTHING = range(4)
+_READ, _WRITE, _COPY, _NOTHING, _ATOMIC = range(5)
 
 
 class Translation(NamedTuple):
@@ -132,7 +132,8 @@ class _Translator:
             self.assign(registers, self.read(place, U64), U64)
             return
         nbytes = len(_listed(registers)) * dtype.bits // 8
-        start = self._access(place, nbytes, space, _READ if loads else _WRITE)
+        mode = _READ if loads else _ATOMIC if "relaxed" in words else _WRITE
+        start = self._access(place, nbytes, space, mode)
         for n, each in enumerate(_listed(registers)):
             at = self.write(f"getelementptr {dtype}, ptr {start}, i64 {n}") if n else start
             if loads:

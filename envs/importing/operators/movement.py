@@ -153,18 +153,13 @@ def _triangle(node: Node, x: View) -> View:
     return View(x.shape, read)
 
 
-def _from_either_end(index: Expr, extent: int) -> Expr:
-    return if_then_else(index < 0, index + extent, index)
-
-
 @register("Gather", Kind.COPY, 2)
 def _gather(node: Node, x: View, indices: View) -> View:
     dim = node.get("axis", 0) % len(x.shape)
     end = dim + len(indices.shared().shape)
 
     def read(at: Point) -> Expr:
-        index = _from_either_end(indices[at[dim:end]], x.shape[dim])
-        return x.gathered([*at[:dim], index, *at[end:]])
+        return x.gathered([*at[:dim], indices[at[dim:end]], *at[end:]])
 
     return View(node.output.shape, read)
 
@@ -174,7 +169,7 @@ def _gather_elements(node: Node, x: View, indices: View) -> View:
     dim = node.get("axis", 0) % len(x.shape)
 
     def read(at: Point) -> Expr:
-        return x.gathered([*at[:dim], _from_either_end(indices[at], x.shape[dim]), *at[dim + 1 :]])
+        return x.gathered([*at[:dim], indices[at], *at[dim + 1 :]])
 
     return View(indices.shape, read)
 
@@ -184,10 +179,7 @@ def _gather_nd(node: Node, x: View, indices: View) -> View:
     batch, outer = node.get("batch_dims", 0), len(indices.shared().shape) - 1
 
     def read(at: Point) -> Expr:
-        found = [
-            _from_either_end(indices[[*at[:outer], affine.constant(n)]], x.shape[batch + n])
-            for n in range(indices.shape[-1])
-        ]
+        found = [indices[[*at[:outer], affine.constant(n)]] for n in range(indices.shape[-1])]
         return x.gathered([*at[:batch], *found, *at[outer:]])
 
     return View(node.output.shape, read)

@@ -9,7 +9,7 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from metaschedule.codegen.language.dtypes import BYTES
-from metaschedule.codegen.language.expr import TRANSCENDENTAL
+from metaschedule.codegen.language.expr import POSITION, TRANSCENDENTAL
 from metaschedule.codegen.lowering.build import MAX_FOLD, MAX_UNROLLED_VECTORS
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.schedule.stage import SERIAL, UNROLL, VECTOR, Wiring
@@ -33,7 +33,7 @@ from metaschedule.envs.space.rules.random_compute_location import all_places, is
 JOBS_PER_CORE = 8
 TRANSPOSE_ROWS = 4  # the back end transposes this many neighbours at a time in registers
 MAX_MASKED_GATHERS = 64  # each may become a branch for every lane, which LLVM is slow to compile
-_LIGHT = frozenset(["load", "index", "select", "test", "and", "const", "cast"])
+_LIGHT = frozenset(["load", "index", "select", "test", "and", "const", "cast", POSITION])
 
 
 @lru_cache(maxsize=2048)

@@ -1,0 +1,111 @@
+"""Gathers: reads whose index depends on a tensor's values, and so is known only during a call.
+
+Such an index counts from the end if it is negative, and must lie in [-extent, extent). A kernel
+that meets one outside that range reads the nearest element instead, so that it stays in bounds, and
+returns a *status*: one 64-bit integer that names the dimension and holds the index. A status of 0
+means that all were in range.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from metaschedule.codegen.errors import InputError
+from metaschedule.codegen.language import reference
+from metaschedule.codegen.language.dtypes import BOOL, INDEX, Array
+from metaschedule.codegen.language.expr import POSITION, Expr, axes_in, cast, const, rewrite, walk
+from metaschedule.codegen.language.tensor import MAX_RANK, Tensor
+
+SITE_BITS = 20  # of a status, the lowest; the index is above them
+LARGEST_REPORTED = 2 ** (63 - SITE_BITS) - 1  # an index of a greater size is reported as this
+
+
+class Site(NamedTuple):
+    """A dimension of a tensor that is gathered from."""
+
+    number: int  # from 1, the same for all of a workload's kernels
+    extent: int
+
+
+def with_positions(body: Expr, names: Mapping[Tensor, str]) -> Expr:
+    """`body`, with a `POSITION` node around each index that depends on a tensor's values."""
+    loaded: set[int] = set()
+
+    def convert(node: Expr) -> Expr:
+        if node.op == "load" and not loaded.isdisjoint(map(id, node.args)):
+            first = 1 + MAX_RANK * list(names).index(node.value)
+            indices = [
+                Expr(POSITION, INDEX, (cast(index, INDEX),), Site(first + dim, extent))
+                if id(index) in loaded
+                else index
+                for dim, (index, extent) in enumerate(zip(node.args, node.value.shape, strict=True))
+            ]
+            node = Expr("load", node.dtype, tuple(indices), node.value)
+        if node.op == "load" or not loaded.isdisjoint(map(id, node.args)):
+            loaded.add(id(node))
+        return node
+
+    return rewrite(body, convert)
+
+
+def error_of(status: int, names: Mapping[Tensor, str]) -> InputError:
+    """What a status other than 0 means, for the workload with these tensors."""
+    index, number = divmod(status, 2**SITE_BITS)
+    position, dim = divmod(number - 1, MAX_RANK)
+    tensor = list(names)[position]
+    extent, beyond = tensor.shape[dim], " or beyond" * (abs(index) == LARGEST_REPORTED)
+    return InputError(
+        f"a gather from {names[tensor]} is out of bounds: an index of its dimension {dim} is "
+        f"{index}{beyond}, and must be from {-extent} to {extent - 1}"
+    )
+
+
+def _status(body: Expr) -> Expr | None:
+    """At each point, the status of the gathers on the sides of conditions that are taken."""
+    found: dict[int, Expr | None] = {}
+    fine = const(0, INDEX)
+
+    def apply(op: str, a: Expr, b: Expr | int, dtype: str = INDEX) -> Expr:
+        return Expr(op, dtype, (a, b if isinstance(b, Expr) else const(b, INDEX)))
+
+    def choice(test: Expr, then: Expr | None, otherwise: Expr | None) -> Expr:
+        sides = (fine if side is None else side for side in (then, otherwise))
+        return Expr("select", INDEX, (test, *sides))
+
+    for node in walk(body):
+        parts = [found[id(arg)] for arg in node.args]
+        if node.op == "select" and any(side is not None for side in parts[1:]):
+            parts = [parts[0], choice(node.args[0], parts[1], parts[2])]
+        elif node.op == POSITION:
+            index, (number, extent) = node.args[0], node.value
+            kept = apply("min", apply("max", index, -LARGEST_REPORTED), LARGEST_REPORTED)
+            status = apply("add", apply("mul", kept, 2**SITE_BITS), number)
+            below, within = apply("lt", index, -extent, BOOL), apply("lt", index, extent, BOOL)
+            parts.append(choice(below, status, choice(within, None, status)))
+        first = None
+        for part in [each for each in reversed(parts) if each is not None]:
+            failed = apply("ne", part, 0, BOOL)
+            first = part if first is None or first is part else choice(failed, part, first)
+        found[id(node)] = first
+    return found[id(body)]
+
+
+def require_in_range(
+    stage: Tensor, start: int, names: Mapping[Tensor, str], values: Mapping[Tensor, Array]
+) -> None:
+    """Raises what a kernel would, given every tensor's values. A scan's cell begins at `start`."""
+    assert stage.body is not None
+    if (status := _status(with_positions(stage.body, names))) is None:
+        return
+    axes = axes_in(status)
+    whole = reference.whole_box(axes)
+    if start and stage.axes[0] in whole:
+        whole[stage.axes[0]] = whole[stage.axes[0]][start:]
+    for box in reference.boxes(whole, [axes], sum(1 for _ in walk(status))):
+        with np.errstate(all="ignore"):
+            statuses = reference.evaluate(status, box, values)
+        if statuses.any():
+            raise error_of(int(statuses[statuses != 0][0]), names)
