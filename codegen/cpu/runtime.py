@@ -75,7 +75,7 @@ class Runtime(NamedTuple):
 
 
 def _template(name: str) -> Template:
-    return Template((resources.files(__package__) / name).read_text())
+    return Template((resources.files(__package__) / name).read_text("utf-8"))
 
 
 def pool_source(arch: str, threads: int) -> str:

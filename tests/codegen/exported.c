@@ -1,7 +1,8 @@
 /* Calls two exported kernels; test_export.py builds it, and compares the files that it leaves.
  *
- * The linker wraps three functions of the C library, so that the program can count allocations and
- * threads, make an allocation fail, and seem to have CORES processors. */
+ * The linker wraps four functions of the C library, so that the program can count allocations and
+ * threads, make an allocation fail, seem to have CORES processors, and find /proc and /sys in the
+ * current folder. QUOTA in the environment is the number of cores that those allow. */
 #define _POSIX_C_SOURCE 200809L
 #include <pthread.h>
 #include <stdio.h>
@@ -21,6 +22,7 @@ static float a[M * K], b[K * N], bias[N], first[M * N];
 static void *packed;
 
 void *__real_calloc(size_t count, size_t size);
+int __real_open(const char *name, int flags, ...);
 int __real_pthread_create(pthread_t *, const pthread_attr_t *, void *(*)(void *), void *);
 
 void *__wrap_calloc(size_t count, size_t size) {
@@ -38,6 +40,8 @@ int __wrap_sched_getaffinity(pid_t process, size_t size, unsigned char *mask) {
     mask[0] = (1 << CORES) - 1;
     return process;
 }
+
+int __wrap_open(const char *name, int flags) { return __real_open(name + 1, flags); }
 
 static void load(const char *name, void *data, size_t size) {
     FILE *file = fopen(name, "rb");
@@ -61,7 +65,7 @@ static void *call_often(void *unused) {
 int main(void) {
     static float largest[M], halves[M * N], zeros[M * N];
     static uint16_t narrow[M * N];
-    const char *limit = getenv("METASCHEDULE_THREADS");
+    const char *limit = getenv(getenv("QUOTA") ? "QUOTA" : "METASCHEDULE_THREADS");
     const int helpers = (limit ? atoi(limit) : CORES) - 1;
     void *filled = malloc(dense_PACKED_BYTES);
     pthread_t callers[CALLERS];

@@ -11,6 +11,7 @@ from processors.toolchain import program
 
 import metaschedule as ms
 from support import checker, weights
+from support.fake_system import QUOTAS, write
 
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic", "-Wtrigraphs"]
 PROGRAM = Path(__file__).with_name("exported.c")
@@ -73,7 +74,8 @@ def test_a_c_program_gets_the_references_values(exports, tmp_path, options, envi
     inputs = [rng.integers(-4, 5, tensor.shape).astype("f") for tensor in workload.inputs]
     for tensor, array in zip(workload.inputs, inputs, strict=True):
         array.tofile(tmp_path / tensor.name)
-    wrapped = [f"-Wl,--wrap={name}" for name in ("calloc", "pthread_create", "sched_getaffinity")]
+    names = ("calloc", "open", "pthread_create", "sched_getaffinity")
+    wrapped = [f"-Wl,--wrap={name}" for name in names]
     cc(
         "-std=c99", *STRICT, *options, *wrapped, f"-I{exports}", PROGRAM,
         exports / "dense.o", exports / "rows.o", "-lm", "-lpthread", cwd=tmp_path,
@@ -83,6 +85,13 @@ def test_a_c_program_gets_the_references_values(exports, tmp_path, options, envi
     expected = first, *rows().workload.reference(first)
     for name, want in zip(("dense", "largest", "halves", "narrow"), expected, strict=True):
         assert np.array_equal(np.fromfile(tmp_path / name, want.dtype), want.ravel()), name
+    for n, (tree, cores) in enumerate(QUOTAS.values() if not environment else ()):
+        if cores > 1:  # the program expects a helper thread
+            (tmp_path / str(n)).mkdir()
+            write(tmp_path / str(n), tree)
+            for tensor in workload.inputs:
+                (tmp_path / str(n) / tensor.name).symlink_to(tmp_path / tensor.name)
+            run("../a.out", cwd=tmp_path / str(n), QUOTA=str(min(cores, 5)))
 
 
 def test_searched_kernels_are_right_in_one_shared_library(tmp_path):

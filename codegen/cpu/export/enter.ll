@@ -39,7 +39,8 @@ entry:
   %mask = load i1024, ptr %mask.at
   %bits = call i1024 @llvm.ctpop.i1024(i1024 %mask)
   %allowed = trunc i1024 %bits to i64
-  %usable = call i64 @at_most(i64 $THREADS, i64 %allowed)
+  %present = call i64 @at_most(i64 $THREADS, i64 %allowed)
+  %usable = call i64 @within_quotas(i64 %present)
   %text = call ptr @getenv(ptr @variable)
   %unset = icmp eq ptr %text, null
   br i1 %unset, label %all, label %fewer

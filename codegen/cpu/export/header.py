@@ -26,7 +26,7 @@ def header(workload: Workload, target: Target, functions: Sequence[Function], co
 
     tensors = zip(functions[0].parameters, workload.inputs + workload.outputs, strict=True)
     template = Template(
-        (resources.files(__package__) / "template.h").read_text(),
+        (resources.files(__package__) / "template.h").read_text("utf-8"),
         trim_blocks=True, keep_trailing_newline=True, undefined=StrictUndefined,
     )  # fmt: skip
     text: str = template.render(

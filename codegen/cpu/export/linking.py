@@ -64,7 +64,8 @@ define i32 @c.{entry}({", ".join(f"ptr %given{n}" for n in range(count))}) {{
 
 def _common(target: Target) -> str:
     """What is the same in every export for an architecture."""
-    template = Template((resources.files(__package__) / "enter.ll").read_text())
+    parts = (resources.files(__package__) / name for name in ("enter.ll", "quota.ll"))
+    template = Template("\n".join(each.read_text("utf-8") for each in parts))
     enter = template.substitute(STATUSES, THREADS=MAX_THREADS, PAGE=PAGE)
     return f"{runtime.pool_source(target.arch, MAX_THREADS)}\n{enter}"
 

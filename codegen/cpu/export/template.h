@@ -39,8 +39,9 @@ extern "C" {
 #define METASCHEDULE_OVERLAP {{ statuses.OVERLAP }} /* an output overlaps another argument */
 
 /* All exported kernels share one pool, with a thread for each processor that the first caller may
- * use, or as few as the environment's METASCHEDULE_THREADS then says. This limits later calls to
- * `threads` of those, the caller's own among them; 0 lifts the limit. */
+ * use within its container's CPU quota, or as few as the environment's METASCHEDULE_THREADS then
+ * says. This limits later calls to `threads` of those, the caller's own among them; 0 lifts the
+ * limit. */
 void metaschedule_limit_threads(int threads);
 #endif
 

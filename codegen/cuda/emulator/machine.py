@@ -50,7 +50,7 @@ class SharedTile(NamedTuple):
 
 @cache
 def _runtime() -> Any:
-    text = (resources.files(__package__) / "access.ll").read_text()
+    text = (resources.files(__package__) / "access.ll").read_text("utf-8")
     return native.load(native.compile_ir(text, host()), "run")
 
 
