@@ -1,7 +1,5 @@
 """Tensor program scheduling as a Gymnasium environment. Importing registers its two ids."""
 
-import gymnasium
-
 from metaschedule import rules
 from metaschedule.best import best_kernel
 from metaschedule.codegen.compiler import build
@@ -49,6 +47,7 @@ from metaschedule.envs.operators.registry import operator
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.draft import Decision
 from metaschedule.envs.space.space import Space
+from metaschedule.envs.specs import register as _register
 from metaschedule.envs.tasks import Task
 from metaschedule.envs.workloads import dataset, workload
 from metaschedule.report import write_report
@@ -67,9 +66,12 @@ __all__ = [
     "tanh", "target", "tasks_from_onnx", "tune", "tune_tasks", "workload", "write_report",
 ]  # fmt: skip
 
-gymnasium.register(
+_register(
     "MetaSchedule-v0",
     "metaschedule.envs.schedule_env:MetaScheduleEnv",
+    default_reward="hybrid",
     vector_entry_point="metaschedule.envs.vector_env:MetaScheduleVectorEnv",
 )
-gymnasium.register("MetaScheduleTasks-v0", "metaschedule.tasks_env:MetaScheduleTasksEnv")
+_register(
+    "MetaScheduleTasks-v0", "metaschedule.tasks_env:MetaScheduleTasksEnv", default_reward="model"
+)

@@ -29,6 +29,7 @@ from metaschedule.envs import render
 from metaschedule.envs.importing import tasks_from_onnx
 from metaschedule.envs.schedule_env import EpisodeError
 from metaschedule.envs.space.presets import Rules, as_rule_set
+from metaschedule.envs.specs import SpecFollowsReward
 from metaschedule.envs.tasks import as_tasks
 from metaschedule.task_journal import Journal
 from metaschedule.task_tuning import Tasks, name_of, table
@@ -80,7 +81,7 @@ class _Remembered(Local):
         return self.known[key]
 
 
-class MetaScheduleTasksEnv(gym.Env[Observation, Any]):
+class MetaScheduleTasksEnv(SpecFollowsReward, gym.Env[Observation, Any]):
     """Spends one budget of trials on a model's tasks. docs/tasks.md has the details.
 
     Actions: `Discrete(len(tasks))`: the task that gets the next round of trials.

@@ -24,6 +24,7 @@ from metaschedule.envs.reward import MODES, Ending, Outcome, Scorer, reward_of
 from metaschedule.envs.space.draft import Decision
 from metaschedule.envs.space.presets import Rules, as_rule_set
 from metaschedule.envs.space.space import Space
+from metaschedule.envs.specs import SpecFollowsReward
 from metaschedule.envs.workloads import Workloads, dataset
 
 Observation = dict[str, Array]
@@ -36,7 +37,7 @@ class EpisodeError(Error, RuntimeError, gym.error.ResetNeeded):
     """The environment was asked for something that needs an episode in another state."""
 
 
-class MetaScheduleEnv(gym.Env[Observation, Any]):
+class MetaScheduleEnv(SpecFollowsReward, gym.Env[Observation, Any]):
     """Schedules a tensor program, one decision a step. docs/environment.md has the details.
 
     Actions: `Discrete(32)`. Action `n` takes `decision.choices[n]`; `info["action_mask"]` and

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from metaschedule.codegen.errors import InputError, whole_number
+from metaschedule.codegen.errors import InputError, one_of, whole_number
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.envs import observation
-from metaschedule.envs.episode import ACTIONS
+from metaschedule.envs.episode import ACTIONS, Episode
 from metaschedule.envs.schedule_env import MASKS, EpisodeError, MetaScheduleEnv, Observation
+
+_VECTOR_ARGUMENTS = (
+    "num_envs", "vectorization_mode", "autoreset_mode", "max_episode_steps", "disable_env_checker",
+)  # fmt: skip
 
 
 class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
@@ -21,7 +28,9 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
     environments share one cost model, `best` and count of `measurements`.
 
     Args:
-        autoreset_mode: Gymnasium's `"NextStep"` or `"SameStep"`.
+        autoreset_mode: Gymnasium's `"NextStep"`, `"SameStep"` or `"Disabled"`.
+        max_episode_steps: truncates episodes at that many steps, as `TimeLimit` does.
+        disable_env_checker: accepted as `gym.make` accepts it. No checker wraps these environments.
         settings: those of `MetaScheduleEnv`.
     """
 
@@ -31,13 +40,22 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
         self,
         num_envs: int = 1,
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+        max_episode_steps: int | None = None,
+        disable_env_checker: bool | None = None,
         **settings: Any,
     ) -> None:
-        modes = (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP)
-        if autoreset_mode not in (*modes, *(mode.value for mode in modes)):
-            raise InputError(f"autoreset_mode must be NextStep or SameStep, got {autoreset_mode!r}")
+        if not isinstance(autoreset_mode, AutoresetMode):
+            names = [mode.value for mode in AutoresetMode]
+            autoreset_mode = AutoresetMode(one_of("autoreset_mode", autoreset_mode, names))
+        self.autoreset_mode = autoreset_mode
+        self.metadata = self.metadata | {"autoreset_mode": autoreset_mode}
         self.num_envs = whole_number("num_envs", num_envs)
-        self.metadata = self.metadata | {"autoreset_mode": AutoresetMode(autoreset_mode)}
+        self.max_episode_steps = (
+            None
+            if max_episode_steps in (None, -1)  # `gym.make` takes -1 for no limit
+            else whole_number("max_episode_steps", max_episode_steps)
+        )
+        self._spec: EnvSpec | None = None
         first = MetaScheduleEnv(**settings)
         self.envs = [first, *(first.fork() for _ in range(self.num_envs - 1))]
         self.render_mode = first.render_mode
@@ -45,6 +63,28 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
         self.single_observation_space = first.observation_space
         self.action_space = batch_space(first.action_space, self.num_envs)
         self.observation_space = batch_space(first.observation_space, self.num_envs)
+
+    @property
+    def spec(self) -> EnvSpec | None:
+        """How to make this vector environment again. Each of `envs` has a spec of its own."""
+        return self._spec
+
+    @spec.setter
+    def spec(self, given: EnvSpec | None) -> None:
+        limit, measures = self.max_episode_steps, self.envs[0].reward_mode != "model"
+        self._spec = given and replace(given, nondeterministic=measures)
+        own = {k: v for k, v in given.kwargs.items() if k not in _VECTOR_ARGUMENTS} if given else {}
+        self.set_attr("spec", given and replace(given, kwargs=own, max_episode_steps=limit))
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        """The generator of each environment."""
+        return self.get_attr("np_random")
+
+    @property
+    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        """The seed of each environment."""
+        return self.get_attr("np_random_seed")
 
     def _observe(self) -> Observation:
         return observation.batched([env.observer for env in self.envs])
@@ -62,47 +102,80 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
         seed: int | Sequence[int | None] | None = None,
         options: dict[str, Any] | None = None,
     ) -> tuple[Observation, dict[str, Any]]:
-        """An integer seeds the environments with itself and those after it."""
-        if seed is None or isinstance(seed, int):
-            super().reset(seed=seed)
-            seed = [None if seed is None else seed + n for n in range(self.num_envs)]
-        if len(seed) != self.num_envs:
-            raise InputError(f"expected {self.num_envs} seeds, got {len(seed)}")
+        """An integer seeds the environments with itself and those after it.
+
+        `options["reset_mask"]`, with a boolean for each environment, resets only those it marks.
+        The other options go to each environment that is reset.
+        """
+        seeds: Any = seed
+        if seed is None or isinstance(seed, Integral):
+            seeds = [None if seed is None else int(seed) + n for n in range(self.num_envs)]
+        if np.shape(seeds) != (self.num_envs,):
+            raise InputError(f"expected one seed or {self.num_envs} seeds, got {seed!r}")
+        options = dict(options or {})
+        mask = np.asarray(given := options.pop("reset_mask", np.ones(self.num_envs, bool)))
+        if mask.shape != (self.num_envs,) or mask.dtype != bool or not mask.any():
+            raise InputError(
+                f"reset_mask must be {self.num_envs} booleans, of which at least one is true; "
+                f"got {given!r}"
+            )
+        if not all(marked or env.has_begun for marked, env in zip(mask, self.envs, strict=True)):
+            raise EpisodeError("the first reset() must reset all the environments")
         infos: dict[str, Any] = {}
-        for n, env in enumerate(self.envs):
-            self._add_info(infos, env.reset(seed=seed[n], options=options)[1], n)
+        for n in np.flatnonzero(mask).tolist():
+            own = int(seeds[n]) if isinstance(seeds[n], Integral) else seeds[n]
+            self._add_info(infos, self.envs[n].reset(seed=own, options=options)[1], n)
         return self._observe(), infos
 
-    def step(self, actions: Array) -> tuple[Observation, Array, Array, Array, dict[str, Any]]:
-        given, count = np.asarray(actions), self.num_envs
-        if given.shape != (count,) or given.dtype.kind not in "iu" or (given // ACTIONS).any():
-            raise InputError(f"expected {count} integers from 0 to {ACTIONS - 1}, got {actions!r}")
+    def _is_over(self, episode: Episode) -> bool:
+        return episode.done or len(episode.actions) == self.max_episode_steps
+
+    def _checked(self, actions: Array) -> list[int | None]:
+        """Each environment's action, or None where the episode is over, so that it is ignored."""
         if not all(env.has_begun for env in self.envs):
             raise EpisodeError("call reset() before step()")
-        taken, stepped = np.zeros(count, int), np.ones(count, bool)
-        rewards, done = np.zeros(count), np.zeros(count, bool)
+        over = [self._is_over(env.observer.episode) for env in self.envs]
+        if any(over) and self.autoreset_mode == AutoresetMode.DISABLED:
+            raise EpisodeError(
+                f"the episodes of the environments {np.flatnonzero(over).tolist()} have ended, and "
+                'autoreset is disabled; call reset(options={"reset_mask": ended}) first'
+            )
+        given, count = np.asarray(actions), self.num_envs
+        if given.shape in ((count,), (count, 1)) and given.dtype.kind in "iu":
+            pairs = zip(over, given.ravel().tolist(), strict=True)
+            wanted = [None if ignored else action for ignored, action in pairs]
+            if all(action is None or 0 <= action < ACTIONS for action in wanted):
+                return wanted
+        raise InputError(f"expected {count} integers from 0 to {ACTIONS - 1}, got {actions!r}")
+
+    def step(self, actions: Array) -> tuple[Observation, Array, Array, Array, dict[str, Any]]:
+        wanted, count = self._checked(actions), self.num_envs
+        taken, rewards = np.zeros(count, int), np.zeros(count)
+        stepped, masked, terminated, truncated = (np.zeros(count, bool) for _ in range(4))
         infos: dict[str, Any] = {}
-        ended: list[int] = []
-        for n, (env, action) in enumerate(zip(self.envs, given.tolist(), strict=True)):
-            episode = env.observer.episode
-            if episode.done:
-                stepped[n] = False
+        ended: dict[int, dict[str, Any]] = {}  # what the last `info` of each adds
+        for n, (env, action) in enumerate(zip(self.envs, wanted, strict=True)):
+            if action is None:
                 self._add_info(infos, {"workload": env.begin().name}, n)
                 continue
+            episode = env.observer.episode
             taken[n] = legal = episode.legal(action)
+            stepped[n], masked[n] = True, legal != action
             env.observer.step(legal)
-            if episode.done:
-                ended.append(n)
-        outcomes = self.envs[0].scorer.score([self.envs[n].ending() for n in ended])
-        for n, outcome in zip(ended, outcomes, strict=True):
-            env, done[n] = self.envs[n], True
-            rewards[n], info = env.conclude(outcome)
-            if self.metadata["autoreset_mode"] == AutoresetMode.SAME_STEP:
-                stepped[n], action = False, int(taken[n])
+            if self._is_over(episode):
+                terminated[n], ended[n] = episode.done, {}
+                truncated[n] = len(episode.actions) == self.max_episode_steps
+        complete = [n for n in ended if terminated[n]]
+        outcomes = self.envs[0].scorer.score([self.envs[n].ending() for n in complete])
+        for n, outcome in zip(complete, outcomes, strict=True):
+            rewards[n], ended[n] = self.envs[n].conclude(outcome)
+        for n, info in ended.items():
+            if self.autoreset_mode == AutoresetMode.SAME_STEP:
+                env, stepped[n] = self.envs[n], False
                 info |= {
-                    "action_mask": MASKS[0],
-                    "action": action,
-                    "masked": action != int(given[n]),
+                    "action_mask": MASKS[len(env.observer.episode.options)],
+                    "action": int(taken[n]),
+                    "masked": bool(masked[n]),
                 }
                 last = {"final_obs": env.observer.observe(), "final_info": info}
                 info = last | {"workload": env.begin().name}
@@ -110,8 +183,8 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
         infos |= {"action_mask": self._masks(), "_action_mask": np.ones(count, bool)}
         if stepped.any():
             infos |= {"action": taken * stepped, "_action": stepped}
-            infos |= {"masked": (taken != given) & stepped, "_masked": stepped.copy()}
-        return self._observe(), rewards, done, np.zeros(count, bool), infos
+            infos |= {"masked": masked & stepped, "_masked": stepped.copy()}
+        return self._observe(), rewards, terminated, truncated, infos
 
     def call(self, name: str, *args: Any, **keywords: Any) -> tuple[Any, ...]:
         """Calls a method of each environment, or reads an attribute."""
@@ -120,6 +193,18 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Sets an attribute of each environment. A list or a tuple has a value for each."""
+        if not isinstance(values, list | tuple):
+            values = [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise InputError(
+                f"set_attr takes one value, or a list or tuple of {self.num_envs}; "
+                f"got {len(values)} values"
+            )
+        for env, value in zip(self.envs, values, strict=True):
+            setattr(env, name, value)
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
