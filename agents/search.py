@@ -110,7 +110,19 @@ class Search:
 
     def add(self, record: Record) -> None:
         self.history.append(record)
-        self._lessons.append(record)
+        if not record.disturbed:
+            self._lessons.append(record)
+        self._note_time(record)
+
+    def reconsider(self, records: Sequence[Record]) -> None:
+        """Takes in trials of `history` whose disturbed times have been replaced by clean ones."""
+        if records:
+            self._lessons.extend(records)
+            self.best = None
+            for record in self.history:
+                self._note_time(record)
+
+    def _note_time(self, record: Record) -> None:
         if record.seconds < self.best_seconds:
             self.best = record
         if record.rules == self.space.rules.name:

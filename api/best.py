@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from contextlib import suppress
 
@@ -13,7 +14,7 @@ from metaschedule.codegen.language.workload import Workload, as_workload
 from metaschedule.codegen.target import FROZEN, Target, as_target
 from metaschedule.cost_model.database import Database
 from metaschedule.cost_model.files import PathLike
-from metaschedule.cost_model.history import History
+from metaschedule.cost_model.history import History, doubtful
 from metaschedule.wording import counted, listed, visible
 
 _THIS_MACHINE = ("cpu", "cpu-256", "cpu-128", "cuda")
@@ -64,6 +65,12 @@ def kernel_of(history: History) -> Kernel:
         causes = Counter(r.status if not r.ok else "failed later" for r in history.records)
         why = ", ".join(f"{count:,} {visible(cause)}" for cause, count in causes.most_common())
         raise InputError(f"has no working kernel: {why or 'it has had no trial'}")
+    if marked := doubtful(history.records):
+        logging.getLogger("metaschedule").warning(
+            "%s has %s whose times other work disturbed, so a faster kernel may be among them. "
+            "Run tune with this database on a calm machine to take them again.",
+            visible(history.workload, 200), counted(len(marked), "trial"),
+        )  # fmt: skip
     try:
         return build(best.schedule, history.target)
     except Error as error:

@@ -250,7 +250,7 @@ def collect(
     records = load_records(database)
     if archive:
         both = {(r.workload, r.target, r.trace, r.seconds): r for r in archived() + records}
-        save_records(archive, list(both.values()))
+        save_records(archive, [each for each in both.values() if not each.disturbed])
     failed = sum(not record.ok for record in records)
     print(f"{database} holds {len(records):,} records: {new:,} are new, and {failed:,} failed")
 
@@ -263,7 +263,7 @@ def fit(
 ) -> None:
     """Fit a cost model, like the shipped one, to measured records."""
     MODEL.require_writable(output)
-    records = [record for source in sources for record in load_records(source) if record.ok]
+    records = [record for source in sources for record in load_records(source) if record.is_clean]
     if shipped and any(isinstance(record.target, CudaTarget) for record in records):
         raise InputError("--shipped is for CPU records; a GPU model keeps its own, to be refitted")
     with _progress("record") as show:

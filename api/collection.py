@@ -6,6 +6,7 @@ import copy
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import replace
 
 from metaschedule.agents import Evolution, Search
 from metaschedule.codegen.errors import whole_number
@@ -16,10 +17,12 @@ from metaschedule.cost_model.files import PathLike
 from metaschedule.cost_model.measure import require_measurable
 from metaschedule.cost_model.model import ModelSource, as_cost_model
 from metaschedule.cost_model.records import Record
+from metaschedule.cost_model.retakes import retake
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.presets import Rules
 from metaschedule.envs.space.space import Space
 from metaschedule.envs.workloads import Workloads, dataset
+from metaschedule.tuning import handing_over
 
 BATCH = 32
 SEARCH = Evolution(BATCH, random_share=0, final_share=0, queries_per_trial=5, least_queries=0)
@@ -50,7 +53,8 @@ def collect(
     """Brings each workload's records in `database` up to `trials`, or to as many as its space has.
 
     Returns how many are new. Each batch is committed as it ends, so a run resumes. `workers`
-    processes compile and check; by default one for each core, up to four.
+    processes compile and check; by default one for each core, up to four. Disturbed times, of
+    this run or an earlier one, are taken again if the machine is calm.
     """
     target, members = as_target(target), dataset(workloads)
     trials, seed = whole_number("trials", trials), whole_number("seed", seed, least=0)
@@ -59,8 +63,9 @@ def collect(
     for each in members:
         require_measurable(each, target)
     model, store, new = as_cost_model(cost_model, target), Database(database), 0
+    history = store.resume(dict.fromkeys(members), target)
     on_progress(0, trials * len(spaces))
-    with closing(BatchMeasurer(workers=workers)) as measurer:
+    with closing(BatchMeasurer(workers=workers)) as measurer, handing_over(history, store):
         for n, space in enumerate(spaces):
             earlier = store.records(space.workload, target)
             search = Search(space, copy.deepcopy(model), trials, None, [seed, n, len(earlier)])
@@ -69,10 +74,16 @@ def collect(
             for batch in _batches(search):
                 results = zip(batch, measurer.measure(batch), strict=True)
                 records = [Record.of(*each, space.rules.name) for each in results]
-                store.add(*records)
+                kept = [replace(each) for each in records]  # without their large schedules
+                history += kept
+                store.add(*kept)
                 for record in records:
                     search.add(record)
                 new += len(records)
                 on_progress(n * trials + len(search.history), trials * len(spaces))
             on_progress((n + 1) * trials, trials * len(spaces))
+        for workload in dict.fromkeys(each.workload for each in history if each.disturbed):
+            marked = [each for each in store.records(workload, target) if each.disturbed]
+            if not retake(marked, measurer.measure, store, BATCH):
+                break
     return new

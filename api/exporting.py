@@ -85,7 +85,8 @@ def export(
         assert history.best
         function = c_name(history.workload) if name is None else name
         kernel.export(output, name=function)
-        print(f"{output / function}.{{o,h}}  {duration(surest_seconds(history.best))}  {title}")
+        time = duration(surest_seconds(history.best)) + " (disturbed)" * history.best.disturbed
+        print(f"{output / function}.{{o,h}}  {time}  {title}")
     if missing:
         share = f"{len(missing):,} of {counted(len(histories), 'workload')}"
         raise InputError(f"{share} could not be exported:{''.join(missing)}")

@@ -56,6 +56,9 @@ def summary(result: TuneResult) -> dict[str, Any]:
         "target": result.best.target.key,
         "seconds": result.seconds,
         "gflops": result.gflops,
+        "disturbed": result.disturbed,
+        "disturbed_trials": result.disturbed_trials,
+        "fastest_trial_seconds": result.fastest_trial_seconds,
         "trials": len(result.history),
         "new_trials": result.new_trials,
         "failures": result.failures,
@@ -72,6 +75,8 @@ def model_summary(model: ModelTasks, result: TasksResult) -> dict[str, Any]:
     return listing(model) | {
         "target": result.target.key,
         "seconds": result.seconds if result.seconds < math.inf else None,
+        "disturbed": result.disturbed,
+        "disturbed_trials": sum(record.disturbed for record in result.history),
         "trials": len(result.history),
         "new_trials": result.new_trials,
         "failures": Counter(record.status for record in result.history if not record.ok),

@@ -22,9 +22,20 @@ from metaschedule.cost_model.records import Record
 from metaschedule.envs.space.presets import Rules, as_rule_set
 from metaschedule.envs.tasks import Task, as_tasks
 from metaschedule.trials import measure_all
-from metaschedule.tuning import TuneResult, handing_over, machines_for, result_of
+from metaschedule.tuning import (
+    TuneResult,
+    disturbance_lines,
+    handing_over,
+    machines_for,
+    result_of,
+    retake_trials,
+)
 
 Tasks = Sequence[Task | Workload | str | tuple[Workload | str, int]]
+_RETIMED = (
+    "from second, longer timings of the finalists; the progress bar adds up the luckiest short ones"
+)
+_DISTURBED = "disturbed by other work on the machine, so the true total is shorter"
 
 
 @dataclass(frozen=True)
@@ -46,6 +57,11 @@ class TasksResult:
         pairs = zip(self.tasks, self.results, strict=True)
         return sum(task.count * (each.seconds if each else math.inf) for task, each in pairs)
 
+    @property
+    def disturbed(self) -> bool:
+        """Whether `seconds` is too long, because the machine was busy when a winner was timed."""
+        return any(each.disturbed for each in self.results if each)
+
     def __str__(self) -> str:
         times = [each.seconds if each else math.inf for each in self.results]
         lacking = f", without the {len(self.failed)} that have no kernel" * bool(self.failed)
@@ -55,8 +71,10 @@ class TasksResult:
             "",
             f"tasks     {len(self.tasks)} of {self.name}, on {self.target}",
             f"in all    {total * 1e6:,.2f} µs{lacking}",
+            f"timing    {_DISTURBED if self.disturbed else _RETIMED}",
             f"trials    {len(self.history)}, of which {self.new_trials} are new",
             *(f"failed    {task.workload}: {cause}" for task, cause in self.failed.items()),
+            *disturbance_lines([each for each in self.results if each]),
         ])  # fmt: skip
 
     def __repr__(self) -> str:
@@ -125,10 +143,8 @@ def tune_tasks(
         for task in members:
             machines.require_measurable(task.workload)
         store = None if database is None else Database(database, machine=machines.kind)
-        stored = (
-            [each for t in members for each in store.records(t.workload, target)] if store else []
-        )
-        history = sorted(stored, key=lambda record: record.id or 0)
+        stored = store.resume([task.workload for task in members], target) if store else []
+        history = stored.copy()
         budget = Budget(members, target, rules, searcher, model, trials, queries, seed, history)
         if store and budget.left:
             store.require_writable()
@@ -144,6 +160,8 @@ def tune_tasks(
         failed: dict[Task, str] = {}
         report(history)
         with handing_over(history, store):
+            for search in budget.searches if budget.left else ():
+                retake_trials(search, machines, store)
             measure_all(lambda: budget.take(policy, machines.room), machines, store, note)
             for task, search, count in zip(members, budget.searches, earlier, strict=True):
                 try:

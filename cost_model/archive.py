@@ -49,7 +49,7 @@ def records_from_data(data: dict[str, Any]) -> list[Record]:
     records: list[Record] = []
     try:
         for row in rows:
-            w, t, *rest = items("it", row, 8, 4)
+            w, t, *rest = items("it", row, 9, 4)
             task = entry("its workload", workloads, w), entry("its target", targets, t)
             records.append(stored_record(*task, *rest))
     except InputError as error:

@@ -7,15 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 from metaschedule.codegen.target import host
-from metaschedule.cost_model.measure import Measurer, machine_lock
-from metaschedule.cost_model.records import OK, Measurable, Measurement
+from metaschedule.cost_model.measure import Measurer, announced, machine_lock
+from metaschedule.cost_model.records import Measurable, Measurement
 
 MAX_WORKERS = 4  # each holds the workload's arrays, and works out its reference
 
 
 class BatchMeasurer:
     """A time is the least of `passes`, in each of which every kernel runs briefly. So whatever
-    disturbs the machine for long falls on a whole batch alike, and a brief spell on none of it."""
+    disturbs the machine for long falls on a whole batch alike, and a brief spell on none of it.
+    A time is disturbed only if all its passes were."""
 
     def __init__(self, passes: int = 3, workers: int | None = None) -> None:
         self.passes = passes
@@ -26,7 +27,7 @@ class BatchMeasurer:
         """For candidates of one workload and target."""
         count, results = len(self._workers), dict[int, Measurement]()
         shares = [range(n, len(candidates), count) for n in range(count)]
-        times: list[list[float]] = [[] for _ in candidates]
+        times: list[list[Measurement]] = [[] for _ in candidates]
 
         def prepare(worker: Measurer, share: range) -> None:
             worker.forget()
@@ -46,11 +47,11 @@ class BatchMeasurer:
                     timed = worker.compare(schedules, candidates[0].target, seconds_each=0)
                     for n, result in zip(good, timed, strict=True):
                         results[n] = result
-                        times[n].append(result.seconds)
-        return [
-            Measurement(OK, min(own)) if results[n].ok else results[n]
-            for n, own in enumerate(times)
-        ]
+                        times[n].append(result)
+        for n, own in enumerate(times):
+            if results[n].ok:
+                results[n] = min(own, key=lambda each: (each.disturbed, each.seconds))
+        return announced([results[n] for n in range(len(candidates))])
 
     def close(self) -> None:
         for worker in self._workers:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
+import logging
 import os
 import sqlite3
+import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -16,10 +21,10 @@ from metaschedule.codegen.documents import integer, number
 from metaschedule.codegen.errors import InputError, whole_number
 from metaschedule.codegen.language.workload import Workload, as_workload
 from metaschedule.codegen.target import Target
-from metaschedule.cost_model import tables
+from metaschedule.cost_model import locks, tables
 from metaschedule.cost_model.files import why_unwritable
 from metaschedule.cost_model.history import History
-from metaschedule.cost_model.records import MAX_SECONDS, Record
+from metaschedule.cost_model.records import MAX_SECONDS, Record, checked_seconds
 from metaschedule.cost_model.tables import ROW_SIZE, Model
 
 APPLICATION_ID = int.from_bytes(b"MSGY")
@@ -31,6 +36,7 @@ _SCHEMA = (
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT}",
 )
+_DAMAGE = (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR)  # or no such table
 T = TypeVar("T")
 
 # Held while a file is open. SQLite in a forked child would for ever wait for a transaction that it
@@ -44,6 +50,10 @@ os.register_at_fork(
 def _no_recursion(action: int, *_: str | None) -> int:
     """A view or a trigger in the file could otherwise run for ever."""
     return sqlite3.SQLITE_DENY if action == sqlite3.SQLITE_RECURSIVE else sqlite3.SQLITE_OK
+
+
+class LostDatabaseError(InputError):
+    """A database was removed, overwritten or damaged, so what was stored in it may be gone."""
 
 
 class Database:
@@ -60,6 +70,7 @@ class Database:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise InputError(f"database must be a path, got {path!r}")
         self.path, self.machine = Path(path).expanduser().absolute(), machine
+        self._last: list[Record] = []  # the latest that was added, by which the file is recognised
         if not self.path.parent.is_dir():
             raise InputError(
                 f"cannot use the database {path}: there is no folder {self.path.parent}"
@@ -110,13 +121,33 @@ class Database:
             except (sqlite3.Error, UnicodeDecodeError) as error:
                 code = getattr(error, "sqlite_errorcode", 0) & 0xFF
                 if code != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                    raise self._unusable(self._cause(code, may_create) or error) from None
+                    raise self._failure(error, code, may_create) from None
             time.sleep(0.001)  # another thread's turn
 
-    def _cause(self, code: int, may_create: bool) -> str | None:
+    def _change(self, known: Sequence[Record], work: Callable[[sqlite3.Connection], T]) -> T:
+        """A transaction that writes, if the file still has the `known` records at their ids."""
+
+        def checked(db: sqlite3.Connection) -> T:
+            db.execute("BEGIN IMMEDIATE")
+            tables.require_stored(db, [*self._last, *known])
+            return work(db)
+
+        return self._transact(checked)
+
+    def _failure(self, error: Exception, code: int, may_create: bool) -> InputError:
+        if not may_create and not os.path.exists(self.path):
+            return self._unusable("it has been removed", LostDatabaseError)
+        if isinstance(error, tables.Replaced):
+            cause = "it has been replaced by another file, which lacks trials that it had"
+            return self._unusable(cause, LostDatabaseError)
+        kind = LostDatabaseError if code in _DAMAGE else InputError
+        return self._unusable(self._cause(code) or error, kind)
+
+    def _cause(self, code: int) -> str | None:
         """Where SQLite's own words would not name it."""
         if code == sqlite3.SQLITE_BUSY:
-            return f"another process has kept it locked for {BUSY_SECONDS} s"
+            holder = locks.described(locks.holders(self.path))
+            return f"{holder} has kept it locked for {BUSY_SECONDS} s"
         if code == sqlite3.SQLITE_TOOBIG:
             return f"a row is too long; the limit is {ROW_SIZE.mebibytes} MiB"
         if code == sqlite3.SQLITE_AUTH:
@@ -125,12 +156,10 @@ class Database:
             return "disk I/O error; the disk may be full, or a quota or size limit reached"
         if code not in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY):
             return None
-        if not may_create and not os.path.exists(self.path):
-            return "it has been removed"
         return why_unwritable(self.path)
 
-    def _unusable(self, cause: object) -> InputError:
-        return InputError(f"cannot use the database {self.path}: {cause}")
+    def _unusable(self, cause: object, kind: type[InputError] = InputError) -> InputError:
+        return kind(f"cannot use the database {self.path}: {cause}")
 
     @property
     def is_writable(self) -> bool:
@@ -155,21 +184,40 @@ class Database:
 
     def add(self, *records: Record) -> None:
         """In one transaction."""
-        numbers = self._transact(
-            lambda db: [tables.insert_record(db, each, self.key(each.target)) for each in records]
+        numbers = self._change(
+            [],
+            lambda db: [tables.insert_record(db, each, self.key(each.target)) for each in records],
         )
         for record, row in zip(records, numbers, strict=True):
             record.id = row
+        self._last = [replace(each) for each in records[-1:]] or self._last
 
     def save_retimed(self, record: Record) -> None:
         if record.retimed is not None:
             number("a record's second time", record.retimed, 0, MAX_SECONDS)
-        update = "UPDATE records SET retimed = ? WHERE id = ?"
-        self._transact(lambda db: db.execute(update, (record.retimed, record.id)))
+        self._change([record], partial(tables.update_retimed, record))
+
+    def save_corrected(self, record: Record) -> None:
+        """Stores the time that has replaced a record's disturbed one. A clean one stays."""
+        checked_seconds("a record's time", record.seconds)
+        self._change([record], partial(tables.update_corrected, record))
 
     def save_winner(self, winner: Record | None, rivals: Sequence[Record]) -> None:
         """A search has chosen this one of those trials; or none, since all have failed."""
-        self._transact(partial(tables.insert_winner, winner, rivals))
+        known = [*rivals, winner] if winner else rivals
+        self._change(known, partial(tables.insert_winner, winner, rivals))
+
+    def beaten(self, records: Sequence[Record]) -> set[int]:
+        """The ids of those of these stored trials that a finished search had and did not choose."""
+        return self._transact(lambda db: tables.beaten(db, records))
+
+    def rescue(self, records: Sequence[Record]) -> Path:
+        """Writes copies of the records to a new database, beside this one if possible."""
+        folder = Path(tempfile.gettempdir()) if why_unwritable(self.path) else self.path.parent
+        paths = (folder / f"{self.path.stem}.rescued-{n}.db" for n in itertools.count(1))
+        path = next(each for each in paths if not os.path.lexists(each))
+        Database(path, self.machine).add(*map(replace, records))
+        return path
 
     def save_tasks(self, name: str, tasks: Iterable[tuple[Workload | str, int]]) -> None:
         """Notes a model's workloads, and how often each runs. With other tasks than before, the
@@ -205,6 +253,23 @@ class Database:
     def records(self, workload: Workload, target: Target) -> list[Record]:
         """The trials of a workload on a target, as timed by this kind of machine, oldest first."""
         return self.history(workload, target).records
+
+    def resume(self, workloads: Iterable[Workload], target: Target) -> list[Record]:
+        """The workloads' `records`, for a run to go on from. If a workload has trials only for
+        other targets, as after a change of the cores that may be used, the user is told."""
+        found, others = list[Record](), Counter[str]()
+        for workload in workloads:
+            found += (own := self.records(workload, target))
+            if not own:
+                others.update(self._transact(partial(tables.trial_counts, workload)))
+        if others:
+            logging.getLogger("metaschedule").warning(
+                '%s has trials for other targets (%s). They stay there, but do not count for this '
+                'run, whose target is "%s": times with other cores or hardware cannot be compared.',
+                self.path, "; ".join(f"{n:,} for {key!a}" for key, n in others.items()),
+                self.key(target),
+            )  # fmt: skip
+        return sorted(found, key=lambda record: record.id or 0)
 
     def histories(self) -> list[History]:
         """One for each workload and target. Writers get their turns in between."""

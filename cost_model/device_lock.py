@@ -5,18 +5,33 @@ from __future__ import annotations
 import fcntl
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from pathlib import Path
+from typing import TextIO
+
+from metaschedule.cost_model import locks
 
 
 def lock_path() -> Path:
     return Path(tempfile.gettempdir(), f"metaschedule-{os.getuid()}-gpu.lock")
 
 
-@contextmanager
-def device_lock(alone: bool) -> Iterator[None]:
+def _take(kind: int, path: Path, seconds: float) -> TextIO:
+    """The file is open only while it is locked, so that a waiter is not taken for a holder."""
+    deadline = time.monotonic() + seconds
+    while True:
+        file = path.open("a")
+        with suppress(BlockingIOError):
+            fcntl.flock(file, kind | fcntl.LOCK_NB)
+            return file
+        file.close()
+        if time.monotonic() >= deadline:
+            raise TimeoutError
+        time.sleep(0.001)
+
+
+def device_lock(alone: bool) -> AbstractContextManager[object]:
     """Checks share it, so that a kernel that hangs in one holds up no other."""
-    with lock_path().open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
-        yield
+    return locks.acquired(lock_path(), partial(_take, fcntl.LOCK_EX if alone else fcntl.LOCK_SH))

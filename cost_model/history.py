@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -11,10 +11,36 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
 from metaschedule.cost_model.records import MAX_SECONDS, Record
 
+DISTURBED_MARGIN = 1.25  # by which a disturbed time must be shorter than a clean one to beat it
+WORST_SLOWDOWN = 16  # that a load is taken to cause
+
 
 def surest_seconds(record: Record) -> float:
     """A finalist's second timing is longer, and was not picked for being low."""
     return max(record.retimed or record.seconds, 1 / MAX_SECONDS)
+
+
+def _ranked_seconds(record: Record) -> float:
+    return surest_seconds(record) * (DISTURBED_MARGIN if record.disturbed else 1)
+
+
+def best_of(left: Sequence[Record]) -> Record | None:
+    """Of timed trials that no search has passed over: the last search's winner, unless a later
+    trial beats both its times.
+
+    Second times from different runs are compared only where neither run had the other's winner. A
+    disturbed time is an upper bound, so it wins only if it is clearly shorter even so.
+    """
+    finalists = [record for record in left if record.retimed]
+    bar = min((min(r.seconds, surest_seconds(r)) for r in finalists), default=math.inf)
+    later = [record for record in left if not record.retimed and _ranked_seconds(record) < bar]
+    return min(later or finalists, key=_ranked_seconds, default=None)
+
+
+def doubtful(records: Sequence[Record]) -> list[Record]:
+    """Those of a workload's disturbed trials that could be its fastest, the likeliest first."""
+    bar = WORST_SLOWDOWN * min((record.seconds for record in records), default=0)
+    return sorted((r for r in records if r.disturbed and r.seconds <= bar), key=surest_seconds)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,12 +53,5 @@ class History:
 
     @cached_property
     def best(self) -> Record | None:
-        """The last search's winner. A trial that no search has judged must beat both its times.
-
-        Second times from different runs are compared only where neither run had the other's winner.
-        """
-        left = [record for record in self.records if record.ok and record.id not in self.beaten]
-        finalists = [record for record in left if record.retimed]
-        bar = min((min(r.seconds, surest_seconds(r)) for r in finalists), default=math.inf)
-        later = [record for record in left if not record.retimed and record.seconds < bar]
-        return min(later or finalists, key=surest_seconds, default=None)
+        """The trial that `tune` chose, or a later one that has beaten it."""
+        return best_of([r for r in self.records if r.ok and r.id not in self.beaten])

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target, as_target
-from metaschedule.cost_model.measure import measurer, require_measurable
+from metaschedule.cost_model.measure import announced, measurer, require_measurable
 from metaschedule.cost_model.records import Measurable, Measurement
 
 
@@ -29,7 +30,20 @@ class Machines(Protocol):
     def compare(self, schedules: Sequence[Schedule], seconds_each: float) -> list[Measurement]:
         """Times them in turns, on one machine. No trial may be in flight."""
 
+    def check(self, schedule: Schedule) -> Measurement:
+        """Compiles and checks it, with no timing. No trial may be in flight."""
+
     def close(self) -> None: ...
+
+
+def measure_each(machines: Machines, candidates: Sequence[Measurable]) -> list[Measurement]:
+    """Times each in full, with no rival. No trial may be in flight."""
+    for number, candidate in enumerate(candidates):
+        machines.send(number, candidate, math.inf)
+    ended: dict[int, Measurement] = {}
+    while len(ended) < len(candidates):
+        ended.update(machines.receive(wait=True))
+    return [ended[number] for number in range(len(candidates))]
 
 
 class Local:
@@ -48,14 +62,17 @@ class Local:
         return measurer().measure(candidate, rival)
 
     def send(self, number: int, candidate: Measurable, rival: float) -> None:
-        self._ended = [(number, self.measure(candidate, rival))]
+        self._ended.append((number, self.measure(candidate, rival)))
 
     def receive(self, wait: bool) -> list[tuple[int, Measurement]]:
         ended, self._ended = self._ended, []
         return ended
 
     def compare(self, schedules: Sequence[Schedule], seconds_each: float) -> list[Measurement]:
-        return measurer().compare(schedules, self.target, seconds_each)
+        return announced(measurer().compare(schedules, self.target, seconds_each))
+
+    def check(self, schedule: Schedule) -> Measurement:
+        return measurer().check(schedule, self.target)
 
     def close(self) -> None:
         measurer().close()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import itertools
+import logging
 import math
 import os
 import signal
@@ -12,10 +13,10 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from filelock import FileLock
 
@@ -24,6 +25,7 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule import intrinsic
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import CudaTarget, Target, as_target, host
+from metaschedule.cost_model import disturbance, locks
 from metaschedule.cost_model.checking import require_checkable
 from metaschedule.cost_model.process import Process
 from metaschedule.cost_model.records import (
@@ -33,12 +35,14 @@ from metaschedule.cost_model.records import (
     TIMEOUT,
     Measurable,
     Measurement,
+    Plain,
     target_to_json,
 )
 from metaschedule.cost_model.usage import count_kernels
 
 TIMEOUT_SECONDS = 10.0  # to compile, and for one run of a small workload
 DEVICE_COMPILE_SECONDS = 60.0  # the driver compiles the PTX again, and slowly if it is long
+STAGES_PER_LIMIT = 10  # a workload with more gets as much longer to compile
 CHECKED_BYTES_PER_SECOND = 1e8  # the least at which arrays go to a device, return and are compared
 SLOWEST = 200  # times the roofline, which a large workload's one run may take by default
 START_SECONDS = 120.0  # for the worker to start; the reference of a large workload gets more
@@ -54,6 +58,8 @@ _FAULTS = {
     signal.SIGTRAP,
 }
 _STARTING = ("reference", "device")  # phases in which no candidate has a part
+_COMPILING = ("lower", "compile")  # phases whose limits are in processor time
+MOST_WAITS = 10  # each as long as such a limit, for a worker that gets hardly any processor time
 
 
 class MeasurementError(Error, RuntimeError):
@@ -62,13 +68,6 @@ class MeasurementError(Error, RuntimeError):
 
 class NoKernelError(MeasurementError):
     """The second of those."""
-
-
-class _Bare(NamedTuple):
-    schedule: Schedule
-    target: Target
-    decisions: dict[str, Any]
-    rejection: str | None = None
 
 
 def require_measurable(workload: Workload, target: Target) -> None:
@@ -80,13 +79,14 @@ def _limits(workload: Workload, target: Target, timeout: float | None) -> dict[s
     """The seconds that each phase may take, for one kernel."""
     on_device = isinstance(target, CudaTarget)
     run = max(TIMEOUT_SECONDS, SLOWEST * target.roofline_seconds(workload))
+    size = max(len(workload.stages) / STAGES_PER_LIMIT, 1)
     copies = workload.nbytes / CHECKED_BYTES_PER_SECOND if on_device else 0
     reference = (host() if on_device else target).roofline_seconds(workload)
     return {
         "reference": START_SECONDS + 50 * SLOWEST * reference,
         "device": START_SECONDS,
-        "lower": timeout or TIMEOUT_SECONDS,
-        "compile": timeout or (DEVICE_COMPILE_SECONDS if on_device else TIMEOUT_SECONDS),
+        "lower": timeout or size * TIMEOUT_SECONDS,
+        "compile": timeout or size * (DEVICE_COMPILE_SECONDS if on_device else TIMEOUT_SECONDS),
         "check": timeout or run + copies,
         "time": RUNS_WHILE_TIMING * (timeout or run) + copies,
     }
@@ -99,11 +99,30 @@ def machine_lock() -> AbstractContextManager[object]:
         if not os.access(folder, os.W_OK):
             folder = tempfile.gettempdir()
         path = Path(folder, f"metaschedule-{os.getuid()}.lock")
-        return FileLock(path).acquire(poll_interval=0.003)
+        return locks.acquired(
+            path, lambda file, seconds: FileLock(file).acquire(seconds, poll_interval=0.003)
+        )
     except OSError as error:
         raise MeasurementError(
             f"cannot take the lock that keeps timings apart: {error}; set TMPDIR to another folder"
         ) from None
+
+
+def _reply(worker: Process, limit: float, mark: dict[str, Any]) -> dict[str, Any]:
+    """The message after `mark`. A busy machine must not turn a slow compilation into a timeout."""
+    for _ in range(MOST_WAITS):
+        with suppress(TimeoutError):
+            return worker.receive(limit)
+        if mark.get("phase") not in _COMPILING or worker.cpu_seconds() - mark["cpu"] >= 0.9 * limit:
+            break
+    raise TimeoutError
+
+
+def announced(results: list[Measurement]) -> list[Measurement]:
+    """Passes results on to whoever will use them. The user hears of the first that is disturbed."""
+    if any(each.disturbed for each in results):
+        disturbance.warn_once()
+    return results
 
 
 _measurers: weakref.WeakSet[Measurer] = weakref.WeakSet()
@@ -151,12 +170,14 @@ class Measurer:
         self, request: dict[str, Any], limits: dict[str, float], may_repeat: bool = True
     ) -> dict[str, Any]:
         """A death that the candidate may have had no part in earns it a second try."""
-        worker, phase, marks = self._idle_worker(), "reference", []
+        worker, phase, marks = self._idle_worker(), "reference", list[dict[str, Any]]()
         try:
             worker.send(request)
-            while "phase" in (reply := worker.receive(limits[phase])):
+            while "phase" in (reply := _reply(worker, limits[phase], marks[-1] if marks else {})):
                 phase = reply["phase"]
                 marks.append(reply)
+                if "note" in reply:
+                    logging.getLogger("metaschedule").warning("%s", reply["note"])
             worker.busy = False
         except (TimeoutError, EOFError) as error:
             hung = isinstance(error, TimeoutError)
@@ -195,6 +216,7 @@ class Measurer:
             "traces": list(traces),
             "run": self._run,
             "trusted": list(intrinsic.trusted),
+            "tolerance": disturbance.tolerance(),
         }
         with self._mutex, self._lock():
             count_kernels(len(traces))
@@ -213,7 +235,8 @@ class Measurer:
         """One request, with the worker's `options`. If one of several fails, each runs alone."""
         reply = self._request(workload, traces, target, timeout, options)
         if reply["status"] == OK:
-            return [Measurement(OK, seconds) for seconds in reply.get("seconds", [math.inf])]
+            times, disturbed = reply.get("seconds", [math.inf]), reply.get("disturbed", False)
+            return [Measurement(OK, seconds, "", disturbed) for seconds in times]
         if len(traces) == 1:
             return [Measurement(reply["status"], detail=reply["detail"])]
         return [self.run(workload, [each], target, options, timeout)[0] for each in traces]
@@ -228,6 +251,10 @@ class Measurer:
         """Compiles and checks, with no timing. The worker keeps the kernel for `compare`."""
         return self._one(candidate, None, {"keep": True})
 
+    def check(self, schedule: Schedule, target: Target) -> Measurement:
+        """Compiles and checks, with no timing, and keeps nothing."""
+        return self._one(Plain(schedule, target, {}), None, {"untimed": True})
+
     def forget(self) -> None:
         """Makes the worker drop the kernels that it keeps and the times that it remembers."""
         self._run += 1
@@ -238,7 +265,7 @@ class Measurer:
         if candidate.rejection is not None:
             return Measurement(REJECTED, detail=candidate.rejection)
         workload, trace = candidate.schedule.workload, candidate.schedule.trace.to_json()
-        return self.run(workload, [trace], candidate.target, options, timeout)[0]
+        return announced(self.run(workload, [trace], candidate.target, options, timeout))[0]
 
     def compare(
         self, schedules: Sequence[Schedule], target: Target, seconds_each: float = 0.1
@@ -285,13 +312,14 @@ def measure(
     """Compiles, checks and times each, in order. A failure is a status, never an exception.
 
     `target` is for plain schedules; a candidate has its own. `timeout` limits, in seconds, the
-    compilation and one run.
+    compilation and one run. A time that other work on the machine disturbed is taken again, and if
+    the load lasts its measurement has `disturbed` set.
     """
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
         raise InputError(f"timeout must be a positive number of seconds, got {timeout!r}")
     if not isinstance(candidates, Iterable):
         raise InputError(f"measure takes a list of candidates, got {type(candidates).__name__}")
-    given = [_Bare(e, as_target(target), {}) if isinstance(e, Schedule) else e for e in candidates]
+    given = [Plain(e, as_target(target), {}) if isinstance(e, Schedule) else e for e in candidates]
     for each in given:
         if not hasattr(each, "rejection"):
             raise InputError(f"measure takes candidates or schedules, got {type(each).__name__}")

@@ -139,8 +139,8 @@ class CostModel:
         return seconds, np.maximum(self.prior.spread(rows), LEAST_UNCERTAINTY)
 
     def update(self, records: Iterable[Record]) -> None:
-        """Learns from the trials that succeeded, and refits if enough of them are new."""
-        timed = [record for record in records if record.ok]
+        """Learns from the trials that have clean times, and refits if enough of them are new."""
+        timed = [record for record in records if record.is_clean]
         basic = layout_of(self.target).basic
         for record, row, seconds in zip(timed, *self._start(timed), strict=True):
             self._examples.append((row[:basic].copy(), math.log(record.seconds / seconds)))
@@ -220,6 +220,6 @@ def model_digest(model: CostModel) -> str:
 
 
 def teach(model: CostModel, records: Sequence[Record]) -> None:
-    """A user's model need not learn."""
-    if hasattr(model, "update"):
-        model.update(records)
+    """A user's model need not learn, and is never shown a disturbed time."""
+    if hasattr(model, "update") and (trusted := [each for each in records if not each.disturbed]):
+        model.update(trusted)

@@ -104,9 +104,12 @@ class Prior:
         records: Sequence[Record],
         on_progress: Callable[[int, int], object] = lambda done, total: None,
     ) -> Prior:
-        records = [record for record in records if record.ok]
+        records = [record for record in records if record.is_clean]
         if len(records) < 2 * HELD_OUT:
-            raise InputError(f"a fit needs {2 * HELD_OUT} timed records; there are {len(records)}")
+            raise InputError(
+                f"a fit needs {2 * HELD_OUT} timed records; there are {len(records)}"
+                " whose times no other work disturbed"
+            )
         layout, *others = {features.layout_of(record.target) for record in records}
         if others:
             raise InputError("the records are of both CPUs and GPUs; fit a model to each kind")

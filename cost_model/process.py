@@ -96,6 +96,10 @@ class Process:
         first = self.resident.setdefault(workload.key, now)
         return self.requests >= MAX_REQUESTS or now - first > MAX_GROWTH_BYTES
 
+    def cpu_seconds(self) -> float:
+        """The processor time that it has used."""
+        return sum(psutil.Process(self.process.pid).cpu_times()[:2])
+
     def last_words(self) -> str:
         while self._read_log():
             pass

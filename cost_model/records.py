@@ -38,12 +38,26 @@ class Measurable(Protocol):
     def rejection(self) -> str | None: ...
 
 
+class Plain(NamedTuple):
+    """A `Measurable` that comes from no search space."""
+
+    schedule: Schedule
+    target: Target
+    decisions: dict[str, Any]
+    rejection: str | None = None
+
+
 class Measurement(NamedTuple):
-    """`seconds` is the median time of a call, and infinite unless `status` is "ok"."""
+    """`seconds` is the median time of a call, and infinite unless `status` is "ok".
+
+    `disturbed` says that other work on the machine slowed the timing, even when it was taken again.
+    The true time is then shorter, by an unknown amount.
+    """
 
     status: str
     seconds: float = math.inf
     detail: str = ""  # the cause of a failure
+    disturbed: bool = False
 
     @property
     def ok(self) -> bool:
@@ -62,8 +76,9 @@ class Record:
     detail: str = ""
     rules: str = ""
     decisions: dict[str, Any] = field(default_factory=dict, repr=False)
-    retimed: float | None = None  # a finalist's second, longer timing
+    retimed: float | None = None  # a finalist's second, longer timing; never a disturbed one
     id: int | None = None  # in a database
+    disturbed: bool = False  # other work on the machine has made `seconds` too long
 
     @staticmethod
     def of(candidate: Measurable, measurement: Measurement, rules: str = "") -> Record:
@@ -71,6 +86,7 @@ class Record:
         record = Record(
             schedule.workload, candidate.target, schedule.trace.to_json(), measurement.status,
             measurement.seconds, measurement.detail, rules, dict(candidate.decisions),
+            disturbed=measurement.disturbed,
         )  # fmt: skip
         record.__dict__["schedule"] = schedule.copy()
         return record
@@ -78,6 +94,23 @@ class Record:
     @property
     def ok(self) -> bool:
         return self.status == OK
+
+    @property
+    def is_clean(self) -> bool:
+        """Whether it has a time that a cost model may learn from."""
+        return self.ok and not self.disturbed
+
+    def correct(self, measurement: Measurement) -> bool:
+        """Puts a better time in place of a disturbed one: a clean one, or else a shorter one.
+
+        Returns whether the record has changed. A clean time is never replaced.
+        """
+        if not (self.disturbed and measurement.ok):
+            return False
+        if measurement.disturbed and measurement.seconds >= self.seconds:
+            return False
+        self.seconds, self.disturbed = measurement.seconds, measurement.disturbed
+        return True
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -102,16 +135,19 @@ def _decisions(data: object) -> dict[str, Any]:
 
 def stored_record(
     workload: Workload, target: Target, trace: Any, seconds: Any, status: Any = OK, rules: Any = "",
-    decisions: Any = None, detail: Any = "", retimed: Any = None,
+    decisions: Any = None, detail: Any = "", disturbed: Any = False, retimed: Any = None,
 ) -> Record:  # fmt: skip
     """From the fields that files keep. The trace is read only when its schedule is asked for."""
     if string("its status", status) != OK and seconds is not None:
         raise InputError(f'it has a time, but its status is {reprlib.repr(status)}, not "{OK}"')
+    if disturbed is not False and (disturbed is not True or status != OK):
+        raise InputError(f"its mark of a disturbed time cannot be {reprlib.repr(disturbed)}")
     return Record(
         workload, target, string("its trace", trace), status,
         checked_seconds("its time", seconds) if status == OK else math.inf,
         string("its detail", detail), string("its rules", rules), _decisions(decisions),
         None if retimed is None else number("its second time", retimed, 0, MAX_SECONDS),
+        disturbed=disturbed,
     )  # fmt: skip
 
 
@@ -119,6 +155,7 @@ def stored_fields(record: Record) -> list[Any]:
     """What `stored_record` takes after the target. It is tried, so that a file can be read back."""
     seconds = record.seconds if record.ok else None
     kept = [record.trace, seconds, record.status, record.rules, record.decisions, record.detail]
+    kept += [True] * (record.ok and record.disturbed)
     try:
         stored_record(record.workload, record.target, *kept)
     except InputError as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
 from metaschedule.cost_model.history import History
 from metaschedule.cost_model.records import (
+    OK,
     Record,
     stored_fields,
     stored_record,
@@ -43,6 +44,7 @@ SCHEMA = (
 )
 # These come with their first rows, so a file that lacks them is whole, and is read as it is.
 _BEATEN = "CREATE TABLE IF NOT EXISTS beaten (record INTEGER PRIMARY KEY REFERENCES records)"
+_DISTURBED = "CREATE TABLE IF NOT EXISTS disturbed (record INTEGER PRIMARY KEY REFERENCES records)"
 _MODELS = "CREATE TABLE IF NOT EXISTS models (id INTEGER PRIMARY KEY, name TEXT NOT NULL)"
 _TASKS = """CREATE TABLE IF NOT EXISTS tasks (
         model INTEGER NOT NULL REFERENCES models,
@@ -50,6 +52,10 @@ _TASKS = """CREATE TABLE IF NOT EXISTS tasks (
         count INTEGER NOT NULL,
         PRIMARY KEY (model, workload)
     )"""
+
+
+class Replaced(sqlite3.DatabaseError):
+    """The file no longer has a record that it had."""
 
 
 class Model(NamedTuple):
@@ -88,16 +94,50 @@ def _insert_workload(db: sqlite3.Connection, workload: Workload) -> None:
 def insert_record(db: sqlite3.Connection, record: Record, key: str) -> int | None:
     _insert_workload(db, record.workload)
     db.execute("INSERT OR IGNORE INTO targets VALUES (?, ?)", (key, target_to_json(record.target)))
-    *fields, decisions, detail = stored_fields(record)
-    return db.execute(
+    trace, seconds, status, rules, decisions, detail, *disturbed = stored_fields(record)
+    text = ROW_SIZE.checked(json.dumps(decisions))
+    row = db.execute(
         "INSERT INTO records (workload, target, trace, seconds, status, rules, decisions, "
         "detail) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-        (record.workload.key, key, *fields, ROW_SIZE.checked(json.dumps(decisions)), detail),
+        (record.workload.key, key, trace, seconds, status, rules, text, detail),
     ).lastrowid
+    if disturbed:
+        db.execute(_DISTURBED)
+        db.execute("INSERT OR IGNORE INTO disturbed VALUES (?)", [row])
+    return row
+
+
+def require_stored(db: sqlite3.Connection, records: Iterable[Record]) -> None:
+    """Raises unless each record's id still names that record. In another file it names another."""
+    query = "SELECT workload, trace, status, description FROM records JOIN targets ON target = key"
+    for record in records:
+        if record.id is not None:
+            row = db.execute(f"{query} WHERE id = ?", [record.id]).fetchone()
+            ours = record.workload.key, record.trace, record.status
+            if not row or row[:3] != ours or _stored_key(row[3]) != record.target.key:
+                raise Replaced
+
+
+def _stored_key(description: str) -> str:
+    with _within("its targets"):
+        return target_from_json(description).key
+
+
+def update_retimed(record: Record, db: sqlite3.Connection) -> None:
+    db.execute("UPDATE records SET retimed = ? WHERE id = ?", (record.retimed, record.id))
+
+
+def update_corrected(record: Record, db: sqlite3.Connection) -> None:
+    """Only while the row is marked: another run may have given it a clean time meanwhile."""
+    if not _rows(db, "disturbed", "SELECT 1 FROM disturbed WHERE record = ?", record.id):
+        return
+    db.execute("UPDATE records SET seconds = ? WHERE id = ?", (record.seconds, record.id))
+    if not record.disturbed:
+        db.execute("DELETE FROM disturbed WHERE record = ?", [record.id])
+        _rows(db, "beaten", "DELETE FROM beaten WHERE record = ?", record.id)
 
 
 def insert_winner(winner: Record | None, rivals: Sequence[Record], db: sqlite3.Connection) -> None:
-    db.execute("BEGIN IMMEDIATE")
     db.execute(_BEATEN)
     losers = [[record.id] for record in rivals if record.ok and record.id is not None]
     db.executemany("INSERT OR IGNORE INTO beaten VALUES (?)", losers)
@@ -109,20 +149,39 @@ def history(workload: Workload, target: Target, key: str, db: sqlite3.Connection
     where = "WHERE workload = ? AND target = ?"
     columns = "id, trace, seconds, status, rules, decisions, detail, retimed"
     trials = f"SELECT {columns} FROM records {where} ORDER BY id"
-    losers = f"SELECT record FROM records JOIN beaten ON record = id {where}"
-    rows, records = _rows(db, "records", trials, workload.key, key), []
-    for row, trace, seconds, status, rules, text, *rest in rows:
+
+    def listed(table: str) -> set[int]:
+        query = f"SELECT record FROM records JOIN {table} ON record = id {where}"
+        return {row for (row,) in _rows(db, table, query, workload.key, key)}
+
+    rows, disturbed = _rows(db, "records", trials, workload.key, key), listed("disturbed")
+    records = []
+    for row, trace, seconds, status, rules, text, detail, retimed in rows:
         try:
             decisions = ROW_SIZE.parsed(text)
             record = stored_record(
-                workload, target, trace, seconds, status, rules, decisions, *rest
-            )
+                workload, target, trace, seconds, status, rules, decisions, detail,
+                row in disturbed and status == OK, retimed,
+            )  # fmt: skip
         except ValueError as error:
             raise sqlite3.DataError(f"in the record whose id is {row}, {error}") from None
         record.id = row
         records.append(record)
-    beaten = {row for (row,) in _rows(db, "beaten", losers, workload.key, key)}
-    return History(workload, target, key, records, beaten)
+    return History(workload, target, key, records, listed("beaten"))
+
+
+def beaten(db: sqlite3.Connection, records: Sequence[Record]) -> set[int]:
+    """The ids of those that a search has passed over."""
+    db.execute("BEGIN")
+    require_stored(db, records)
+    ids = {record.id for record in records}
+    return {row for (row,) in _rows(db, "beaten", "SELECT record FROM beaten") if row in ids}
+
+
+def trial_counts(workload: Workload, db: sqlite3.Connection) -> dict[str, int]:
+    """By the key of the target."""
+    query = "SELECT target, count(*) FROM records WHERE workload = ? GROUP BY target"
+    return dict(_rows(db, "records", query, workload.key))
 
 
 def count_records(db: sqlite3.Connection) -> int:

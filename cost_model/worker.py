@@ -6,7 +6,9 @@ Its input is a socket, with a JSON request on each line. Before each phase it an
 
 from __future__ import annotations
 
+import itertools
 import json
+import logging
 import math
 import os
 import queue
@@ -17,7 +19,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from functools import cached_property, lru_cache
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Any
 
 from metaschedule.codegen.compiler import lowered
@@ -31,6 +33,7 @@ from metaschedule.codegen.target import CudaTarget, Target
 from metaschedule.cost_model import timing
 from metaschedule.cost_model.checking import Bench, Checker
 from metaschedule.cost_model.device_checking import DeviceChecker
+from metaschedule.cost_model.disturbance import Patience, SiblingWatch, ThreadWatch
 from metaschedule.cost_model.records import COMPILE_ERROR, CRASH, OK, WRONG, target_from_json
 
 HOPELESS = 3  # times the rival's time, past which the one checked run is timing enough
@@ -52,12 +55,13 @@ class _Run:
     """What is remembered until a request comes with another run's number."""
 
     def __init__(self, number: int) -> None:
-        self.timed: dict[tuple[object, ...], float] = {}  # by the code
+        self.timed: dict[tuple[object, ...], float] = {}  # by the code; none is disturbed
         self.kept: dict[tuple[object, ...], Kernel] = {}  # by the trace; they have been checked
 
 
 _run = lru_cache(maxsize=1)(_Run)
 _tasks: dict[str, _Task] = {}  # the last used is last
+_patience = Patience()
 
 
 def _task(definition: str) -> _Task:
@@ -77,6 +81,7 @@ def _trial(request: Message, begin: Begin, checker: Bench, target: Target) -> Me
     """Several traces are timed in turns. With a `rival`, the same code is timed only once."""
     rival = request.get("rival", math.inf)
     run, where = _run(request["run"]), (checker.workload.key, request["target"])
+    tolerated, siblings = request["tolerance"], SiblingWatch()
     kernels = []
     for trace in request["traces"]:
         if kept := run.kept.get((where, trace)):
@@ -93,24 +98,42 @@ def _trial(request: Message, begin: Begin, checker: Bench, target: Target) -> Me
         except Exception as error:
             return {"status": COMPILE_ERROR, "detail": str(error).partition("\n")[0] or repr(error)}
         begin("check")
+        checking = ThreadWatch()
         if fault := checker.fault(kernel):
             return {"status": WRONG, "detail": fault}
         if "keep" in request:
             run.kept[where, trace] = kernel
         kernels.append(kernel)
-    if "keep" in request:
+    if "keep" in request or "untimed" in request:
         return {"status": OK}
+    each = request.get("seconds_each")
+    if (
+        each is None
+        and checker.run_seconds > max(HOPELESS * rival, timing.TRIAL_SECONDS)
+        and max(checking.lost_share(), siblings.lost_share()) <= tolerated
+    ):
+        run.timed[key] = checker.run_seconds
+        return {"status": OK, "seconds": [checker.run_seconds]}
     begin("time")
     with checker.calls(kernels) as calls:
-        if each := request.get("seconds_each"):
-            return {"status": OK, "seconds": timing.time_interleaved(calls, each)}
-        if "seconds_each" in request:
-            return {"status": OK, "seconds": list(map(timing.time_briefly, calls))}
-        seconds = checker.run_seconds
-        if seconds <= max(HOPELESS * rival, timing.TRIAL_SECONDS):
-            seconds = timing.time_call(calls[0], rival)
-    run.timed[key] = seconds
-    return {"status": OK, "seconds": [seconds]}
+        attempts = itertools.count()
+
+        def take() -> list[float]:
+            if next(attempts):
+                begin("time")  # a retake has a time limit of its own
+            if each is None:
+                return [timing.time_call(calls[0], rival)]
+            return (
+                timing.time_interleaved(calls, each) if each else [*map(timing.time_briefly, calls)]
+            )
+
+        if isinstance(target, CudaTarget):  # a GPU's own clock leaves the host's load out
+            seconds, disturbed = take(), False
+        else:
+            seconds, disturbed = _patience.time(take, siblings, tolerated)
+    if each is None and not disturbed:
+        run.timed[key] = seconds[0]
+    return {"status": OK, "seconds": seconds, "disturbed": disturbed}
 
 
 def handle(request: Message, begin: Begin) -> Message:
@@ -146,10 +169,23 @@ def main() -> None:
     def send(message: Message) -> None:
         print(json.dumps(message | {"clock": perf_counter()}), file=replies)
 
+    mark: Message = {}
+
+    def begin(phase: str) -> None:
+        mark.update(phase=phase, cpu=process_time())
+        send(mark)
+
+    class Forwarding(logging.Handler):
+        """What the worker has to say, such as whom it waits for, is said by its parent."""
+
+        def emit(self, record: logging.LogRecord) -> None:
+            send(mark | {"note": record.getMessage()})
+
+    logging.getLogger("metaschedule").addHandler(Forwarding())
     threading.Thread(target=listen, daemon=True).start()
     try:
         while True:
-            send(handle(json.loads(requests.get()), lambda phase: send({"phase": phase})))
+            send(handle(json.loads(requests.get()), begin))
     except Exception:
         traceback.print_exc()
         os._exit(1)  # an orderly exit could hang, or print over the cause

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections import deque
 from collections.abc import Sequence
@@ -21,12 +22,15 @@ from metaschedule.envs.space.space import Space
 
 MODES = ("model", "measure", "hybrid")
 DOUBLINGS = 12  # of the time, which take the reward from 1 to 0
-# The hybrid mode measures an episode that, given the benefit of the model's doubt, beats all but
-# PROMISING of its workload's last RECENT. It measures any other with a probability that grows with
-# that doubt: CURIOSITY where it is USUAL_DOUBT.
+# The hybrid mode measures its FIRST episodes. Each later one, of any workload, earns SHARE of a
+# measurement, and at most MOST_SAVED are saved up.
+FIRST, SHARE, MOST_SAVED = 8, 0.1, 4
+# They go to episodes that, given the benefit of the model's doubt, beat all but PROMISING of their
+# workload's last RECENT. That bar drops as savings grow, until any episode passes. Any other is
+# measured with a probability that grows with the doubt: CURIOSITY where it is USUAL_DOUBT.
 PROMISING, RECENT, CURIOSITY, USUAL_DOUBT = 0.05, 200, 0.02, 0.15
-FIRST = 8  # episodes, which are all measured
-REMEMBERED = 4096  # measured schedules of each workload, which are not measured again
+REMEMBERED = 4096  # schedules of each workload whose clean times are kept
+MOST_DOUBTFUL = 16  # schedules of each workload whose disturbed times wait to be taken again
 
 
 def reward_of(limit: float, seconds: float) -> float:
@@ -35,12 +39,18 @@ def reward_of(limit: float, seconds: float) -> float:
 
 
 class Outcome(NamedTuple):
-    """A finished episode. `seconds` is the measured time, or else the predicted."""
+    """A finished episode. `seconds` is the measured time, or else the predicted.
+
+    `disturbed` says that other work on the machine has made `measured_seconds` too long. The hybrid
+    mode then goes `by_prediction`, so that a load does not punish the episodes that it measures.
+    """
 
     candidate: Candidate
     status: str
     predicted_seconds: float
     measured_seconds: float = math.nan
+    disturbed: bool = False
+    by_prediction: bool = False
 
     @property
     def measured(self) -> bool:
@@ -50,6 +60,8 @@ class Outcome(NamedTuple):
     def seconds(self) -> float:
         if self.status != OK:
             return math.inf
+        if self.by_prediction:
+            return min(self.predicted_seconds, self.measured_seconds)
         return self.measured_seconds if self.measured else self.predicted_seconds
 
     @property
@@ -70,12 +82,38 @@ class Ending(NamedTuple):
 
 
 class _Standing:
-    """What is known of one workload."""
+    """What is known of one workload. Schedules go by a digest of their traces."""
 
     def __init__(self) -> None:
         self.best: Outcome | None = None
         self.recent: deque[float] = deque(maxlen=RECENT)
-        self.measured: dict[str, Measurement] = {}
+        self.measured: dict[bytes, Measurement] = {}  # none is disturbed
+        self.doubtful: dict[bytes, tuple[Outcome, Record]] = {}  # those that are
+
+    def consider(self, outcome: Outcome) -> None:
+        """For `best`: a clean time comes before a disturbed one, and that before a prediction."""
+        if outcome.status == OK:
+            both = [self.best or outcome, outcome]
+            self.best = min(both, key=lambda e: (not e.measured, e.disturbed, e.seconds))
+
+    def remember(self, key: bytes, outcome: Outcome, record: Record) -> None:
+        if not record.disturbed:
+            self.doubtful.pop(key, None)
+            self.measured[key] = Measurement(record.status, record.seconds)
+            if len(self.measured) > REMEMBERED:
+                del self.measured[next(iter(self.measured))]
+        elif key not in self.measured:
+            self.doubtful[key] = outcome, record
+            if len(self.doubtful) > MOST_DOUBTFUL:
+                del self.doubtful[self.likeliest()[-1]]
+
+    def likeliest(self) -> list[bytes]:
+        """The schedules with disturbed times, the fastest first."""
+        return sorted(self.doubtful, key=lambda key: self.doubtful[key][0].seconds)
+
+
+def _digest(candidate: Candidate) -> bytes:
+    return hashlib.sha256(candidate.schedule.trace.to_json().encode()).digest()
 
 
 class Scorer:
@@ -86,6 +124,7 @@ class Scorer:
         self.model = model
         self.database = database
         self.measurements = 0
+        self._saved = 0.0  # the measurements that the hybrid mode may still make
         self._standings: dict[Workload, _Standing] = {}
 
     def best(self, workload: Workload) -> Outcome | None:
@@ -94,32 +133,48 @@ class Scorer:
     def _standing(self, space: Space) -> _Standing:
         if space.workload not in self._standings:
             if self.database and self.mode != "model":
-                teach(self.model, self.database.records(space.workload, space.target))
+                teach(self.model, self.database.resume([space.workload], space.target))
             self._standings[space.workload] = _Standing()
         return self._standings[space.workload]
 
-    def _measure(self, space: Space, candidate: Candidate) -> Measurement:
-        measurement = measurer().measure(candidate)
-        record = Record.of(candidate, measurement, space.rules.name)
-        self.measurements += 1
-        if self.database:
-            self.database.add(record)
-        teach(self.model, [record])
-        return measurement
+    def _timed(self, outcome: Outcome, measurement: Measurement) -> Outcome:
+        return outcome._replace(
+            status=measurement.status,
+            measured_seconds=measurement.seconds if measurement.ok else math.nan,
+            disturbed=measurement.disturbed,
+            by_prediction=measurement.disturbed and self.mode == "hybrid",
+        )
 
-    def _maybe_measure(self, ending: Ending, predicted: float, doubt: float) -> Measurement | None:
-        space, candidate, rng = ending
-        standing, key = self._standing(space), candidate.schedule.trace.to_json()
-        hope = predicted * math.exp(-doubt)
-        better = sum(each <= hope for each in standing.recent)
-        wanted = self.measurements < FIRST or better <= PROMISING * len(standing.recent)
+    def _measure(self, space: Space, outcome: Outcome, key: bytes) -> tuple[Outcome, bool]:
+        """Returns the outcome with its time, and whether this measurement was disturbed."""
+        standing, measurement = self._standing(space), measurer().measure(outcome.candidate)
+        self._saved -= self.measurements >= FIRST
+        self.measurements += 1
+        if key in standing.doubtful and measurement.ok:
+            record = standing.doubtful[key][1]
+            if record.correct(measurement) and self.database:
+                self.database.save_corrected(record)
+        else:
+            record = Record.of(outcome.candidate, measurement, space.rules.name)
+            if self.database:
+                self.database.add(record)
+        teach(self.model, [record])
+        known = standing.measured.get(key) if measurement.disturbed else None
+        outcome = self._timed(outcome, known or measurement)
+        standing.remember(key, outcome, record)
+        standing.consider(outcome)
+        return outcome, measurement.disturbed
+
+    def _is_wanted(self, ending: Ending, predicted: float, doubt: float, key: bytes) -> bool:
+        """Whether the hybrid mode measures this episode."""
+        standing, hope = self._standing(ending.space), predicted * math.exp(-doubt)
+        rank = (sum(each <= hope for each in standing.recent) + 0.5) / (len(standing.recent) + 1)
         standing.recent.append(hope)
-        curious = rng.random() < CURIOSITY * min(doubt / USUAL_DOUBT, 2)
-        if key not in standing.measured and (curious or wanted):
-            if len(standing.measured) >= REMEMBERED:
-                del standing.measured[next(iter(standing.measured))]
-            standing.measured[key] = self._measure(space, candidate)
-        return standing.measured.get(key)
+        curious = ending.rng.random() < CURIOSITY * min(doubt / USUAL_DOUBT, 2)
+        self._saved = min(self._saved + SHARE, MOST_SAVED)
+        promising = rank <= PROMISING ** ((MOST_SAVED - self._saved) / (MOST_SAVED - 1))
+        wanted = self._saved >= 1 and (promising or curious or key in standing.doubtful)
+        return key not in standing.measured and (self.measurements < FIRST or wanted)
 
     def _predict(self, candidates: list[Candidate]) -> list[tuple[float, float]]:
         """Seconds and doubt. A user's model need not have any doubt."""
@@ -130,20 +185,17 @@ class Scorer:
 
     def _settle(self, ending: Ending, predicted: float, doubt: float) -> Outcome:
         standing, outcome = self._standing(ending.space), Outcome(ending.candidate, OK, predicted)
-        measurement = None
-        if self.mode == "measure":
-            measurement = self._measure(ending.space, ending.candidate)
-        elif self.mode == "hybrid":
-            measurement = self._maybe_measure(ending, predicted, doubt)
-        if measurement:
-            seconds = measurement.seconds if measurement.ok else math.nan
-            outcome = outcome._replace(status=measurement.status, measured_seconds=seconds)
-        best = standing.best
-        if outcome.status == OK and (
-            best is None
-            or (not outcome.measured, outcome.seconds) < (not best.measured, best.seconds)
+        key = b"" if self.mode == "model" else _digest(ending.candidate)
+        if self.mode == "measure" or (
+            self.mode == "hybrid" and self._is_wanted(ending, predicted, doubt, key)
         ):
-            standing.best = outcome
+            outcome, is_busy = self._measure(ending.space, outcome, key)
+            if standing.doubtful and not is_busy:  # the best may be among them
+                first = standing.likeliest()[0]
+                self._measure(ending.space, standing.doubtful[first][0], first)
+        elif key in standing.measured:
+            outcome = self._timed(outcome, standing.measured[key])
+        standing.consider(outcome)
         return outcome
 
     def score(self, endings: Sequence[Ending]) -> list[Outcome]:

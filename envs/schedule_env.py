@@ -50,7 +50,8 @@ class MetaScheduleEnv(SpecFollowsReward, gym.Env[Observation, Any]):
     is the workload's roofline time, or 0 for a failure.
 
     Episode end: terminated when the schedule is complete, and never truncated. The last `info`
-    adds `predicted_seconds`, `measured_seconds` (NaN where not measured) and `status`.
+    adds `predicted_seconds`, `measured_seconds` (NaN where not measured), `disturbed` (other work
+    on the machine has made that time too long) and `status`.
 
     Args:
         workload: a `Workload`, its string, a list of them, or a dataset's name. Each episode draws
@@ -127,6 +128,7 @@ class MetaScheduleEnv(SpecFollowsReward, gym.Env[Observation, Any]):
         return reward_of(self.target.roofline_seconds(self.workload), outcome.seconds), {
             "predicted_seconds": outcome.predicted_seconds,
             "measured_seconds": outcome.measured_seconds,
+            "disturbed": outcome.disturbed,
             "status": outcome.status,
         }
 

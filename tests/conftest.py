@@ -1,6 +1,7 @@
 import ctypes
 import importlib
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -8,10 +9,13 @@ import pytest
 
 from metaschedule.codegen import target
 from metaschedule.codegen.cuda import driver, runtime
-from metaschedule.cost_model import device_timing
+from metaschedule.cost_model import device_timing, disturbance
 from support import faults
+from support import load as made_up_load
 
 measuring = importlib.import_module("metaschedule.cost_model.measure")
+# Tests run side by side, so the machine is often busy. Those of disturbed times set their own.
+os.environ[disturbance.TOLERANCE_VARIABLE] = "1"
 
 
 @pytest.fixture
@@ -19,6 +23,19 @@ def faulty_worker(monkeypatch):
     measuring.measurer().close()
     monkeypatch.setattr(measuring, "WORKER", faults.WORKER)
     yield
+    measuring.measurer().close()
+
+
+@pytest.fixture
+def load(monkeypatch, tmp_path_factory):
+    """Gives the switch of a made-up load on the machine, which is calm to begin with."""
+    flag = tmp_path_factory.mktemp("load") / "flag"
+    measuring.measurer().close()
+    monkeypatch.setattr(measuring, "WORKER", made_up_load.WORKER)
+    monkeypatch.setenv("LOAD_FLAG", str(flag))
+    monkeypatch.delenv(disturbance.TOLERANCE_VARIABLE)
+    disturbance.warn_once.cache_clear()
+    yield made_up_load.Load(flag)
     measuring.measurer().close()
 
 

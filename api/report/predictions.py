@@ -33,7 +33,7 @@ class Point(NamedTuple):
 @dataclass
 class Scores:
     points: list[Point] = field(default_factory=list)
-    eligible: int = 0  # timed trials that the model has not learned from
+    eligible: int = 0  # trials with clean times that the model has not learned from
     learned: int = 0  # the other timed ones
     unscored: int = 0  # of the sample, since they do not replay or get no time
     refusal: str = ""  # why the model cannot serve this target
@@ -103,12 +103,13 @@ class Predictor:
             [
                 (t.number, r)
                 for r in t.records
-                if r.ok and (t.workload, r.trace) not in self._lessons
+                if r.is_clean and (t.workload, r.trace) not in self._lessons
             ]
             for t in section.tasks
         ]
         scores = Scores(eligible=sum(map(len, fresh)))
-        scores.learned = section.trials - section.failed - scores.eligible
+        clean = sum(record.is_clean for task in section.tasks for record in task.records)
+        scores.learned = clean - scores.eligible
         for number, record in _sample([each for each in fresh if each]):
             try:
                 (seconds,) = model.predict([replace(record)])  # a copy, so no schedule is kept

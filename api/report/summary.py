@@ -36,6 +36,7 @@ class Task:
         self.workload, self.records, self.best = history.workload, history.records, history.best
         self.number = 0  # on the page, among its target's
         self.failed = sum(not record.ok for record in self.records)
+        self.disturbed = sum(record.disturbed for record in self.records)
         self.limit = history.target.roofline_seconds(self.workload)
         self.intensity = self.workload.flops / self.workload.touched_bytes
         self.seconds = surest_seconds(self.best) if self.best else None

@@ -18,7 +18,8 @@ from metaschedule.codegen.schedule import intrinsic
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import CudaTarget, Target, as_target
 from metaschedule.cost_model.cluster.node import Message, release
-from metaschedule.cost_model.measure import MeasurementError
+from metaschedule.cost_model.disturbance import tolerance
+from metaschedule.cost_model.measure import MeasurementError, announced
 from metaschedule.cost_model.process import Process
 from metaschedule.cost_model.records import (
     REJECTED,
@@ -119,7 +120,7 @@ class Cluster:
             case {"room": room}:
                 self.room = room
             case {"number": number, "results": results}:
-                self._ended.append((number, [Measurement(*each) for each in results]))
+                self._ended.append((number, announced([Measurement(*each) for each in results])))
         return True
 
     def _submit(
@@ -128,7 +129,8 @@ class Cluster:
         self._relay.send({
             "number": number, "workload": workload.to_json(), "name": workload.name,
             "target": target_to_json(self.target), "trusted": list(intrinsic.trusted),
-            "traces": [each.trace.to_json() for each in schedules], "options": options,
+            "traces": [each.trace.to_json() for each in schedules],
+            "options": options | {"tolerance": tolerance()},
         })  # fmt: skip
 
     def _result(self) -> list[Measurement]:
@@ -157,6 +159,10 @@ class Cluster:
     def compare(self, schedules: Sequence[Schedule], seconds_each: float) -> list[Measurement]:
         self._submit(_ALONE, schedules[0].workload, schedules, seconds_each=seconds_each)
         return self._result()
+
+    def check(self, schedule: Schedule) -> Measurement:
+        self._submit(_ALONE, schedule.workload, [schedule], untimed=True)
+        return self._result()[0]
 
     def close(self) -> None:
         self._relay.stop()
