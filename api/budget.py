@@ -131,14 +131,19 @@ class Budget:
     def _free(self) -> int:
         return self.left - self._owed.total() - sum(self._tries[n] for n in self._lacking())
 
-    def grant(self, action: Any) -> int:
-        """Gives a task the next round, and returns which. Closed tasks' turns go round the open."""
+    def require_action(self, action: Any) -> int:
+        """The action as a Python integer, if it names a task."""
         if type(action) is not int and np.size(action) == 1:
             action = np.asarray(action).item()
         if type(action) is not int or not 0 <= action < len(self.tasks):
             raise InputError(
                 f"an action must be an integer from 0 to {len(self.tasks) - 1}, got {action!r}"
             )
+        return action
+
+    def grant(self, given: Any) -> int:
+        """Gives a task the next round, and returns which. Closed tasks' turns go round the open."""
+        action = self.require_action(given)
         legal: list[int] = np.flatnonzero(self.open).tolist()
         if not legal:
             return action

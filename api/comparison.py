@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,6 +17,7 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target, as_target
 from metaschedule.cost_model.files import Kind, PathLike, output_folder
+from metaschedule.cost_model.machines import Local
 from metaschedule.cost_model.measure import measurer, require_measurable
 from metaschedule.cost_model.model import ModelSource, as_cost_model
 from metaschedule.entrant_digests import entrant_digest
@@ -28,6 +30,8 @@ from metaschedule.saved_runs import load_runs, save_runs
 
 SETTINGS = Kind("comparison's settings", 1)
 WINNER_SECONDS = 0.04  # of timing for each winner, in turns with the others
+MOST_FAILED_REPEATS = 2  # of disturbed runs, in a row, after which the machine counts as busy
+RunKey = tuple[str, str, int]  # an agent's label, its digest, and a seed
 
 
 def _labelled(agents: Sequence[Any] | Mapping[str, Any]) -> dict[str, Entrant]:
@@ -72,15 +76,55 @@ def _agree(path: Path, settings: dict[str, Any], budgets: dict[str, Any]) -> Non
 
 
 def _time_winners(runs: Sequence[Run], workload: Workload, target: Target) -> None:
+    """A disturbed timing replaces no earlier one."""
     traces = list(dict.fromkeys(run.trace for run in runs if run.trace))
     schedules = [Schedule.from_json(workload, trace) for trace in traces]
-    times = dict(zip(traces, measurer().compare(schedules, target, WINNER_SECONDS), strict=True))
+    times = dict(zip(traces, Local(target).compare(schedules, WINNER_SECONDS), strict=True))
     for run in runs:
-        if run.trace and times[run.trace].ok:
-            run.seconds = times[run.trace].seconds
-        elif run.trace:
-            run.status, run.detail = NO_KERNEL, times[run.trace].detail
+        if not run.trace:
+            continue
+        time = times[run.trace]
+        if not time.ok:
+            run.status, run.detail, run.seconds_disturbed = NO_KERNEL, time.detail, False
             run.trace = run.seconds = None
+        elif not time.disturbed or run.seconds is None:
+            run.seconds, run.seconds_disturbed = time.seconds, time.disturbed
+
+
+class _Contest:
+    """The runs on one workload. Each is saved as it ends."""
+
+    def __init__(self, space: Space, folder: Path, make: Callable[[Space, RunKey], Run]) -> None:
+        self.space, self._make, self._file = space, make, folder / f"{space.workload.key}.json"
+        self.runs = load_runs(self._file) if self._file.exists() else {}
+
+    def run(self, key: RunKey) -> bool:
+        """Makes a run, or makes it again. Returns whether its search was undisturbed."""
+        run = self._make(self.space, key)
+        if key not in self.runs or not run.search_disturbed:
+            self.runs[key] = run
+            save_runs(self._file, self.runs.values())
+        return not run.search_disturbed
+
+    def time_winners(self) -> bool:
+        """Returns whether they all have clean times now."""
+        runs = list(self.runs.values())
+        if any(run.trace and (run.seconds is None or run.seconds_disturbed) for run in runs):
+            _time_winners(runs, self.space.workload, self.space.target)
+            save_runs(self._file, runs)
+        return not any(run.seconds_disturbed for run in runs)
+
+
+def _repeat_disturbed(contests: Sequence[_Contest], wanted: Sequence[RunKey]) -> None:
+    """Makes disturbed runs and timings again, until the machine proves to be still busy."""
+    failures = 0  # in a row
+    for contest in contests:
+        for key in wanted:
+            if contest.runs[key].search_disturbed and failures < MOST_FAILED_REPEATS:
+                failures = 0 if contest.run(key) else failures + 1
+        failures += not contest.time_winners()
+        if failures >= MOST_FAILED_REPEATS:
+            return
 
 
 def compare(
@@ -101,6 +145,9 @@ def compare(
         agents: a list, or a dict by label, of agents, their names, classes, or `Entrant`s.
         folder: gets each run as it ends, and at last the table, the curves, JSON and CSV. A later
             call with the same folder makes only the runs that are missing.
+
+    A run that other work on the machine has disturbed is made again at the end, or by a later call.
+    Until then it is marked in the leaderboard.
     """
     field, members, target = _labelled(agents), dataset(workloads), as_target(target)
     members = list(dict.fromkeys(members))
@@ -127,7 +174,6 @@ def compare(
     for workload in members:
         require_measurable(workload, target)
 
-    results: dict[Workload, list[Run]] = {}
     with ExitStack() as stack:
         path = stack.enter_context(
             output_folder(stack.enter_context(TemporaryDirectory()) if folder is None else folder)
@@ -142,23 +188,25 @@ def compare(
                 entrant_digest(path, each.agent, makers[label], models[label], rules, target)
             )
         wanted = [(label, digests[label], seed) for seed in range(seeds) for label in field]
+
+        def make(space: Space, key: RunKey) -> Run:
+            (label, digest, seed), own = key, budgets[key[0]]
+            run = entrants.run(
+                label, makers[label], space, models[label], own["trials"], own["queries"], seed
+            )
+            return replace(run, digest=digest)
+
+        contests = []
         for n, workload in enumerate(members):
-            space, file = Space(workload, target, rules), runs_folder / f"{workload.key}.json"
-            runs = load_runs(file) if file.exists() else {}
+            contests.append(contest := _Contest(Space(workload, target, rules), runs_folder, make))
             for done, key in enumerate(wanted):
                 on_progress(n * len(wanted) + done, len(members) * len(wanted))
-                if key not in runs:
-                    (label, digest, seed), own = key, budgets[key[0]]
-                    runs[key] = entrants.run(
-                        label, makers[label], space, models[label], own["trials"], own["queries"],
-                        seed,
-                    )  # fmt: skip
-                    runs[key].digest = digest
-                    save_runs(file, runs.values())
-            if any(run.trace and run.seconds is None for run in runs.values()):
-                _time_winners(list(runs.values()), workload, target)
-                save_runs(file, runs.values())
-            results[workload] = [runs[each] for each in wanted]
+                if key not in contest.runs:
+                    contest.run(key)
+            if any(run.trace and run.seconds is None for run in contest.runs.values()):
+                contest.time_winners()
+        _repeat_disturbed(contests, wanted)
+        results = {each.space.workload: [each.runs[key] for key in wanted] for each in contests}
         on_progress(len(members) * len(wanted), len(members) * len(wanted))
         board = Leaderboard(settings, budgets, results)
         if folder is not None:

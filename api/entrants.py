@@ -75,6 +75,13 @@ class Run:
     trace: str | None = None  # of the winner
     seconds: float | None = None  # the winner's, when it was timed in turns with the other runs'
     digest: str = ""  # of the agent, its model and the rules
+    search_disturbed: bool = False  # other work disturbed a timing, which may have misled it
+    seconds_disturbed: bool = False  # or it disturbed the timing that gave `seconds`
+
+    @property
+    def disturbed(self) -> bool:
+        """Whether the run's figures are spoiled by other work on the machine."""
+        return self.search_disturbed or self.seconds_disturbed
 
 
 class _Trials(Local):
@@ -95,6 +102,7 @@ def run(
     search = Search(space, model, trials, queries, seeds)
     status, detail, trace = FINISHED, "", None
     measurer().forget()
+    disturbances = measurer().disturbances
     start, guesses = time.perf_counter(), list[float]()
     own_kernels, own_before = 0, list[int]()  # that the agent timed itself; and before each trial
 
@@ -134,4 +142,7 @@ def run(
         if record.ok:
             seconds[n + own] = record.seconds
             predicted[n + own] = guesses.pop(0) if guesses else None
-    return Run(label, seed, status, detail, seconds, predicted, search.queries, wall, trace)
+    return Run(
+        label, seed, status, detail, seconds, predicted, search.queries, wall, trace,
+        search_disturbed=measurer().disturbances > disturbances,
+    )  # fmt: skip

@@ -62,6 +62,7 @@ class Standing(NamedTuple):
     wall_seconds: float
     failures: dict[str, int]  # of its runs, by status
     first_failure: str
+    disturbed: int  # of its runs, those that other work on the machine has spoiled
 
 
 def _overestimate(run: Run) -> float | None:
@@ -135,9 +136,15 @@ class Leaderboard:
                 statistics.fmean(run.wall_seconds for run in own[agent]),
                 dict(Counter(run.status for run in failed[agent])),
                 failed[agent][0].detail if failed[agent] else "",
+                sum(run.disturbed for run in own[agent]),
             )
             for agent in order
         ]
+
+    @property
+    def disturbed(self) -> int:
+        """How many runs other work on the machine has spoiled. The figures hold only if it is 0."""
+        return sum(each.disturbed for each in self.standings)
 
     def __str__(self) -> str:
         lines: list[Sequence[object]] = [
@@ -148,10 +155,18 @@ class Leaderboard:
         for each in self.standings:
             counts = ", ".join(f"{count} {status}" for status, count in each.failures.items())
             lines.append((
-                *each[:4], f"{each.trials:.0f}", f"{each.queries:.0f}", f"{each.wall_seconds:.1f}",
+                each.agent + " (disturbed)" * bool(each.disturbed), *each[1:4],
+                f"{each.trials:.0f}", f"{each.queries:.0f}", f"{each.wall_seconds:.1f}",
                 f"{counts}: {each.first_failure}" if counts else 0,
             ))  # fmt: skip
-        return "\n".join(f"| {' | '.join(map(_cell, line))} |" for line in lines)
+        table = "\n".join(f"| {' | '.join(map(_cell, line))} |" for line in lines)
+        if not self.disturbed:
+            return table
+        return (
+            f"{table}\n\nOther work on the machine disturbed {self.disturbed} of the "
+            f"{sum(map(len, self.runs.values()))} runs, so these figures are not to be trusted. On "
+            "a calm machine, the same command with the same folder makes those runs again."
+        )
 
     def curve(self, agent: str) -> list[Estimate | None]:
         """After each trial: the speed of the best so far, over the best trial of any run."""
@@ -179,6 +194,8 @@ class Leaderboard:
             lines += axes.plot(np.arange(len(curve)) + 1, mean, marker="." * (len(curve) < 40))
             axes.fill_between(np.arange(len(curve)) + 1, low, high, alpha=0.12)
         axes.set(xlabel="trials", ylabel="best speed so far / best of any run")
+        if self.disturbed:
+            axes.set_title("Other work on the machine disturbed some of these times")
         axes.grid(alpha=0.3)
         for text in axes.legend(lines, list(curves)).get_texts():
             text.set_parse_math(False)
@@ -190,14 +207,14 @@ class Leaderboard:
         writer = csv.writer(file)
         writer.writerow((
             "workload", "agent", "seed", "status", "seconds", "speed", "overestimate", "trials",
-            "queries", "wall_seconds", "detail",
+            "queries", "wall_seconds", "detail", "disturbed",
         ))  # fmt: skip
         for (workload, runs), best in zip(self.runs.items(), self._fastest, strict=True):
             for run in runs:
                 writer.writerow(map(_field, (
                     workload.name, run.agent, run.seed, run.status, run.seconds,
                     run.seconds and best / run.seconds, _overestimate(run), len(run.trials),
-                    run.queries, run.wall_seconds, run.detail,
+                    run.queries, run.wall_seconds, run.detail, run.disturbed,
                 )))  # fmt: skip
         return file.getvalue().encode()
 
@@ -206,6 +223,7 @@ class Leaderboard:
         data = {
             "settings": self.settings,
             "agents": self.budgets,
+            "disturbed": self.disturbed,
             "standings": [each._asdict() for each in self.standings],
             "curves": curves,
             "runs": [

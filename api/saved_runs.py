@@ -15,10 +15,15 @@ from metaschedule.entrants import FINISHED, NO_KERNEL, OVERSPENT, RAISED, Run
 
 RUNS = Kind("list of runs", 1)
 MAX_RUNS, MAX_TRIALS = 100_000, 1_000_000
+_MARKS = ("search_disturbed", "seconds_disturbed")  # which older files lack
 
 
 def _run(data: Any) -> Run:
+    data = dict.fromkeys(_MARKS, False) | data if isinstance(data, dict) else data
     run = Run(*members("a run", data, *[each.name for each in fields(Run)]))
+    for key in _MARKS:
+        if not isinstance(mark := data[key], bool):
+            raise InputError(f"a run's `{key}` must be true or false, got {reprlib.repr(mark)}")
     for key in ("agent", "detail", "digest"):
         string(f"a run's `{key}`", data[key])
     for key in ("seed", "queries"):

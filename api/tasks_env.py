@@ -7,6 +7,8 @@ import math
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -22,9 +24,10 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target, as_target
 from metaschedule.cost_model import usage
 from metaschedule.cost_model.database import Database
-from metaschedule.cost_model.machines import Local
+from metaschedule.cost_model.machines import Local, measure_each
 from metaschedule.cost_model.model import CostModel, ModelSource, as_cost_model
 from metaschedule.cost_model.records import OK, REJECTED, Measurable, Measurement, Record
+from metaschedule.cost_model.retakes import retake
 from metaschedule.envs import render
 from metaschedule.envs.importing import tasks_from_onnx
 from metaschedule.envs.schedule_env import EpisodeError
@@ -63,22 +66,36 @@ class _Predicted(Local):
 
 
 class _Remembered(Local):
-    """A schedule keeps its time, so a seed repeats, and the database gets each one once."""
+    """A schedule keeps its clean time, so a seed repeats, and the database gets each one once."""
 
     def __init__(self, target: Target, rules: str, database: Database | None) -> None:
         super().__init__(target)
         self.rules, self.database = rules, database
-        self.known: dict[tuple[Workload, str], Measurement] = {}
+        self.known: dict[tuple[Workload, str], Record] = {}
 
     def measure(self, candidate: Measurable, rival: float) -> Measurement:
         key = candidate.schedule.workload, candidate.rejection or candidate.schedule.trace.to_json()
         if key not in self.known:
             if len(self.known) >= REMEMBERED:
                 del self.known[next(iter(self.known))]
-            self.known[key] = super().measure(candidate, rival)
+            record = Record.of(candidate, super().measure(candidate, rival), self.rules)
+            self.known[key] = record = replace(record)  # without its schedule, which is large
             if self.database:
-                self.database.add(Record.of(candidate, self.known[key], self.rules))
-        return self.known[key]
+                self.database.add(record)
+        elif (record := self.known[key]).disturbed:
+            again = super().measure(candidate, rival)
+            if record.correct(again) and self.database:
+                self.database.save_corrected(record)
+        return Measurement(record.status, record.seconds, record.detail, record.disturbed)
+
+
+def _retake_bests(budget: Budget, machine: Local) -> None:
+    """Takes again the disturbed times that the total is made of, if the machine is calm."""
+    for search in budget.searches:
+        while search.best and search.best.disturbed:
+            if not (corrected := retake([search.best], partial(measure_each, machine), None)):
+                return
+            search.reconsider(corrected)
 
 
 class MetaScheduleTasksEnv(SpecFollowsReward, gym.Env[Observation, Any]):
@@ -92,7 +109,8 @@ class MetaScheduleTasksEnv(SpecFollowsReward, gym.Env[Observation, Any]):
     each action.
 
     Reward: the fall in the total time, as a share of that after `reset`, which finds each task a
-    first kernel. `info` has the total as `predicted_seconds` or as `measured_seconds`.
+    first kernel. `info` has the total as `predicted_seconds` or as `measured_seconds`, and
+    `disturbed` if other work on the machine has made it too long.
 
     Episode end: terminated when the trials or all the spaces are spent, and never truncated.
 
@@ -193,6 +211,7 @@ class MetaScheduleTasksEnv(SpecFollowsReward, gym.Env[Observation, Any]):
             with usage.exempt():
                 self._run(budget := self._begin(journal.seed), journal)
                 for action in journal.actions:
+                    _retake_bests(budget, journal)
                     budget.grant(action)
                     self._run(budget, journal)
 
@@ -202,6 +221,7 @@ class MetaScheduleTasksEnv(SpecFollowsReward, gym.Env[Observation, Any]):
         return {
             "action_mask": self.action_masks().astype(np.int8),
             f"{self._how}_seconds": budget.seconds,
+            "disturbed": any(each.best and each.best.disturbed for each in budget.searches),
             "trials": budget.trials - budget.left,
             "tasks_without_kernel": int(np.isinf(budget.best_seconds).sum()),
         }
@@ -225,6 +245,10 @@ class MetaScheduleTasksEnv(SpecFollowsReward, gym.Env[Observation, Any]):
         budget = self._current("step()")
         if self._ended or not self._journal:
             raise EpisodeError("the episode has ended; call reset() before another step()")
+        budget.require_action(action)
+        marked_seconds = budget.seconds
+        _retake_bests(budget, self._journal)
+        self._first_seconds -= marked_seconds - budget.seconds  # which no action has gained
         before, taken = budget.seconds, budget.grant(action)
         self._journal.actions.append(taken)
         info = self._run(budget, self._journal)

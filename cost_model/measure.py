@@ -147,6 +147,7 @@ class Measurer:
         self._worker: Process | None = None
         self._lock = lock
         self._run = 0
+        self.disturbances = 0  # how many requests have given disturbed times
         self._mutex = threading.RLock()
         self.phases: Counter[str] = Counter()  # seconds in each phase of all the trials so far
         self._aborted = False
@@ -236,6 +237,7 @@ class Measurer:
         reply = self._request(workload, traces, target, timeout, options)
         if reply["status"] == OK:
             times, disturbed = reply.get("seconds", [math.inf]), reply.get("disturbed", False)
+            self.disturbances += disturbed
             return [Measurement(OK, seconds, "", disturbed) for seconds in times]
         if len(traces) == 1:
             return [Measurement(reply["status"], detail=reply["detail"])]

@@ -26,9 +26,9 @@ DOUBLINGS = 12  # of the time, which take the reward from 1 to 0
 # measurement, and at most MOST_SAVED are saved up.
 FIRST, SHARE, MOST_SAVED = 8, 0.1, 4
 # They go to episodes that, given the benefit of the model's doubt, beat all but PROMISING of their
-# workload's last RECENT. That bar drops as savings grow, until any episode passes. Any other is
-# measured with a probability that grows with the doubt: CURIOSITY where it is USUAL_DOUBT.
-PROMISING, RECENT, CURIOSITY, USUAL_DOUBT = 0.05, 200, 0.02, 0.15
+# workload's last RECENT; the fewer those are, the more must be saved first. Any other episode is
+# wanted with a probability that grows with the doubt: CURIOSITY where it is USUAL_DOUBT.
+PROMISING, RECENT, CURIOSITY, USUAL_DOUBT = 0.08, 200, 0.02, 0.15
 REMEMBERED = 4096  # schedules of each workload whose clean times are kept
 MOST_DOUBTFUL = 16  # schedules of each workload whose disturbed times wait to be taken again
 
@@ -168,12 +168,14 @@ class Scorer:
     def _is_wanted(self, ending: Ending, predicted: float, doubt: float, key: bytes) -> bool:
         """Whether the hybrid mode measures this episode."""
         standing, hope = self._standing(ending.space), predicted * math.exp(-doubt)
-        rank = (sum(each <= hope for each in standing.recent) + 0.5) / (len(standing.recent) + 1)
+        promising = sum(e <= hope for e in standing.recent) <= PROMISING * len(standing.recent)
         standing.recent.append(hope)
         curious = ending.rng.random() < CURIOSITY * min(doubt / USUAL_DOUBT, 2)
         self._saved = min(self._saved + SHARE, MOST_SAVED)
-        promising = rank <= PROMISING ** ((MOST_SAVED - self._saved) / (MOST_SAVED - 1))
-        wanted = self._saved >= 1 and (promising or curious or key in standing.doubtful)
+        spare = self._saved - 1
+        wanted = (promising and spare >= 1 / len(standing.recent)) or (
+            (curious or key in standing.doubtful) and spare >= 0
+        )
         return key not in standing.measured and (self.measurements < FIRST or wanted)
 
     def _predict(self, candidates: list[Candidate]) -> list[tuple[float, float]]:

@@ -1,7 +1,11 @@
 """What becomes of disturbed times, under a made-up load that starts and stops."""
 
+import copy
+import json
 import math
+import zlib
 from dataclasses import replace
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -24,7 +28,7 @@ class Learner:
         self.times = []
 
     def predict(self, candidates):
-        return [3e-4] * len(candidates)
+        return [3e-4 + zlib.crc32(str(each.decisions).encode()) * 1e-14 for each in candidates]
 
     def update(self, records):
         self.times += [record.seconds for record in records]
@@ -214,4 +218,48 @@ def test_the_hybrid_reward_measures_about_a_tenth(monkeypatch, workload, count):
     for wanted in (100, 250):
         while episodes < wanted:
             episodes += envs.step(rng.integers(32, size=count))[2].sum()
-        assert 0.1 * episodes <= envs.get_attr("measurements")[0] <= 8 + 0.1 * episodes
+        assert 0.08 * episodes <= envs.get_attr("measurements")[0] <= 8 + 0.1 * episodes
+
+
+def test_the_tasks_environment_pays_nothing_for_the_end_of_a_load(load, tmp_path):
+    options = {"tasks": [SMALL], "trials": 3, "reward": "measure", "agent": "random"}
+    env = gym.make("MetaScheduleTasks-v0", database=tmp_path / "a.db", **options).unwrapped
+    load.start()
+    assert env.reset(seed=0)[1]["disturbed"]
+    load.stop()
+    first = true_time(env.best[0].schedule)
+    _, reward, _, _, info = env.step(0)
+    assert not info["disturbed"] and reward == pytest.approx(1 - info["measured_seconds"] / first)
+    assert copy.deepcopy(env).best[0].seconds == info["measured_seconds"]
+    assert env.reset(seed=0)[1]["measured_seconds"] == first
+    assert [each[2] for each in stored(tmp_path / "a.db")] == [False] * 2
+
+
+def figures(board):
+    return [(run.trials, run.trace, run.seconds) for runs in board.runs.values() for run in runs]
+
+
+def test_a_disturbed_comparison_is_marked_and_its_runs_are_made_again(load, tmp_path):
+    compare = partial(ms.compare, ["random"], SMALL, 3, seeds=2)
+    calm = compare(folder=tmp_path / "calm")
+    load.start()
+    assert figures(compare(folder=tmp_path / "calm")) == figures(calm)
+    more = compare(folder=tmp_path / "calm", seeds=3)
+    assert figures(more)[:2] == figures(calm) and more.disturbed == 1
+    busy = compare(folder=tmp_path / "busy")
+    assert "random (disturbed)" in str(busy) and "disturbed 2 of the 2 runs" in str(busy)
+    assert json.loads((tmp_path / "busy/results.json").read_text())["disturbed"] == 2
+    assert (tmp_path / "busy/results.csv").read_text().count(",True") == 2
+    load.stop()
+    mended = compare(folder=tmp_path / "busy")
+    assert figures(mended) == figures(calm) and "disturbed" not in str(mended)
+
+
+def test_a_comparison_makes_up_for_a_load_that_ends_before_it_does(load):
+    def switch(done, total):
+        load.start() if done == 1 else load.stop()
+
+    agents = ["random"], [SMALL, "softmax(m=8, n=24)"]
+    board = ms.compare(*agents, 2, seeds=2, on_progress=switch)
+    assert not board.disturbed
+    assert all(max(*trials, seconds) < LONGEST_CLEAN for trials, _, seconds in figures(board))

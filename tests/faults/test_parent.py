@@ -146,7 +146,8 @@ def test_ctrl_c_in_collect_keeps_the_finished_batches(processes, folder):
     process = processes.start(script, "collect", SMALL, "--trials=100000", "--database=a.db")
     processes.wait_for(lambda: " 3/100000" in processes.text("err"))
     assert processes.ctrl_c(process) == 130
-    assert processes.text("err").splitlines()[-1] == "interrupted"
+    interrupted, kept = processes.text("err").splitlines()[-2:]
+    assert interrupted == "interrupted" and "finished trials are in" in kept
     assert not processes.workers()
     records = ms.load_records(folder / "a.db")
     assert len(records) >= 3 and all(record.ok for record in records)
