@@ -25,6 +25,7 @@ from metaschedule.agents import AGENTS
 from metaschedule.agents.allocation import ALLOCATORS
 from metaschedule.codegen.errors import Error, InputError
 from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.printing import never_fail_to_encode
 from metaschedule.codegen.target import FROZEN, CudaTarget
 from metaschedule.cost_model.archive import ARCHIVE, load_records, save_records
 from metaschedule.cost_model.measure import NoKernelError
@@ -33,6 +34,7 @@ from metaschedule.cost_model.prior import Prior
 from metaschedule.cost_model.records import Record
 from metaschedule.envs.importing import tasks_from_onnx
 from metaschedule.envs.operators.registry import OPERATORS
+from metaschedule.envs.workload_arguments import parse_integer
 from metaschedule.envs.workloads import SUITE, networks
 from metaschedule.report import command as reporting
 
@@ -45,12 +47,24 @@ app = typer.Typer(
 )
 
 
+def _count(description: str) -> Any:
+    """An option for an integer, which may be written as in 1,024 or 4e6."""
+
+    def parse(text: object) -> int:
+        try:
+            return parse_integer("it", str(text))
+        except InputError as error:
+            raise typer.BadParameter(str(error)) from None
+
+    return typer.Option(help=description, metavar="INTEGER", parser=parse)
+
+
 _TARGETS = f"cpu, cpu-256 or cpu-128 (with shorter vectors), cuda, or one of {', '.join(FROZEN)}."
 Dataset = Annotated[str, typer.Argument(help="train, validation, test, suite, or one workload.")]
 TargetName = Annotated[str, typer.Option(help=_TARGETS)]
 RuleSetName = Annotated[str, typer.Option(help="default or legacy.")]
 Model = Annotated[str, typer.Option(help="pretrained, cold, or a saved model's path.")]
-Queries = Annotated[int | None, typer.Option(help="The most that the model may score.")]
+Queries = Annotated[int | None, _count("The most that the model may score.")]
 Dims = Annotated[
     list[str] | None, typer.Option(help="A model's symbolic dimension, as in batch=1. Repeat it.")
 ]
@@ -59,7 +73,7 @@ Folder = Annotated[Path, typer.Option(help="Gets the results. Run again, it resu
 
 
 class _Lossy(io.FileIO):
-    """A full disk or a closed pipe under the progress bar must not end a run."""
+    """A terminal that has gone away under the progress bar must not end a run."""
 
     def write(self, data: Any, /) -> int:
         with suppress(OSError):
@@ -73,7 +87,8 @@ def _explained(message: str, error: BaseException) -> str:
 
 @contextmanager
 def _progress(unit: str) -> Iterator[Callable[..., None]]:
-    """The bar appears at the first report, when the arguments are known to be good.
+    """The bar appears at the first report, when the arguments are known to be good. It is drawn
+    only on a terminal, never into a file or a pipe.
 
     Python drops a Ctrl-C that lands in a finaliser, so the next report raises it again.
     """
@@ -88,10 +103,13 @@ def _progress(unit: str) -> Iterator[Callable[..., None]]:
     def show(done: int, total: int, note: str = "") -> None:
         if interrupted:
             raise KeyboardInterrupt
+        if not os.isatty(2):
+            return
         if not bars:
             raw, encoding = _Lossy(2, "w", closefd=False), sys.stderr.encoding
-            file = io.TextIOWrapper(raw, encoding, "replace", write_through=True)
-            bar = tqdm(total=total, initial=done, unit=unit, file=file, dynamic_ncols=raw.isatty())
+            file = io.TextIOWrapper(raw, encoding, write_through=True)
+            never_fail_to_encode(file)
+            bar = tqdm(total=total, initial=done, unit=unit, file=file, dynamic_ncols=True)
             bars.append(stack.enter_context(bar))
         bars[0].set_postfix_str(note, refresh=False)
         bars[0].update(min(done, total) - bars[0].n)
@@ -115,7 +133,7 @@ def tune(
     ],
     trials: Annotated[
         int | None,
-        typer.Option(help="Candidates to time, the database's included: 256, or a model's 2000."),
+        _count("Candidates to time, the database's included: 256, or a model's 2000."),
     ] = None,
     agent: Annotated[str, typer.Option(help=f"{', '.join(AGENTS)} or a policy.")] = "evolution",
     target: TargetName = "cpu",
@@ -228,7 +246,7 @@ app.command()(exporting.export)
 def collect(
     dataset: Dataset = "train",
     database: Annotated[Path, typer.Option(help="Gets the records.")] = Path("records.db"),
-    trials: Annotated[int, typer.Option(help="For each workload, those kept included.")] = 128,
+    trials: Annotated[int, _count("For each workload, those kept included.")] = 128,
     target: TargetName = "cpu",
     rules: RuleSetName = "default",
     cost_model: Model = "cold",
@@ -277,7 +295,7 @@ def fit(
 def train(
     dataset: Dataset = "train",
     output: Folder = Path("policy"),
-    steps: Annotated[int, typer.Option(help="Of the environment, in all.")] = 4_000_000,
+    steps: Annotated[int, _count("Of the environment, in all.")] = 4_000_000,
     target: Annotated[list[str] | None, typer.Option(help=f"{_TARGETS} May be repeated.")] = None,
     rules: RuleSetName = "default",
     cost_model: Model = "pretrained",
@@ -308,9 +326,9 @@ def compare(
             "model of its own. Repeat it. By default, all the built-in agents."
         ),
     ] = None,
-    trials: Annotated[int, typer.Option(help="Of each run.")] = 16,
-    queries: Annotated[int, typer.Option(help="Of the model, in each run.")] = 256,
-    seeds: Annotated[int, typer.Option(help="Runs of each agent on each workload.")] = 3,
+    trials: Annotated[int, _count("Of each run.")] = 16,
+    queries: Annotated[int, _count("Of the model, in each run.")] = 256,
+    seeds: Annotated[int, _count("Runs of each agent on each workload.")] = 3,
     output: Folder = Path("comparison"),
     target: TargetName = "cpu",
     rules: RuleSetName = "default",
@@ -345,7 +363,8 @@ def workloads(
 
 
 def main() -> None:
-    logging.basicConfig(format="\n%(message)s")  # below the progress bar
+    never_fail_to_encode(sys.stdout, sys.stderr)
+    logging.basicConfig(format="\n" * os.isatty(2) + "%(message)s")  # below the progress bar
     try:
         try:
             app(prog_name="metaschedule")

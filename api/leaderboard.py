@@ -19,6 +19,7 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.cost_model.files import Kind, write_whole
 from metaschedule.cost_model.records import MAX_SECONDS
 from metaschedule.entrants import FINISHED, Run
+from metaschedule.wording import visible
 
 COMPARISON = Kind("comparison", 1)
 FILES = ("results.json", "results.csv", "table.md", "curves.png")
@@ -197,7 +198,7 @@ class Leaderboard:
         if self.disturbed:
             axes.set_title("Other work on the machine disturbed some of these times")
         axes.grid(alpha=0.3)
-        for text in axes.legend(lines, list(curves)).get_texts():
+        for text in axes.legend(lines, list(map(visible, curves))).get_texts():
             text.set_parse_math(False)
         figure.savefig(file, dpi=110, format="png")
         return file.getvalue()
@@ -216,7 +217,7 @@ class Leaderboard:
                     run.seconds and best / run.seconds, _overestimate(run), len(run.trials),
                     run.queries, run.wall_seconds, run.detail, run.disturbed,
                 )))  # fmt: skip
-        return file.getvalue().encode()
+        return file.getvalue().encode(errors="backslashreplace")  # a file's name may be no text
 
     def write(self, folder: Path) -> None:
         curves = {each.agent: self.curve(each.agent) for each in self.standings}
@@ -235,5 +236,5 @@ class Leaderboard:
         results, rows, table, picture = (folder / name for name in FILES)
         COMPARISON.write(results, data)
         write_whole(rows, self._csv())
-        write_whole(table, f"{self}\n".encode())
+        write_whole(table, f"{self}\n".encode(errors="backslashreplace"))
         write_whole(picture, self._picture(curves))

@@ -13,8 +13,12 @@ from typing import Any
 from metaschedule.codegen.errors import InputError
 from metaschedule.envs.importing.model_tasks import ModelTasks
 from metaschedule.envs.tasks import Task
+from metaschedule.envs.workload_arguments import parse_integer
+from metaschedule.envs.workload_syntax import GROUPED, unquoted
 from metaschedule.task_tuning import TasksResult
 from metaschedule.tuning import TuneResult
+
+_DIMENSION = re.compile(rf"[,;\s]*([^=,\s][^=]*?)\s*=\s*({GROUPED}(?![^,;\s])|[^=,;\s]+)")
 
 
 def is_file(text: str) -> bool:
@@ -28,10 +32,14 @@ def dimensions(options: Sequence[str] | None) -> dict[str, int]:
     """From the like of `["batch=1", "rows = 2, columns=3"]`."""
     dims: dict[str, int] = {}
     for option in options or ():
-        if not re.fullmatch(r"([^=]*[^=,\s]\s*=\s*\d{1,18}([,\s]+|$))+", option):
+        text = unquoted(option.strip())
+        pairs = list(_DIMENSION.finditer(text))
+        if not pairs or "".join(each[0] for each in pairs).strip(", ") != text.strip(", "):
             raise InputError(f"--dim takes the like of batch=1 or batch=1,rows=8; got {option!r}")
-        for name, size in re.findall(r"[,\s]*([^=]+?)\s*=\s*(\d+)", option):
-            if dims.setdefault(name, int(size)) != int(size):
+        for name, typed in (each.groups() for each in pairs):
+            name = unquoted(name)
+            size = parse_integer(f"--dim {name}", typed)
+            if dims.setdefault(name, size) != size:
                 raise InputError(f"--dim gives {name} two sizes, {dims[name]} and {size}")
     return dims
 

@@ -14,6 +14,7 @@ from metaschedule.agents.allocation import Allocator, as_allocator
 from metaschedule.budget import Budget, checked_trials
 from metaschedule.codegen.errors import whole_number
 from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.printing import printable
 from metaschedule.codegen.target import Target
 from metaschedule.cost_model.database import Database
 from metaschedule.cost_model.measure import NoKernelError
@@ -62,6 +63,7 @@ class TasksResult:
         """Whether `seconds` is too long, because the machine was busy when a winner was timed."""
         return any(each.disturbed for each in self.results if each)
 
+    @printable
     def __str__(self) -> str:
         times = [each.seconds if each else math.inf for each in self.results]
         lacking = f", without the {len(self.failed)} that have no kernel" * bool(self.failed)

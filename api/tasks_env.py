@@ -21,6 +21,7 @@ from metaschedule.budget import Budget, checked_trials
 from metaschedule.codegen.errors import InputError, one_of, whole_number
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.printing import printable
 from metaschedule.codegen.target import Target, as_target
 from metaschedule.cost_model import usage
 from metaschedule.cost_model.database import Database
@@ -272,13 +273,17 @@ class MetaScheduleTasksEnv(SpecFollowsReward, gym.Env[Observation, Any]):
         if self.render_mode is None:
             gym.logger.warn('render() needs a mode: gym.make(..., render_mode="ansi")')
             return None
+        text = self._text()
+        return text if self.render_mode == "ansi" else render.as_picture(text.replace("µ", "u"))
+
+    @printable
+    def _text(self) -> str:
         budget = self._current("render()")
         history = [record for search in budget.searches for record in search.history]
-        text = (
+        return (
             f"{table(self.tasks, budget.best_seconds.tolist(), history)}\n\n"
             f"{budget.seconds * 1e6:,.1f} µs in all, {self._how}; {budget.left} trials are left"
         )
-        return text if self.render_mode == "ansi" else render.as_picture(text.replace("µ", "u"))
 
     def close(self) -> None:
         self._machine.close()

@@ -15,6 +15,7 @@ from metaschedule.codegen.compiler import build
 from metaschedule.codegen.errors import Error, InputError, whole_number
 from metaschedule.codegen.kernel import Kernel
 from metaschedule.codegen.language.workload import Workload, as_workload
+from metaschedule.codegen.printing import printable
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target
 from metaschedule.cost_model.cluster.client import Cluster
@@ -93,6 +94,7 @@ class TuneResult:
         """How many trials failed, by cause."""
         return dict(Counter(record.status for record in self.history if not record.ok))
 
+    @printable
     def __str__(self) -> str:
         return "\n".join([
             str(self.schedule),

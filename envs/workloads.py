@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import ast
 import inspect
 import re
 import tomllib
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.language.workload import Workload, as_workload, register_parser
 from metaschedule.envs.operators.registry import OPERATORS
+from metaschedule.envs.workload_arguments import arguments_for
+from metaschedule.envs.workload_syntax import Malformed, parse_call, unquoted
 
 MAX_LENGTH = 2000
 _STEM = "h=224, w=224, ci=3, co=64, kernel=7, stride=2, padding=3"
@@ -37,20 +38,6 @@ SUITE = {  # the shapes of Apache TVM's MetaSchedule benchmarks, under its names
 SPLITS, VERSION = ("train", "validation", "test"), 1  # a bare name means the latest version
 DATASETS = ("suite", *SPLITS, *(f"{split}-v{n + 1}" for n in range(VERSION) for split in SPLITS))
 Workloads: TypeAlias = Workload | str | Sequence[Workload | str]
-_WORDS = {"true": True, "false": False, "none": None}
-
-
-def _value(node: ast.expr) -> Any:
-    match node:
-        case ast.Constant(int() | float() | str() | None as value):
-            return value
-        case ast.UnaryOp(ast.USub(), ast.Constant(number)) if type(number) in (int, float):
-            return -cast(float, number)
-        case ast.Name(word):
-            return _WORDS.get(word.lower(), word.lower())
-        case ast.Tuple(items) | ast.List(items):
-            return tuple(map(_value, items))
-    raise SyntaxError("an argument must be a number, a word or a tuple of them")
 
 
 def _spelled(value: Any) -> str:
@@ -72,29 +59,17 @@ def _with_constants(plain: Workload, given: Any) -> Workload:
 
 def _call(text: str) -> Workload:
     try:
-        if "#" in text:  # Python would drop all that follows
-            raise SyntaxError("it has a #")
-        match ast.parse(text, mode="eval").body:
-            case ast.Call(ast.Name(name), positional, named):
-                args = [_value(each) for each in positional]
-                keywords = {(each.arg or "**").lower(): _value(each.value) for each in named}
-                if len(keywords) < len(named):
-                    raise SyntaxError("an argument is given twice")
-            case ast.Name(name) if name.lower() in DATASETS:
-                raise InputError(f"{text} is a dataset; name one workload, such as C2D:0")
-            case ast.Name(name):
-                args, keywords = [], {}
-            case _:
-                raise SyntaxError("it is not an operator with its arguments")
-    except InputError:
-        raise
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        call = parse_call(text)
+    except Malformed as cause:
         raise InputError(
-            f"malformed workload {text!r}: {error.args[0] if error.args else 'nested too deeply'}; "
+            f"malformed workload {text!r}: {cause}; "
             "expected the like of 'matmul(m=64, n=64, k=64)' or 'C2D:0'"
         ) from None
-    name = one_of("operator", name, sorted(OPERATORS))
+    if call.name in DATASETS and "(" not in text:
+        raise InputError(f"{text} is a dataset; name one workload, such as C2D:0")
+    name = one_of("operator", call.name, sorted(OPERATORS))
     signature = inspect.signature(OPERATORS[name])
+    args, keywords = arguments_for(call, signature)
     constants = None if "constant" in signature.parameters else keywords.pop("constant", None)
     try:
         signature.bind_partial(*args, **keywords)
@@ -111,7 +86,7 @@ def _call(text: str) -> Workload:
 def _parse(text: str) -> Workload:
     if len(text) > MAX_LENGTH:
         raise InputError(f"a workload string has {len(text)} characters; the limit is {MAX_LENGTH}")
-    text = " ".join(text.removeprefix("\ufeff").split())
+    text = unquoted(" ".join(text.removeprefix("\ufeff").split()))
     if ":" not in text or "(" in text:
         return _call(text)
     case = one_of("case of the suite", text, SUITE)
@@ -126,7 +101,8 @@ register_parser(_parse)
 def workload(given: Workload | str) -> Workload:
     """The workload that a string names: `"matmul(m=64, n=64, k=64)"`, or a case such as `"C2D:0"`.
 
-    The string is parsed, never evaluated. Letter case and spaces do not matter.
+    The string is parsed, never evaluated. Letter case and spaces do not matter, and values may be
+    written as in `kernel=3x3`, `m=1,024`, `m=1e3` or `transpose_a=yes`.
     """
     return as_workload(given)
 
@@ -144,7 +120,7 @@ def networks(name: str) -> dict[str, list[str]]:
 def dataset(given: Workloads) -> list[Workload]:
     """The workloads of a dataset's name, of a list, or of one workload."""
     if isinstance(given, str):
-        word = given.removeprefix("\ufeff").strip().lower()
+        word = unquoted(given.removeprefix("\ufeff").strip()).lower()
         if re.fullmatch(r"[a-z]+(-v\d+)?", word) and word not in OPERATORS:
             given = [text for texts in networks(word).values() for text in texts]
     members: Sequence[Any] = given if isinstance(given, list | tuple) else [given]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from metaschedule.codegen.errors import InputError, ScheduleError, fresh_name, whole_number
 from metaschedule.codegen.language.tensor import MAX_ELEMENTS, Tensor
 from metaschedule.codegen.language.workload import Workload, as_workload
+from metaschedule.codegen.printing import printable
 from metaschedule.codegen.schedule import (
     caching,
     demands,
@@ -175,6 +176,7 @@ class Schedule:
                 raise InputError(f"cannot read the trace: bad arguments in {step!s:.200}") from None
         return schedule
 
+    @printable
     def __str__(self) -> str:
         return printer.render(self.nests)
 

@@ -255,6 +255,12 @@ def test_stock_stable_baselines_trains_and_its_policy_allocates(made_up):
 def test_dimensions_as_people_type_them():
     typed = ["batch=1, sequence = 128", " a b=2 c=3,", "batch=1"]
     assert model_commands.dimensions(typed) == {"batch": 1, "sequence": 128, "a b": 2, "c": 3}
+    typed = ["a=1,024,b=1_024; c=1e3 'x:0'=08", '"d=2"', "e=\u201c3\u201d, 100=32,000"]
+    sizes = {"a": 1024, "b": 1024, "c": 1000, "x:0": 8, "d": 2, "e": 3, "100": 32000}
+    assert model_commands.dimensions(typed) == sizes
+    for text in ("a=3x3", "a=4k", "a=1.000", "a=0x10", "a=true", "a=", "a=1,24", "a=" + "9" * 5000):
+        with pytest.raises(ms.InputError, match="--dim"):
+            model_commands.dimensions([text])
     for bad in (["batch"], ["batch=x"], ["=1"], ["a=1,b"], ["a=1.5"], ["a=1", "a=2"]):
         with pytest.raises(ms.InputError, match="--dim"):
             model_commands.dimensions(bad)
@@ -287,7 +293,7 @@ def test_the_command_tunes_a_model_and_keeps_the_trials_unasked(model_file, tmp_
     assert list(tmp_path.iterdir()) == [model_file]
     run = command("tune", *arguments, "--trials=3", "--agent=random", cwd=tmp_path)
     summary = json.loads(run.stdout)
-    assert run.stderr.index("CumSum") < run.stderr.index("0/3")
+    assert run.stderr.index("CumSum") < run.stderr.index("The trials go to")
     assert [e["op"] for e in summary["uncovered"]] == ["CumSum"] and summary["coverage"] <= 1
     assert [t["count"] for t in summary["tasks"]] == [t["count"] for t in listed["tasks"]] == [2, 1]
     total = sum(task["count"] * task["seconds"] for task in summary["tasks"])

@@ -75,7 +75,7 @@ def test_the_command_prints_a_summary_and_resumes(tmp_path):
     first = command("tune", SMALL.upper(), "--trials", "4", "--database", "a.db", cwd=tmp_path)
     for text in ("in vectorize(", "GFLOP/s", "failures  none"):
         assert text in first.stdout
-    assert "4/4" in first.stderr
+    assert "4/4" not in first.stderr  # the bar is for terminals
     second = command("tune", SMALL, "--trials", "6", "--database", "a.db", "--json", cwd=tmp_path)
     summary = json.loads(second.stdout)
     assert (summary["workload"], summary["trials"], summary["new_trials"]) == (SMALL, 6, 2)

@@ -19,6 +19,7 @@ from support import faults
 PATIENCE = 120  # seconds, for what should take one or two
 PRELUDE = f"""
 import signal; signal.signal(signal.SIGINT, signal.default_int_handler)
+import os; os.isatty = lambda descriptor: descriptor == 2  # so that `err` gets the progress bar
 import metaschedule as ms
 from metaschedule.cost_model import measure
 measure.WORKER = {faults.WORKER!r}
