@@ -4,6 +4,7 @@
 | --- | --- |
 | `loading` | reads the file, and checks its external data |
 | `resolving`, `folding` | give every value a shape, and fold whatever is constant |
+| `expanding` | replaces an operator by the function body that ONNX defines it with |
 | `operators` | says what each node computes, in `views` |
 | `fusion` | chooses the values that lie in memory; each is the output of one step |
 | `building` | makes a step's workload |

@@ -5,6 +5,7 @@ Nothing of the model's names or weights goes into a definition, so equal subgrap
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from metaschedule.codegen.errors import InputError
@@ -16,8 +17,8 @@ from metaschedule.envs.importing.graph import Node, Unsupported, Value
 from metaschedule.envs.importing.operators import Kind, Operator, operator_of
 from metaschedule.envs.importing.views import View, memory_order
 
-# What an operator raises on settings that ONNX's inference lets through, but that mean nothing.
-_NONSENSE = (ValueError, LookupError, TypeError, ArithmeticError)
+# How the compute language words it when a workload is sound, but too large for it.
+_PAST_A_LIMIT = re.compile(r"the limit is|nested more than|over 2\^40 elements")
 
 
 def _element_type(value: Value) -> str:
@@ -82,7 +83,7 @@ class Builder:
             given.sort(key=lambda e: (bool(e and e.fetch), bool(e and self._memory_of(e))))
         made = operator.lower(node, *[each and self._operand(node, each) for each in given])
         views = [made] if isinstance(made, View) else made
-        if any(each in node.results for each in node.outputs[len(views) :]):
+        if any(each in (value, *node.results) for each in node.outputs[len(views) :]):
             raise Unsupported("an output after its first is used")
         for result, view in zip(node.outputs, views, strict=False):
             if result and (result is value or not self._memory_of(result)):
@@ -109,7 +110,10 @@ class Builder:
 
 
 def built_alone(node: Node, output: Value) -> tuple[Builder, Workload]:
-    """Raises `Unsupported`, with the reason, if no task can hold the node."""
+    """Raises `Unsupported`, with the reason, if no task can hold the node.
+
+    Any other failure is an error, since a fault in a lowering must not pass for a lack of coverage.
+    """
     operator = operator_of(node)
     operands = [each for each in node.inputs[: operator.operands] if each]
     if not all(each.fetch for each in node.sources[len(operands) :]):
@@ -123,8 +127,15 @@ def built_alone(node: Node, output: Value) -> tuple[Builder, Workload]:
             f"the node {node.name!r} cannot reshape {list(operands[0].shape)} to "
             f"{list(node.output.shape)}; the model may be fixed to other dimensions"
         )
+    for value in (*operands, output):
+        _element_type(value)
     builder = Builder({node: operator}, lambda value: value)
     try:
         return builder, builder.workload(output, output.shape)
-    except _NONSENSE as error:
-        raise Unsupported(f"it cannot be built: {error}") from None
+    except (ValueError, LookupError, TypeError, ArithmeticError) as error:
+        if isinstance(error, InputError) and _PAST_A_LIMIT.search(str(error)):
+            raise Unsupported(f"it is too large for a workload: {error}") from None
+        raise InputError(
+            f"the node {node.name!r} ({node.op}) failed to build, with {type(error).__name__}: "
+            f"{error}. Either its settings are invalid, or this is a bug in metaschedule-gym"
+        ) from error

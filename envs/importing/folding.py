@@ -22,7 +22,14 @@ _CHANGED = {
     "Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "BatchNormalization": 14, "Resize": 11,
     "Upsample": 11,
 }  # fmt: skip
-_ROUNDED = ("Resize", "Gemm", "Mean")  # otherwise than runtimes do: in extents, or in float16
+# It computes as NumPy would, in the tensor's own type: a float16 sum overflows, and a power of e
+# does too. So of the arithmetic that tasks can hold, it gets only these single steps.
+_ONE_STEP = {
+    "Add", "Sub", "Mul", "Neg", "Abs", "Sqrt", "Reciprocal", "Min", "Max", "Cast", "Where", "Floor",
+    "Ceil", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "And", "Or", "Xor", "Not",
+    "QuantizeLinear", "DequantizeLinear",
+}  # fmt: skip
+_ARITHMETIC = (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.CONTRACTION)
 # It lacks their older versions, which the later ones only extend.
 _EXTENDED = {"QuantizeLinear": 19, "DequantizeLinear": 19}
 
@@ -52,10 +59,7 @@ def _by_onnx(node: Node, opsets: dict[str, int]) -> dict[str, Array]:
     return dict(zip(filter(None, node.proto.output), map(np.asarray, results), strict=True))
 
 
-def _by_workload(node: Node) -> Value:
-    if any(node.outputs[1:]):
-        raise Unsupported("it has several outputs")
-    value = node.output
+def _by_workload(node: Node, value: Value) -> Value:
     builder, workload = built_alone(node, value)
 
     def fetch() -> Array:
@@ -71,13 +75,14 @@ def fold(node: Node, opsets: dict[str, int]) -> list[Value | None]:
         out, source = node.output, node.sources[0].fetch
         assert source
         return [Value(out.name, out.type, lambda: source().reshape(out.shape))]
-    is_window = node.op in OPERATORS and OPERATORS[node.op].kind is Kind.WINDOW
+    kind = OPERATORS[node.op].kind if node.op in OPERATORS else None
     backwards = node.op == "Slice" and min(node.get("steps", [], 4), default=1) < 0
-    if is_window or node.opset < _CHANGED.get(node.op, 0) or (backwards and node.output.size):
-        return [_by_workload(node)]
-    if node.op in _ROUNDED:
+    distrusted = node.opset < _CHANGED.get(node.op, 0) or (backwards and node.output.size)
+    if kind is Kind.WINDOW or distrusted:
+        return [each and _by_workload(node, each) for each in node.outputs]
+    if (kind in _ARITHMETIC and node.op not in _ONE_STEP) or node.op == "Resize":
         with suppress(Unsupported):
-            return [_by_workload(node)]
+            return [each and _by_workload(node, each) for each in node.outputs]
     arrays = cache(partial(_by_onnx, node, opsets))
 
     def fetch(name: str, value: Value) -> Array:

@@ -14,11 +14,13 @@ from functools import partial
 
 import numpy as np
 import onnx
-from onnx import helper, inliner, numpy_helper, shape_inference
+from onnx import helper, numpy_helper, shape_inference
 
 from metaschedule.codegen.errors import InputError
+from metaschedule.codegen.language.dtypes import FLOATS
 from metaschedule.envs.importing import dimensions, extents
-from metaschedule.envs.importing.folding import fold, graph_of, known
+from metaschedule.envs.importing.expanding import INVALID, body_of, in_float32, needs_float32
+from metaschedule.envs.importing.folding import fold, known
 from metaschedule.envs.importing.graph import Graph, Node, Unsupported, Value
 from metaschedule.envs.importing.loading import ModelFile, subgraphs
 from metaschedule.envs.importing.operators import OPERATORS
@@ -26,7 +28,8 @@ from metaschedule.envs.importing.operators import OPERATORS
 SMALL = 256  # elements of a constant that may decide a shape
 MAX_NESTING = 16  # of branches and functions
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
-_INVALID = (shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
+# Their result has the type of their input, which ONNX's inference does not say under every opset.
+_LIKE_THEIR_INPUT = ("GroupNormalization", "MeanVarianceNormalization")
 Scope = ChainMap[str, Value]
 
 
@@ -106,7 +109,7 @@ class _Resolver:
     def resolve(
         self, node: Node, scope: Scope, declared: Mapping[str, onnx.ValueInfoProto]
     ) -> Sequence[Value | None]:
-        if inner := self.replacement(node):
+        if inner := self.replacement(node, scope):
             return self.inline(node, inner, scope)
         if constant := self.at_once(node):
             self.folded += 1
@@ -150,17 +153,24 @@ class _Resolver:
             e.dtype == "unknown" and not e.type.HasField("sequence_type") for e in read.values()
         ):
             return {}
+        if node.op in _LIKE_THEIR_INPUT and node.sources:
+            return dict.fromkeys(node.proto.output, node.sources[0].type)
         types = {name: value.type for name, value in read.items()}
         small = {
             name: numpy_helper.from_array(value.fetch())
             for name, value in read.items()
             if value.fetch and value.size <= SMALL
         }
+        if node.op == "Pad" and (axes := "".join(node.proto.input[3:])) in small:
+            # They may be int32, which the inference fails to read.
+            small[axes] = numpy_helper.from_array(
+                numpy_helper.to_array(small[axes]).astype("int64")
+            )
         try:
             found = shape_inference.infer_node_outputs(
                 schema, node.proto, types, small, None, self.imports
             )
-        except _INVALID as error:
+        except INVALID as error:
             if node.op == "Range" and len(small) == len(read):  # runtimes take vectors of one too
                 return {e: helper.make_tensor_type_proto(0, None) for e in node.proto.output}
             shapes = ", ".join(str(list(each.shape)) for each in node.sources)
@@ -183,7 +193,7 @@ class _Resolver:
             return known(node.output.name, np.array(part, np.int64))
         return None
 
-    def replacement(self, node: Node) -> onnx.GraphProto | None:
+    def replacement(self, node: Node, scope: Scope) -> onnx.GraphProto | None:
         """The branch that a constant condition takes, or the body that ONNX defines an op by."""
         if node.op == "If" and node.sources and node.sources[0].fetch:
             branch = node.get("then_branch" if node.sources[0].fetch().any() else "else_branch")
@@ -191,18 +201,14 @@ class _Resolver:
         schema = None if node.op in OPERATORS else self.schema(node)
         if not schema or not all(each.is_static for each in node.sources):
             return None
-        if all(each.fetch for each in node.sources):  # it is folded whole
-            return None
+        if all(each.fetch and each.dtype not in FLOATS for each in node.sources):
+            return None  # it is folded whole
         if not (schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
             return None
-        model = helper.make_model(graph_of(node), opset_imports=self.imports)
-        name = node.proto.domain, node.proto.op_type
-        try:
-            body = inliner.inline_selected_functions(model, [name], False, True).graph
-        except _INVALID:
-            return None
-        useless = any(each.op_type in (name[1], "Loop", "Scan") for each in body.node)
-        return None if useless else body
+        body = body_of(node, self.imports)
+        if body and needs_float32(node):
+            return in_float32(node, self.inferred(node, schema, scope))
+        return body
 
     def inline(self, node: Node, graph: onnx.GraphProto, scope: Scope) -> list[Value | None]:
         if self.nesting >= MAX_NESTING:

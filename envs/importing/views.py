@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Part, Var
+from metaschedule.codegen.language import reducers
 from metaschedule.codegen.language.dtypes import BOOL, INDEX, accumulator_type
 from metaschedule.codegen.language.expr import Axis, Expr, const
 from metaschedule.codegen.language.tensor import Tensor, reduction, stage
@@ -145,6 +146,9 @@ class View:
 
         return self if tuple(shape) == self.shape else self.moved(shape, source)
 
+    def astype(self, dtype: str) -> View:
+        return mapped("cast", lambda each: each.astype(dtype), self)
+
     def per_channel(self, rank: int) -> View:
         """A vector, ready to be broadcast along dimension 1."""
         return self.reshaped([*self.shape, *[1] * (rank - 1 - len(self.shape))])
@@ -169,11 +173,17 @@ def reduced(
     reducer: str = "add",
     channels_last: bool = False,
 ) -> View:
-    """A stage that reduces `term(point, inner)` over every `inner` within `extents`."""
+    """A stage that reduces `term(point, inner)` over every `inner` within `extents`.
+
+    `reducer` is "add", "mul", "max" or "min".
+    """
 
     def read(at: Point) -> Expr:
         loops = [_Loop(f"k{n}", extent, reduces=True) for n, extent in enumerate(extents)]
         value, real = term(at, _point(loops)), [loop.expr for loop in loops if loop.extent > 1]
+        if real and reducer == "mul":
+            product: Expr = reducers.reducer(operator.mul, 1, "product")(value, real)
+            return product
         return reduction(reducer, value, real) if real else value
 
     view = View(shape, read)

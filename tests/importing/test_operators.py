@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 from metaschedule.envs.importing.operators import OPERATORS
-from metaschedule.envs.importing.operators.registry import SELECT
+from metaschedule.envs.importing.operators.registry import CONSTANT_POWER, SELECT
 from support.onnx_models import Model, assert_matches
 
 ODD = [0.0, -0.0, 1.0, -1.0, 2.5, -2.5, 1e-9, -30.0, 90.0, 3e20, -3e20, np.inf, -np.inf]
@@ -76,6 +76,33 @@ CASES = {
         on("Mod", CUBE, [-4, 3, 1, -1, 7], dtype="int64"),
         on("Mod", CUBE, [-4, 3, 1, -1, 7], dtype="int64", fmod=1),
         *(on("Pow", CUBE, power) for power in (0.0, 2.0, 3, 0.5, -0.5, -1.0, 1.7)),
+        *(lambda m, y=y: m.Pow(m.input(values=ODD), y) for y in (0.5, -0.5, 1.7, -3, 65, [[2]])),
+        binary("Pow"), on("Pow", CUBE, [0, 1, 2, 3, 5], dtype="int32"),
+        lambda m: m.Pow(2.0, m.input(4)), on("Pow", CUBE, np.int64([-2, -1, 0, 3, 70])),
+        *map(unary, ["Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh"]),
+        *map(unary, ["Acosh", "Atanh", "Round"]), unary("Celu", FINITE, alpha=2.0),
+        unary("Shrink", lambd=1.5, bias=0.5), binary("Mod", fmod=1),
+        *(binary(f"Bitwise{op}", "int32") for op in ("And", "Or", "Xor")),
+        on("BitwiseNot", CUBE, dtype="uint8"), on("SpaceToDepth", (2, 3, 4, 6), blocksize=2),
+        on("OneHot", (3, 4), 12, [0.5, 2.0], dtype="int64", axis=1),
+        on("Pad", CUBE, [0, -1, 2, 0, 2, -1], mode="reflect"),
+        on("QuantizeLinear", CUBE, 0.01, np.uint8(100)),
+        on("QuantizeLinear", CUBE, [0.01, 0.1, 0.2, 0.5], np.int8([0, -3, 100, 7])),
+        on("DequantizeLinear", CUBE, [0.1, 2.0, 3.0], np.int8([127, 0, -99]), dtype="int8", axis=0),
+        *(on(op, IMAGE, dtype=dtype, axis=axis, keepdims=last, select_last_index=last)
+          for op in ("ArgMax", "ArgMin") for dtype, axis, last in
+          [("float32", 1, 0), ("int32", -1, 1), ("int32", 2, 0)]),
+        *(on("CumSum", CUBE, axis, exclusive=exclusive, reverse=reverse)
+          for axis, exclusive, reverse in [(0, 0, 0), (1, 1, 0), (-1, 0, 1), (1, 1, 1)]),
+        on("CumSum", (2, 1500), 1, dtype="int64", reverse=1), on("CumSum", (1, 3), 0, exclusive=1),
+        on("ReduceMean", CUBE, [1], dtype="int32"), on("ReduceL2", CUBE, [1], dtype="int32"),
+        on("LpPool", IMAGE, kernel_shape=[2, 3], pads=[1] * 4, p=3), on("GlobalLpPool", IMAGE),
+        on("LpNormalization", CUBE, axis=1), on("LpNormalization", CUBE, p=1),
+        on("LRN", IMAGE, size=3, alpha=0.5), on("MeanVarianceNormalization", IMAGE),
+        lambda m: m.LayerNormalization(m.input(*CUBE), m.weight(5), outputs=3),
+        lambda m: m.Neg(m.LayerNormalization(m.Relu(m.input(*CUBE)), m.weight(5), outputs=3)[2]),
+        weighted("GroupNormalization", IMAGE, (2,), (2,), num_groups=2),
+        resize((3, 9), "linear", "half_pixel_symmetric"),
         on("Clip", CUBE, -0.5, 0.7), on("Clip", CUBE, "", 0.7), on("Clip", CUBE),
         on("CastLike", CUBE, np.float16(0)), weighted("PRelu", IMAGE, (4, 1, 1)), batch_norm,
         lambda m: m.Mean(m.input(3, 4), m.input(3, 4), m.weight(3, 4)),
@@ -143,7 +170,7 @@ CASES = {
         on("AveragePool", IMAGE, kernel_shape=[2, 2], auto_pad="SAME_UPPER"),
         on("GlobalAveragePool", IMAGE), on("GlobalMaxPool", CUBE),
         *(on(f"Reduce{kind}", CUBE, [0, -1], keepdims=0) for kind in
-          ["Sum", "Mean", "Max", "Min", "L1", "L2", "SumSquare", "LogSumExp"]),
+          ["Sum", "Mean", "Max", "Min", "L1", "L2", "SumSquare", "LogSumExp", "LogSum", "Prod"]),
         on("ReduceSum", CUBE), on("ReduceSum", CUBE, noop_with_empty_axes=1),
         on("ReduceSum", CUBE, [1], dtype="int64"),
         on("Softmax", CUBE), on("Softmax", CUBE, axis=1), on("LogSoftmax", CUBE, axis=0),
@@ -197,4 +224,5 @@ def test_an_operator_on_constants_is_folded_to_the_same_values(m, outputs, tmp_p
 
 def test_every_operator_has_a_case():
     tried = {node.op_type for each in models() for node in each.values[0].nodes}
-    assert set(OPERATORS) - tried == {SELECT}
+    newer_than_the_runtime = {"Log1p", "Expm1", "CumProd", "LogCumSumExp"}  # see test_accuracy.py
+    assert set(OPERATORS) - tried == {SELECT, CONSTANT_POWER, *newer_than_the_runtime}

@@ -92,9 +92,23 @@ class Grower:
     def softmax(self, x, shape):
         return self.m.Softmax(x, axis=self.dice.randrange(len(shape))), shape
 
+    def running(self, x, shape):
+        settings = {name: self.dice.randrange(2) for name in ("exclusive", "reverse")}
+        return self.m.CumSum(x, self.dice.randrange(len(shape)), **settings), shape
+
+    def group_norm(self, x, shape):
+        if len(shape) > 2 and shape[1] % 2 == 0:
+            weights = self.m.weight(2), self.m.weight(2)
+            return self.m.GroupNormalization(x, *weights, num_groups=2, epsilon=0.5), shape
+
+    def log_sum_exp(self, x, shape):
+        dim = self.dice.randrange(len(shape))
+        return self.m.ReduceLogSumExp(x, [dim]), [*shape[:dim], 1, *shape[dim + 1 :]]
+
     def grow(self):
         moves = [self.unary, self.binary, self.conv, self.transpose, self.reshape] * 2
         moves += [self.binary, self.split, self.concat, self.gather, self.matmul, self.pool]
+        moves += [self.running, self.group_norm, self.log_sum_exp]
         for _ in range(self.dice.randint(3, 16)):
             source = self.dice.choice(self.values + self.values[-1:] * 2 * len(self.values))
             made = self.dice.choice([*moves, self.centre, self.softmax])(*source)

@@ -10,6 +10,7 @@ import pytest
 from onnx import helper
 
 import metaschedule as ms
+from metaschedule.envs.importing.operators import OPERATORS
 from support.onnx_models import Model, assert_close, assert_matches, by_runtime, sampled_kernel
 
 SAMPLES = Path(__file__).parents[1] / "data/onnx"
@@ -122,7 +123,7 @@ def test_names_are_no_part_of_a_definition(tmp_path):
     assert found[0][0].workload == found[1][0].workload
     assert found[0][0].workload.name == "Relu 3 (plain)" and len(found[1][0].workload.name) < 100
     m = Model()
-    path = m.save(m.Sin(m.Relu(m.input(3), name="a\x1b[2J"), name="b\n"), tmp_path)
+    path = m.save(m.Hardmax(m.Relu(m.input(3), name="a\x1b[2J"), name="b\n"), tmp_path)
     assert ms.tasks_from_onnx(path)[0].workload.name.isprintable()
     assert "(a\\x1b[2J)" in str(ms.tasks_from_onnx(path)) and "(b\\n)" in str(
         ms.tasks_from_onnx(path)
@@ -164,7 +165,7 @@ def test_shape_arithmetic_branches_and_functions_are_folded(tmp_path):
         return helper.make_graph([node], op, [], [helper.make_empty_tensor_value_info("inner")])
 
     one = m.Equal(m.Gather(m.Shape(x), 1), 1)
-    chosen = m.If(one, then_branch=branch("Tanh"), else_branch=branch("Sin"))
+    chosen = m.If(one, then_branch=branch("Tanh"), else_branch=branch("Hardmax"))
     shape = m.Concat(m.Mul(m.Shape(x, end=1), [2]), [-1], axis=0)
     steps = m.Cast(m.Range(0, m.Div(m.Size(x), [6]), 1), to=1)
     proto = m.proto([m.Twice(m.Add(m.Reshape(chosen, shape), steps), domain="own"), shape])
@@ -222,8 +223,9 @@ def bfloat(m):
     [
         (bfloat, "bfloat16"),
         (lambda m: m.Relu(m.Cast(m.NonZero(m.input(4)), to=1)), "only at run time"),
-        (lambda m: m.Pow(m.input(4), m.input(4)), "a setting of it is known only at run time"),
-        (lambda m: m.Pow(2.0, m.input(4)), "a setting of it is known only at run time"),
+        (lambda m: m.CumSum(m.input(4), m.input(dtype="int64")), "a setting of it is known only"),
+        (lambda m: m.Sum(*[m.input(4)] * 300), "too large for a workload: an expression is nested"),
+        (lambda m: m.Relu(m.input(*[1] * 40)), "too large for a workload: x0 has 40 dimensions"),
         (lambda m: m.MaxPool(m.input(1, 1, 4), kernel_shape=[2], outputs=2), "after its first"),
         (lambda m: m.Resize(m.input(1, 4), "", [1.0, 2.0], mode="cubic"), "cubic"),
         (lambda m: m.Dropout(m.input(4), 0.5, True), "training"),
@@ -237,9 +239,27 @@ def test_a_case_that_would_be_wrong_is_left_out(build, reason, tmp_path):
     assert len(tasks.uncovered) == len(m.nodes)
 
 
+@pytest.mark.parametrize("fault", [ValueError, IndexError, TypeError, ms.InputError])
+@pytest.mark.parametrize("constant", [False, True])
+def test_a_fault_in_a_lowering_does_not_pass_for_not_covered(
+    fault, constant, monkeypatch, tmp_path
+):
+    def lower(node, x):
+        raise fault("planted")
+
+    monkeypatch.setitem(OPERATORS, "Tanh", OPERATORS["Tanh"]._replace(lower=lower))
+    m = Model()
+    output = m.Tanh(m.weight(3) if constant else m.input(3), name="gate")
+    with pytest.raises(
+        ms.Error, match=r"'gate' \(Tanh\) failed to build.*planted.*a bug"
+    ) as caught:
+        ms.tasks_from_onnx(m.save(output, tmp_path))
+    assert type(caught.value.__cause__) is fault
+
+
 def test_an_image_next_to_an_uncovered_node_keeps_the_layout_of_onnx(tmp_path):
     m = Model()
-    x = block(m, m.Sin(block(m, m.input(1, 4, 5, 5))))
+    x = block(m, m.Hardmax(block(m, m.input(1, 4, 5, 5))))
     steps = ms.tasks_from_onnx(m.save(x, tmp_path)).steps
     assert [step.output.channels_last for step in steps] == [True, False, True, False]
 

@@ -2,8 +2,11 @@
 
 from metaschedule.envs.importing.operators import (
     contractions,
+    cumulative,
     elementwise,
     movement,
+    normalizations,
+    quantization,
     reductions,
     resizing,
     windows,
@@ -11,6 +14,6 @@ from metaschedule.envs.importing.operators import (
 from metaschedule.envs.importing.operators.registry import OPERATORS, Kind, Operator, operator_of
 
 __all__ = [
-    "OPERATORS", "Kind", "Operator", "contractions", "elementwise", "movement", "operator_of",
-    "reductions", "resizing", "windows",
+    "OPERATORS", "Kind", "Operator", "contractions", "cumulative", "elementwise", "movement",
+    "normalizations", "operator_of", "quantization", "reductions", "resizing", "windows",
 ]  # fmt: skip

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Hashable, Sequence
 
 from metaschedule.codegen import affine
+from metaschedule.codegen.language.dtypes import FLOATS
 from metaschedule.codegen.language.expr import Expr
 from metaschedule.envs.importing.graph import Node, Unsupported
 from metaschedule.envs.importing.operators.registry import Kind, register
@@ -15,8 +16,13 @@ from metaschedule.envs.importing.views import Point, View, mapped, reduced, wide
 Labels = Sequence[Hashable]
 
 
-def _contracted(operands: Sequence[View], labels: Sequence[Labels], result: Labels) -> View:
-    """As `numpy.einsum`, with a label for each dimension. An extent of 1 is broadcast."""
+def _contracted(
+    operands: Sequence[View], labels: Sequence[Labels], result: Labels, unrounded: bool = False
+) -> View:
+    """As `numpy.einsum`, with a label for each dimension. An extent of 1 is broadcast.
+
+    If `unrounded`, the result of float16 operands is the float32 in which it was summed.
+    """
     dims = [
         list(zip(own, x.shared().shape, strict=True))
         for x, own in zip(operands, labels, strict=True)
@@ -31,7 +37,8 @@ def _contracted(operands: Sequence[View], labels: Sequence[Labels], result: Labe
     def term(at: Point, inner: Point) -> Expr:
         index = dict(zip([*result, *summed], [*at, *inner], strict=True))
         points = ([index[label] if n > 1 else affine.ZERO for label, n in own] for own in dims)
-        return functools.reduce(operator.mul, map(View.__getitem__, operands, points))
+        factors = map(View.__getitem__, operands, points)
+        return functools.reduce(operator.mul, map(wide, factors) if unrounded else factors)
 
     return reduced("product", [extents[e] for e in result], [extents[e] for e in summed], term)
 
@@ -46,19 +53,27 @@ def _matmul(node: Node, a: View, b: View) -> View:
 
 @register("Gemm", Kind.CONTRACTION, 3)
 def _gemm(node: Node, a: View, b: View, c: View | None = None) -> View:
-    def times(factor: float, x: View) -> View:
-        return x if factor == 1 else mapped("scaled", lambda e: wide(e) * factor, x)
+    """From opset 29, `a` may be a vector or a batch of matrices."""
+    dtype, alpha, beta = node.output.dtype, node.get("alpha", 1.0), node.get("beta", 1.0)
+    c = c if beta else None
+    # Integers stay exact under whole factors. Other factors give a fraction, which is cut off last.
+    exact = dtype not in FLOATS and alpha % 1 == 0 and (c is None or beta % 1 == 0)
+
+    def times(factor: float, x: Expr) -> Expr:
+        if exact:
+            return x if factor == 1 else x.astype("int64") * int(factor)
+        real = wide(x) if dtype in FLOATS else x.astype("float64")
+        return real if factor == 1 else real * factor
 
     def finished(*terms: Expr) -> Expr:
-        return functools.reduce(operator.add, terms).astype(node.output.dtype)
+        return functools.reduce(operator.add, map(times, (alpha, beta), terms)).astype(dtype)
 
-    alpha, beta = node.get("alpha", 1), node.get("beta", 1)
-    if alpha != 1 and node.output.dtype == "float16":  # the sum may not fit until it is scaled
-        a = mapped("wide", wide, a)
-    labels = ["ki" if node.get("transA") else "ik", "jk" if node.get("transB") else "kj"]
-    terms = [times(alpha, _contracted([a, b], labels, "ij"))]
-    terms += [times(beta, c)] if c and beta else []
-    return mapped("biased", finished, *terms) if len(terms) > 1 or alpha != 1 else terms[0]
+    batch, rows = list(range(len(a.shape) - 2)), "i" * (len(a.shape) > 1)
+    left = [*batch, *(f"k{rows}" if node.get("transA") else f"{rows}k")]
+    labels: list[Labels] = [left, "jk" if node.get("transB") else "kj"]
+    bare = alpha == 1 and c is None
+    product = _contracted([a, b], labels, [*batch, *rows, "j"], unrounded=not bare)
+    return product if bare else mapped("biased", finished, product, *[c] if c else [])
 
 
 @register("Einsum", Kind.CONTRACTION, None)

@@ -12,43 +12,23 @@ import numpy as np
 from metaschedule.codegen.language.dtypes import BOOL, FLOATS
 from metaschedule.codegen.language.expr import (
     Expr,
-    as_expr,
+    cos,
     erf,
     exp,
+    expm1,
     if_then_else,
     log,
+    log1p,
     maximum,
     minimum,
+    sin,
     sqrt,
     tanh,
 )
 from metaschedule.envs.importing.graph import Node, Unsupported
-from metaschedule.envs.importing.operators.registry import Kind, register
+from metaschedule.envs.importing.operators import functions
+from metaschedule.envs.importing.operators.registry import CONSTANT_POWER, Kind, register
 from metaschedule.envs.importing.views import View, mapped, truth, wide
-
-WHOLE = 2.0**52  # every float from here on is an integer
-
-
-def _divide(a: Expr, b: Expr) -> Expr:
-    """Integers round towards zero."""
-    if a.dtype in FLOATS:
-        return a / b
-    return a // b + ((a % b != 0) & ((a < 0) != (b < 0))).astype(a.dtype)
-
-
-def _floor(x: Expr) -> Expr:
-    near = x.astype("int64").astype(x.dtype)
-    return if_then_else(abs(x) < WHOLE, if_then_else(near > x, near - 1, near), x)
-
-
-def _sign(x: Expr) -> Expr:
-    return if_then_else((x > 0) | (x < 0), (x > 0) - (x < 0), x)  # 0 and NaN stay
-
-
-def _log_1p(x: Expr) -> Expr:
-    """Accurate where `1 + x` rounds."""
-    total = 1 + x
-    return if_then_else(total == 1, x, log(total) * x / (total - 1))
 
 
 def _gelu(node: Node, x: Expr) -> Expr:
@@ -66,30 +46,23 @@ def _is_inf(node: Node, x: Expr) -> Expr:
     return functools.reduce(operator.or_, [x == sign * math.inf for sign in signs] or [x < x])
 
 
-def _mod(node: Node, a: Expr, b: Expr) -> Expr:
-    if a.dtype in FLOATS:
-        raise Unsupported("it is a remainder of floats")
-    return a - _divide(a, b) * b if node.get("fmod") else a % b
+def _exponential_unit(x: Expr, alpha: float, width: float = 1.0) -> Expr:
+    return if_then_else(x < 0, expm1(x if width == 1 else x / width) * alpha, x)
+
+
+def _selu(node: Node, x: Expr) -> Expr:
+    alpha, gamma = node.get("alpha", 1.6732631921768188), node.get("gamma", 1.0507010221481323)
+    return _exponential_unit(x, alpha) * float(gamma)
+
+
+def _shrink(node: Node, x: Expr) -> Expr:
+    limit, bias = node.get("lambd", 0.5), node.get("bias", 0.0)
+    real = x if x.dtype in FLOATS else x.astype("float64")
+    return if_then_else(real < -limit, real + bias, if_then_else(real > limit, real - bias, 0))
 
 
 def _cast(node: Node, x: Expr) -> Expr:
     return truth(x) if BOOL in (node.sources[0].dtype, node.output.dtype) else x
-
-
-def _power(node: Node, x: Expr) -> Expr:
-    powers = np.unique(node.get("exponent", position=1)).tolist()
-    if len(powers) != 1 or node.sources[1].size > 1:
-        raise Unsupported("its exponent is not one number")
-    power = abs(powers[0])
-    if x.dtype not in FLOATS and (powers[0] < 0 or power % 1):
-        raise Unsupported("it takes a root or a reciprocal of an integer")
-    if power % 1 > 0:
-        result = sqrt(x) if power == 0.5 else exp(power * log(x))
-    elif power <= 64:
-        result = x ** int(power) if power else as_expr(1, x.dtype)
-    else:
-        raise Unsupported("its exponent is over 64")
-    return 1 / result if powers[0] < 0 else result
 
 
 def _any_number(combine: Callable[[Expr, Expr], Expr]) -> Callable[..., Expr]:
@@ -97,19 +70,28 @@ def _any_number(combine: Callable[[Expr, Expr], Expr]) -> Callable[..., Expr]:
 
 
 _FUNCTIONS: dict[str, Callable[..., Expr]] = {
-    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": _divide,
+    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": functions.divide,
     "Neg": operator.neg, "Abs": abs, "Sqrt": sqrt, "Exp": exp, "Log": log, "Tanh": tanh, "Erf": erf,
     "Min": _any_number(minimum), "Max": _any_number(maximum), "Sum": _any_number(operator.add),
     "Equal": operator.eq, "Less": operator.lt, "LessOrEqual": operator.le, "Greater": operator.gt,
-    "GreaterOrEqual": operator.ge, "Floor": _floor, "Sign": _sign,
-    "Ceil": lambda x: -_floor(-x),
+    "GreaterOrEqual": operator.ge, "Floor": functions.floor, "Sign": functions.sign,
+    "Round": functions.round_to_even, "Pow": functions.power, "Log1p": log1p, "Expm1": expm1,
+    "Sin": sin, "Cos": cos, "Asin": functions.asin, "Acos": functions.acos, "Atan": functions.atan,
+    "Sinh": functions.sinh, "Cosh": functions.cosh, "Asinh": functions.asinh,
+    "Acosh": functions.acosh, "Atanh": functions.atanh, "Softplus": functions.softplus,
+    "BitwiseAnd": operator.and_, "BitwiseOr": operator.or_,
+    "BitwiseXor": lambda a, b: (a | b) - (a & b),
+    "BitwiseNot": lambda x: -x - 1,
+    "Tan": lambda x: sin(x) / cos(x),
+    "Ceil": lambda x: -functions.floor(-x),
     "Mean": lambda *each: functools.reduce(operator.add, each) / len(each),
     "Reciprocal": lambda x: 1 / x,
     "Relu": lambda x: maximum(x, 0),
     "PRelu": lambda x, slope: if_then_else(x < 0, x * slope, x),
     "Sigmoid": lambda x: 1 / (1 + exp(-x)),
     "HardSwish": lambda x: x * _ramp(x, 1 / 6, 0.5),
-    "Softplus": lambda x: maximum(x, 0) + _log_1p(exp(-abs(x))),
+    "Mish": lambda x: x * tanh(functions.softplus(x)),
+    "Softsign": lambda x: x / (1 + abs(x)),
     "And": lambda a, b: truth(a) & truth(b),
     "Or": lambda a, b: truth(a) | truth(b),
     "Xor": lambda a, b: truth(a) != truth(b),
@@ -118,10 +100,13 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Where": lambda condition, a, b: if_then_else(truth(condition), a, b),
 }  # fmt: skip
 _WITH_SETTINGS: dict[str, tuple[int, Callable[..., Expr]]] = {
-    "Gelu": (1, _gelu), "IsInf": (1, _is_inf), "Mod": (2, _mod), "Pow": (1, _power),
-    "Cast": (1, _cast),
+    "Gelu": (1, _gelu), "IsInf": (1, _is_inf), "Cast": (1, _cast), "Selu": (1, _selu),
+    "Shrink": (1, _shrink),
+    "Mod": (2, lambda node, a, b: functions.fmod(a, b) if node.get("fmod") else a % b),
+    "ThresholdedRelu": (1, lambda node, x: if_then_else(x > node.get("alpha", 1.0), x, 0)),
     "LeakyRelu": (1, lambda node, x: if_then_else(x < 0, x * node.get("alpha", 0.01), x)),
-    "Elu": (1, lambda node, x: if_then_else(x < 0, (exp(x) - 1) * node.get("alpha", 1.0), x)),
+    "Elu": (1, lambda node, x: _exponential_unit(x, node.get("alpha", 1.0))),
+    "Celu": (1, lambda node, x: _exponential_unit(x, *[node.get("alpha", 1.0)] * 2)),
     "HardSigmoid": (1, lambda node, x: _ramp(x, node.get("alpha", 0.2), node.get("beta", 0.5))),
 }  # fmt: skip
 
@@ -137,6 +122,13 @@ def _each(node: Node, *operands: View) -> View:
 register(", ".join(_FUNCTIONS), Kind.ELEMENTWISE, None)(_each)
 for _name, (_operands, _) in _WITH_SETTINGS.items():
     register(_name, Kind.ELEMENTWISE, _operands)(_each)
+
+
+@register(CONSTANT_POWER, Kind.ELEMENTWISE)
+def _power(node: Node, x: View) -> View:
+    exponent = np.ravel(node.get("exponent", position=1))[0].item()
+    result = mapped("pow", lambda e: functions.constant_power(wide(e), exponent), x)
+    return result.astype(node.output.dtype).reshaped(node.output.shape)
 
 
 @register("Clip", Kind.ELEMENTWISE, 3)

@@ -21,7 +21,7 @@ def _with(at: Point, dim: int, index: Affine) -> list[Affine]:
     return [*at[:dim], index, *at[dim + 1 :]]
 
 
-def _strip(x: View, dim: int, start: int, extent: int, step: int = 1) -> View:
+def strip(x: View, dim: int, start: int, extent: int, step: int = 1) -> View:
     shape = [*x.shape[:dim], extent, *x.shape[dim + 1 :]]
     return x.moved(shape, lambda at: _with(at, dim, at[dim] * step + start))
 
@@ -84,7 +84,7 @@ def _slice(node: Node, x: View) -> View:
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         extent = x.shape[axis]
         taken = range(extent)[max(start, -extent) : end : step]
-        x = _strip(x, axis % len(x.shape), taken.start, len(taken), step if len(taken) > 1 else 1)
+        x = strip(x, axis % len(x.shape), taken.start, len(taken), step if len(taken) > 1 else 1)
     return x
 
 
@@ -95,7 +95,7 @@ def _split(node: Node, x: View) -> list[View]:
     dim = node.get("axis", 0) % len(x.shape)
     extents = [each.shape[dim] for each in node.outputs if each]
     starts = itertools.accumulate(extents, initial=0)
-    return [_strip(x, dim, start, extent) for extent, start in zip(extents, starts, strict=False)]
+    return [strip(x, dim, start, extent) for extent, start in zip(extents, starts, strict=False)]
 
 
 @register("DepthToSpace", Kind.VIEW)
@@ -108,10 +108,18 @@ def _depth_to_space(node: Node, x: View) -> View:
     return blocks.reshaped(node.output.shape)
 
 
+@register("SpaceToDepth", Kind.VIEW)
+def _space_to_depth(node: Node, x: View) -> View:
+    (n, c, h, w), size = x.shape, node.get("blocksize")
+    order = [0, 3, 5, 1, 2, 4] if node.get("mode", "DCR") == "DCR" else [0, 1, 3, 5, 2, 4]
+    blocks = x.reshaped([n, c, h // size, size, w // size, size]).transposed(order)
+    return blocks.reshaped(node.output.shape)
+
+
 @register(SELECT, Kind.VIEW)
 def _select(node: Node, x: View) -> View:
     dim, index = node.get("axis", 0) % len(x.shape), node.get("indices", position=1)
-    return _strip(x, dim, range(x.shape[dim])[index], 1).reshaped(node.output.shape)
+    return strip(x, dim, range(x.shape[dim])[index], 1).reshaped(node.output.shape)
 
 
 @register("Concat", Kind.COPY, None)
@@ -124,22 +132,38 @@ def _pad(node: Node, x: View) -> View:
     pads, mode, rank = node.get("pads", position=1), node.get("mode", "constant"), len(x.shape)
     axes, before = [each % rank for each in node.get("axes", range(rank), 3)], [0] * rank
     for dim, low, high in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        before[dim], extent = low, x.shape[dim]
+        before[dim] = low
         if mode == "constant" or not (low or high):
             continue
-        if min(low, high) < 0 or (mode != "edge" and max(low, high) >= extent):
-            raise Unsupported(f"its `{mode}` border is negative, or as wide as its input")
+        extent = x.shape[dim] + min(low, 0) + min(high, 0)  # a negative border is cut off first
+        x, low, high = strip(x, dim, max(-low, 0), extent), max(low, 0), max(high, 0)
+        if extent < 1 or (mode != "edge" and max(low, high) >= extent):
+            raise Unsupported(f"its `{mode}` border is as wide as its input")
         first, last, step = {
             "edge": (0, extent - 1, 0),
             "reflect": (low, extent - 2, -1),
             "wrap": (extent - low, 0, 1),
         }[mode]
-        x = _joined([_strip(x, dim, first, low, step), x, _strip(x, dim, last, high, step)], dim)
+        x = _joined([strip(x, dim, first, low, step), x, strip(x, dim, last, high, step)], dim)
     if mode != "constant":
         return x
     fill = [*np.ravel(node.get("value", 0, 2)).tolist(), 0][0]
     dtype = node.output.dtype.replace(BOOL, "uint8")
     return bordered(x, before, node.output.shape, const(fill, dtype))
+
+
+@register("OneHot", Kind.COPY)
+def _one_hot(node: Node, indices: View) -> View:
+    shape, dtype = node.output.shape, node.output.dtype.replace(BOOL, "uint8")
+    dim = node.get("axis", -1) % len(shape)
+    off, on = (const(each, dtype) for each in node.get("values", position=2))
+
+    def read(at: Point) -> Expr:
+        index = indices.shared()[[*at[:dim], *at[dim + 1 :]]].astype("int64")
+        hot = (index == number(at[dim])) | (index == number(at[dim] - shape[dim]))
+        return if_then_else(hot, on, off)
+
+    return View(shape, read)
 
 
 @register("Trilu", Kind.COPY)

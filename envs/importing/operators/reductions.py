@@ -1,4 +1,4 @@
-"""Reductions along axes, and the normalisations that are made of them."""
+"""Reductions along axes."""
 
 from __future__ import annotations
 
@@ -8,13 +8,24 @@ from collections.abc import Callable, Iterable
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.language.dtypes import BOOL, FLOATS
-from metaschedule.codegen.language.expr import Expr, exp, log, sqrt
-from metaschedule.envs.importing.graph import Node, Unsupported
+from metaschedule.codegen.language.expr import Expr, const, exp, if_then_else, log, log1p, sqrt
+from metaschedule.envs.importing.graph import Node
+from metaschedule.envs.importing.operators.functions import divide
 from metaschedule.envs.importing.operators.registry import Kind, register
-from metaschedule.envs.importing.views import Point, View, mapped, memory_order, reduced, wide
+from metaschedule.envs.importing.views import (
+    Point,
+    View,
+    mapped,
+    memory_order,
+    number,
+    reduced,
+    wide,
+)
+
+Reduction = Callable[[View, Iterable[int]], View]
 
 
-def _along(name: str, x: View, axes: Iterable[int], reducer: str = "add") -> View:
+def along(name: str, x: View, axes: Iterable[int], reducer: str = "add") -> View:
     """The reduced dimensions stay, with an extent of 1. float16 gives float32."""
     rank = len(x.shape)
     gone = {axis % rank for axis in axes}
@@ -32,74 +43,97 @@ def _along(name: str, x: View, axes: Iterable[int], reducer: str = "add") -> Vie
     return result.moved(shape, lambda at: [at[dim] for dim in kept])
 
 
-def _mean(name: str, x: View, axes: Iterable[int]) -> View:
-    total = _along(f"{name}_sum", x, axes)
+def mean(name: str, x: View, axes: Iterable[int]) -> View:
+    total = along(f"{name}_sum", x, axes)
     count = math.prod(x.shape) // math.prod(total.shape)
-    return mapped(name, lambda each: each / count, total)
+    return mapped(name, lambda each: divide(each, const(count, each.dtype)), total)
+
+
+def square(x: Expr) -> Expr:
+    return wide(x) ** 2
+
+
+def log_sum_exp(shifted: View, axes: Iterable[int]) -> View:
+    """log(sum(exp(shifted))), of values whose largest is 0.
+
+    The largest are counted apart from the rest, which would be lost in a sum beside their 1.
+    """
+    ties = mapped("is_top", lambda e: (e == 0).astype(e.dtype), shifted)
+    rest = mapped("exp", lambda e: if_then_else(e == 0, 0, exp(e)), shifted)
+    totals = along("ties", ties, axes), along("sum", rest, axes)
+    return mapped("log", lambda count, total: log1p(count - 1 + total), *totals)
 
 
 def _same(x: Expr) -> Expr:
     return x
 
 
-def _square(x: Expr) -> Expr:
-    return wide(x) ** 2
+def _real(x: Expr) -> Expr:
+    """A float in which an integer loses as little as it can."""
+    return wide(x) if x.dtype in FLOATS else x.astype("float64")
 
 
-# The term, the reducer, and what is done with the total.
-_REDUCTIONS: dict[str, tuple[Callable[[Expr], Expr], str, Callable[[Expr], Expr]]] = {
-    "ReduceSum": (_same, "add", _same),
-    "ReduceMax": (_same, "max", _same),
-    "ReduceMin": (_same, "min", _same),
-    "ReduceL1": (abs, "add", _same),
-    "ReduceL2": (_square, "add", sqrt),
-    "ReduceSumSquare": (_square, "add", _same),
+def _widest(x: Expr) -> Expr:
+    return x.astype("float64" if x.dtype in FLOATS else "int64")
+
+
+def _simple(
+    term: Callable[[Expr], Expr], reducer: str = "add", finish: Callable[[Expr], Expr] = _same
+) -> Reduction:
+    """`finish` of the reduction of each element's `term`."""
+    return lambda x, axes: mapped(
+        "result", finish, along("total", mapped("term", term, x), axes, reducer)
+    )
+
+
+def _mean_of_any_type(x: View, axes: Iterable[int]) -> View:
+    return mean("mean", mapped("term", lambda e: e if e.dtype in FLOATS else _widest(e), x), axes)
+
+
+def _stable_log_sum_exp(x: View, axes: Iterable[int]) -> View:
+    """The largest value is taken out first, so that no power overflows."""
+    values = mapped("real", _real, x.shared())
+    top = along("max", values, axes, "max")
+    rest = log_sum_exp(mapped("shifted", operator.sub, values, top), axes)
+    return mapped("result", lambda t, r: if_then_else(abs(t) == math.inf, t, t + r), top, rest)
+
+
+_REDUCTIONS: dict[str, Reduction] = {
+    "ReduceSum": _simple(_same),
+    "ReduceMax": _simple(_same, "max"),
+    "ReduceMin": _simple(_same, "min"),
+    "ReduceProd": _simple(
+        _widest, "mul"
+    ),  # a partial product may overflow where the whole does not
+    "ReduceL1": _simple(abs),
+    "ReduceL2": _simple(lambda e: square(_real(e)), finish=sqrt),
+    "ReduceSumSquare": _simple(square),
+    "ReduceLogSum": _simple(_real, finish=log),
+    "ReduceLogSumExp": _stable_log_sum_exp,
+    "ReduceMean": _mean_of_any_type,
 }
 
 
-@register(", ".join([*_REDUCTIONS, "ReduceMean"]), Kind.REDUCTION)
+@register(", ".join(_REDUCTIONS), Kind.REDUCTION)
 def _reduce(node: Node, x: View) -> View:
     every = () if node.get("noop_with_empty_axes") else range(len(x.shape))
-    axes, dtype = node.get("axes", position=1) or every, node.output.dtype.replace(BOOL, "uint8")
-    if dtype not in FLOATS and node.op in ("ReduceMean", "ReduceL2"):
-        raise Unsupported(f"it is of {dtype}")
-    if node.op == "ReduceMean":
-        total, finish = _mean("mean", x, axes), _REDUCTIONS["ReduceSum"][2]
-    else:
-        term, reducer, finish = _REDUCTIONS[node.op]
-        total = _along("total", mapped("term", term, x), axes, reducer)
-    return mapped("result", lambda e: finish(e).astype(dtype), total).reshaped(node.output.shape)
+    result = _REDUCTIONS[node.op](x, node.get("axes", position=1) or every)
+    result = mapped("result", lambda e: e.astype(node.output.dtype.replace(BOOL, "uint8")), result)
+    return result.reshaped(node.output.shape)
 
 
-@register("Softmax, LogSoftmax", Kind.REDUCTION)
-def _softmax(node: Node, x: View) -> View:
-    rank, dtype = len(x.shared().shape), node.output.dtype
-    axes = [node.get("axis", -1)] if node.opset >= 13 else range(node.get("axis", 1) % rank, rank)
-    shifted = mapped("shifted", operator.sub, x, _along("max", x, axes, "max"))
-    powers = mapped("exp", exp, shifted)
-    if node.op == "LogSoftmax":
-        scale = mapped("log", log, _along("sum", powers, axes))
-        return mapped("softmax", lambda e, s: (e - s).astype(dtype), shifted, scale)
-    scale = mapped("scale", lambda total: 1 / total, _along("sum", powers.shared(), axes))
-    return mapped("softmax", lambda e, s: (e * s).astype(dtype), powers, scale)
+@register("ArgMax, ArgMin", Kind.REDUCTION)
+def _position(node: Node, x: View) -> View:
+    """Finds the extreme, and then the first or last place that has it. A NaN wins, as in NumPy."""
+    axis, last = node.get("axis", 0), node.get("select_last_index")
+    extent, best = x.shape[axis], along("best", x.shared(), [axis], node.op[-3:].lower())
+    dtype = "int32" if extent < 2**31 else "int64"
 
+    def candidate(e: Expr, extreme: Expr, place: Expr) -> Expr:
+        wins = (e == extreme) | (e != e) if e.dtype in FLOATS else e == extreme
+        return if_then_else(wins, place, 0 if last else extent - 1)
 
-def _normalised(node: Node, x: View, axes: range, gain: View, bias: View | None) -> View:
-    epsilon, dtype = node.get("epsilon", 1e-5), node.output.dtype
-    centred = mapped("centred", operator.sub, x.shared(), _mean("mean", x, axes))
-    variance = _mean("variance", mapped("square", _square, centred), axes)
-    scale = mapped("scale", lambda each: 1 / sqrt(each + epsilon), variance)
-    result = mapped("normal", lambda e, s, g: (e * s * g).astype(dtype), centred, scale, gain)
-    return mapped("biased", operator.add, result, bias) if bias else result
-
-
-@register("LayerNormalization", Kind.REDUCTION, 3)
-def _layer_norm(node: Node, x: View, gain: View, bias: View | None = None) -> View:
-    rank = len(x.shape)
-    return _normalised(node, x, range(node.get("axis", -1) % rank, rank), gain, bias)
-
-
-@register("InstanceNormalization", Kind.REDUCTION, 3)
-def _instance_norm(node: Node, x: View, gain: View, bias: View) -> View:
-    rank = len(x.shape)
-    return _normalised(node, x, range(2, rank), gain.per_channel(rank), bias.per_channel(rank))
+    places = View(x.shape, lambda at: number(at[axis]).astype(dtype), plain=True)
+    candidates = mapped("candidate", candidate, x, best, places)
+    found = along("place", candidates, [axis], "max" if last else "min")
+    return found.astype("int64").reshaped(node.output.shape)

@@ -34,6 +34,7 @@ class Operator(NamedTuple):
 
 OPERATORS: dict[str, Operator] = {}
 SELECT = "Gather of one constant index"
+CONSTANT_POWER = "Pow of one constant exponent"
 
 
 def register(names: str, kind: Kind, operands: int | None = 1) -> Callable[[L], L]:
@@ -49,4 +50,6 @@ def operator_of(node: Node) -> Operator:
         raise Unsupported("the operator is not supported")
     if node.op == "Gather" and node.sources[1].fetch and not node.sources[1].shape:
         return OPERATORS[SELECT]
+    if node.op == "Pow" and node.sources[1].fetch and node.sources[1].size == 1:
+        return OPERATORS[CONSTANT_POWER]
     return OPERATORS[node.op]

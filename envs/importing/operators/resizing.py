@@ -6,11 +6,11 @@ import math
 from fractions import Fraction
 
 from metaschedule.codegen.affine import Affine
-from metaschedule.codegen.language.dtypes import FLOATS
+from metaschedule.codegen.language.dtypes import BOOL, FLOATS
 from metaschedule.codegen.language.expr import Expr, maximum, minimum
 from metaschedule.envs.importing.graph import Node, Unsupported
 from metaschedule.envs.importing.operators.registry import Kind, register
-from metaschedule.envs.importing.views import Point, View, number
+from metaschedule.envs.importing.views import Point, View, number, wide
 
 HALF = Fraction(1, 2)
 MAX_DENOMINATOR = 10_000  # of a scale that the model gives as a float
@@ -30,6 +30,8 @@ def _line(mode: str, scale: Fraction, old: int, new: int) -> tuple[Fraction, Fra
         return 1 / scale, Fraction(0)
     if mode in ("half_pixel", "pytorch_half_pixel"):
         return 1 / scale, HALF / scale - HALF
+    if mode == "half_pixel_symmetric":
+        return 1 / scale, (old - (new - 1) / scale - 1) / 2
     if mode == "align_corners":
         return Fraction(old - 1, max(new - 1, 1)), Fraction(0)
     raise Unsupported(f"its coordinates are `{mode}`")
@@ -76,9 +78,8 @@ def _resize(node: Node, x: View) -> View:
         if not linear or not rest.hi:
             return low
         high = read(at, (*found, _clamped(index + 1, x.shape[dim])))
-        share = (number(rest).astype("float64" if dtype == "float64" else "float32") / unit).astype(
-            dtype
-        )
+        low, high = wide(low), wide(high)
+        share = number(rest).astype(low.dtype) / unit
         return low * (1 - share) + high * share
 
-    return View(shape, read)
+    return View(shape, lambda at: read(at).astype(dtype.replace(BOOL, "uint8")))

@@ -13,6 +13,7 @@ from metaschedule.codegen.affine import Affine
 from metaschedule.codegen.language.dtypes import identity
 from metaschedule.codegen.language.expr import Expr, const, if_then_else, maximum, minimum
 from metaschedule.envs.importing.graph import Node, Unsupported
+from metaschedule.envs.importing.operators.functions import constant_power
 from metaschedule.envs.importing.operators.movement import bordered
 from metaschedule.envs.importing.operators.registry import Kind, register
 from metaschedule.envs.importing.views import Point, View, all_hold, mapped, number, reduced, wide
@@ -66,10 +67,16 @@ def _under(sides: Sequence[_Side], at: Point, taps: Point) -> list[Affine]:
     return [i * e.stride + tap * e.dilation for e, i, tap in zip(sides, at, taps, strict=True)]
 
 
+def _product(pixel: Expr, weight: Expr, bias: View | None) -> Expr:
+    """With a bias to come, which may cancel most of the sum, float16 is summed into float32."""
+    return wide(pixel) * wide(weight) if bias else pixel * weight
+
+
 def _with_bias(result: View, bias: View | None) -> View:
     if bias is None:
         return result
-    return mapped("biased", operator.add, result, bias.per_channel(len(result.shape)))
+    spread = bias.per_channel(len(result.shape))
+    return mapped("biased", lambda total, b: (total + b).astype(b.dtype), result, spread)
 
 
 @register("Conv", Kind.WINDOW, 3)
@@ -83,7 +90,8 @@ def _convolution(node: Node, x: View, w: View, bias: View | None = None) -> View
     def term(at: Point, inner: Point) -> Expr:
         c, *taps = [inner[-1], *inner[:-1]] if x.channels_last else inner
         channel = at[1] // (count // groups) * depth + c
-        return image[[at[0], channel, *_under(sides, at[2:], taps)]] * w[[at[1], c, *taps]]
+        pixel = image[[at[0], channel, *_under(sides, at[2:], taps)]]
+        return _product(pixel, w[[at[1], c, *taps]], bias)
 
     summed = [*kernel, depth] if x.channels_last else [depth, *kernel]
     return _with_bias(reduced("conv", out.shape, summed, term, "add", out.channels_last), bias)
@@ -114,7 +122,7 @@ def _transposed(node: Node, x: View, w: View, bias: View | None = None) -> View:
             where.append(source - step * side.dilation + low)
             taps.append(phase + step * side.stride)
         channel = group * depth + inner[-1]
-        product = image[[at[0], channel, *where]] * w[[channel, o, *taps]]
+        product = _product(image[[at[0], channel, *where]], w[[channel, o, *taps]], bias)
         real = all_hold(list(map(affine.below, taps, kernel)))
         return product if real is None else if_then_else(real, product, 0)
 
@@ -133,7 +141,9 @@ def _counted(side: _Side, index: Affine, with_border: bool) -> Expr | int:
     return minimum((high - 1 - first) // side.dilation + 1, side.kernel) - start
 
 
-@register("MaxPool, AveragePool, GlobalMaxPool, GlobalAveragePool", Kind.WINDOW)
+@register(
+    "MaxPool, AveragePool, LpPool, GlobalMaxPool, GlobalAveragePool, GlobalLpPool", Kind.WINDOW
+)
 def _pool(node: Node, x: View) -> View:
     out, reducer = node.output, "max" if "Max" in node.op else "add"
     kernel = node.get("kernel_shape", x.shape[2:])
@@ -142,6 +152,8 @@ def _pool(node: Node, x: View) -> View:
 
     def term(at: Point, taps: Point) -> Expr:
         element = image[[*at[:2], *_under(sides, at[2:], taps)]]
+        if "Lp" in node.op:
+            return constant_power(abs(wide(element)), node.get("p", 2))
         return element if reducer == "max" else wide(element)
 
     def mean(at: Point) -> Expr:
@@ -152,4 +164,8 @@ def _pool(node: Node, x: View) -> View:
         return (pool[at] / functools.reduce(operator.mul, counts)).astype(out.dtype)
 
     pool = reduced("pool", out.shape, kernel, term, reducer, out.channels_last)
+    if "Lp" in node.op:
+        return mapped("root", lambda e: constant_power(e, 1 / node.get("p", 2)), pool).astype(
+            out.dtype
+        )
     return pool if reducer == "max" else View(out.shape, mean)
