@@ -281,7 +281,7 @@ def model_file(tmp_path):
     text = """<ir_version: 9, opset_import: ["": 17]>
         net (float[batch, 16] x, float[16, 16] w) => (float[batch, 16] y) {
             a = MatMul(x, w)  b = MatMul(a, w)  c = Softmax(b)
-            axis = Constant<value = int64 {0}>()  y = CumSum(c, axis)
+            y = Hardmax(c)
         }"""
     (tmp_path / "Net (1).ONNX").write_bytes(onnx.parser.parse_model(text).SerializeToString())
     return tmp_path / "Net (1).ONNX"
@@ -293,8 +293,8 @@ def test_the_command_tunes_a_model_and_keeps_the_trials_unasked(model_file, tmp_
     assert list(tmp_path.iterdir()) == [model_file]
     run = command("tune", *arguments, "--trials=3", "--agent=random", cwd=tmp_path)
     summary = json.loads(run.stdout)
-    assert run.stderr.index("CumSum") < run.stderr.index("The trials go to")
-    assert [e["op"] for e in summary["uncovered"]] == ["CumSum"] and summary["coverage"] <= 1
+    assert run.stderr.index("Hardmax") < run.stderr.index("The trials go to")
+    assert [e["op"] for e in summary["uncovered"]] == ["Hardmax"] and summary["coverage"] <= 1
     assert [t["count"] for t in summary["tasks"]] == [t["count"] for t in listed["tasks"]] == [2, 1]
     total = sum(task["count"] * task["seconds"] for task in summary["tasks"])
     assert summary["seconds"] == pytest.approx(total)
