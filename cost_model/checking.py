@@ -1,5 +1,6 @@
 """Checks a kernel against the NumPy reference, tightly enough that one dropped term fails.
 
+It runs on random inputs, and then on the `probes` of reductions whose terms those would hide.
 Outputs start as what they must not be, scratch as NaN, and every buffer lies between guard bands.
 With constants, what is checked and timed is the bound call, and the packed block is such a buffer.
 """
@@ -22,12 +23,17 @@ from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.tensor import Tensor
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.resources import require_memory
-from metaschedule.cost_model.expectation import expectation
+from metaschedule.cost_model.expectation import expectation, mismatches
+from metaschedule.cost_model.probes import Probe, probes
 
 GUARD_BYTES = 4096
 MISALIGNMENT = 16  # from a page, as in a large NumPy array, so kernels are timed as they are used
 POISON = 0xFF  # NaN in every float type
 STRAY_WRITE = "it wrote outside a buffer"
+FEWEST_PROBES, PROBING_SECONDS = 3, 5.0  # a very slow kernel gets no more once that time is up
+QUIET_SECONDS = 0.01
+Alive = Callable[[], None] | None  # called between long runs, so that each has its own timeout
+Run = Callable[[Sequence[Array]], Sequence[Array]]
 
 
 def require_checkable(workload: Workload) -> None:
@@ -41,7 +47,7 @@ class Bench(Protocol):
     workload: Workload
     run_seconds: float
 
-    def fault(self, kernel: Any) -> str | None: ...
+    def fault(self, kernel: Any, alive: Alive = None) -> str | None: ...
     def calls(
         self, kernels: Sequence[Any]
     ) -> AbstractContextManager[Sequence[Callable[[], object]]]: ...
@@ -65,13 +71,12 @@ class _Guarded:
         return broken
 
 
-def _wrong(got: Array, want: Array, tolerance: Any) -> Array:
-    wrong = np.asarray(got != want)
-    if wrong.any():
-        with np.errstate(all="ignore"):
-            gap = np.maximum(got, want) - np.minimum(got, want)  # negative only if it has wrapped
-            wrong &= ~((gap >= 0) & (gap <= tolerance)) & ~(np.isnan(got) & np.isnan(want))
-    return wrong
+def _unlike(expected: Array) -> Array:
+    """What an output starts as, so that an element that is never written is wrong."""
+    if expected.dtype.kind != "f":
+        return np.asarray(~expected)
+    zero, nan = np.array([0, np.nan], expected.dtype)
+    return np.asarray(np.where(np.isnan(expected), zero, nan))
 
 
 class Checker:
@@ -95,33 +100,78 @@ class Checker:
         inputs, self.expected, self._tolerances = expectation(workload, seed)
         for array, values in zip(self.inputs, inputs, strict=True):
             array[...] = values
+        self.probes = probes(workload, self.inputs)
+        varied = {tensor for probe in self.probes for tensor in probe.backgrounds}
+        self._probed = {tensor: _Guarded(tensor.nbytes, MISALIGNMENT) for tensor in varied}
 
     def poison_outputs(self) -> None:
         for output, expected in zip(self.outputs, self.expected, strict=True):
-            if output.dtype.kind == "f":
-                output[...] = np.nan
-                output[np.isnan(expected)] = 0
-            else:
-                np.invert(expected, out=output)
+            output[...] = _unlike(expected)
 
-    def fault(self, kernel: CpuKernel) -> str | None:
-        """Runs `kernel` once. Says what it got wrong, if anything."""
-        entry, inputs, own = WHOLE, self.inputs, list[_Guarded]()
-        if self.constants:
-            block, scratch = own = [
-                _Guarded(kernel.packed_bytes),
-                _Guarded(kernel.scratch_of(PACK)),
-            ]
-            kernel.run_unchecked([*self.constants, block.bytes], scratch.bytes, PACK)
-            entry, inputs = BOUND, [block.bytes, *self.variables]
-        scratch = _Guarded(kernel.scratch_of(entry))
+    def _runner(self, kernel: CpuKernel, buffers: list[_Guarded]) -> Run:
+        """Adds the scratch that it needs to `buffers`."""
+        entry = BOUND if self.constants else WHOLE
+        sizes = [kernel.packed_bytes, kernel.scratch_of(PACK)] if self.constants else []
+        scratch, *packing = own = [_Guarded(size) for size in (kernel.scratch_of(entry), *sizes)]
+        buffers += own
+
+        def run(inputs: Sequence[Array]) -> Sequence[Array]:
+            if packing:
+                pairs = list(zip(self.workload.inputs, inputs, strict=True))
+                block, constants = packing[0].bytes, [e for tensor, e in pairs if tensor.constant]
+                kernel.run_unchecked([*constants, block], packing[1].bytes, PACK)
+                inputs = [block, *[each for tensor, each in pairs if not tensor.constant]]
+            start = time.perf_counter()
+            kernel.run_unchecked([*inputs, *self.outputs], scratch.bytes, entry)
+            if math.isnan(self.run_seconds):
+                self.run_seconds = time.perf_counter() - start
+            return self.outputs
+
+        return run
+
+    def fault(self, kernel: CpuKernel, alive: Alive = None) -> str | None:
+        """Runs `kernel` on the random inputs and the probes. Says what is wrong, if anything."""
+        buffers = [*self._buffers, *self._probed.values()]
+        self.run_seconds = math.nan
+        fault = self.fault_of(self._runner(kernel, buffers), alive)
+        return STRAY_WRITE if sum(buffer.mend_guards() for buffer in buffers) else fault
+
+    def fault_of(self, run: Run, alive: Alive = None) -> str | None:
+        """As `fault`, for a function from inputs to outputs, which start as `self.outputs` are."""
         self.poison_outputs()
-        start = time.perf_counter()
-        kernel.run_unchecked([*inputs, *self.outputs], scratch.bytes, entry)
-        self.run_seconds = time.perf_counter() - start
-        if sum(buffer.mend_guards() for buffer in (scratch, *own, *self._buffers)):
-            return STRAY_WRITE
-        return self.mismatch(self.outputs)
+        start = said = time.perf_counter()
+        if fault := self.mismatch(run(self.inputs)):
+            return fault
+        for number, (probe, inputs) in enumerate(self._probe_inputs()):
+            now = time.perf_counter()
+            if number >= FEWEST_PROBES and now > start + PROBING_SECONDS:
+                break
+            if alive and now > said + QUIET_SECONDS:
+                alive()
+                said = now
+            for output, sample in zip(self.outputs, probe.samples, strict=True):
+                output.put(sample.places, _unlike(sample.values))
+            for tensor, got, sample in zip(
+                self.workload.outputs, run(inputs), probe.samples, strict=True
+            ):
+                if fault := self._difference(tensor, got.take(sample.places), *sample):
+                    return f"{fault} where chosen terms decide {self.workload.names[probe.stage]}"
+        return None
+
+    def _probe_inputs(self) -> Iterator[tuple[Probe, list[Array]]]:
+        """Only the spikes are written anew while the background stays the same."""
+        random = dict(zip(self.workload.inputs, self.inputs, strict=True))
+        arrays = {tensor: buffer.holding(tensor) for tensor, buffer in self._probed.items()}
+        filled: dict[Tensor, Any] = {}
+        for probe in self.probes:
+            for tensor, background in probe.backgrounds.items():
+                if filled.get(tensor) != background:
+                    arrays[tensor][...] = filled[tensor] = background
+            for tensor, (places, values) in probe.spikes.items():
+                arrays[tensor].put(places, values)
+            yield probe, [(arrays if e in probe.backgrounds else random)[e] for e in random]
+            for tensor, (places, _) in probe.spikes.items():
+                arrays[tensor].put(places, filled[tensor])
 
     @contextmanager
     def calls(self, kernels: Sequence[CpuKernel]) -> Iterator[list[Callable[[], object]]]:
@@ -129,14 +179,23 @@ class Checker:
         bindings = [TimedBinding(kernel, self.constants) for kernel in kernels]
         yield [partial(bound, *self.variables, out=tuple(self.outputs)) for bound in bindings]
 
+    def _difference(
+        self, tensor: Tensor, got: Array, places: Array | None, want: Array, tolerance: Any
+    ) -> str | None:
+        """`places` are the flat indices of `got` in the output, unless that is all of it."""
+        if not (wrong := mismatches(got, want, tolerance)).any():
+            return None
+        first = wrong.argmax()
+        at = np.unravel_index(first if places is None else places[first], tensor.shape)
+        return (
+            f"{self.workload.names[tensor]}{[int(n) for n in at]} is {got.flat[first]}, "
+            f"not {want.flat[first]}; {wrong.sum()} of {wrong.size} elements are wrong"
+        )
+
     def mismatch(self, outputs: Sequence[Array]) -> str | None:
         """Says where `outputs`, computed from `inputs`, are not what they should be."""
         results = zip(self.workload.outputs, outputs, self.expected, self._tolerances, strict=True)
         for tensor, got, want, tolerance in results:
-            if (wrong := _wrong(got, want, tolerance)).any():
-                at = tuple(int(n) for n in np.unravel_index(wrong.argmax(), wrong.shape))
-                return (
-                    f"{self.workload.names[tensor]}{list(at)} is {got[at]}, not {want[at]}; "
-                    f"{wrong.sum()} of {wrong.size} elements are wrong"
-                )
+            if fault := self._difference(tensor, got, None, want, tolerance):
+                return fault
         return None

@@ -12,7 +12,8 @@ from itertools import zip_longest
 
 from metaschedule.codegen.cuda import driver, runtime
 from metaschedule.codegen.cuda.kernel import CudaKernel
-from metaschedule.cost_model.checking import GUARD_BYTES, POISON, STRAY_WRITE, Checker
+from metaschedule.codegen.language.dtypes import Array
+from metaschedule.cost_model.checking import GUARD_BYTES, POISON, STRAY_WRITE, Alive, Checker
 from metaschedule.cost_model.device_lock import device_lock
 from metaschedule.cost_model.device_timing import DeviceCall
 
@@ -32,22 +33,25 @@ class DeviceChecker:
         with device_lock(alone=False), runtime.allocated(sizes, GUARD_BYTES):
             DeviceCall(lambda: None).burst(1)
 
-    def fault(self, kernel: CudaKernel) -> str | None:
-        """Runs `kernel` once. Says what it got wrong, if anything."""
+    def fault(self, kernel: CudaKernel, alive: Alive = None) -> str | None:
+        """Runs `kernel` on the random inputs and the probes. Says what is wrong, if anything."""
         checker, sizes = self._checker, _sizes(kernel)
-        checker.poison_outputs()
         with device_lock(alone=False), runtime.allocated(sizes, GUARD_BYTES) as addresses:
             bands = []
             for address, size in zip(addresses, sizes, strict=True):
                 driver.cuda().memset_d8(address - GUARD_BYTES, POISON, size + 2 * GUARD_BYTES)
                 bands += [address - GUARD_BYTES, address + size]
-            runtime.upload(addresses, checker.inputs + checker.outputs)
-            kernel.module.launch(addresses)
+
+            def run(inputs: Sequence[Array]) -> list[Array]:
+                runtime.upload(addresses, [*inputs, *checker.outputs])
+                kernel.module.launch(addresses)
+                places = zip(addresses[len(inputs) :], self.workload.outputs, strict=False)
+                return [runtime.download(at, tensor.shape, tensor.dtype) for at, tensor in places]
+
+            fault = checker.fault_of(run, alive)
             if any(runtime.download(at, [GUARD_BYTES], "uint8").min() != POISON for at in bands):
                 return STRAY_WRITE
-            places = zip(addresses[len(checker.inputs) :], self.workload.outputs, strict=False)
-            outputs = [runtime.download(at, tensor.shape, tensor.dtype) for at, tensor in places]
-        return checker.mismatch(outputs)
+        return fault
 
     @contextmanager
     def calls(self, kernels: Sequence[CudaKernel]) -> Iterator[list[DeviceCall]]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import islice
+from itertools import islice, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,12 +31,14 @@ _FOR_ALL: Sequence[Move] = (
 )
 _FOR_FLOATS: Sequence[Move] = (np.abs, lambda x: x / 64, lambda x: x > -1, lambda x: np.abs(x) + 2)
 _FOR_INTEGERS: Sequence[Move] = (lambda x: x % 4 > 0,)
+_INDEX_SCALES = (1.0, 0.499, 1 / 8, 1 / 32, 1 / 256, 1 / 4096, 0.0)
 
 
 class Attempt(NamedTuple):
     inputs: list[Array]
     outputs: list[Array]
     lost: int  # elements that could be anything
+    strays: bool  # whether a gather's index is out of range
 
 
 def terms_of(node: Expr) -> int:
@@ -47,15 +49,26 @@ def _uncast(node: Expr) -> Expr:
     return _uncast(node.args[0]) if node.op == "cast" else node
 
 
+def _index_extents(workload: Workload) -> dict[Tensor, int]:
+    """The inputs that a gather's index is computed from, each with the least extent indexed."""
+    least: dict[Tensor, int] = {}
+    for stage in reversed(workload.stages):
+        assert stage.body is not None
+        uses = [(stage.body, least[stage])] if stage in least else []
+        for load in (node for node in walk(stage.body) if node.op == "load"):
+            uses += zip(load.args, load.value.shape, strict=True)
+        for index, extent in uses:
+            for source in (node.value for node in walk(index) if node.op == "load"):
+                least[source] = min(least.get(source, extent), extent)
+    return {tensor: least[tensor] for tensor in workload.inputs if tensor in least}
+
+
 def _drawn(workload: Workload, rng: np.random.Generator) -> list[Array]:
     nodes = [
         node for stage in workload.stages if stage.body is not None for node in walk(stage.body)
     ]
     terms = max(map(terms_of, nodes))
-    gathered: dict[Tensor, int] = {}  # the extent that an input of indices points into
-    for load in (node for node in nodes if node.op == "load"):
-        for index, extent in zip(load.args, load.value.shape, strict=True):
-            gathered |= {node.value: extent for node in walk(index) if node.op == "load"}
+    gathered = _index_extents(workload)
     sought: dict[Tensor, Any] = {}  # the number that an input is tested for, as a flag is for 0
     for test in (node for node in nodes if node.op in ("eq", "ne")):
         sides = {each.op: each.value for each in map(_uncast, test.args)}
@@ -64,7 +77,9 @@ def _drawn(workload: Workload, rng: np.random.Generator) -> list[Array]:
 
     def draw(tensor: Tensor) -> Any:
         if tensor.dtype not in FLOATS:
-            low, high = (-1, gathered[tensor]) if tensor in gathered else (-100, 100)
+            low, high = (
+                (-gathered[tensor], gathered[tensor] - 1) if tensor in gathered else (-100, 100)
+            )
             high = 255 if tensor.dtype == "uint8" and tensor not in gathered else high
             limits = np.iinfo(tensor.dtype)
             values = rng.integers(max(low, limits.min), min(high, limits.max) + 1, tensor.shape)
@@ -73,7 +88,8 @@ def _drawn(workload: Workload, rng: np.random.Generator) -> list[Array]:
             return values
         finest = 4 if tensor.dtype == "float16" else 8
         levels = 2 ** min(max((23 - terms.bit_length()) // 2, 1), finest)
-        least = levels // 2 if terms > 4096 else 0  # in a long sum, no one term may be negligible
+        # In a long sum no term may be negligible; nor may all be equal, or their roundings add up.
+        least = levels // 2 if terms > 4096 and levels > 2 else 0
         steps = rng.integers(least - levels, levels - least, tensor.shape, np.int16)
         return np.where(steps >= 0, steps + least + 1, steps - least) * np.float32(2 / levels)
 
@@ -91,12 +107,37 @@ def _dullness(output: Array) -> float:
     return max(float((counts[-2:] - 1).sum()) / values.size - DULL, 0.0)
 
 
-def _blindness(attempt: Attempt) -> tuple[int, float]:
-    return attempt.lost, max(map(_dullness, attempt.outputs))
+def _blindness(attempt: Attempt) -> tuple[bool, int, float]:
+    return attempt.strays, attempt.lost, max(map(_dullness, attempt.outputs))
 
 
 def _moved(move: Move, array: Array) -> Array:
     return np.asarray(move(array)).astype(array.dtype)
+
+
+def _narrowed(array: Array, sign: Move, scale: float) -> Array:
+    values = sign(array * scale)
+    return np.asarray(np.abs(values) if array.dtype.kind == "u" else values).astype(array.dtype)
+
+
+def _tries(workload: Workload) -> int:
+    bounds = TRIED_BYTES // workload.reference_bytes, TRIED_FLOPS // max(workload.flops, 1)
+    return min(MOST_TRIES, *bounds)
+
+
+def _in_range(
+    workload: Workload, first: Attempt, attempt: Callable[[list[Array]], Attempt]
+) -> Attempt:
+    """An index with an offset or a stride needs a narrower range, or one sign. If none keeps it
+    inside, the check goes on: kernels and the reference then clamp it alike."""
+    indices = _index_extents(workload)
+    signs: Sequence[Move] = (np.positive, np.abs, lambda x: -np.abs(x))
+    for scale, sign in islice(product(_INDEX_SCALES, signs), 1, 3 + _tries(workload)):
+        pairs = zip(workload.inputs, first.inputs, strict=True)
+        inputs = [_narrowed(x, sign, scale) if tensor in indices else x for tensor, x in pairs]
+        if not (tried := attempt(inputs)).strays:
+            return tried
+    return first
 
 
 def _one_at_a_time(
@@ -106,9 +147,8 @@ def _one_at_a_time(
     order = sorted(range(len(best.inputs)), key=lambda n: best.inputs[n].size)
     kinds = [_FOR_FLOATS if tensor.dtype in FLOATS else _FOR_INTEGERS for tensor in workload.inputs]
     moves = ((n, e) for turn in range(len(_FOR_FLOATS)) for n in order for e in kinds[n][turn:][:1])
-    tries = TRIED_BYTES // workload.reference_bytes, TRIED_FLOPS // max(workload.flops, 1)
-    for n, move in islice(moves, min(MOST_TRIES, *tries)):
-        if not any(_blindness(best)):
+    for n, move in islice(moves, _tries(workload)):
+        if not any(_blindness(best)[1:]):
             break
         inputs = [_moved(move, each) if m == n else each for m, each in enumerate(best.inputs)]
         best = min(best, attempt(inputs), key=_blindness)
@@ -119,11 +159,12 @@ def telling_inputs(
     workload: Workload, rng: np.random.Generator, attempt: Callable[[list[Array]], Attempt]
 ) -> Attempt:
     """The best of some attempts. Most workloads need one."""
-    first = best = attempt(_drawn(workload, rng))
+    first = attempt(_drawn(workload, rng))
+    first = best = _in_range(workload, first, attempt) if first.strays else first
     for move in _FOR_ALL:
         if best.lost:
             inputs = [_moved(move, x) if x.dtype.kind == "f" else x for x in first.inputs]
-            best = min(best, attempt(inputs), key=lambda each: each.lost)
-    if any(_blindness(best)) and not workload.cells:  # a scan's reference is too slow
+            best = min(best, attempt(inputs), key=lambda each: (each.strays, each.lost))
+    if any(_blindness(best)[1:]) and not workload.cells:  # a scan's reference is too slow
         best = min(best, _one_at_a_time(workload, first, attempt), key=_blindness)
     return best

@@ -99,7 +99,7 @@ def _trial(request: Message, begin: Begin, checker: Bench, target: Target) -> Me
             return {"status": COMPILE_ERROR, "detail": str(error).partition("\n")[0] or repr(error)}
         begin("check")
         checking = ThreadWatch()
-        if fault := checker.fault(kernel):
+        if fault := checker.fault(kernel, lambda: begin("check")):
             return {"status": WRONG, "detail": fault}
         if "keep" in request:
             run.kept[where, trace] = kernel

@@ -84,7 +84,7 @@ def _keeps_writes(what: str, given: Any, view: Array) -> bool:
 
     It does not if the producer makes a fresh copy each time, or fills one staging buffer again.
     """
-    first = view[(*[slice(1)] * view.ndim, ...)].reshape(1).view(np.uint8)
+    first = np.lib.stride_tricks.as_strided(view, (1,), (view.itemsize,)).view(np.uint8)
     before = first[0]
     first[0] = ~before
     try:

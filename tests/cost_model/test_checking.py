@@ -140,3 +140,68 @@ def test_both_sides_of_a_flag_are_checked():
         return ms.Workload([x, flags], out)
 
     assert Checker(choice(1.0)).fault(ms.build(choice(2.0)))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda a: ms.sin(a * 300) ** 2 + ms.cos(a * 300) ** 2 - 1,
+        lambda a: ms.sin(ms.exp(4 * a)),
+        lambda a: ms.expm1(ms.log1p(a)) - a,
+        lambda a: a**2.5 / a**1.5 - a,
+        lambda a: (abs(a) / 40) ** (a * 14),
+    ],
+)
+def test_nor_is_that_of_a_sine_or_a_power(formula, dtype):
+    x = ms.placeholder(5000, dtype)
+    assert_right(ms.Schedule(ms.Workload(x, ms.compute(5000, lambda i: formula(x[i])))))
+
+
+@pytest.mark.parametrize("function", [ms.sin, ms.cos, ms.log1p, ms.expm1, lambda a: a**1.7])
+def test_a_function_that_is_slightly_off_is_a_fault(function):
+    def mapped(factor):
+        x = ms.placeholder(500)
+        return ms.Workload(x, ms.compute(500, lambda i: function(x[i]) * factor))
+
+    assert Checker(mapped(1.0)).fault(ms.build(mapped(1.00002)))
+
+
+def gather(index, dtype="int32"):
+    table, rows = ms.placeholder(1000), ms.placeholder(200, dtype)
+    return ms.Workload([table, rows], ms.compute(200, lambda i: table[index(rows[i], i)]))
+
+
+def test_negative_indices_are_checked():
+    checker = Checker(gather(lambda row, i: row))
+    assert checker.fault(ms.build(gather(lambda row, i: ms.maximum(row, 0))))
+
+
+def two_tables():
+    large, small, rows = ms.placeholder(1000), ms.placeholder(30), ms.placeholder(200, "int64")
+    moved = ms.compute(200, lambda i: rows[199 - i])
+    return ms.Workload(
+        [large, small, rows], ms.compute(200, lambda i: small[moved[i]] + large[rows[i]])
+    )
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        two_tables(),
+        gather(lambda row, i: row),
+        gather(lambda row, i: row + 900),
+        gather(lambda row, i: row - 4 * i),
+        gather(lambda row, i: row * 50 + i % 50),
+        gather(lambda row, i: row.astype("int32") * 7, "uint8"),
+        gather(lambda row, i: (row * 999).astype("int32"), "float32"),
+    ],
+)
+def test_indices_are_in_range_and_still_vary(workload):
+    checker = Checker(workload)
+    assert checker.mismatch([ms.build(workload)(*checker.inputs)]) is None  # the call would raise
+    assert np.unique(checker.expected[0]).size > 20
+
+
+def test_a_gather_that_is_never_in_range_is_still_checked():
+    assert_right(ms.Schedule(gather(lambda row, i: abs(row) + 1000)))

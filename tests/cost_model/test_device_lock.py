@@ -33,6 +33,8 @@ def test_checks_share_the_device_and_a_timing_has_it_alone(monkeypatch, tmp_path
         runtime.Module, "launch", lambda *a: (seen.append(others_may()), launch(*a))
     )
     assert checker.fault(kernel) is None
+    assert seen and all(each == [True, False] for each in seen)
+    seen.clear()
     with checker.calls([kernel]) as (call,):
         call()
-    assert [*seen, others_may()] == [[True, False], [False, False], [True, True]]
+    assert [*seen, others_may()] == [[False, False], [True, True]]
