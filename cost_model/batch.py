@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
+from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.resources import available_memory
 from metaschedule.codegen.target import host
+from metaschedule.cost_model.checking import checking_bytes
 from metaschedule.cost_model.measure import Measurer, announced, machine_lock
 from metaschedule.cost_model.records import Measurable, Measurement
 
@@ -22,10 +25,23 @@ class BatchMeasurer:
         self.passes = passes
         workers = workers or min(host().cores, MAX_WORKERS)
         self._workers = [Measurer(nullcontext) for _ in range(workers)]
+        self._room: dict[Workload, int] = {}  # for how many workers, of the workload in hand
+
+    def _workers_for(self, workload: Workload) -> list[Measurer]:
+        """As many as fit in memory together. Each would find room for itself alone."""
+        if workload not in self._room:
+            each = checking_bytes(workload)
+            if available_memory() < each * len(self._workers):
+                self.close()  # they hold the arrays of the last workload
+            self._room = {workload: max(available_memory() // each, 1)}
+        return self._workers[: self._room[workload]]
 
     def measure(self, candidates: Sequence[Measurable]) -> list[Measurement]:
         """For candidates of one workload and target."""
-        count, results = len(self._workers), dict[int, Measurement]()
+        if not candidates:
+            return []
+        workers = self._workers_for(candidates[0].schedule.workload)
+        count, results = len(workers), dict[int, Measurement]()
         shares = [range(n, len(candidates), count) for n in range(count)]
         times: list[list[Measurement]] = [[] for _ in candidates]
 
@@ -36,12 +52,12 @@ class BatchMeasurer:
         with machine_lock():
             with ThreadPoolExecutor(count) as threads:
                 try:
-                    list(threads.map(prepare, self._workers, shares))
+                    list(threads.map(prepare, workers, shares))
                 except BaseException:  # or Ctrl-C would wait for every share, hung kernels and all
                     for worker in self._workers:
                         worker.abort()
                     raise
-            for worker, share in [*zip(self._workers, shares, strict=True)] * self.passes:
+            for worker, share in [*zip(workers, shares, strict=True)] * self.passes:
                 if good := [n for n in share if results[n].ok]:
                     schedules = [candidates[n].schedule for n in good]
                     timed = worker.compare(schedules, candidates[0].target, seconds_each=0)

@@ -36,9 +36,14 @@ Alive = Callable[[], None] | None  # called between long runs, so that each has 
 Run = Callable[[Sequence[Array]], Sequence[Array]]
 
 
+def checking_bytes(workload: Workload) -> int:
+    """The memory that one worker needs to check and time the workload's kernels."""
+    return 2 * workload.reference_bytes + 4 * workload.nbytes
+
+
 def require_checkable(workload: Workload) -> None:
     """Refuses, before anything is allocated, a workload that could not be checked and timed."""
-    require_memory(workload.name, 2 * workload.reference_bytes + 4 * workload.nbytes)
+    require_memory(workload.name, checking_bytes(workload))
 
 
 class Bench(Protocol):

@@ -1,7 +1,11 @@
+from contextlib import closing
+
+import psutil
 import pytest
 
 import metaschedule as ms
 from metaschedule.cost_model.batch import BatchMeasurer
+from metaschedule.cost_model.checking import checking_bytes
 from metaschedule.cost_model.measure import Measurer
 from support import command, faults
 
@@ -57,3 +61,13 @@ def test_the_commands_collect_fit_and_tune(tmp_path):
         refused = command(*args, "records.db", cwd=tmp_path)
         assert refused.returncode == 1 and "it is left as it is" in refused.stderr
     assert len(ms.load_records(tmp_path / "records.db")) == 10
+
+
+def test_a_batch_starts_no_more_workers_than_fit_in_memory(monkeypatch):
+    candidates = [ms.Candidate(ms.Schedule(TWO[0]), ms.target("cpu"))] * 3
+    room = 2 * checking_bytes(ms.workload(TWO[0])) - 1
+    monkeypatch.setattr("metaschedule.cost_model.batch.available_memory", lambda: room)
+    before = set(psutil.Process().children())
+    with closing(BatchMeasurer(passes=1, workers=3)) as batch:
+        assert [each.ok for each in batch.measure(candidates)] == [True] * 3
+        assert len(set(psutil.Process().children()) - before) == 1
