@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.language.dtypes import BYTES
-from metaschedule.codegen.schedule import pragmas
-from metaschedule.codegen.schedule.ahead import known_ahead
 from metaschedule.codegen.schedule.bounds import LoopNest, whole
+from metaschedule.codegen.schedule.precompute import known_ahead
+from metaschedule.codegen.schedule.primitives import pragmas
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.schedule.stage import Wiring
 from metaschedule.codegen.target import CudaTarget, Target

@@ -15,7 +15,8 @@ from metaschedule.codegen.language.dtypes import BOOL, BYTES, INDEX
 from metaschedule.codegen.language.expr import Reducer, walk
 from metaschedule.codegen.lowering.build import MAX_ACCUMULATORS, MAX_UNROLLED_VECTORS
 from metaschedule.codegen.schedule.bounds import Box, Nest
-from metaschedule.codegen.schedule.stage import PARALLEL, SERIAL, UNROLL, VECTOR, Definition
+from metaschedule.codegen.schedule.definition import Definition
+from metaschedule.codegen.schedule.stage import PARALLEL, SERIAL, UNROLL, VECTOR
 from metaschedule.codegen.target import Target
 from metaschedule.cost_model.footprint import LINE, Footprint, Stream, footprints, traffic
 from metaschedule.cost_model.sharing import Portion, portion

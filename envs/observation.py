@@ -19,8 +19,9 @@ from gymnasium import spaces
 from metaschedule.codegen.language.dtypes import BYTES, FLOATS, Array
 from metaschedule.codegen.language.expr import TRANSCENDENTAL
 from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.schedule.definition import Definition
 from metaschedule.codegen.schedule.gemm import gemm_view
-from metaschedule.codegen.schedule.stage import Definition, initial_graph
+from metaschedule.codegen.schedule.stage import initial_graph
 from metaschedule.codegen.target import Target
 from metaschedule.envs.episode import ACTIONS, Episode, weights_of
 from metaschedule.envs.space.analysis import points

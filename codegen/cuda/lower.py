@@ -40,8 +40,9 @@ from metaschedule.codegen.language.expr import (
 from metaschedule.codegen.lowering.size import operations, require_compilable
 from metaschedule.codegen.lowering.tree import HINTED, Buffer
 from metaschedule.codegen.lowering.values import Accumulator, combined, flat_load, writes
-from metaschedule.codegen.schedule import pragmas, scans
+from metaschedule.codegen.schedule import scans
 from metaschedule.codegen.schedule.bounds import LoopNest
+from metaschedule.codegen.schedule.primitives import pragmas
 from metaschedule.codegen.schedule.stage import (
     BLOCKS,
     FRAGMENT,

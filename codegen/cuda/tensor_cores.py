@@ -12,8 +12,8 @@ from metaschedule.codegen.cuda.views import View, held_by
 from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.language.expr import Expr
 from metaschedule.codegen.lowering.tree import Buffer
-from metaschedule.codegen.schedule.binding import half_factors
 from metaschedule.codegen.schedule.bounds import LoopNest, Nest
+from metaschedule.codegen.schedule.primitives.binding import half_factors
 from metaschedule.codegen.schedule.stage import FRAGMENT, INTRINSICS, LDMATRIX, MMA, SHARED
 
 ROW_HALVES = 8  # `ldmatrix` reads rows of this many, which must start on a multiple of it

@@ -118,10 +118,10 @@ class Workload:
         states = recurrence.states_of(self.stages)
         self.tensors = _unique_names([*self.inputs, *states, *self.stages])
         self.names = {tensor: name for name, tensor in self.tensors.items()}
-        self._starts = {each: cell.start for cell in self.cells for each in cell.stages}
+        self.first_steps = {each: cell.start for cell in self.cells for each in cell.stages}
         left = Allowance()
         for tensor in self.stages:
-            check_reads(tensor, self._starts.get(tensor, 0), left)
+            check_reads(tensor, self.first_steps.get(tensor, 0), left)
         shapes = ", ".join(f"{t.name}{list(t.shape)}" for t in self.outputs)
         self.name = shapes if name is None else documents.string("a workload's name", name)
         if not self.name:
@@ -235,7 +235,7 @@ class Workload:
     def require_in_range(self, values: Mapping[Tensor, Array]) -> None:
         """Raises `InputError` if a gather's index is out of range, given every tensor's values."""
         for stage in self.stages:
-            gathers.require_in_range(stage, self._starts.get(stage, 0), self.names, values)
+            gathers.require_in_range(stage, self.first_steps.get(stage, 0), self.names, values)
 
     @cached_property
     def _definition(self) -> str:

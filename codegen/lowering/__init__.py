@@ -5,7 +5,7 @@ from __future__ import annotations
 from metaschedule.codegen.lowering.build import build_tree
 from metaschedule.codegen.lowering.peel import peel
 from metaschedule.codegen.lowering.tree import Program
-from metaschedule.codegen.schedule import pragmas
+from metaschedule.codegen.schedule.primitives import pragmas
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target
 

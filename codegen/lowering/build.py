@@ -41,8 +41,9 @@ from metaschedule.codegen.lowering.values import (
     load_from,
     writes,
 )
-from metaschedule.codegen.schedule import ahead, intrinsic, legality, prefetching
+from metaschedule.codegen.schedule import legality, precompute
 from metaschedule.codegen.schedule.bounds import LoopNest, Nest
+from metaschedule.codegen.schedule.primitives import prefetching, tensorizing
 from metaschedule.codegen.schedule.stage import (
     FRAGMENT,
     PARALLEL,
@@ -226,7 +227,7 @@ class _Stage:
     def _tensorized(self, view: View) -> Block:
         """A call for each whole tile, and plain loops for one that a guard cuts short."""
         nest, program, reducer = self.nest, self.program, self.definition.reducer
-        depth, operands, whole = intrinsic.match(program.nests, nest.stage.name, program.offset)
+        depth, operands, whole = tensorizing.match(program.nests, nest.stage.name, program.offset)
         offset, value = view.offset(self.indices), self._term()
         inputs = [load_from(program.view(e.tensor).buffers, e.start) for e in operands[:-1]]
         callee = nest.stage.settings.intrinsic, tuple([each.strides for each in operands])
@@ -411,7 +412,7 @@ def _nests(program: Storage, roots: Sequence[str]) -> tuple[tuple[Buffer, ...], 
 def _packing(program: Storage, roots: Sequence[str]) -> tree.Packing:
     graph, (temporaries, body) = program.nests.graph, _nests(program, roots)
     pairs = zip(program.arguments, graph.workload.inputs, strict=False)
-    kept = [buffer for name in ahead.packed(graph) for buffer in program.view(name).buffers]
+    kept = [buffer for name in precompute.packed(graph) for buffer in program.view(name).buffers]
     return tree.Packing(
         tuple(buffer for buffer, tensor in pairs if tensor.constant),
         tuple(each for each in kept if each.space != tree.ARGUMENT),
@@ -426,7 +427,7 @@ def build_tree(nests: LoopNest, target: Target) -> Program:
         _require_for_cpu(stage, target)
     program = Storage(nests, target)
     nests.all()
-    known, roots = ahead.known_ahead(nests.graph), legality.root_order(nests.graph)
+    known, roots = precompute.known_ahead(nests.graph), legality.root_order(nests.graph)
     packing = _packing(program, [each for each in roots if each in known]) if known else None
     temporaries, body = _nests(program, [each for each in roots if each not in known])
     gathers = any(POSITION in stage.definition.ops for stage in nests.graph.stages.values())

@@ -10,7 +10,7 @@ from metaschedule.codegen.lowering import tree
 from metaschedule.codegen.lowering.storage import Storage
 from metaschedule.codegen.lowering.tree import Block, For, Store
 from metaschedule.codegen.schedule.bounds import LINE
-from metaschedule.codegen.schedule.prefetching import Fetch
+from metaschedule.codegen.schedule.primitives.prefetching import Fetch
 from metaschedule.codegen.schedule.stage import SERIAL, UNROLL
 
 MAX_UNROLLED_LINES = 32

@@ -16,7 +16,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from metaschedule.codegen.language.expr import Expr, Reducer, cast, in_float64, merged, walk
-from metaschedule.codegen.schedule.stage import Definition, Graph
+from metaschedule.codegen.schedule.definition import Definition
+from metaschedule.codegen.schedule.stage import Graph
 
 MAX_ROUNDINGS = 1280
 MAX_ROUNDINGS_OF_PARTIAL_SUMS = 192  # in a stage that adds up the sums of another stage

@@ -28,17 +28,16 @@ from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.language.dtypes import BYTES, fields
 from metaschedule.codegen.schedule import legality, relations, rolling
+from metaschedule.codegen.schedule.definition import Definition, Read
 from metaschedule.codegen.schedule.stage import (
     PLAIN,
     SHARED,
     TAGS,
     THREADS,
     VTHREAD,
-    Definition,
     Fuse,
     Graph,
     Loop,
-    Read,
     Split,
     Stage,
 )
@@ -157,8 +156,8 @@ class Nest:
         self._reads: list[Read] | None = None
         self.window: rolling.Window | None = None
         if stage.settings.rolls:
-            with suppress(legality.Illegal):  # which `demands` reports
-                self.window = rolling.window(self)
+            with suppress(legality.Illegal):  # which `global_checks` reports
+                self.window = self.rolling_window()
                 self.domain = self.window.fresh
 
     @property
@@ -185,6 +184,17 @@ class Nest:
                 for tensor, indices in self.stage.definition.reads
             ]
         return self._reads
+
+    def rolling_window(self) -> rolling.Window:
+        """What its stage would keep as a rolling buffer. Raises `Illegal` if it cannot be one."""
+        guards, host = list[Affine](), self.host
+        while host:
+            guards, host = [*guards, *host.guards], host.host
+        return rolling.window(self.stage, self.region.base, self.region.extents, self.outer, guards)
+
+    @property
+    def can_roll(self) -> bool:
+        return legality.is_legal(self.rolling_window)
 
     def lineage(self) -> dict[str, Stage]:
         """Its stage and those that it is inside."""

@@ -13,14 +13,8 @@ from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.language.expr import Expr, walk
 from metaschedule.codegen.language.normal import vars_in
 from metaschedule.codegen.schedule.bounds import Nest, hull
-from metaschedule.codegen.schedule.stage import (
-    BLOCKS,
-    PARALLEL,
-    SERIAL,
-    THREADS,
-    VTHREAD,
-    Definition,
-)
+from metaschedule.codegen.schedule.definition import Definition
+from metaschedule.codegen.schedule.stage import BLOCKS, PARALLEL, SERIAL, THREADS, VTHREAD
 
 GRID, GROUP, TENSORIZED = "grid", "group", "tensorized"
 _ROLES = {SERIAL: SERIAL, PARALLEL: GRID, VTHREAD: GROUP}

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from metaschedule.codegen.errors import InputError, ScheduleError, one_of, whole_number
 from metaschedule.codegen.language.tensor import MAX_ELEMENTS, Tensor
-from metaschedule.codegen.schedule import (
+from metaschedule.codegen.schedule import gemm, global_checks
+from metaschedule.codegen.schedule import intrinsic as intrinsics
+from metaschedule.codegen.schedule.index_map import IndexMap
+from metaschedule.codegen.schedule.primitives import (
     binding,
-    demands,
-    gemm,
     implicit_gemm,
     layout,
     loops,
     placement,
     pragmas,
     prefetching,
-    rolling,
+    tensorizing,
 )
-from metaschedule.codegen.schedule import intrinsic as intrinsics
-from metaschedule.codegen.schedule.layout import IndexMap
-from metaschedule.codegen.schedule.legality import Illegal
 from metaschedule.codegen.schedule.stage import (
     INTRINSICS,
     PARALLEL,
@@ -36,10 +34,8 @@ from metaschedule.codegen.schedule.stage import (
     Pragma,
     Prefetch,
 )
+from metaschedule.codegen.schedule.state import Named, ScheduleState
 from metaschedule.codegen.schedule.trace import Step
-
-if TYPE_CHECKING:
-    from metaschedule.codegen.schedule.schedule import Schedule
 
 T = TypeVar("T")
 
@@ -58,12 +54,12 @@ def one_word(what: str, word: object, known: Iterable[str]) -> str:
         raise ScheduleError(str(error)) from None
 
 
-class StageHandle:
+class StageHandle(Named):
     """The primitives of one stage. Each docstring shows the loops before and after."""
 
-    __slots__ = ("_schedule", "name")
+    __slots__ = ("_schedule",)
 
-    def __init__(self, schedule: Schedule, name: str) -> None:
+    def __init__(self, schedule: ScheduleState, name: str) -> None:
         self._schedule = schedule
         self.name = name
 
@@ -91,17 +87,12 @@ class StageHandle:
         return self.gemm.kinds
 
     def _try(self, primitive: Callable[..., T], *args: Any, hint: Callable[[], str] = str) -> T:
-        schedule = self._schedule
-        try:
-            result = primitive(schedule.graph, schedule._stage(self.name), *args)
-            return demands.kept(result) if schedule._demanding else result
-        except Illegal as error:
-            raise schedule._refusal(error, hint) from None
+        return self._schedule._try(primitive, self._schedule._stage(self.name), *args, hint=hint)
 
-    def _demand(self, primitive: Callable[..., Graph], *args: Any) -> Graph:
+    def _try_with_global_checks(self, primitive: Callable[..., Graph], *args: Any) -> Graph:
         """For a primitive that puts conditions on later ones."""
-        graph = self._try(lambda *given: demands.kept(primitive(*given)), *args)
-        self._schedule._demanding = True
+        graph = self._try(lambda *given: global_checks.checked(primitive(*given)), *args)
+        self._schedule._has_global_checks = True
         return graph
 
     def _done(self, graph: Any, primitive: str, *args: Any, **keywords: Any) -> None:
@@ -162,7 +153,7 @@ class StageHandle:
         for x: for y    →    for x_0: for y_0: for x_1 in range(fx): for y_1 in range(fy)
         """
         trial = self._schedule.copy()
-        stage = trial[self.name]
+        stage = StageHandle(trial, self.name)
         (xo, xi), (yo, yi) = stage.split(x, factor=fx), stage.split(y, factor=fy)
         stage.reorder(xo, yo, xi, yi)
         self._schedule.graph, self._schedule._steps = trial.graph, trial._steps
@@ -186,7 +177,7 @@ class StageHandle:
         graph, name = self._schedule.graph, self._schedule._stage(host).name
 
         def alternatives() -> str:
-            places = demands.legal_places(graph, graph.stages[self.name], after)
+            places = global_checks.legal_places(graph, graph.stages[self.name], after)
             calls = [f"  {Step(primitive, self.name, (at.host, at.loop))}" for at in places]
             return "\n".join(["", "Legal places:", *calls] if calls else ["", "No place is legal."])
 
@@ -291,7 +282,7 @@ class StageHandle:
                                              for j: ... A[i, j]
         """
         note = Prefetch(self._schedule._name(tensor), count_of("offset", offset))
-        graph = self._demand(prefetching.prefetch, loop, note)
+        graph = self._try_with_global_checks(prefetching.prefetch, loop, note)
         self._done(graph, "prefetch", note.tensor, loop, note.offset)
 
     def rolling_buffer(self) -> None:
@@ -303,7 +294,10 @@ class StageHandle:
                 B[r] = f(y + r)                     if y == 0 or r == 2: B[(y + r) % 3] = f(y + r)
               C[y] = B[0] + B[1] + B[2]           C[y] = B[y % 3] + B[(y + 1) % 3] + B[(y + 2) % 3]
         """
-        self._done(self._demand(rolling.rolling_buffer), "rolling_buffer")
+        graph = self._try_with_global_checks(
+            lambda graph, stage: graph.with_settings(stage, rolls=True)
+        )
+        self._done(graph, "rolling_buffer")
 
     def pragma(self, loop: str, key: str, value: int = 1) -> None:
         """Sets an option for `loop` and all that is inside it, attached stages included.
@@ -378,7 +372,7 @@ class StageHandle:
         """
         if isinstance(intrinsic, intrinsics.Intrinsic | dict):
             given = intrinsics.as_intrinsic(intrinsic)
-            graph = self._demand(intrinsics.tensorize, loop, given)
+            graph = self._try_with_global_checks(tensorizing.tensorize, loop, given)
             self._done(graph, "tensorize", loop, given.to_data())
             return
         intrinsic = one_word("intrinsic", intrinsic, INTRINSICS)
@@ -386,3 +380,29 @@ class StageHandle:
 
     def __repr__(self) -> str:
         return f"<stage {self.name}: {', '.join(self.loops)}>"
+
+
+class GroupHandle(StageHandle):
+    """A group of stages. It has `compute_at` and `compute_root`, and refuses other primitives."""
+
+    __slots__ = ()
+
+    @property
+    def stages(self) -> list[str]:
+        """The names of its members, each after those that it reads."""
+        return self._schedule._members(self._schedule._groups[self.name])
+
+    def _move(self, place: Attachment | None) -> Graph:
+        return self._schedule._try(self._schedule._groups[self.name].attach, place)
+
+    def compute_at(self, stage: str | Tensor, loop: str) -> None:
+        """Attaches all its members, as one, to `loop` of the consumer `stage`."""
+        place = Attachment(self._schedule._stage(stage).name, loop, after=False)
+        self._done(self._move(place), "compute_at", place.host, loop)
+
+    def compute_root(self) -> None:
+        """Moves all its members to the top level."""
+        self._done(self._move(None), "compute_root")
+
+    def __repr__(self) -> str:
+        return f"<{self.name} of {', '.join(self._schedule._groups[self.name].outputs)}>"

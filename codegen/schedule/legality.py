@@ -8,11 +8,12 @@ of each iteration, and a consumer attached to it (`after`) at the end. A graph i
 3. nothing else reads a stage from inside that stage's own tree, where it is unfinished;
 4. the trees can be put in an order.
 
-Scans and a few primitives ask for more, which is in `demands`.
+Scans and a few primitives ask for more, which is in `global_checks`.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 
@@ -29,6 +30,15 @@ class Illegal(Exception):
         self.reason = reason
         self.stage = stage
         self.loop = loop
+
+
+def is_legal(primitive: Callable[..., object], *args: object) -> bool:
+    """Whether `primitive(*args)` returns, rather than raises `Illegal`."""
+    try:
+        primitive(*args)
+    except Illegal:
+        return False
+    return True
 
 
 def position_of(stage: Stage, loop: str) -> int:

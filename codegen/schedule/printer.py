@@ -10,8 +10,8 @@ from metaschedule.codegen.affine import Affine
 from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.expr import POSITION, Expr, start_of, walk
 from metaschedule.codegen.schedule import legality
-from metaschedule.codegen.schedule.ahead import known_ahead
 from metaschedule.codegen.schedule.bounds import LoopNest, Nest
+from metaschedule.codegen.schedule.precompute import known_ahead
 from metaschedule.codegen.schedule.stage import SERIAL, TAGS
 
 _INFIX = {

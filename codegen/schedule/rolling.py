@@ -13,16 +13,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.schedule.legality import Illegal
-from metaschedule.codegen.schedule.placement import is_legal
-from metaschedule.codegen.schedule.stage import FRAGMENT, SERIAL, UNROLL, Graph, Stage
-
-if TYPE_CHECKING:
-    from metaschedule.codegen.schedule.bounds import Nest
+from metaschedule.codegen.schedule.stage import FRAGMENT, SERIAL, UNROLL, Loop, Stage
 
 
 class Window(NamedTuple):
@@ -32,10 +28,6 @@ class Window(NamedTuple):
     size: int  # and its extent
     fresh: list[Affine]  # the conditions that a point is new
     share: float  # of the points that are
-
-
-def rolling_buffer(graph: Graph, stage: Stage) -> Graph:
-    return graph.with_settings(stage, rolls=True)
 
 
 def _position(chain: Sequence[Var]) -> Affine:
@@ -54,12 +46,14 @@ def _runs_from_start(chain: Sequence[Var], guards: Sequence[Affine]) -> bool:
     return True
 
 
-def _chain(nest: Nest, dim: int, loops: Sequence[Var], guards: Sequence[Affine]) -> list[Var]:
-    base = nest.region.base[dim]
-    others = {var for n, each in enumerate(nest.region.base) if n != dim for var in each.vars}
+def _chain(
+    bases: Sequence[Affine], extent: int, dim: int, loops: Sequence[Var], guards: Sequence[Affine]
+) -> list[Var]:
+    base = bases[dim]
+    others = {var for n, each in enumerate(bases) if n != dim for var in each.vars}
     movers = [var for var in loops if var in base.vars]
     step = base.stride(movers[-1]) if movers else 0
-    if not step or not 0 < step < nest.region.extents[dim]:
+    if not step or not 0 < step < extent:
         return []
     for chain in (movers[start:] for start in range(len(movers))):
         even = all(base.stride(var) == step * _position(chain).terms[var] for var in chain)
@@ -68,12 +62,14 @@ def _chain(nest: Nest, dim: int, loops: Sequence[Var], guards: Sequence[Affine])
     return []
 
 
-def can_roll(nest: Nest) -> bool:
-    return is_legal(window, nest)
-
-
-def window(nest: Nest) -> Window:
-    stage, (bases, extents) = nest.stage, (nest.region.base, nest.region.extents)
+def window(
+    stage: Stage,
+    bases: Sequence[Affine],
+    extents: Sequence[int],
+    outer: Sequence[tuple[Var, Loop]],
+    guards: Sequence[Affine],
+) -> Window:
+    """For a stage that computes the box at `bases`, under the `outer` loops and their `guards`."""
 
     def refuse(reason: str) -> Illegal:
         return Illegal(f"{stage.name} cannot be a rolling buffer: {reason}", stage.name)
@@ -83,13 +79,11 @@ def window(nest: Nest) -> Window:
     if stage.settings.buffers > 1 or stage.scope == FRAGMENT:
         raise refuse("it is double-buffered, or a fragment")
     loops: list[Var] = []
-    for var, loop in nest.outer:
+    for var, loop in outer:
         if var.hi:
             loops = [*loops, var] if loop.kind in (SERIAL, UNROLL) else []
-    guards, host = list[Affine](), nest.host
-    while host:
-        guards, host = [*guards, *host.guards], host.host
-    chains = {d: chain for d in range(len(bases)) if (chain := _chain(nest, d, loops, guards))}
+    found = {dim: _chain(bases, extent, dim, loops, guards) for dim, extent in enumerate(extents)}
+    chains = {dim: chain for dim, chain in found.items() if chain}
     if not chains:
         raise refuse(
             "no serial loop around it slides its region forward by less than its size, starting "
@@ -112,5 +106,5 @@ def window(nest: Nest) -> Window:
     spans = [(start, span + n - 1) for (start, span), n in zip(swept, extents, strict=True)]
     leading = next((n for n, var in enumerate(loops) if var not in chains[ring]), len(loops))
     size = bases[ring].span(set(loops[leading:])) + extents[ring] - 1
-    depth = [var for var, _ in nest.outer].index(loops[0])
+    depth = [var for var, _ in outer].index(loops[0])
     return Window(depth, spans, ring, size, fresh, share)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -10,27 +9,19 @@ from metaschedule.codegen.errors import InputError, ScheduleError, fresh_name, w
 from metaschedule.codegen.language.tensor import MAX_ELEMENTS, Tensor
 from metaschedule.codegen.language.workload import Workload, as_workload
 from metaschedule.codegen.printing import printable
-from metaschedule.codegen.schedule import (
-    caching,
-    demands,
-    groups,
-    implicit_gemm,
-    intrinsic,
-    printer,
-)
-from metaschedule.codegen.schedule.bounds import LoopNest, nests_of
-from metaschedule.codegen.schedule.handle import StageHandle, count_of, one_word
-from metaschedule.codegen.schedule.legality import Illegal
-from metaschedule.codegen.schedule.stage import SCOPES, Stage, initial_graph
+from metaschedule.codegen.schedule import intrinsic, printer
+from metaschedule.codegen.schedule.handle import GroupHandle, StageHandle, count_of, one_word
+from metaschedule.codegen.schedule.primitives import caching, groups, implicit_gemm
+from metaschedule.codegen.schedule.stage import SCOPES, Stage
+from metaschedule.codegen.schedule.state import Done, ScheduleState
 from metaschedule.codegen.schedule.trace import Step, Trace
 
 SPARE_STAGES, STAGES_PER_TENSOR, MAX_GROUPS = 500, 12, 1000
 T = TypeVar("T")
-Done: TypeAlias = tuple[str, str | None, tuple[Any, ...], tuple[tuple[str, Any], ...]]  # a `Step`
 Tensors: TypeAlias = str | Tensor | Sequence[str | Tensor]
 
 
-class Schedule:
+class Schedule(ScheduleState):
     """How a workload is computed. `s["C"]` gives a stage's primitives; `print(s)` the loop nest.
 
     Stages, tensors and loops go by name. An illegal primitive raises `ScheduleError` and changes
@@ -38,12 +29,7 @@ class Schedule:
     """
 
     def __init__(self, workload: Workload | str) -> None:
-        self.workload = as_workload(workload)
-        self.graph = initial_graph(self.workload)
-        self._steps: list[Done] = []
-        self._nests: Callable[[], LoopNest | None] = lambda: None
-        self._demanding = bool(self.workload.cells)  # whether `demands` has anything to check
-        self._groups: dict[str, groups.Group] = {}  # copies share it, so it is never changed
+        super().__init__(as_workload(workload))
 
     @property
     def stages(self) -> list[str]:
@@ -54,27 +40,10 @@ class Schedule:
     def trace(self) -> Trace:
         return Trace(tuple(map(Step._make, self._steps)))
 
-    @property
-    def nests(self) -> LoopNest:
-        """The inferred bounds of the schedule as it is now."""
-        nests = self._nests()
-        if nests is None or nests.graph is not self.graph:
-            nests = nests_of(self.graph)
-            # Weakly, since bounds are large, and a search holds thousands of schedules.
-            self.graph, self._nests = nests.graph, weakref.ref(nests)
-        return nests
-
     def __getitem__(self, stage: str | Tensor | StageHandle) -> StageHandle:
         if self._groups and self._name(stage) in self._groups:
-            return groups.GroupHandle(self, self._name(stage))
+            return GroupHandle(self, self._name(stage))
         return StageHandle(self, self._stage(stage).name)
-
-    def copy(self) -> Schedule:
-        """An independent schedule in the same state. Nearly free."""
-        twin = Schedule.__new__(Schedule)
-        twin.workload, twin.graph, twin._steps = self.workload, self.graph, list(self._steps)
-        twin._nests, twin._demanding, twin._groups = self._nests, self._demanding, self._groups
-        return twin
 
     def cache_read(self, tensor: str | Tensor, scope: str, readers: str | Sequence[str]) -> str:
         """Makes `readers` read a copy of `tensor`, and returns the name of the stage that copies.
@@ -132,7 +101,7 @@ class Schedule:
 
     def create_group(
         self, outputs: Tensors, inputs: Tensors = (), include_inputs: bool = False
-    ) -> groups.GroupHandle:
+    ) -> GroupHandle:
         """The stages that lead from `inputs` to `outputs`, to be attached as one. With no inputs,
         all that the outputs need. Members that are attached to each other stay so.
 
@@ -148,14 +117,11 @@ class Schedule:
             raise ScheduleError(f"the schedule is at its limit of {MAX_GROUPS} groups")
         last, first = ([self._name(each) for each in end] for end in ends)
         group = groups.Group(tuple(last), tuple(first), include_inputs)
-        try:
-            group.members(self.graph)
-        except Illegal as error:
-            raise self._refusal(error, str) from None
+        self._members(group)
         name = fresh_name("group", [*self.workload.tensors, *self._groups])
         self._groups = self._groups | {name: group}
         self._steps.append(("create_group", None, (last, first, include_inputs), ()))
-        return groups.GroupHandle(self, name)
+        return GroupHandle(self, name)
 
     def normalize(self) -> Schedule:
         """Every loop already starts at 0, so this changes nothing, and returns the schedule.
@@ -186,37 +152,6 @@ class Schedule:
     def __reduce__(self) -> tuple[Callable[..., Schedule], tuple[Any, ...]]:
         return _unpickled, (self.workload, self.trace.to_json(), sorted(intrinsic.trusted))
 
-    def _name(self, given: object) -> str:
-        if isinstance(given, str):
-            return given
-        if isinstance(given, StageHandle):
-            return given.name
-        if isinstance(given, Tensor):
-            return self.workload.names.get(given, given.name)
-        raise ScheduleError(f"expected the name of a stage or a tensor, got {given!r}")
-
-    def _stage(self, given: object) -> Stage:
-        if type(given) is str and given in self.graph.stages:
-            return self.graph.stages[given]
-        name = self._name(given)
-        if name not in self.graph.stages:
-            why = f"there is no stage {name!r}"
-            if scan := self.graph.scan_of(name):
-                why = f"{name} is the state of {scan.name}"
-            elif name in self.workload.names.values():
-                why = f"{name} {'is an input' if name in self.graph.inputs else 'has been inlined'}"
-            elif name in self._groups:
-                why = f"{name} is a group, which takes only compute_at and compute_root"
-            raise ScheduleError(f"{why}; the stages are: {', '.join(self.graph.stages)}")
-        return self.graph.stages[name]
-
-    def _try(self, primitive: Callable[..., T], *args: Any) -> T:
-        try:
-            result = primitive(self.graph, *args)
-            return demands.kept(result) if self._demanding else result
-        except Illegal as error:
-            raise self._refusal(error, str) from None
-
     def _add(self, primitive: Callable[..., T], *args: Any) -> T:
         """For a primitive that adds stages."""
         if len(self.graph.stages) > SPARE_STAGES:
@@ -226,12 +161,6 @@ class Schedule:
                     f"a schedule of {self.workload} is at its limit of {limit} stages"
                 )
         return self._try(primitive, *args)
-
-    def _refusal(self, error: Illegal, hint: Callable[[], str]) -> ScheduleError:
-        nests, stage, loop = LoopNest(self.graph), error.stage, error.loop
-        return ScheduleError(
-            error.reason, lambda: f"\n{printer.render(nests, stage, loop)}\n{hint()}".rstrip()
-        )
 
 
 def _unpickled(workload: Workload, trace: str, trusted: list[str]) -> Schedule:

@@ -2,23 +2,12 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
-from metaschedule.codegen import affine
-from metaschedule.codegen.affine import Affine, Var
-from metaschedule.codegen.errors import fresh_name
-from metaschedule.codegen.language.dtypes import accumulator_type
-from metaschedule.codegen.language.expr import Axis, Expr, Reducer, cast, walk
-from metaschedule.codegen.language.gathers import with_positions
-from metaschedule.codegen.language.normal import normalise
-from metaschedule.codegen.language.recurrence import states_of
 from metaschedule.codegen.language.workload import Workload
-
-if TYPE_CHECKING:
-    from metaschedule.codegen.schedule.intrinsic import Intrinsic
+from metaschedule.codegen.schedule.definition import Definition, definitions_of
+from metaschedule.codegen.schedule.intrinsic import Intrinsic
 
 SERIAL, PARALLEL, VECTOR, UNROLL = "serial", "parallel", "vectorize", "unroll"
 BLOCKS = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
@@ -28,73 +17,6 @@ TAGS = (*BLOCKS, *THREADS, VTHREAD)  # the kinds of a bound loop
 MMA, LDMATRIX, PER_LANE = INTRINSICS = ("mma", "ldmatrix", "per_lane")  # of a tensorized one
 REPLACED = "tensorize"  # by the code of a user's intrinsic
 GLOBAL, SHARED, LOCAL, FRAGMENT = SCOPES = ("global", "shared", "local", "fragment")
-
-
-class Read(NamedTuple):
-    tensor: str
-    indices: tuple[Affine | None, ...]  # None where the index is not affine
-
-
-class Scatter(NamedTuple):
-    """Where each point is stored, for a stage whose axes are not those of its tensor."""
-
-    shape: tuple[int, ...]
-    indices: tuple[Affine, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Definition:
-    """What a stage computes: `term` at each point of `axes`, reduced over `reduce_axes`."""
-
-    axes: tuple[Var, ...]
-    dtype: str
-    term: Expr
-    reducer: str | Reducer | None = None
-    reduce_axes: tuple[Var, ...] = ()
-    where: tuple[Affine, ...] = ()  # points that fail these are padding: never written or read
-    scatter: Scatter | None = None
-    states: tuple[str, ...] = ()  # of a scan: the names by which each field's past is read
-
-    @cached_property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(axis.extent for axis in self.axes)
-
-    @cached_property
-    def stored_shape(self) -> tuple[int, ...]:
-        return self.scatter.shape if self.scatter else self.shape
-
-    @cached_property
-    def reduce_shape(self) -> tuple[int, ...]:
-        return tuple(axis.extent for axis in self.reduce_axes)
-
-    @cached_property
-    def axis_names(self) -> tuple[str, ...]:
-        return tuple(axis.name for axis in self.axes + self.reduce_axes)
-
-    @cached_property
-    def iterations(self) -> int:
-        return math.prod(self.shape + self.reduce_shape)
-
-    @cached_property
-    def nodes(self) -> tuple[Expr, ...]:
-        return tuple(walk(self.term))
-
-    @cached_property
-    def reads(self) -> tuple[Read, ...]:
-        loads = (node for node in self.nodes if node.op == "load")
-        found = (
-            Read(load.value, tuple(arg.value if arg.op == "index" else None for arg in load.args))
-            for load in loads
-        )
-        return tuple(dict.fromkeys(found))
-
-    @cached_property
-    def sources(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(read.tensor for read in self.reads))
-
-    @cached_property
-    def ops(self) -> frozenset[str]:
-        return frozenset(node.op for node in self.nodes)
 
 
 class Pragma(NamedTuple):
@@ -159,7 +81,7 @@ class Attachment(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """What few stages have."""
+    """Optional settings of a stage: alignment, buffering, launch extents and the like."""
 
     alignments: tuple[tuple[int, int, int], ...] = ()  # dimension, factor, offset
     buffers: int = 1  # more, if it is computed ahead of its loop
@@ -278,30 +200,13 @@ class Graph(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def initial_graph(workload: Workload) -> Graph:
-    stages, names = {}, workload.names
-    cells = {tensor: cell for cell in workload.cells for tensor in cell.stages}
-    for tensor in workload.stages:
-        assert tensor.body is not None
-        axes: dict[Axis, Var] = {}
-        for axis in tensor.axes + tensor.reduce_axes:
-            axes[axis] = Var(fresh_name(axis.name, (v.name for v in axes.values())), axis.extent)
-        reducer = tensor.body.value[0] if tensor.reduce_axes else None
-        term = with_positions(tensor.body.args[0] if reducer else tensor.body, names)
-        term = normalise(term, axes, names)
-        wide = accumulator_type(tensor.dtype)
-        if reducer == "add" and term.op == "mul":  # as in NumPy, products are not rounded to half
-            term = Expr("mul", wide, tuple(cast(factor, wide) for factor in term.args))
-        cell, place = cells.get(tensor), None
-        if cell:
-            place = Attachment(names[cell.scan], cell.scan.axes[0].name, after=False)
-        definition = Definition(
-            tuple(axes[axis] for axis in tensor.axes),
-            tensor.dtype,
-            cast(term, wide) if reducer else term,
-            reducer,
-            tuple(axes[axis] for axis in tensor.reduce_axes),
-            where=(affine.of(axes[tensor.axes[0]]) - cell.start,) if cell else (),
-            states=tuple(names[each] for each in states_of([tensor])),
-        )
-        stages[names[tensor]] = new_stage(names[tensor], definition, place)
+    """The plain schedule's: every stage at the top level, except for those of a scan's cell."""
+    names, places = workload.names, dict[str, Attachment]()
+    for cell in workload.cells:
+        each_step = Attachment(names[cell.scan], cell.scan.axes[0].name, after=False)
+        places |= {names[tensor]: each_step for tensor in cell.stages}
+    stages = {
+        name: new_stage(name, definition, places.get(name))
+        for name, definition in definitions_of(workload).items()
+    }
     return Graph.of(workload, stages, tuple(names[tensor] for tensor in workload.outputs))

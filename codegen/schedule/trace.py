@@ -21,7 +21,7 @@ from metaschedule.codegen.documents import (
 from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.expr import MAX_DEPTH
 from metaschedule.codegen.language.tensor import checked_name
-from metaschedule.codegen.schedule.layout import IndexMap
+from metaschedule.codegen.schedule.index_map import IndexMap
 
 FORMAT = 1
 MAX_STEPS = 50_000

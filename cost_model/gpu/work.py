@@ -13,15 +13,8 @@ from metaschedule.codegen.cuda.plan import WARP, Home, Launch, Role
 from metaschedule.codegen.language.dtypes import BYTES, INDEX
 from metaschedule.codegen.language.expr import walk
 from metaschedule.codegen.schedule.bounds import whole
-from metaschedule.codegen.schedule.stage import (
-    FRAGMENT,
-    GLOBAL,
-    LDMATRIX,
-    LOCAL,
-    MMA,
-    SHARED,
-    Definition,
-)
+from metaschedule.codegen.schedule.definition import Definition
+from metaschedule.codegen.schedule.stage import FRAGMENT, GLOBAL, LDMATRIX, LOCAL, MMA, SHARED
 from metaschedule.cost_model.gpu.access import Access, Buffer, access, matrix_load, offset_in
 from metaschedule.cost_model.gpu.statement import Statement
 from metaschedule.cost_model.gpu.warp import WORD

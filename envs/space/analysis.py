@@ -10,8 +10,9 @@ from typing import NamedTuple
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.schedule.bounds import Nest
+from metaschedule.codegen.schedule.definition import Definition
 from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.codegen.schedule.stage import Definition, Loops
+from metaschedule.codegen.schedule.stage import Loops
 from metaschedule.envs.space.constants import ahead, is_packed
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TypeVar
 
-from metaschedule.codegen.schedule.ahead import known_ahead
+from metaschedule.codegen.schedule.precompute import known_ahead
 from metaschedule.codegen.target import CudaTarget
 from metaschedule.envs.space.draft import Asking, Draft
 from metaschedule.envs.space.memory import per_graph

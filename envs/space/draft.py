@@ -18,8 +18,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from metaschedule.codegen.errors import Error
+from metaschedule.codegen.schedule.definition import Definition
 from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.codegen.schedule.stage import Definition
 from metaschedule.codegen.target import Target
 
 T = TypeVar("T")

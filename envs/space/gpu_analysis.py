@@ -12,10 +12,12 @@ from metaschedule.codegen.affine import Var
 from metaschedule.codegen.cuda.plan import VECTOR_BYTES
 from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.dtypes import BYTES
-from metaschedule.codegen.schedule import placement
 from metaschedule.codegen.schedule.bounds import hull
+from metaschedule.codegen.schedule.definition import Definition
+from metaschedule.codegen.schedule.legality import is_legal
+from metaschedule.codegen.schedule.primitives import placement
 from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.codegen.schedule.stage import Attachment, Definition, Graph
+from metaschedule.codegen.schedule.stage import Attachment, Graph
 from metaschedule.codegen.target import CudaTarget
 from metaschedule.envs.space.analysis import points
 from metaschedule.envs.space.draft import Decision, Draft, Effect
@@ -110,7 +112,7 @@ def attach_reductions(s: Schedule, host: str, loop: str, times: int, most: int) 
         if not (stage.definition.reducer and readers and set(readers).issubset(members)):
             continue
         place = Attachment(host, loop, False)
-        if is_free(s.graph, name) and placement.is_legal(placement.attach, s.graph, stage, place):
+        if is_free(s.graph, name) and is_legal(placement.attach, s.graph, stage, place):
             trial = s.copy()
             trial[name].compute_at(host, loop)
             size = math.prod(trial.nests[name].region.extents)

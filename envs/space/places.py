@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 from metaschedule.codegen.affine import Affine
 from metaschedule.codegen.language.dtypes import BYTES
-from metaschedule.codegen.schedule import placement
 from metaschedule.codegen.schedule.bounds import Nest, needed
-from metaschedule.codegen.schedule.stage import PARALLEL, SERIAL, Attachment, Definition
+from metaschedule.codegen.schedule.definition import Definition
+from metaschedule.codegen.schedule.legality import is_legal
+from metaschedule.codegen.schedule.primitives import placement
+from metaschedule.codegen.schedule.stage import PARALLEL, SERIAL, Attachment
 from metaschedule.envs.space.analysis import points
 from metaschedule.envs.space.draft import Draft, Effect
 
@@ -47,7 +49,7 @@ def evaluations(draft: Draft, stage: str) -> int:
 
 def can_inline(draft: Draft, stage: str) -> bool:
     graph = draft.schedule.graph
-    return placement.is_legal(placement.inline, graph, graph.stages[stage])
+    return is_legal(placement.inline, graph, graph.stages[stage])
 
 
 def _hosts(nest: Nest) -> dict[Nest, int]:
@@ -97,7 +99,7 @@ def legal_places(draft: Draft, stage: str) -> dict[str, Place]:
     size = math.prod(own.definition.shape)
     places = {ROOT: Place(None, size, 1, size * BYTES[own.definition.dtype])}
     for outermost, more in _places_by_host(stage, own.definition, nests.consumers(stage)):
-        if more and not placement.is_legal(placement.attach, nests.graph, own, outermost):
+        if more and not is_legal(placement.attach, nests.graph, own, outermost):
             break
         places |= more
     return places

@@ -12,7 +12,7 @@ import pytest
 import metaschedule as ms
 from metaschedule.codegen.cpu.entries import BOUND, PACK
 from metaschedule.codegen.cpu.kernel import CpuBinding
-from metaschedule.codegen.schedule import ahead
+from metaschedule.codegen.schedule import precompute
 from metaschedule.cost_model.checking import STRAY_WRITE, Checker
 from support import assert_replays, assert_right, weights
 
@@ -76,17 +76,17 @@ def test_arithmetic_on_constants_is_no_part_of_the_work():
 
 def test_only_whole_nests_of_constants_run_ahead_and_are_printed_first():
     s = packed()
-    assert ahead.packed(s.graph) == ["B.global", "bias"]
+    assert precompute.packed(s.graph) == ["B.global", "bias"]
     assert str(s).startswith("# B.global: global buffer of 3 × 24 × 16 float32, ahead of time\n")
     s["B.global"].compute_at("C", "j_0")
-    assert ahead.packed(s.graph) == ["B", "bias"] and "ahead" not in str(s)
+    assert precompute.packed(s.graph) == ["B", "bias"] and "ahead" not in str(s)
     assert_right(s)
 
     s = ms.Schedule(weights.adapted())
-    assert ahead.packed(s.graph) == ["UV"]
+    assert precompute.packed(s.graph) == ["UV"]
     assert_right(s)
     s["total"].reverse_compute_at("UV", "i")
-    assert ahead.packed(s.graph) == ["U", "V"]
+    assert precompute.packed(s.graph) == ["U", "V"]
     assert_right(s)
 
 
@@ -96,7 +96,7 @@ def test_a_local_buffer_and_a_scan_can_be_packed():
     update = ms.compute(9, lambda t: state[t - 1] + steps[t])
     sums, x = ms.scan(ms.compute(1, lambda t: steps[0]), update, state), ms.placeholder(9)
     s = ms.Schedule(ms.Workload([steps, x], ms.compute(9, lambda t: sums[t] * x[t])))
-    assert ahead.packed(s.graph) == ["scan"]
+    assert precompute.packed(s.graph) == ["scan"]
     assert_right(s)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import metaschedule as ms
-from metaschedule.codegen.schedule import ahead
+from metaschedule.codegen.schedule import precompute
 from metaschedule.cost_model import features
 from metaschedule.envs.space.register_tiles import axis_merits
 from support import assert_right, weights
@@ -49,7 +49,7 @@ def test_random_schedules_match_the_reference(workload):
 def test_weights_are_mostly_packed_ahead_and_never_in_the_loops(workload, tensor):
     graphs = [each.schedule.graph for each in samples(workload)]
     copies = [f"{tensor}.global" in graph.stages for graph in graphs]
-    assert copies == [f"{tensor}.global" in ahead.packed(graph) for graph in graphs]
+    assert copies == [f"{tensor}.global" in precompute.packed(graph) for graph in graphs]
     assert np.mean(copies) > 0.7
 
 
@@ -80,7 +80,7 @@ def test_arithmetic_on_constants_stays_out_of_the_call_and_asks_nothing():
     scaled = ms.Workload([x, gamma, variance], ms.compute(999, lambda i: x[i] * scale[i], "Y"))
     for workload, stage in ((scaled, "scale"), (weights.adapted(64, 32), "UV")):
         for candidate in samples(workload, 10):
-            assert ahead.packed(candidate.schedule.graph) == [stage]
+            assert precompute.packed(candidate.schedule.graph) == [stage]
             assert stage not in [decision.stage for decision in candidate.asked]
 
 

@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 
 import metaschedule as ms
 from metaschedule.codegen.cuda import plan
-from metaschedule.codegen.schedule.binding import half_factors
+from metaschedule.codegen.schedule.primitives.binding import half_factors
 
 from . import corners, gpu_moves
 from .checks import TooLarge

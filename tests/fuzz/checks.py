@@ -20,7 +20,7 @@ from support.weights import parted
 from .data import samples
 from .fences import Fenced
 
-_SHARED = "workload", "graph", "_nests"  # members of a schedule that are not copied to compare
+_SHARED = "workload", "graph", "_bounds"  # members of a schedule that are not copied to compare
 MASKED_LINES = 8  # a masked access may become a branch for each lane
 POISONS = 0xFF, 0x5A  # NaN or -1, and then a large number in every type
 

@@ -1,6 +1,6 @@
 """The corners that schedules should reach, as tests of one stage's nest. The tally counts them."""
 
-from metaschedule.codegen.schedule.ahead import packed
+from metaschedule.codegen.schedule.precompute import packed
 from metaschedule.codegen.schedule.stage import THREADS
 
 

@@ -4,8 +4,9 @@ A move gets the schedule `s`, one of its stages, and dice. It aims at what is le
 hit. It ends at the first refusal.
 """
 
-from metaschedule.codegen.schedule import placement, rolling
 from metaschedule.codegen.schedule.bounds import LoopNest
+from metaschedule.codegen.schedule.legality import is_legal
+from metaschedule.codegen.schedule.primitives import placement
 
 from .intrinsics import ELEMENTS
 from .script import Code, Refused
@@ -102,7 +103,7 @@ def attach(s, stage, dice, after, also=None):
         graph = placement.attach(s.graph, state(s, stage), placement.Attachment(*place, after))
         return also and also(graph)
 
-    legal = (e for e in dice.shuffled(places)[:6] if placement.is_legal(try_out, e))
+    legal = (e for e in dice.shuffled(places)[:6] if is_legal(try_out, e))
     place = not dice.chance(0.1) and next(legal, None)
     if also and not place and dice.chance(0.8):
         raise Refused
@@ -217,9 +218,7 @@ def compute_inline(s, stage, dice):
 
 @move(1)
 def reverse_compute_inline(s, stage, dice):
-    stage = aimed(
-        s, stage, dice, lambda e: placement.is_legal(placement.reverse_inline, s.graph, e)
-    )
+    stage = aimed(s, stage, dice, lambda e: is_legal(placement.reverse_inline, s.graph, e))
     stage.reverse_compute_inline()
 
 
@@ -318,7 +317,7 @@ def rolling_buffer(s, stage, dice):
     stage = aimed(s, s[dice.pick(s.stages)], dice, overlaps)
 
     def rolls(graph):
-        rolling.window(LoopNest(graph)[stage.name])
+        LoopNest(graph)[stage.name].rolling_window()
 
     attach(s, stage, dice, after=False, also=rolls)
     stage.rolling_buffer()

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from metaschedule.codegen.schedule import placement
-from metaschedule.codegen.schedule.stage import GLOBAL, Definition
+from metaschedule.codegen.schedule.definition import Definition
+from metaschedule.codegen.schedule.legality import is_legal
+from metaschedule.codegen.schedule.primitives import placement
+from metaschedule.codegen.schedule.stage import GLOBAL
 from metaschedule.envs.space.analysis import points
 from metaschedule.envs.space.constants import is_packed
 from metaschedule.envs.space.draft import Draft
@@ -54,7 +56,7 @@ class AutoInline:
                 continue
             if (constant or self.into_consumer) and can_inline(draft, name):
                 draft.schedule[name].compute_inline()
-            elif self.into_producer and placement.is_legal(
+            elif self.into_producer and is_legal(
                 placement.reverse_inline, graph, graph.stages[name]
             ):
                 draft.schedule[name].reverse_compute_inline()

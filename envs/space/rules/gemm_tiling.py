@@ -14,7 +14,7 @@ from typing import ClassVar, NamedTuple
 
 from metaschedule.codegen.cuda.plan import VECTOR_BYTES, WARP
 from metaschedule.codegen.language.dtypes import BYTES
-from metaschedule.codegen.schedule.implicit_gemm import Contraction, contraction
+from metaschedule.codegen.schedule.primitives.implicit_gemm import Contraction, contraction
 from metaschedule.codegen.schedule.stage import LOCAL, SHARED
 from metaschedule.codegen.target import CudaTarget
 from metaschedule.envs.space.analysis import ceil_div, fill, follower

@@ -8,7 +8,8 @@ from functools import lru_cache, partial
 from metaschedule.codegen.cuda.plan import VECTOR_BYTES
 from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.language.dtypes import BYTES
-from metaschedule.codegen.schedule import placement
+from metaschedule.codegen.schedule.legality import is_legal
+from metaschedule.codegen.schedule.primitives import placement
 from metaschedule.codegen.schedule.stage import SHARED, TAGS, Attachment
 from metaschedule.envs.space.analysis import divisors, fill, follower, has_data_reuse
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect, Fetch, Tiling
@@ -87,7 +88,7 @@ class MultiLevelTiling:
         draft.tilings[tiled] = Tiling(name, tuple(loop for loops in levels[:-2] for loop in loops))
         if level and consumer:
             at = Attachment(tiled, levels[level - 1][-1], after=True)
-            if placement.is_legal(placement.attach, s.graph, s.graph.stages[consumer], at):
+            if is_legal(placement.attach, s.graph, s.graph.stages[consumer], at):
                 s[consumer].reverse_compute_at(tiled, at.loop)
         level = yield from self._ask_level(name, "read_cache", self.cache_read, self.read_levels)
         sources = limits.cached if limits and limits.read_level else draft.definition(tiled).sources

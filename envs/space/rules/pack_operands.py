@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.schedule.bounds import Nest
-from metaschedule.codegen.schedule.layout import IndexMap
+from metaschedule.codegen.schedule.index_map import IndexMap
 from metaschedule.envs.space import places
 from metaschedule.envs.space.analysis import only_read, panel_dimension, strides
 from metaschedule.envs.space.constants import ahead

@@ -17,8 +17,10 @@ from functools import lru_cache, partial
 
 from metaschedule.codegen.affine import Part
 from metaschedule.codegen.language.dtypes import BYTES
-from metaschedule.codegen.schedule import placement
-from metaschedule.codegen.schedule.stage import Attachment, Definition
+from metaschedule.codegen.schedule.definition import Definition
+from metaschedule.codegen.schedule.legality import is_legal
+from metaschedule.codegen.schedule.primitives import placement
+from metaschedule.codegen.schedule.stage import Attachment
 from metaschedule.envs.space import register_tiles
 from metaschedule.envs.space.analysis import (
     ALWAYS_PARALLEL,
@@ -310,7 +312,7 @@ class _Stage:
             effect=lambda at: Effect(sizes[at]),
         )  # fmt: skip
         at = Attachment(name, loops[where], after=True)
-        while placement.is_legal(placement.attach, s.graph, s.graph.stages[consumer], at):
+        while is_legal(placement.attach, s.graph, s.graph.stages[consumer], at):
             s[consumer].reverse_compute_at(at.host, at.loop)
             host, consumer = consumer, follower(draft, consumer)
             if consumer is None:

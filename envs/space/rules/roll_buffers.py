@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from metaschedule.codegen.schedule import rolling
 from metaschedule.envs.space.draft import Asking, Decision, Draft
 
 
@@ -16,6 +15,6 @@ class RollBuffers:
         s = draft.schedule
         for name in draft.consumers_first():
             stage = s.graph.stages[name]
-            may = stage.attachment and not stage.settings.rolls and rolling.can_roll(s.nests[name])
+            may = stage.attachment and not stage.settings.rolls and s.nests[name].can_roll
             if may and (yield Decision(f"{name}.rolls", "fusion", (0, 1), stage=name)):
                 s[name].rolling_buffer()

@@ -14,8 +14,8 @@ from functools import lru_cache
 
 from metaschedule.codegen.affine import Var
 from metaschedule.codegen.language.dtypes import BYTES
-from metaschedule.codegen.schedule import rolling
-from metaschedule.codegen.schedule.stage import Definition, Wiring
+from metaschedule.codegen.schedule.definition import Definition
+from metaschedule.codegen.schedule.stage import Wiring
 from metaschedule.envs.space.analysis import ask_parallel, ceil_div, fill, points
 from metaschedule.envs.space.constants import ahead
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect, Tiling
@@ -129,5 +129,5 @@ class RollStencils:
             s[each].compute_at(name, row)
             s[each].vectorize(s[each].loops[-1])
         for each in halos:
-            if rolling.can_roll(s.nests[each]):
+            if s.nests[each].can_roll:
                 s[each].rolling_buffer()

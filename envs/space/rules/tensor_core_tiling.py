@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from metaschedule.codegen.cuda.plan import TILE
-from metaschedule.codegen.schedule.implicit_gemm import Contraction
+from metaschedule.codegen.schedule.primitives.implicit_gemm import Contraction
 from metaschedule.codegen.schedule.stage import FRAGMENT, LDMATRIX, MMA, PER_LANE
 from metaschedule.envs.space.block_tiles import Problem
 from metaschedule.envs.space.draft import Draft

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from metaschedule.codegen.language.tensor import Tensor
-from metaschedule.codegen.schedule import demands, legality
-from metaschedule.codegen.schedule.handle import StageHandle
+from metaschedule.codegen.schedule import legality
 from metaschedule.codegen.schedule.legality import Illegal
 from metaschedule.codegen.schedule.stage import Attachment, Graph
 
@@ -50,28 +48,4 @@ class Group(NamedTuple):
                 graph = graph.with_stage(stage._replace(attachment=place))
                 moved.append(stage.name)
         legality.check(graph, *moved)
-        return demands.kept(graph)
-
-
-class GroupHandle(StageHandle):
-    """It has a stage's `compute_at` and `compute_root`, and refuses the other primitives."""
-
-    __slots__ = ()
-
-    @property
-    def stages(self) -> list[str]:
-        return self._schedule._try(lambda graph: (graph, self._group.members(graph)))[1]
-
-    @property
-    def _group(self) -> Group:
-        return self._schedule._groups[self.name]
-
-    def compute_at(self, stage: str | Tensor, loop: str) -> None:
-        place = Attachment(self._schedule._stage(stage).name, loop, after=False)
-        self._done(self._schedule._try(self._group.attach, place), "compute_at", place.host, loop)
-
-    def compute_root(self) -> None:
-        self._done(self._schedule._try(self._group.attach, None), "compute_root")
-
-    def __repr__(self) -> str:
-        return f"<{self.name} of {', '.join(self._group.outputs)}>"
+        return graph

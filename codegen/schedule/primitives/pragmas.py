@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from metaschedule.codegen.schedule import legality, loops
+from metaschedule.codegen.schedule import legality
 from metaschedule.codegen.schedule.bounds import LoopNest, nests_of
 from metaschedule.codegen.schedule.legality import Illegal
+from metaschedule.codegen.schedule.primitives import loops
 from metaschedule.codegen.schedule.stage import (
     BLOCKS,
     PARALLEL,

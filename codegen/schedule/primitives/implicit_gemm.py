@@ -19,12 +19,13 @@ from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.language.expr import Expr, cast, const, walk
 from metaschedule.codegen.language.tensor import MAX_ELEMENTS
 from metaschedule.codegen.schedule import legality
-from metaschedule.codegen.schedule.caching import load_at, unused_name
+from metaschedule.codegen.schedule.definition import Definition, Scatter
 from metaschedule.codegen.schedule.gemm import gemm_view
-from metaschedule.codegen.schedule.layout import inverted
 from metaschedule.codegen.schedule.legality import Illegal
-from metaschedule.codegen.schedule.placement import with_loads
-from metaschedule.codegen.schedule.stage import Definition, Graph, Scatter, Stage, new_stage
+from metaschedule.codegen.schedule.primitives.caching import load_at, unused_name
+from metaschedule.codegen.schedule.primitives.layout import inverted
+from metaschedule.codegen.schedule.primitives.placement import with_loads
+from metaschedule.codegen.schedule.stage import Graph, Stage, new_stage
 
 
 class Contraction(NamedTuple):

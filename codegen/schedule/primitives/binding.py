@@ -8,15 +8,15 @@ from __future__ import annotations
 
 from metaschedule.codegen.language.expr import Expr
 from metaschedule.codegen.schedule import legality
+from metaschedule.codegen.schedule.definition import Definition
 from metaschedule.codegen.schedule.legality import Illegal
-from metaschedule.codegen.schedule.loops import plain_loop, with_kind
+from metaschedule.codegen.schedule.primitives.loops import plain_loop, with_kind
 from metaschedule.codegen.schedule.stage import (
     LDMATRIX,
     MMA,
     SERIAL,
     THREADS,
     VTHREAD,
-    Definition,
     Graph,
     Stage,
 )

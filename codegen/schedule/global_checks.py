@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
-from metaschedule.codegen.schedule import intrinsic, placement, prefetching, rolling, scans
+from metaschedule.codegen.schedule import scans
 from metaschedule.codegen.schedule.bounds import nests_of
+from metaschedule.codegen.schedule.legality import is_legal
+from metaschedule.codegen.schedule.primitives import placement, prefetching, tensorizing
 from metaschedule.codegen.schedule.stage import Attachment, Graph, Stage
 
 T = TypeVar("T")
@@ -22,15 +24,15 @@ def check(graph: Graph) -> None:
         if stage.definition.states:
             scans.check(nests, name)
         if stage.settings.rolls and not nests[name].window:
-            rolling.window(nests[name])
+            nests[name].rolling_window()
         if stage.loops.noted:
             prefetching.fetches(nests, name)
         if stage.settings.intrinsic:
-            intrinsic.check(nests, name)
+            tensorizing.check(nests, name)
 
 
-def kept(result: T) -> T:
-    """What a primitive returned, which is a graph or starts with one."""
+def checked(result: T) -> T:
+    """Checks and returns a primitive's result, which is a graph or starts with one."""
     given: Any = result
     check(given if isinstance(given, Graph) else given[0])
     return result
@@ -47,4 +49,4 @@ def legal_places(graph: Graph, stage: Stage, after: bool) -> list[Attachment]:
         for host in graph.stages.values()
         for loop in host.loops
     )
-    return [place for place in places if placement.is_legal(attach, place)]
+    return [place for place in places if is_legal(attach, place)]

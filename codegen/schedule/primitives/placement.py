@@ -11,8 +11,9 @@ from metaschedule.codegen.affine import Var
 from metaschedule.codegen.language.expr import MAX_DEPTH, Expr, rewrite
 from metaschedule.codegen.language.normal import applied, fold, substitute
 from metaschedule.codegen.schedule import legality
+from metaschedule.codegen.schedule.definition import Definition
 from metaschedule.codegen.schedule.legality import Illegal
-from metaschedule.codegen.schedule.stage import Attachment, Definition, Graph, Stage
+from metaschedule.codegen.schedule.stage import Attachment, Graph, Stage
 
 MAX_INLINED_NODES = 20_000
 
@@ -28,14 +29,6 @@ def attach(graph: Graph, stage: Stage, place: Attachment | None) -> Graph:
     )
     legality.check(graph, name)
     return graph
-
-
-def is_legal(primitive: Callable[..., object], *args: object) -> bool:
-    try:
-        primitive(*args)
-    except Illegal:
-        return False
-    return True
 
 
 def with_loads(definition: Definition, tensor: str, change: Callable[[Expr], Expr]) -> Definition:

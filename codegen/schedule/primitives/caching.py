@@ -12,13 +12,13 @@ from metaschedule.codegen.errors import fresh_name
 from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.expr import Expr, start_of
 from metaschedule.codegen.schedule import legality, relations, scans
+from metaschedule.codegen.schedule.definition import Definition
 from metaschedule.codegen.schedule.legality import Illegal
-from metaschedule.codegen.schedule.placement import reading
+from metaschedule.codegen.schedule.primitives.placement import reading
 from metaschedule.codegen.schedule.stage import (
     INTRINSICS,
     REPLACED,
     Attachment,
-    Definition,
     Fuse,
     Graph,
     Split,

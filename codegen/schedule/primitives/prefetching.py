@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from metaschedule.codegen import affine
-from metaschedule.codegen.schedule import legality, loops
+from metaschedule.codegen.schedule import legality
 from metaschedule.codegen.schedule.bounds import Box, LoopNest, Nest, needed
 from metaschedule.codegen.schedule.legality import Illegal
+from metaschedule.codegen.schedule.primitives import loops
 from metaschedule.codegen.schedule.stage import REPLACED, VECTOR, Graph, Prefetch, Stage
 
 
