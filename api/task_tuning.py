@@ -36,7 +36,7 @@ Tasks = Sequence[Task | Workload | str | tuple[Workload | str, int]]
 _RETIMED = (
     "from second, longer timings of the finalists; the progress bar adds up the luckiest short ones"
 )
-_DISTURBED = "disturbed by other work on the machine, so the true total is shorter"
+_DISTURBED = "disturbed by other work on the machine, so the true total is probably shorter"
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class TasksResult:
 
     @property
     def disturbed(self) -> bool:
-        """Whether `seconds` is too long, because the machine was busy when a winner was timed."""
+        """Whether `seconds` is unreliable, because the machine was busy when a winner was timed."""
         return any(each.disturbed for each in self.results if each)
 
     @printable

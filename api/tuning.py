@@ -65,7 +65,7 @@ class TuneResult:
 
     @property
     def disturbed(self) -> bool:
-        """Whether `seconds` is too long, because the machine was busy whenever it was taken."""
+        """Whether `seconds` is unreliable, because the machine was busy whenever it was taken."""
         return self.best.disturbed
 
     @property
@@ -81,7 +81,7 @@ class TuneResult:
     def _origin(self) -> str:
         """Where `seconds` comes from, and why the progress bar's best is another figure."""
         if self.disturbed:
-            return "disturbed by other work on the machine, so the true time is shorter"
+            return "disturbed by other work on the machine, so the true time is probably shorter"
         if not self.best.retimed:
             return "from its trial alone; other work disturbed the longer timing of the finalists"
         return (

@@ -17,8 +17,8 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -68,8 +68,13 @@ def _account(thread: str) -> _Account:
     return _Account(*(int(each) / 1e9 for each in _read(thread, "schedstat").split()[:2]))
 
 
+def _status(thread: str) -> list[bytes]:
+    """The fields of its `stat` file that follow its name."""
+    return _read(thread, "stat").rpartition(b")")[2].split()
+
+
 def _is_runnable(thread: str) -> bool:
-    return _read(thread, "stat").rpartition(b")")[2].split()[:1] == [b"R"]
+    return _status(thread)[:1] == [b"R"]
 
 
 def _other_threads() -> dict[str, _Account]:
@@ -153,47 +158,77 @@ class SiblingWatch:
         return SIBLING_COST * min(max(sharing / threads, 0), 1)
 
 
+@contextmanager
+def _threads_apart() -> Iterator[None]:
+    """If two of a kernel's threads last ran on one CPU, gives each thread its own for the block.
+
+    Linux can leave them together for a second while another CPU is free. That is no load that
+    would pass, so waiting does not help.
+    """
+    others = {str(each.native_id) for each in threading.enumerate()}  # which run no kernels
+    threads = [str(threading.get_native_id()), *(_other_threads().keys() - others)]
+    places = {int(each): int(cpu) for each in threads for cpu in _status(each)[36:37]}
+    if len(used := set(places.values())) == len(places):
+        yield
+        return
+    allowed, taken = os.sched_getaffinity(0), set[int]()
+    cores = _shared_cores() or [frozenset([cpu]) for cpu in allowed]
+    free = [min(core & allowed) for core in cores if not core & used]
+    try:
+        for thread, cpu in places.items():
+            if cpu not in taken or free:
+                taken.add(place := free.pop() if cpu in taken else cpu)
+                with suppress(OSError):
+                    os.sched_setaffinity(thread, [place])
+        yield
+    finally:
+        for thread in places:
+            with suppress(OSError):
+                os.sched_setaffinity(thread, allowed)
+
+
 class Patience:
     """An allowance of time for retakes, which outlasts a brief load but not a lasting one."""
 
     def __init__(self) -> None:
         self._seconds, self._since = PATIENCE_SECONDS, time.perf_counter()
-        self._refill = CALM_REFILL
+        self._disturbed = False  # the last attempt was
 
     def time(
         self, take: Callable[[], list[float]], siblings: SiblingWatch, tolerated: float
     ) -> tuple[list[float], bool]:
         """Calls `take` until its times are clean, or the allowance is spent.
 
-        Returns the times and whether they are disturbed. A load only adds to a time, so disturbed
+        Returns the times and whether they are disturbed. A load mostly adds to a time, so disturbed
         ones are the least of all attempts.
         """
-        earned = self._refill * (time.perf_counter() - self._since)
+        refill = BUSY_REFILL if self._disturbed else CALM_REFILL
+        earned = refill * (time.perf_counter() - self._since)
         allowance = min(self._seconds + earned, PATIENCE_SECONDS)
         attempts: list[list[float]] = []
         while True:
-            threads = ThreadWatch()
-            attempts.append(take())
-            lost, shared = threads.lost_share(), siblings.lost_share()
-            disturbed, self._since = max(lost, shared) > tolerated, time.perf_counter()
+            with _threads_apart() if self._disturbed else nullcontext():
+                threads = ThreadWatch()
+                attempts.append(take())
+                lost, shared = threads.lost_share(), siblings.lost_share()
+            self._disturbed, self._since = max(lost, shared) > tolerated, time.perf_counter()
             if len(attempts) == 1:
                 deadline = self._since + allowance
-            if not disturbed or deadline - self._since < LONGEST_PAUSE:
+            if not self._disturbed or deadline - self._since < LONGEST_PAUSE:
                 break
             siblings = SiblingWatch()
             pause = LONGEST_PAUSE if shared > tolerated else 1e-3 * len(attempts) ** 2
             time.sleep(min(pause, LONGEST_PAUSE))
         self._seconds = deadline - self._since
-        self._refill = BUSY_REFILL if disturbed else CALM_REFILL
-        return (
-            list(map(min, zip(*attempts, strict=True))) if disturbed else attempts[-1]
-        ), disturbed
+        if self._disturbed:
+            return [min(each) for each in zip(*attempts, strict=True)], True
+        return attempts[-1], False
 
 
 @cache
 def warn_once() -> None:
     """Tells the user that times are being marked, the first time that it is called."""
     logging.getLogger("metaschedule").warning(
-        "Other work on the measuring machine is disturbing the timings. Such times are too long: "
+        "Other work on the measuring machine is disturbing the timings. Such times are unreliable: "
         "they are marked as disturbed, train no cost model, and are taken again when it is calm."
     )

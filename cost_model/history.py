@@ -29,7 +29,7 @@ def best_of(left: Sequence[Record]) -> Record | None:
     trial beats both its times.
 
     Second times from different runs are compared only where neither run had the other's winner. A
-    disturbed time is an upper bound, so it wins only if it is clearly shorter even so.
+    disturbed time is usually too long, so it wins only if it is clearly shorter even so.
     """
     finalists = [record for record in left if record.retimed]
     bar = min((min(r.seconds, surest_seconds(r)) for r in finalists), default=math.inf)

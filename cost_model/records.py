@@ -51,7 +51,7 @@ class Measurement(NamedTuple):
     """`seconds` is the median time of a call, and infinite unless `status` is "ok".
 
     `disturbed` says that other work on the machine slowed the timing, even when it was taken again.
-    The true time is then shorter, by an unknown amount.
+    The true time is then probably shorter, by an unknown amount.
     """
 
     status: str

@@ -84,7 +84,7 @@ def test_a_search_under_a_lasting_load_is_marked_and_a_calm_run_mends_it(
     busy = ms.tune(SMALL, 4, cost_model=model, database=path)
     summary = model_commands.summary(busy)
     assert (summary["disturbed"], summary["disturbed_trials"], model.times) == (True, 4, [])
-    assert "true time is shorter" in str(busy) and "disturbed 4 of the trials" in str(busy)
+    assert "true time is probably shorter" in str(busy) and "disturbed 4 of the trials" in str(busy)
     assert ms.best_kernel(SMALL, path).fingerprint == busy.kernel.fingerprint
     assert "4 trials whose times other work disturbed" in caplog.text
     exporting.export(path, tmp_path / "kernels")
@@ -114,7 +114,7 @@ def test_a_models_tasks_are_mended_before_their_search_goes_on(load, tmp_path):
     tasks, path = [SMALL, "softmax(m=8, n=24)"], tmp_path / "a.db"
     load.start()
     busy = ms.tune_tasks(tasks, 4, "random", database=path)
-    assert busy.disturbed and "true total is shorter" in str(busy)
+    assert busy.disturbed and "true total is probably shorter" in str(busy)
     load.stop()
     marked = []
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -97,6 +98,22 @@ def test_work_on_smt_siblings(system, monkeypatch, allowed, threads, busy, is_di
     system.passes(0.05, 0.05 * threads)
     system.idle([0.05 * (cpu >= threads and cpu not in busy) for cpu in range(16)])
     assert (watch.lost_share() > TOLERANCE) == is_disturbed
+
+
+def test_threads_that_were_left_on_one_cpu_are_kept_apart_for_a_retake(system, monkeypatch):
+    masks, own = {}, threading.get_native_id()
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2}, raising=False)
+    monkeypatch.setattr(os, "sched_setaffinity", masks.__setitem__, raising=False)
+    for thread, cpu in ((own, 1), (-1, 1), (-2, 0)):
+        system.write(f"self/task/{thread}/stat", f"{thread} (a) S {'0 ' * 35}{cpu}")
+
+    def take():
+        apart = masks == {own: [1], -1: [2], -2: [0]}
+        system.passes(0.01, 0.01 if apart else 0.005)
+        return [1 if apart else 2]
+
+    assert Patience().time(take, SiblingWatch(), TOLERANCE) == ([1], False)
+    assert list(masks.values()) == [{0, 1, 2}] * 3
 
 
 def timings(system, count, is_busy):
