@@ -1,7 +1,10 @@
 """Files that an earlier release wrote. They are never rewritten: a new format gets new ones."""
 
 import json
+import shutil
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +12,8 @@ import pytest
 import metaschedule as ms
 from metaschedule.agents import Policy
 from metaschedule.envs.observation import SIZES
+from metaschedule.saved_runs import load_runs
+from metaschedule.tuning import winner_of
 from support import assert_emulates, assert_right
 
 DATA = Path(__file__).parents[1] / "data"
@@ -20,6 +25,23 @@ def test_an_archive_of_format_1_opens_whole():
     assert len(records) == 10
     assert sum(record.seconds for record in records) == pytest.approx(9.2188865e-05)
     assert_right(records[-1].schedule)
+
+
+def test_a_finished_search_from_before_times_were_marked_keeps_its_winner(tmp_path):
+    store = ms.Database(shutil.copy(DATA / "finished-1.sqlite", tmp_path))
+    (history,) = store.histories()
+    assert [record.is_clean for record in history.records] == [True] * 5
+    only_checks = SimpleNamespace(check=lambda schedule: ms.Measurement("ok"))
+    winner = winner_of(history.records, only_checks, store, beaten=store.beaten(history.records))
+    assert (winner.id, winner.retimed) == (3, 1.2112634946618778e-06)
+    assert store.path.read_bytes() == (DATA / "finished-1.sqlite").read_bytes()
+    store.add(replace(winner, disturbed=True))
+    assert [record.disturbed for record in store.everything()] == [False] * 5 + [True]
+
+
+def test_a_comparisons_runs_from_before_times_were_marked_open_whole():
+    runs = [(run.seconds, run.disturbed) for run in load_runs(DATA / "runs-1.json").values()]
+    assert runs == [(1.1630048813857705e-06, False), (1.1697429849555314e-06, False)]
 
 
 def test_a_fitted_model_of_format_1_knows_its_records():
