@@ -80,8 +80,8 @@ def _unlike(expected: Array) -> Array:
     """What an output starts as, so that an element that is never written is wrong."""
     if expected.dtype.kind != "f":
         return np.asarray(~expected)
-    zero, nan = np.array([0, np.nan], expected.dtype)
-    return np.asarray(np.where(np.isnan(expected), zero, nan))
+    (zero, nan), is_nan = np.array([0, np.nan], expected.dtype), np.isnan(expected)
+    return np.asarray(np.where(is_nan, zero, nan) if is_nan.any() else nan)
 
 
 class Checker:
@@ -105,13 +105,14 @@ class Checker:
         inputs, self.expected, self._tolerances = expectation(workload, seed)
         for array, values in zip(self.inputs, inputs, strict=True):
             array[...] = values
+        self._poisons = list(map(_unlike, self.expected))
         self.probes = probes(workload, self.inputs)
         varied = {tensor for probe in self.probes for tensor in probe.backgrounds}
         self._probed = {tensor: _Guarded(tensor.nbytes, MISALIGNMENT) for tensor in varied}
 
     def poison_outputs(self) -> None:
-        for output, expected in zip(self.outputs, self.expected, strict=True):
-            output[...] = _unlike(expected)
+        for output, poison in zip(self.outputs, self._poisons, strict=True):
+            output[...] = poison
 
     def _runner(self, kernel: CpuKernel, buffers: list[_Guarded]) -> Run:
         """Adds the scratch that it needs to `buffers`."""

@@ -108,7 +108,7 @@ def _require_defined(workload: Workload, values: Values) -> None:
 
 def _places(output: Array, unusual: int) -> Array:
     """Some from all over, and up to `unusual` of those that differ from the usual value."""
-    if output.size <= COMPARED:
+    if output.size <= unusual:
         return np.arange(output.size)
     rng, flat = np.random.default_rng(0), output.reshape(-1)
     anywhere = rng.integers(flat.size, size=COMPARED // 4)
@@ -174,12 +174,12 @@ class Results:
         self.runs += bool(self._sums or self._counts)
 
     @np.errstate(all="ignore")
-    def samples(self, rows: int) -> list[Sample]:
-        """One of each output, with room for `rows` unusual elements. Raises `Ambiguous` too."""
+    def samples(self, results: int) -> list[Sample]:
+        """One of each output, with room for a reduction's `results`. Raises `Ambiguous` too."""
         workload, values = self._workload, self.values
         _require_defined(workload, values)
         self._bound_reductions()
-        places = {each: _places(values[each], COMPARED + rows) for each in workload.outputs}
+        places = {each: _places(values[each], COMPARED + results) for each in workload.outputs}
         roughs: dict[Tensor, list[Array]] = {each: [] for each in places}
         integers = [each for each in workload.stages if "int" in each.dtype]
         runs = expectation.rough_runs(workload, self._inputs, self._error)

@@ -195,7 +195,7 @@ class _Prober:
 
     def completed(self, probe: Probe, results: Results) -> Probe:
         try:
-            return probe._replace(samples=results.samples(self.reduction.rows))
+            return probe._replace(samples=results.samples(math.prod(probe.stage.shape)))
         finally:
             self.runs -= results.runs - 1
 
@@ -245,14 +245,15 @@ class _Prober:
     def denser(self, plan: _Plan) -> list[_Plan]:
         """With many spikes in a row, the most first, where terms count beside each other.
 
-        They stay a minority, since a variance takes no notice of one among equal terms.
+        They stay a minority, since a variance takes no notice of one among equal terms. Nor does an
+        average miss a lane if each has its share, so small counts are no multiples of 16.
         """
         reduction = self.reduction
         if reduction.selects and not reduction.stage.recurrence:
             return []
         most = 2**9 if _in_halves(self.workload, reduction) and not reduction.selects else 2**18
         enough = -(-reduction.terms // max(len(plan.rows), 1 if reduction.stage.recurrence else 4))
-        counts = {min(each, enough) for each in (most, most // 16, 1024, 128, 16) if each <= most}
+        counts = {min(each, enough) for each in (most, most // 16, 1000, 100, 12) if each <= most}
         return [plan._replace(per_row=each) for each in sorted(counts - {1}, reverse=True)]
 
     def backgrounds(self, plan: _Plan) -> list[Probe | None]:

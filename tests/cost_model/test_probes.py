@@ -51,6 +51,7 @@ def test_faults_in_one_long_row_are_caught(kind):
         ("argmax", 32, 200, "int64"),
         ("product", 2, 300, "int32"),
         ("running max", 1, 500, "float16"),
+        ("running max", 64, 100, "int8"),
     ],
 )
 def test_even_one_inner_term_is_missed_in_no_sum_and_in_no_batch_of_rows(kind, m, n, dtype):
