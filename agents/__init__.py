@@ -12,7 +12,7 @@ from metaschedule.agents.policy import Policy
 from metaschedule.agents.ppo import PPO
 from metaschedule.agents.random_search import RandomSearch
 from metaschedule.agents.search import Agent, Search, runs_ahead
-from metaschedule.codegen.errors import InputError, one_of
+from metaschedule.common.errors import InputError, one_of
 
 __all__ = [
     "AGENTS", "MCTS", "PPO", "Agent", "Annealing", "Evolution", "Policy", "RandomSearch", "Search",

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from metaschedule.codegen.errors import one_of
 from metaschedule.codegen.language.dtypes import Array
+from metaschedule.common.errors import one_of
 
 COLUMNS = (
     "open", "share", "trials", "gain", "stale", "roofline", "peers", "failures", "count", "flops",

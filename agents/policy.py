@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from metaschedule.codegen.documents import members
 from metaschedule.codegen.language.dtypes import Array
-from metaschedule.cost_model.files import Kind, PathLike, packed, shape_of, unpacked
+from metaschedule.common.documents import members
+from metaschedule.common.files import Kind, PathLike, packed, shape_of, unpacked
 from metaschedule.envs.episode import ACTIONS, Episode
 from metaschedule.envs.observation import CHOICE_COLUMNS, SIZES, Observer
 from metaschedule.envs.space.candidate import Candidate

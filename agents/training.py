@@ -16,16 +16,16 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from metaschedule.agents.network import ChoicePolicy
 from metaschedule.agents.policy import POLICY, Policy
-from metaschedule.codegen.documents import number
-from metaschedule.codegen.errors import InputError, whole_number
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.target import Target, as_target
-from metaschedule.cost_model.files import PathLike, output_folder, packed, unpacked
+from metaschedule.common.documents import number
+from metaschedule.common.errors import InputError, whole_number
+from metaschedule.common.files import PathLike, output_folder, packed, unpacked
 from metaschedule.cost_model.model import ModelSource, model_digest
 from metaschedule.envs.reward import DOUBLINGS
 from metaschedule.envs.space.presets import Rules
 from metaschedule.envs.vector_env import MetaScheduleVectorEnv
-from metaschedule.envs.workloads import Workloads
+from metaschedule.workloads.names import Workloads
 
 CALIBRATION_STEPS = 64
 USUAL_RATE, MOST_DOUBLINGS = 0.05, 2.0

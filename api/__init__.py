@@ -1,12 +1,10 @@
 """Tensor program scheduling as a Gymnasium environment. Importing registers its two ids."""
 
 from metaschedule import rules
-from metaschedule.best import best_kernel
 from metaschedule.codegen.compiler import build
 from metaschedule.codegen.cpu.tensor_intrinsic import TensorIntrinsic
 from metaschedule.codegen.cuda.emulator.memory import KernelFault
 from metaschedule.codegen.cuda.runtime import DeviceError
-from metaschedule.codegen.errors import Error, InputError, ScheduleError
 from metaschedule.codegen.kernel import Binding, Kernel
 from metaschedule.codegen.language.expr import (
     cos,
@@ -32,28 +30,30 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target
 from metaschedule.codegen.target import as_target as target
-from metaschedule.collection import collect
-from metaschedule.comparison import compare
-from metaschedule.cost_model.archive import load_records, save_records
-from metaschedule.cost_model.database import Database
-from metaschedule.cost_model.measure import MeasurementError, measure
+from metaschedule.common.errors import Error, InputError, ScheduleError
+from metaschedule.comparing.compare import compare
+from metaschedule.comparing.entrants import Entrant
+from metaschedule.cost_model.measuring.measure import MeasurementError, measure
 from metaschedule.cost_model.model import CostModel
-from metaschedule.cost_model.records import Measurement, Record
-from metaschedule.entrants import Entrant
-from metaschedule.envs.importing import tasks_from_onnx
-from metaschedule.envs.importing.network import Network
-from metaschedule.envs.operators.linear import einsum
-from metaschedule.envs.operators.registry import operator
+from metaschedule.cost_model.records.archive import load_records, save_records
+from metaschedule.cost_model.records.database import Database
+from metaschedule.cost_model.records.record import Measurement, Record
+from metaschedule.deploying.best import best_kernel
+from metaschedule.deploying.network import Network
+from metaschedule.deploying.specialize import specialize
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.draft import Decision
 from metaschedule.envs.space.space import Space
 from metaschedule.envs.specs import register as _register
-from metaschedule.envs.tasks import Task
-from metaschedule.envs.workloads import dataset, workload
 from metaschedule.report import write_report
-from metaschedule.specialization import specialize
-from metaschedule.task_tuning import TasksResult, tune_tasks
-from metaschedule.tuning import TuneResult, tune
+from metaschedule.tuning.collect import collect
+from metaschedule.tuning.tune import TuneResult, tune
+from metaschedule.tuning.tune_tasks import TasksResult, tune_tasks
+from metaschedule.workloads.names import dataset, workload
+from metaschedule.workloads.onnx import tasks_from_onnx
+from metaschedule.workloads.operators.linear import einsum
+from metaschedule.workloads.operators.registry import operator
+from metaschedule.workloads.tasks import Task
 
 __all__ = [
     "Binding", "Candidate", "CostModel", "Database", "Decision", "DeviceError", "Entrant", "Error",
@@ -73,5 +73,7 @@ _register(
     vector_entry_point="metaschedule.envs.vector_env:MetaScheduleVectorEnv",
 )
 _register(
-    "MetaScheduleTasks-v0", "metaschedule.tasks_env:MetaScheduleTasksEnv", default_reward="model"
+    "MetaScheduleTasks-v0",
+    "metaschedule.tuning.tasks_env:MetaScheduleTasksEnv",
+    default_reward="model",
 )

@@ -1,3 +1,3 @@
-from metaschedule.cli import main
+from metaschedule.cli.app import main
 
 main()

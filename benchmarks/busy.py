@@ -24,7 +24,7 @@ import numpy as np
 import typer
 
 import metaschedule as ms
-from metaschedule.cost_model.measure import measurer
+from metaschedule.cost_model.measuring.measure import measurer
 
 CPUS = os.cpu_count() or 1
 PRODUCT = "matmul(m=256, n=256, k=256)"

@@ -16,7 +16,7 @@ from typing import Any
 import typer
 
 import metaschedule as ms
-from metaschedule.cost_model.measure import measurer
+from metaschedule.cost_model.measuring.measure import measurer
 
 WARM_UP = 16  # trials
 

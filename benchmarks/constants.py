@@ -14,9 +14,9 @@ from typing import Any
 import typer
 
 import metaschedule as ms
-from metaschedule.cost_model.checking import Checker
-from metaschedule.cost_model.measure import machine_lock
-from metaschedule.cost_model.timing import time_interleaved
+from metaschedule.cost_model.measuring.checks.host import Checker
+from metaschedule.cost_model.measuring.measure import machine_lock
+from metaschedule.cost_model.measuring.timing import time_interleaved
 
 SECONDS_EACH = 0.5
 

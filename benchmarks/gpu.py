@@ -28,9 +28,9 @@ import typer
 
 import metaschedule as ms
 from metaschedule.codegen.cuda import runtime
-from metaschedule.cost_model.device_timing import DeviceCall
-from metaschedule.cost_model.measure import machine_lock
-from metaschedule.cost_model.timing import time_interleaved
+from metaschedule.cost_model.measuring.device_timing import DeviceCall
+from metaschedule.cost_model.measuring.measure import machine_lock
+from metaschedule.cost_model.measuring.timing import time_interleaved
 
 GOALS = {  # times cuBLAS's speed
     "matmul(m=4096, n=4096, k=4096)": 0.8,

@@ -14,7 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 import metaschedule as ms
-from metaschedule.cost_model.device_lock import lock_path
+from metaschedule.cost_model.measuring.device_lock import lock_path
 
 
 def _start(folder: str) -> None:

@@ -23,8 +23,8 @@ import typer
 
 import metaschedule as ms
 from metaschedule.agents import Search
-from metaschedule.cost_model.batch import BatchMeasurer
-from metaschedule.envs.workloads import SPLITS, networks
+from metaschedule.cost_model.measuring.batch import BatchMeasurer
+from metaschedule.workloads.names import SPLITS, networks
 
 app = typer.Typer(add_completion=False)
 FOLDER = Path("build/gpu-records")

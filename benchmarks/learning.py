@@ -15,7 +15,7 @@ import numpy as np
 import typer
 
 import metaschedule as ms
-from metaschedule.cost_model.measure import measurer
+from metaschedule.cost_model.measuring.measure import measurer
 
 app = typer.Typer(add_completion=False)
 WORKLOAD = "matmul(m=512, n=512, k=512)"

@@ -17,8 +17,8 @@ import typer
 
 import metaschedule as ms
 from metaschedule.codegen.lowering import summation
-from metaschedule.cost_model.measure import machine_lock
-from metaschedule.cost_model.timing import time_interleaved
+from metaschedule.cost_model.measuring.measure import machine_lock
+from metaschedule.cost_model.measuring.timing import time_interleaved
 
 SECONDS_EACH = 1.0
 CASES = [

@@ -22,7 +22,7 @@ from tqdm import tqdm
 
 import metaschedule as ms
 from metaschedule.agents import Search
-from metaschedule.cost_model.batch import BatchMeasurer
+from metaschedule.cost_model.measuring.batch import BatchMeasurer
 
 app = typer.Typer(add_completion=False)
 FOLDER = Path("build/pretrained")

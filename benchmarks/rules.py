@@ -18,7 +18,7 @@ import numpy as np
 import typer
 
 import metaschedule as ms
-from metaschedule.cost_model.measure import measurer
+from metaschedule.cost_model.measuring.measure import measurer
 
 app = typer.Typer(add_completion=False)
 ADDED = [ms.rules.PrefetchOperands(), ms.rules.SeparateRows(), ms.rules.RollBuffers()]

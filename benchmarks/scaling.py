@@ -31,7 +31,7 @@ import typer
 
 import metaschedule as ms
 from metaschedule.codegen.compiler import lowered
-from metaschedule.cost_model.features import extract
+from metaschedule.cost_model.features.rows import extract
 
 app = typer.Typer(add_completion=False)
 Step = Callable[[], object]

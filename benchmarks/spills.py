@@ -13,7 +13,7 @@ import typer
 from tqdm import tqdm
 
 import metaschedule as ms
-from metaschedule.envs.workloads import SUITE
+from metaschedule.workloads.names import SUITE
 
 TARGETS = ("cuda:sm_80", "cuda:sm_90")
 

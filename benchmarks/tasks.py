@@ -15,8 +15,8 @@ import typer
 
 import metaschedule as ms
 from metaschedule.agents.allocation import ALLOCATORS
-from metaschedule.cost_model.measure import measurer
-from metaschedule.model_commands import dimensions
+from metaschedule.cli.models import dimensions
+from metaschedule.cost_model.measuring.measure import measurer
 
 SECONDS_EACH = 0.3
 NETWORK = [  # a small convolutional stem, and two transformer blocks

@@ -14,7 +14,7 @@ import typer
 
 import metaschedule as ms
 from metaschedule.agents import Evolution, Search
-from metaschedule.cost_model.measure import measurer
+from metaschedule.cost_model.measuring.measure import measurer
 
 
 class Stopwatch:

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target, as_target
+from metaschedule.common.errors import InputError
 
 
 class Binding(ABC):

@@ -7,13 +7,13 @@ from functools import cache, lru_cache
 
 import llvmlite.binding as llvm
 
-from metaschedule.codegen import resources
 from metaschedule.codegen.cuda import driver
-from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.language.dtypes import BYTES, accumulator_type
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule.gemm import gemm_view
 from metaschedule.codegen.schedule.stage import initial_graph
+from metaschedule.common import resources
+from metaschedule.common.errors import InputError, one_of
 
 KIB = 1024
 MIB = 1024 * KIB

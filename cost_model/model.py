@@ -13,18 +13,18 @@ from typing import TypeAlias
 
 import numpy as np
 
-from metaschedule.codegen.documents import entry, items
-from metaschedule.codegen.errors import InputError, ScheduleError
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target, as_target
-from metaschedule.cost_model.archive import records_from_data, records_to_data
-from metaschedule.cost_model.features import CPU, Layout, extract, layout_of
-from metaschedule.cost_model.files import Kind, PathLike
+from metaschedule.common.documents import entry, items
+from metaschedule.common.errors import InputError, ScheduleError
+from metaschedule.common.files import Kind, PathLike
+from metaschedule.cost_model.features.rows import CPU, Layout, extract, layout_of
 from metaschedule.cost_model.forest import Forest
 from metaschedule.cost_model.prior import Prior
-from metaschedule.cost_model.records import Measurable, Record, target_from_json
+from metaschedule.cost_model.records.archive import records_from_data, records_to_data
+from metaschedule.cost_model.records.record import Measurable, Record, target_from_json
 from metaschedule.cost_model.usage import querying
 
 MODEL = Kind("cost model", 1)

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from metaschedule.codegen.documents import integer, members
-from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.dtypes import Array
-from metaschedule.cost_model import features
-from metaschedule.cost_model.archive import records_from_data, records_to_data
-from metaschedule.cost_model.files import SIZE, packed, unpacked
+from metaschedule.common.documents import integer, members
+from metaschedule.common.errors import InputError
+from metaschedule.common.files import SIZE, packed, unpacked
+from metaschedule.cost_model.features import rows as features
 from metaschedule.cost_model.forest import Forest
-from metaschedule.cost_model.records import Record
+from metaschedule.cost_model.records.archive import records_from_data, records_to_data
+from metaschedule.cost_model.records.record import Record
 
 ROUNDS, SPREAD_ROUNDS, RECORDS_PER_ROUND = 800, 60, 10
 PARAMETERS = {

@@ -1,1 +1,1 @@
-"""Operators and datasets, the search space, and the Gymnasium environment over them."""
+"""The search space, and the Gymnasium environments over it."""

@@ -12,10 +12,10 @@ import numpy as np
 
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.cost_model.database import Database
-from metaschedule.cost_model.measure import measurer
+from metaschedule.cost_model.measuring.measure import measurer
 from metaschedule.cost_model.model import CostModel, teach
-from metaschedule.cost_model.records import OK, REJECTED, Measurement, Record
+from metaschedule.cost_model.records.database import Database
+from metaschedule.cost_model.records.record import OK, REJECTED, Measurement, Record
 from metaschedule.cost_model.usage import querying
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.space import Space

@@ -9,14 +9,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from metaschedule.codegen.errors import Error, InputError, one_of
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.workload import Workload, as_workload
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target, as_target
-from metaschedule.cost_model.database import Database
-from metaschedule.cost_model.measure import measurer, require_measurable
+from metaschedule.common.errors import Error, InputError, one_of
+from metaschedule.cost_model.measuring.measure import measurer, require_measurable
 from metaschedule.cost_model.model import CostModel, ModelSource, as_cost_model
+from metaschedule.cost_model.records.database import Database
 from metaschedule.envs import render
 from metaschedule.envs.episode import ACTIONS, Episode
 from metaschedule.envs.observation import Observer, observation_space
@@ -25,7 +25,7 @@ from metaschedule.envs.space.draft import Decision
 from metaschedule.envs.space.presets import Rules, as_rule_set
 from metaschedule.envs.space.space import Space
 from metaschedule.envs.specs import SpecFollowsReward
-from metaschedule.envs.workloads import Workloads, dataset
+from metaschedule.workloads.names import Workloads, dataset
 
 Observation = dict[str, Array]
 # Row n has n legal actions. With none, action 0 is marked, so that sampling under the mask works.

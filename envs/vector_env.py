@@ -12,8 +12,8 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from metaschedule.codegen.errors import InputError, one_of, whole_number
 from metaschedule.codegen.language.dtypes import Array
+from metaschedule.common.errors import InputError, one_of, whole_number
 from metaschedule.envs import observation
 from metaschedule.envs.episode import ACTIONS, Episode
 from metaschedule.envs.schedule_env import MASKS, EpisodeError, MetaScheduleEnv, Observation

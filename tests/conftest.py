@@ -9,11 +9,11 @@ import pytest
 
 from metaschedule.codegen import target
 from metaschedule.codegen.cuda import driver, runtime
-from metaschedule.cost_model import device_timing, disturbance
+from metaschedule.cost_model.measuring import device_timing, disturbance
 from support import faults
 from support import load as made_up_load
 
-measuring = importlib.import_module("metaschedule.cost_model.measure")
+measuring = importlib.import_module("metaschedule.cost_model.measuring.measure")
 # Tests run side by side, so the machine is often busy. Those of disturbed times set their own.
 os.environ[disturbance.TOLERANCE_VARIABLE] = "1"
 

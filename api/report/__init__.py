@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from metaschedule.codegen.errors import InputError
-from metaschedule.cost_model.database import Database
-from metaschedule.cost_model.files import PathLike, why_unwritable, write_whole
+from metaschedule.common.errors import InputError
+from metaschedule.common.files import PathLike, why_unwritable, write_whole
 from metaschedule.cost_model.model import ModelSource
+from metaschedule.cost_model.records.database import Database
 
 OPENING = "<!DOCTYPE html>\n<!-- metaschedule report -->\n"  # by which an earlier one is known
 

@@ -15,12 +15,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullLocator
 
 from metaschedule.codegen.language.dtypes import Array
+from metaschedule.common.formatting import counted, duration, figure, in_units
 from metaschedule.report import svg
 from metaschedule.report.predictions import Scores
 from metaschedule.report.roof import Roof
 from metaschedule.report.summary import Group, Task
 from metaschedule.report.svg import ACCENT, BAD, GRID, INK, MUTED, PAPER
-from metaschedule.wording import counted, duration, figure, in_units
 
 DOTS = 200  # of one task's trials
 NUMBERED = 20  # of the tasks on a roofline

@@ -11,13 +11,13 @@ import matplotlib.style
 from markupsafe import Markup
 
 from metaschedule.codegen.target import CudaTarget
-from metaschedule.cost_model.database import Database
+from metaschedule.common.formatting import counted, duration, figure, visible
 from metaschedule.cost_model.model import ModelSource
-from metaschedule.cost_model.records import COMPILE_ERROR, CRASH, REJECTED, TIMEOUT, WRONG
+from metaschedule.cost_model.records.database import Database
+from metaschedule.cost_model.records.record import COMPILE_ERROR, CRASH, REJECTED, TIMEOUT, WRONG
 from metaschedule.report import charts, summary
 from metaschedule.report.predictions import Predictor
 from metaschedule.report.roof import roof_of
-from metaschedule.wording import counted, duration, figure, visible
 
 CHARTED = 100  # of a target's tasks get a figure of their own
 DRIFT = 1.25  # between the winners' two timings, beyond which the page warns

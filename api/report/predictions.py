@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from metaschedule.codegen.errors import Error, InputError
 from metaschedule.codegen.language.workload import Workload
-from metaschedule.cost_model.archive import records_from_data
-from metaschedule.cost_model.files import SIZE, unpacked
+from metaschedule.common.errors import Error, InputError
+from metaschedule.common.files import SIZE, unpacked
 from metaschedule.cost_model.model import CostModel, ModelSource, as_cost_model
-from metaschedule.cost_model.records import MAX_SECONDS, Record
+from metaschedule.cost_model.records.archive import records_from_data
+from metaschedule.cost_model.records.record import MAX_SECONDS, Record
 from metaschedule.report.summary import Section
 
 SAMPLE, SAMPLED_TASKS = 1000, 100  # of each target

@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metaschedule.codegen.errors import Error
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
-from metaschedule.cost_model.history import History, surest_seconds
-from metaschedule.cost_model.records import Record
-from metaschedule.cost_model.tables import Model
+from metaschedule.common.errors import Error
+from metaschedule.cost_model.records.history import History, surest_seconds
+from metaschedule.cost_model.records.record import Record
+from metaschedule.cost_model.records.tables import Model
 
 EXAMPLES = 3  # of each cause of failure
 

@@ -11,7 +11,7 @@ from xml.etree.ElementTree import Element
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from metaschedule.wording import visible
+from metaschedule.common.formatting import visible
 
 # Each stands for one of the page's colours, which follow the reader's light or dark scheme.
 INK, MUTED, GRID, PAPER, ACCENT, BAD = (f"#01020{n}" for n in range(6))

@@ -9,10 +9,10 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from metaschedule.codegen.errors import InputError, ScheduleError
 from metaschedule.codegen.ir.module import text_of
 from metaschedule.codegen.schedule.intrinsic import Intrinsic, trusted
 from metaschedule.codegen.target import Target
+from metaschedule.common.errors import InputError, ScheduleError
 
 _FAMILIES = {"llvm.x86.": "x86_64", "llvm.aarch64.": "aarch64"}
 _WITH_AVX = ("sse", "sse2", "sse3", "ssse3", "sse4.1", "sse4.2")

@@ -14,15 +14,15 @@ from metaschedule.codegen.cpu.emit import emit
 from metaschedule.codegen.cpu.entries import BOUND, PACK, WHOLE
 from metaschedule.codegen.cpu.export import export
 from metaschedule.codegen.cpu.runtime import LLVM_LOCK, aligned_bytes, runtime
-from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.kernel import Binding, Kernel
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.expr import walk
 from metaschedule.codegen.language.tensor import Tensor
 from metaschedule.codegen.lowering import lower
-from metaschedule.codegen.resources import require_memory
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target, host
+from metaschedule.common.errors import InputError, one_of
+from metaschedule.common.resources import require_memory
 
 
 class CpuKernel(Calling, Kernel):

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from metaschedule.codegen.cpu import foreign, machine
-from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.dtypes import FLOATS, Array
 from metaschedule.codegen.language.tensor import Tensor, checked_name
 from metaschedule.codegen.language.workload import Workload, as_workload
-from metaschedule.codegen.resources import require_memory
 from metaschedule.codegen.schedule.intrinsic import Intrinsic, trusted
 from metaschedule.codegen.target import host
+from metaschedule.common.errors import InputError
+from metaschedule.common.resources import require_memory
 
 MARGIN = 64  # elements before and after each array
 _COMBINE: dict[object, Any] = {"add": np.add, "max": np.maximum, "min": np.minimum}

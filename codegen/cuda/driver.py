@@ -7,7 +7,7 @@ import os
 from functools import cache
 from typing import Any, NamedTuple
 
-from metaschedule.codegen.errors import InputError
+from metaschedule.common.errors import InputError
 
 OLDEST_DRIVER = 11080  # CUDA 11.8, the first to take PTX ISA 7.8
 WITHOUT = (

@@ -12,13 +12,13 @@ from metaschedule.codegen.cuda import runtime
 from metaschedule.codegen.cuda.emit import emit, to_ptx
 from metaschedule.codegen.cuda.emulator import emulate
 from metaschedule.codegen.cuda.lower import lower
-from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.kernel import Binding, Kernel
 from metaschedule.codegen.language import gathers
 from metaschedule.codegen.language.dtypes import Array
-from metaschedule.codegen.resources import require_memory
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import CudaTarget, gpu
+from metaschedule.common.errors import InputError, one_of
+from metaschedule.common.resources import require_memory
 
 Outcome = tuple[list[Array], int]  # the outputs, and the status of the gathers
 

@@ -25,7 +25,6 @@ from metaschedule.codegen.cuda import exchange, passes, plan, tensor_cores, tota
 from metaschedule.codegen.cuda.plan import LANES, PER_LANE_OF_TILE, Launch, Role
 from metaschedule.codegen.cuda.tree import Block, Call, Entry, Program, Store
 from metaschedule.codegen.cuda.views import View
-from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.dtypes import fields
 from metaschedule.codegen.language.expr import (
@@ -58,6 +57,7 @@ from metaschedule.codegen.schedule.stage import (
     VTHREAD,
 )
 from metaschedule.codegen.target import CudaTarget
+from metaschedule.common.errors import ScheduleError
 
 
 class _Entry:

@@ -19,7 +19,6 @@ from typing import NamedTuple
 
 from metaschedule.codegen.affine import Var
 from metaschedule.codegen.cuda import steps
-from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.language.dtypes import BYTES, fields
 from metaschedule.codegen.schedule import legality
 from metaschedule.codegen.schedule.bounds import Box, LoopNest, Nest, pitches, whole
@@ -37,6 +36,7 @@ from metaschedule.codegen.schedule.stage import (
     VTHREAD,
 )
 from metaschedule.codegen.target import CudaTarget
+from metaschedule.common.errors import ScheduleError
 
 WARP, TILE, PER_LANE_OF_TILE = 32, 16, 8  # a fragment's tile is 16 × 16, spread over a warp
 MAX_THREADS, MAX_BLOCK, MAX_GRID = 1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535)

@@ -19,8 +19,8 @@ import numpy as np
 
 from metaschedule.codegen.cuda import driver
 from metaschedule.codegen.cuda.emit import Dispatch
-from metaschedule.codegen.errors import Error, InputError
 from metaschedule.codegen.language.dtypes import Array
+from metaschedule.common.errors import Error, InputError
 
 ALIGNMENT = 256  # of each buffer, as of the driver's own allocations
 DEFAULT_SHARED_BYTES = 48 * 1024  # a function must ask for any more

@@ -11,10 +11,10 @@ import math
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
-from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.schedule import scans
 from metaschedule.codegen.schedule.bounds import LoopNest, Nest
 from metaschedule.codegen.schedule.stage import BLOCKS, Split, Stage
+from metaschedule.common.errors import ScheduleError
 
 
 def _is_outermost(stage: Stage, loop: str) -> bool:

@@ -9,12 +9,12 @@ from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.cuda.plan import Launch, Role
 from metaschedule.codegen.cuda.tree import LDMATRIX_TRANSPOSED, Call
 from metaschedule.codegen.cuda.views import View, held_by
-from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.language.expr import Expr
 from metaschedule.codegen.lowering.tree import Buffer
 from metaschedule.codegen.schedule.bounds import LoopNest, Nest
 from metaschedule.codegen.schedule.primitives.binding import half_factors
 from metaschedule.codegen.schedule.stage import FRAGMENT, INTRINSICS, LDMATRIX, MMA, SHARED
+from metaschedule.common.errors import ScheduleError
 
 ROW_HALVES = 8  # `ldmatrix` reads rows of this many, which must start on a multiple of it
 MATRIX_LOADS = LDMATRIX, LDMATRIX_TRANSPOSED

@@ -21,12 +21,12 @@ from metaschedule.codegen.affine import Affine
 from metaschedule.codegen.cuda import tree
 from metaschedule.codegen.cuda.plan import MAX_LOCAL_BYTES, Role
 from metaschedule.codegen.cuda.tree import Block
-from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.language.expr import Reducer, start_of
 from metaschedule.codegen.lowering import summation
 from metaschedule.codegen.lowering.tree import Buffer
 from metaschedule.codegen.lowering.values import Accumulator, load_from, writes
 from metaschedule.codegen.schedule.stage import INTRINSICS, LOCAL, THREADS, Graph
+from metaschedule.common.errors import ScheduleError
 
 MAX_TOTALS_IN_REGISTERS = 8
 ROUNDINGS_OF_A_PRODUCT = 2  # a tensor core adds 16 terms at once, and truncates their sum

@@ -14,9 +14,9 @@ from typing import NamedTuple
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine
 from metaschedule.codegen.cuda.plan import PER_LANE_OF_TILE, TILE, Home
-from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.lowering.tree import Buffer
 from metaschedule.codegen.schedule.stage import FRAGMENT
+from metaschedule.common.errors import ScheduleError
 
 
 def held_by(lane: Affine, slot: Affine) -> tuple[Affine, Affine]:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.dtypes import Array
+from metaschedule.common.errors import InputError
 
 _REFUSALS = (AssertionError, BufferError, RuntimeError, TypeError, ValueError)  # libraries differ
 
@@ -84,7 +84,7 @@ def _keeps_writes(what: str, given: Any, view: Array) -> bool:
 
     It does not if the producer makes a fresh copy each time, or fills one staging buffer again.
     """
-    first = np.lib.stride_tricks.as_strided(view, (1,), (view.itemsize,)).view(np.uint8)
+    first: Array = np.lib.stride_tricks.as_strided(view, (1,), (view.itemsize,)).view("uint8")
     before = first[0]
     first[0] = ~before
     try:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from metaschedule.codegen.errors import InputError, one_of
+from metaschedule.common.errors import InputError, one_of
 
 Array = npt.NDArray[Any]
 

@@ -27,7 +27,6 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.dtypes import (
     BOOL,
     FLOATS,
@@ -38,6 +37,7 @@ from metaschedule.codegen.language.dtypes import (
     identity,
     numpy_type,
 )
+from metaschedule.common.errors import InputError
 
 ARITHMETIC = ("add", "sub", "mul", "div", "floordiv", "mod", "max", "min", "pow")
 COMPARISONS = ("lt", "le", "eq", "ne")

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language import reference
 from metaschedule.codegen.language.dtypes import BOOL, INDEX, Array
 from metaschedule.codegen.language.expr import POSITION, Expr, axes_in, cast, const, rewrite, walk
 from metaschedule.codegen.language.tensor import MAX_RANK, Tensor
+from metaschedule.common.errors import InputError
 
 SITE_BITS = 20  # of a status, the lowest; the index is above them
 LARGEST_REPORTED = 2 ** (63 - SITE_BITS) - 1  # an index of a greater size is reported as this

@@ -13,11 +13,11 @@ import numpy as np
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine
-from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.expr import LOGIC, Axis, Expr, walk
 from metaschedule.codegen.language.normal import Forms, conjuncts, negated
 from metaschedule.codegen.language.reference import boxes, evaluate, whole_box
 from metaschedule.codegen.language.tensor import Tensor, point_of
+from metaschedule.common.errors import InputError
 
 MAX_POINTS = 2**26  # of one read
 MAX_VALUES = 2**29  # that the enumerations of one workload compute

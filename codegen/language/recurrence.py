@@ -12,7 +12,6 @@ from typing import NamedTuple, overload
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
-from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.expr import Axis, if_then_else, joined, walk
 from metaschedule.codegen.language.normal import Forms
 from metaschedule.codegen.language.tensor import (
@@ -24,6 +23,7 @@ from metaschedule.codegen.language.tensor import (
     stage,
     stage_of_each,
 )
+from metaschedule.common.errors import InputError
 
 
 class Cell(NamedTuple):

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.dtypes import (
     BYTES,
     FLOATS,
@@ -34,6 +33,7 @@ from metaschedule.codegen.language.expr import (
 )
 from metaschedule.codegen.language.reference import values_of
 from metaschedule.codegen.language.tensor import MAX_FIELDS, checked_name, reduction, stored
+from metaschedule.common.errors import InputError
 
 SAMPLES = 256
 Values = list[Array]

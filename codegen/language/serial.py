@@ -11,17 +11,6 @@ import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from metaschedule.codegen.documents import (
-    Size,
-    entry,
-    integer,
-    items,
-    members,
-    require_known,
-    string,
-    word,
-)
-from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language import expr
 from metaschedule.codegen.language.dtypes import BOOL, FLOATS, INDEX, INTEGERS, fields
 from metaschedule.codegen.language.expr import Axis, Expr, Reducer
@@ -41,6 +30,17 @@ from metaschedule.codegen.language.tensor import (
     reduction,
     stored,
 )
+from metaschedule.common.documents import (
+    Size,
+    entry,
+    integer,
+    items,
+    members,
+    require_known,
+    string,
+    word,
+)
+from metaschedule.common.errors import InputError
 
 FORMAT = 4
 _OPS_OF_FORMAT_4 = frozenset(("sin", "cos", "log1p", "expm1", "pow"))

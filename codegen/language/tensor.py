@@ -11,8 +11,6 @@ from typing import Any, NamedTuple, NoReturn, overload
 
 import numpy as np
 
-from metaschedule.codegen import documents
-from metaschedule.codegen.errors import InputError, whole_number
 from metaschedule.codegen.language.dtypes import BOOL, BYTES, FLOATS, INDEX, element_type, fields
 from metaschedule.codegen.language.expr import (
     Axis,
@@ -27,6 +25,8 @@ from metaschedule.codegen.language.expr import (
     rewrite,
     walk,
 )
+from metaschedule.common import documents
+from metaschedule.common.errors import InputError, whole_number
 
 MAX_RANK = 16
 MAX_ELEMENTS = 2**40

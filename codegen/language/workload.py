@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from metaschedule.codegen import documents
-from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.language import gathers, recurrence, reference, serial
 from metaschedule.codegen.language.arrays import overlaps_itself, viewed
 from metaschedule.codegen.language.dtypes import BOOL, BYTES, INDEX, Array, fields
 from metaschedule.codegen.language.expr import ARITHMETIC, UNARY, Expr, Reducer, walk
 from metaschedule.codegen.language.reads import Allowance, check_reads
 from metaschedule.codegen.language.tensor import Tensor, checked_name
-from metaschedule.codegen.resources import require_memory
+from metaschedule.common import documents
+from metaschedule.common.errors import InputError, one_of
+from metaschedule.common.resources import require_memory
 
 
 def _tensor_list(what: str, given: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:

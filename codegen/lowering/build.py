@@ -26,7 +26,6 @@ from typing import NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Part, Var
-from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.dtypes import fields
 from metaschedule.codegen.language.expr import POSITION, Expr, Reducer, parts, rewrite, start_of
@@ -55,6 +54,7 @@ from metaschedule.codegen.schedule.stage import (
     Stage,
 )
 from metaschedule.codegen.target import Target
+from metaschedule.common.errors import ScheduleError
 
 MAX_ACCUMULATORS = 64
 MAX_UNROLLED_VECTORS = 8  # a longer vectorized loop stays a loop, over vectors

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.language.expr import TRANSCENDENTAL, Expr, walk
+from metaschedule.common.errors import ScheduleError
 
 MAX_UNROLLED_STORES = 16384
 MAX_UNROLLED_OPERATIONS = 2**19

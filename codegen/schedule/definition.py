@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
-from metaschedule.codegen.errors import fresh_name
 from metaschedule.codegen.language.dtypes import accumulator_type
 from metaschedule.codegen.language.expr import Axis, Expr, Reducer, cast, walk
 from metaschedule.codegen.language.gathers import with_positions
@@ -18,6 +17,7 @@ from metaschedule.codegen.language.normal import normalise
 from metaschedule.codegen.language.recurrence import states_of
 from metaschedule.codegen.language.tensor import Tensor
 from metaschedule.codegen.language.workload import Workload
+from metaschedule.common.errors import fresh_name
 
 
 class Read(NamedTuple):

@@ -9,12 +9,12 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from metaschedule.codegen.affine import Affine
-from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.language.expr import Expr, walk
 from metaschedule.codegen.language.normal import vars_in
 from metaschedule.codegen.schedule.bounds import Nest, hull
 from metaschedule.codegen.schedule.definition import Definition
 from metaschedule.codegen.schedule.stage import BLOCKS, PARALLEL, SERIAL, THREADS, VTHREAD
+from metaschedule.common.errors import InputError, one_of
 
 GRID, GROUP, TENSORIZED = "grid", "group", "tensorized"
 _ROLES = {SERIAL: SERIAL, PARALLEL: GRID, VTHREAD: GROUP}

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from metaschedule.codegen.errors import InputError, ScheduleError, one_of, whole_number
 from metaschedule.codegen.language.tensor import MAX_ELEMENTS, Tensor
 from metaschedule.codegen.schedule import gemm, global_checks
 from metaschedule.codegen.schedule import intrinsic as intrinsics
@@ -36,6 +35,7 @@ from metaschedule.codegen.schedule.stage import (
 )
 from metaschedule.codegen.schedule.state import Named, ScheduleState
 from metaschedule.codegen.schedule.trace import Step
+from metaschedule.common.errors import InputError, ScheduleError, one_of, whole_number
 
 T = TypeVar("T")
 

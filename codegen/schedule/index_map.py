@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.dtypes import INDEX
 from metaschedule.codegen.language.expr import Axis, Expr, as_expr
 from metaschedule.codegen.language.tensor import argument_names
+from metaschedule.common.errors import InputError
 
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%"}
 _MAX_DEPTH = 12

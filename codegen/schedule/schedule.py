@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from metaschedule.codegen.errors import InputError, ScheduleError, fresh_name, whole_number
 from metaschedule.codegen.language.tensor import MAX_ELEMENTS, Tensor
 from metaschedule.codegen.language.workload import Workload, as_workload
-from metaschedule.codegen.printing import printable
 from metaschedule.codegen.schedule import intrinsic, printer
 from metaschedule.codegen.schedule.handle import GroupHandle, StageHandle, count_of, one_word
 from metaschedule.codegen.schedule.primitives import caching, groups, implicit_gemm
 from metaschedule.codegen.schedule.stage import SCOPES, Stage
 from metaschedule.codegen.schedule.state import Done, ScheduleState
 from metaschedule.codegen.schedule.trace import Step, Trace
+from metaschedule.common.errors import InputError, ScheduleError, fresh_name, whole_number
+from metaschedule.common.printing import printable
 
 SPARE_STAGES, STAGES_PER_TENSOR, MAX_GROUPS = 500, 12, 1000
 T = TypeVar("T")

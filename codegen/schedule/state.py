@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Self, TypeAlias, TypeVar
 
-from metaschedule.codegen.errors import ScheduleError
 from metaschedule.codegen.language.tensor import Tensor
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule import global_checks, printer
@@ -14,6 +13,7 @@ from metaschedule.codegen.schedule.bounds import LoopNest, nests_of
 from metaschedule.codegen.schedule.legality import Illegal
 from metaschedule.codegen.schedule.primitives import groups
 from metaschedule.codegen.schedule.stage import Graph, Stage, initial_graph
+from metaschedule.common.errors import ScheduleError
 
 T = TypeVar("T")
 Done: TypeAlias = tuple[str, str | None, tuple[Any, ...], tuple[tuple[str, Any], ...]]  # a `Step`

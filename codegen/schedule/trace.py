@@ -8,7 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from metaschedule.codegen.documents import (
+from metaschedule.codegen.language.expr import MAX_DEPTH
+from metaschedule.codegen.language.tensor import checked_name
+from metaschedule.codegen.schedule.index_map import IndexMap
+from metaschedule.common.documents import (
     Size,
     entry,
     integer,
@@ -18,10 +21,7 @@ from metaschedule.codegen.documents import (
     string,
     word,
 )
-from metaschedule.codegen.errors import InputError
-from metaschedule.codegen.language.expr import MAX_DEPTH
-from metaschedule.codegen.language.tensor import checked_name
-from metaschedule.codegen.schedule.index_map import IndexMap
+from metaschedule.common.errors import InputError
 
 FORMAT = 1
 MAX_STEPS = 50_000

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from metaschedule.codegen.errors import InputError, ScheduleError
 from metaschedule.codegen.language.workload import Workload, as_workload
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target, as_target
+from metaschedule.common.errors import InputError, ScheduleError
 from metaschedule.envs.space.candidate import Candidate, pick
 from metaschedule.envs.space.draft import Asking, Choice, Decision, Draft, Rejected
 from metaschedule.envs.space.presets import Rules, as_rule_set

@@ -13,7 +13,7 @@ from metaschedule.agents import Policy, as_agent
 from metaschedule.agents.network import ChoicePolicy
 from metaschedule.agents.policy import SHIPPED
 from metaschedule.agents.training import Training, train
-from metaschedule.cost_model.files import packed
+from metaschedule.common.files import packed
 from support import command
 
 TARGET = "x86-avx2"

@@ -13,7 +13,7 @@ import metaschedule as ms
 from metaschedule.codegen.cpu.entries import BOUND, PACK
 from metaschedule.codegen.cpu.kernel import CpuBinding
 from metaschedule.codegen.schedule import precompute
-from metaschedule.cost_model.checking import STRAY_WRITE, Checker
+from metaschedule.cost_model.measuring.checks.host import STRAY_WRITE, Checker
 from support import assert_replays, assert_right, weights
 
 PLAIN = "dense(m=12, n=40, k=24)"

@@ -7,20 +7,19 @@ import re
 import shutil
 import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 
 import metaschedule as ms
-from metaschedule import cli
-from metaschedule.cost_model import features
-from metaschedule.cost_model.files import packed
-from metaschedule.cost_model.gpu import warp
-from metaschedule.cost_model.gpu.features import VERSION, WIDTH, estimates, summary
+from metaschedule.cli import app as cli
+from metaschedule.common.files import packed
+from metaschedule.cost_model.features import rows as features
+from metaschedule.cost_model.features.cuda import warp
+from metaschedule.cost_model.features.cuda.features import VERSION, WIDTH, estimates, summary
 from metaschedule.cost_model.model import model_digest
-from support import made_up
+from support import ROOT, made_up
 from support.on_gpu import on_tensor_cores, threaded, with_shared_memory
 from support.scramble import scrambled_for_gpu
 from support.shapes import EVERY_SHAPE, HALVES, shape
@@ -304,7 +303,7 @@ def fitted():
 
 
 def published(split):
-    return ms.load_records(Path(__file__).parents[2] / f"data/gpu/{split}-v1-h100.json.xz")
+    return ms.load_records(ROOT / f"data/gpu/{split}-v1-h100.json.xz")
 
 
 def test_the_shipped_model_orders_held_out_times_better_than_the_estimate():

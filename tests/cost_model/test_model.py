@@ -9,8 +9,8 @@ import pytest
 
 import metaschedule as ms
 from metaschedule.cost_model import model as model_module
-from metaschedule.cost_model.features import extract
-from metaschedule.cost_model.footprint import Stream, footprints
+from metaschedule.cost_model.features.cpu.footprint import Stream, footprints
+from metaschedule.cost_model.features.rows import extract
 from support.shapes import EVERY_SHAPE
 
 TARGET = "x86-avx2"

@@ -11,7 +11,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env, data_equivalence
 
 import metaschedule as ms
-from metaschedule.cost_model.measure import Measurer
+from metaschedule.cost_model.measuring.measure import Measurer
 from support import assert_right, faults
 
 ID, SMALL = "MetaSchedule-v0", "matmul(m=48, n=40, k=56)"

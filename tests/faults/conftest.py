@@ -13,7 +13,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from metaschedule.cost_model.measure import measurer
+from metaschedule.cost_model.measuring.measure import measurer
 from support import faults
 
 PATIENCE = 120  # seconds, for what should take one or two
@@ -55,7 +55,7 @@ class Processes:
         return process
 
     def command(self, *args):
-        return self.start("from metaschedule.cli import main; main()", *args)
+        return self.start("from metaschedule.cli.app import main; main()", *args)
 
     def text(self, name):
         return (self.folder / name).read_text(errors="replace")

@@ -13,7 +13,7 @@ import gymnasium as gym
 import pytest
 
 import metaschedule as ms
-from metaschedule import cli
+from metaschedule.cli import app as cli
 from support import faults, made_up
 
 SMALL = "matmul(m=24, n=40, k=56)"
@@ -67,7 +67,7 @@ def with_disk(tmp_path, in_children, monkeypatch):
         function(partial(full_disk if mounted else size_limit, tmp_path))
 
     monkeypatch.delenv("FAULTS_FOLDER")
-    monkeypatch.setattr("metaschedule.tuning.FINALIST_MARGIN", 1)
+    monkeypatch.setattr("metaschedule.tuning.tune.FINALIST_MARGIN", 1)
     return lambda *args: in_children(partial(child, *args))
 
 

@@ -12,9 +12,10 @@ import pytest
 from filelock import FileLock, Timeout
 
 import metaschedule as ms
-from metaschedule import cli
-from metaschedule.cost_model import database, measure
-from metaschedule.cost_model.batch import BatchMeasurer
+from metaschedule.cli import app as cli
+from metaschedule.cost_model.measuring import measure
+from metaschedule.cost_model.measuring.batch import BatchMeasurer
+from metaschedule.cost_model.records import database
 from support import faults
 
 SMALL = "matmul(m=24, n=40, k=56)"
@@ -142,7 +143,7 @@ def test_ctrl_c_on_the_command_line_prints_the_best_so_far(processes):
 
 
 def test_ctrl_c_in_collect_keeps_the_finished_batches(processes, folder):
-    script = "from metaschedule import cli; cli.collection.BATCH = 3; cli.main()"
+    script = "from metaschedule.cli import app; app.collection.BATCH = 3; app.main()"
     process = processes.start(script, "collect", SMALL, "--trials=100000", "--database=a.db")
     processes.wait_for(lambda: " 3/100000" in processes.text("err"))
     assert processes.ctrl_c(process) == 130

@@ -8,13 +8,13 @@ import threading
 import pytest
 
 import metaschedule as ms
-from metaschedule.cost_model import locks
-from metaschedule.cost_model.device_lock import device_lock
-from metaschedule.cost_model.measure import machine_lock
+from metaschedule.cost_model.measuring import locks
+from metaschedule.cost_model.measuring.device_lock import device_lock
+from metaschedule.cost_model.measuring.measure import machine_lock
 
 HOLD = """
 import time
-from metaschedule.cost_model.device_lock import device_lock
+from metaschedule.cost_model.measuring.device_lock import device_lock
 with measure.machine_lock(), device_lock(alone=True):
     print("held", flush=True)
     time.sleep(300)

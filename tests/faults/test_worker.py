@@ -8,7 +8,7 @@ from signal import SIGINT, SIGKILL, SIGTERM
 import pytest
 
 import metaschedule as ms
-from metaschedule.cost_model import measure
+from metaschedule.cost_model.measuring import measure
 from support import faults
 
 GOOD = ms.Schedule("matmul(m=16, n=16, k=16)")

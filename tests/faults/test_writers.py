@@ -11,8 +11,9 @@ from functools import partial
 import pytest
 
 import metaschedule as ms
-from metaschedule import cli, collection
-from metaschedule.cost_model import database
+from metaschedule.cli import app as cli
+from metaschedule.cost_model.records import database
+from metaschedule.tuning import collect as collection
 from support import made_up
 
 (RECORD,) = made_up.records(made_up.samples("matmul(m=24, n=40, k=56)", 1))

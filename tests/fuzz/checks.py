@@ -14,7 +14,7 @@ from metaschedule.codegen.cpu.kernel import TimedBinding
 from metaschedule.codegen.cuda.emulator import emulate
 from metaschedule.codegen.lowering import summation
 from metaschedule.codegen.schedule import legality
-from metaschedule.cost_model import features
+from metaschedule.cost_model.features import rows as features
 from support.weights import parted
 
 from .data import samples

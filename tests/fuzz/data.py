@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language import reference
 from metaschedule.codegen.language.expr import parts, walk
+from metaschedule.common.errors import InputError
 
 EXACT = 2**24  # up to here, float32 holds every whole number
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import metaschedule as ms
 from metaschedule.agents import Policy
-from metaschedule.cost_model.records import target_from_json, target_to_json
+from metaschedule.cost_model.records.record import target_from_json, target_to_json
 from metaschedule.envs.observation import SIZES
 from parsers import samples
 from support import random_inputs
@@ -51,7 +51,11 @@ def _works(workload):
     _predicts(ms.CostModel("x86-avx2"), schedule)
     points = sum(math.prod(a.extent for a in t.axes + t.reduce_axes) for t in workload.stages)
     if points + workload.reference_bytes < 10**5:
-        results = workload.reference(*random_inputs(workload))
+        try:
+            results = workload.reference(*random_inputs(workload))
+        except ms.InputError as error:  # random integers make poor indices for a gather
+            assert "a gather from" in str(error)
+            return
         results = results if isinstance(results, tuple) else [results]
         wanted = [(each.shape, each.dtype) for each in workload.outputs]
         assert [(each.shape, each.dtype.name) for each in results] == wanted

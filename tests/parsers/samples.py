@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 import metaschedule as ms
-from metaschedule.cost_model import features
+from metaschedule.cost_model.features import rows as features
 from metaschedule.cost_model.forest import Forest
 from metaschedule.cost_model.prior import Prior
-from metaschedule.cost_model.records import target_to_json
-from metaschedule.envs.operators.registry import OPERATORS
+from metaschedule.cost_model.records.record import target_to_json
+from metaschedule.workloads.operators.registry import OPERATORS
 from support import programs
 
 DATA = Path(__file__).parents[1] / "data"

@@ -12,10 +12,10 @@ import pytest
 
 import metaschedule as ms
 from metaschedule.agents import Policy
-from metaschedule.cost_model import features
-from metaschedule.cost_model.archive import ARCHIVE
-from metaschedule.cost_model.files import packed, unpacked
-from metaschedule.cost_model.records import target_from_json
+from metaschedule.common.files import packed, unpacked
+from metaschedule.cost_model.features import rows as features
+from metaschedule.cost_model.records.archive import ARCHIVE
+from metaschedule.cost_model.records.record import target_from_json
 from parsers import samples
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"]

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import metaschedule as ms
-from metaschedule.codegen.documents import Size
 from metaschedule.codegen.schedule import trace
-from metaschedule.cost_model import files
+from metaschedule.common import files
+from metaschedule.common.documents import Size
 from parsers import samples
 from parsers.mutation import SCALE
 from parsers.worst import CASES

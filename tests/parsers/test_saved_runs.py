@@ -7,9 +7,9 @@ import pytest
 from hypothesis import event, given
 
 import metaschedule as ms
-from metaschedule.entrants import Run
-from metaschedule.leaderboard import Leaderboard
-from metaschedule.saved_runs import load_runs
+from metaschedule.comparing.entrants import Run
+from metaschedule.comparing.leaderboard import Leaderboard
+from metaschedule.comparing.saved_runs import load_runs
 from parsers.mutation import dice, examples, spoiled_json
 from parsers.readers import attempt, same
 

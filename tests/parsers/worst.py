@@ -22,8 +22,8 @@ import psutil
 import metaschedule as ms
 from metaschedule.agents import Policy
 from metaschedule.agents.policy import CONTEXT_WIDTH, LAYERS, ROW_WIDTH
-from metaschedule.cost_model.files import packed
-from metaschedule.cost_model.records import target_from_json
+from metaschedule.common.files import packed
+from metaschedule.cost_model.records.record import target_from_json
 from parsers import samples
 
 MIB = 2**20

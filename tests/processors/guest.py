@@ -12,7 +12,7 @@ import pytest
 from processors import toolchain
 
 import metaschedule as ms
-from metaschedule.cost_model.checking import POISON, STRAY_WRITE
+from metaschedule.cost_model.measuring.checks.host import POISON, STRAY_WRITE
 from support import checker
 
 PAGE = mmap.PAGESIZE

@@ -6,7 +6,7 @@ from processors.samples import OPERATIONS, elementwise, vectorized
 
 import metaschedule as ms
 from metaschedule.codegen.cpu import machine
-from metaschedule.cost_model.checking import STRAY_WRITE
+from metaschedule.cost_model.measuring.checks.host import STRAY_WRITE
 
 WORKLOAD = "matmul(m=3, n=5, k=7)"
 

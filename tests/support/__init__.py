@@ -4,13 +4,16 @@ import functools
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import metaschedule as ms
-from metaschedule.cost_model.checking import Checker
+from metaschedule.cost_model.measuring.checks.host import Checker
 
+TESTS = Path(__file__).parents[1]
+ROOT, DATA = TESTS.parent, TESTS / "data"
 checker = functools.lru_cache(maxsize=8)(Checker)
 
 

@@ -15,7 +15,7 @@ from metaschedule.codegen.cpu.kernel import CpuKernel
 from metaschedule.codegen.cuda.emit import Dispatch
 from metaschedule.codegen.cuda.kernel import CudaKernel
 from metaschedule.codegen.target import CudaTarget
-from metaschedule.cost_model import worker
+from metaschedule.cost_model.measuring import worker
 
 WORKER = "from support.faults import main; main()"
 CRASHES, HANGS, IS_WRONG, DOES_NOT_COMPILE = 2, 3, 4, 5

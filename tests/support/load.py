@@ -8,7 +8,7 @@ import os
 import zlib
 from pathlib import Path
 
-from metaschedule.cost_model import disturbance, timing, worker
+from metaschedule.cost_model.measuring import disturbance, timing, worker
 
 WORKER = "from support.load import main; main()"
 LONGEST_CLEAN = 2e-4

@@ -9,9 +9,9 @@ from pathlib import Path
 from metaschedule.codegen.cpu.emit import Code
 from metaschedule.codegen.cpu.export import files, header, linking
 from metaschedule.codegen.cpu.export.interface import functions_of
-from metaschedule.codegen.errors import InputError
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
+from metaschedule.common.errors import InputError
 
 
 def export(

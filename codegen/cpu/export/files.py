@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from metaschedule.codegen.errors import InputError
+from metaschedule.common.errors import InputError
 
 MARK = "Exported by metaschedule"  # a header starts with it, and an object file has it as a comment
 _ELF, _RELOCATABLE = b"\x7fELF", slice(16, 18)

@@ -8,8 +8,8 @@ import reprlib
 from typing import NamedTuple
 
 from metaschedule.codegen.cpu.entries import BOUND, PACK, WHOLE
-from metaschedule.codegen.errors import InputError, fresh_name
 from metaschedule.codegen.language.workload import Workload
+from metaschedule.common.errors import InputError, fresh_name
 
 MAX_NAME, MAX_PARAMETER = 200, 40  # characters
 STATUSES = {

@@ -20,7 +20,7 @@ from metaschedule.codegen.cuda.emulator.memory import (
     KernelFault,
 )
 from metaschedule.codegen.language.dtypes import BYTES, Array
-from metaschedule.codegen.resources import require_memory
+from metaschedule.common.resources import require_memory
 
 
 def emulate(

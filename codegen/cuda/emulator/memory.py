@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metaschedule.codegen.errors import Error
 from metaschedule.codegen.language.dtypes import Array
+from metaschedule.common.errors import Error
 
 RACE, DIVERGENCE, UNWRITTEN, OUT_OF_BOUNDS, MISALIGNED = (
     "race", "divergent barrier", "unwritten memory", "out of bounds", "misaligned",

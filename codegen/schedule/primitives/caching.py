@@ -8,7 +8,6 @@ from functools import lru_cache
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Var
-from metaschedule.codegen.errors import fresh_name
 from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.expr import Expr, start_of
 from metaschedule.codegen.schedule import legality, relations, scans
@@ -26,6 +25,7 @@ from metaschedule.codegen.schedule.stage import (
     loops_of,
     new_stage,
 )
+from metaschedule.common.errors import fresh_name
 
 
 def load_at(tensor: str, dtype: str, axes: Sequence[Var]) -> Expr:

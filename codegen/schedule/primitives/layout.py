@@ -11,7 +11,6 @@ from functools import lru_cache
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Atom, Part, Var
-from metaschedule.codegen.errors import fresh_name
 from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.dtypes import INDEX
 from metaschedule.codegen.language.expr import Axis, Expr
@@ -22,6 +21,7 @@ from metaschedule.codegen.schedule.index_map import IndexMap
 from metaschedule.codegen.schedule.legality import Illegal
 from metaschedule.codegen.schedule.primitives.placement import with_loads
 from metaschedule.codegen.schedule.stage import Graph, Stage, new_stage
+from metaschedule.common.errors import fresh_name
 
 _MAX_SIZE = 16 * affine.MAX_SIZE  # each change of layout can double an index
 

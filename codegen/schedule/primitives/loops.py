@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 
-from metaschedule.codegen.errors import fresh_name
 from metaschedule.codegen.schedule import legality
 from metaschedule.codegen.schedule.legality import MAX_LOOPS, Illegal, position_of
 from metaschedule.codegen.schedule.stage import (
@@ -24,6 +23,7 @@ from metaschedule.codegen.schedule.stage import (
     Stage,
     loops_of,
 )
+from metaschedule.common.errors import fresh_name
 
 MAX_RELATIONS = 256
 _DONE = {PARALLEL: "parallel", VECTOR: "vectorized", UNROLL: "unrolled"}

@@ -1,1 +1,1 @@
-"""The rules, one to a file. `metaschedule.envs.space.draft` says how to write one."""
+"""The rules that both kinds of target use. `space.draft` says how to write one."""

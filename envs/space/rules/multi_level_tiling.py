@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 
 from metaschedule.codegen.cuda.plan import VECTOR_BYTES
-from metaschedule.codegen.errors import InputError, one_of
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule.legality import is_legal
 from metaschedule.codegen.schedule.primitives import placement
 from metaschedule.codegen.schedule.stage import SHARED, TAGS, Attachment
+from metaschedule.common.errors import InputError, one_of
 from metaschedule.envs.space.analysis import divisors, fill, follower, has_data_reuse
+from metaschedule.envs.space.cuda.analysis import gpu_of
+from metaschedule.envs.space.cuda.tile_limits import TileLimits
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect, Fetch, Tiling
-from metaschedule.envs.space.gpu_analysis import gpu_of
-from metaschedule.envs.space.tile_limits import TileLimits
 
 NEEDS = ("never", "may", "must")
 

@@ -9,8 +9,8 @@ from metaschedule.codegen.cuda.plan import WARP
 from metaschedule.codegen.language.dtypes import BYTES, fields
 from metaschedule.codegen.schedule import scans
 from metaschedule.envs.space.analysis import ask_parallel, ceil_div, fill, points
+from metaschedule.envs.space.cuda.analysis import gpu_of
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect, Tiling
-from metaschedule.envs.space.gpu_analysis import gpu_of
 from metaschedule.envs.space.places import can_inline, evaluations
 
 MOST_REPEATS = 4  # of a cell's stage that is inlined

@@ -1,0 +1,24 @@
+"""`metaschedule report`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from metaschedule.common.formatting import visible
+from metaschedule.report import write_report
+
+
+def report(
+    database: Annotated[Path, typer.Argument(help="From tune or collect. It is only read.")],
+    output: Annotated[Path, typer.Option(help="A new file, or an earlier report.")] = Path(
+        "report.html"
+    ),
+    cost_model: Annotated[
+        str, typer.Option(help="Whose predictions to show: pretrained, cold, or a model's path.")
+    ] = "pretrained",
+) -> None:
+    """Write one HTML page: progress, the roofline, predictions, loop nests and failures."""
+    print(f"The report is {visible(write_report(database, output, cost_model))}")

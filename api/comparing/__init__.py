@@ -1,0 +1,1 @@
+"""`compare`: its entrants, their runs, the statistics and the leaderboard."""

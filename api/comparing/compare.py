@@ -1,0 +1,214 @@
+"""`compare`: runs agents on a dataset at equal budgets, and times their winners side by side."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.schedule.schedule import Schedule
+from metaschedule.codegen.target import Target, as_target
+from metaschedule.common.errors import InputError, whole_number
+from metaschedule.common.files import Kind, PathLike, output_folder
+from metaschedule.comparing import entrants
+from metaschedule.comparing.entrant_digests import entrant_digest
+from metaschedule.comparing.entrants import NO_KERNEL, Entrant, Run
+from metaschedule.comparing.leaderboard import FILES, Leaderboard
+from metaschedule.comparing.saved_runs import load_runs, save_runs
+from metaschedule.cost_model.measuring.machines import Local
+from metaschedule.cost_model.measuring.measure import measurer, require_measurable
+from metaschedule.cost_model.model import ModelSource, as_cost_model
+from metaschedule.envs.space.presets import Rules, as_rule_set
+from metaschedule.envs.space.space import Space
+from metaschedule.workloads.names import Workloads, dataset
+
+SETTINGS = Kind("comparison's settings", 1)
+WINNER_SECONDS = 0.04  # of timing for each winner, in turns with the others
+MOST_FAILED_REPEATS = 2  # of disturbed runs, in a row, after which the machine counts as busy
+RunKey = tuple[str, str, int]  # an agent's label, its digest, and a seed
+
+
+def _labelled(agents: Sequence[Any] | Mapping[str, Any]) -> dict[str, Entrant]:
+    def label(given: Any) -> str:
+        agent = given.agent if isinstance(given, Entrant) else given
+        if isinstance(agent, str | os.PathLike):
+            return str(agent).strip()
+        return str(getattr(agent, "__name__", type(agent).__name__))
+
+    if not isinstance(agents, Mapping):
+        listed = list(agents) if isinstance(agents, list | tuple) else [agents]
+        agents = {label(each): each for each in listed}
+        if len(agents) < len(listed):
+            raise InputError("two agents have the same name; give a dict of them by label")
+    if not agents:
+        raise InputError("there are no agents to compare")
+    return {
+        str(name): each if isinstance(each, Entrant)
+        else Entrant.parse(each) if isinstance(each, str) else Entrant(each)
+        for name, each in agents.items()
+    }  # fmt: skip
+
+
+def _agree(path: Path, settings: dict[str, Any], budgets: dict[str, Any]) -> None:
+    """A folder may gain agents, seeds and workloads, but unlike runs are never mixed in it."""
+    if path.exists():
+        with SETTINGS.read(path) as earlier:
+            known = earlier["agents"]
+            other = [key for key in settings if earlier[key] != settings[key]]
+            other += [
+                f"the {key} of {label}"
+                for label, own in budgets.items()
+                for key in own
+                if label in known and known[label][key] != own[key]
+            ]
+            budgets = known | budgets
+        if other:
+            raise InputError(f"the runs in {path.parent} differ in {other[0]}; use another folder")
+    elif in_the_way := [name for name in FILES if path.with_name(name).exists()]:
+        raise InputError(f"{path.with_name(in_the_way[0])} is no comparison's; use another folder")
+    SETTINGS.write(path, settings | {"agents": budgets})
+
+
+def _time_winners(runs: Sequence[Run], workload: Workload, target: Target) -> None:
+    """A disturbed timing replaces no earlier one."""
+    traces = list(dict.fromkeys(run.trace for run in runs if run.trace))
+    schedules = [Schedule.from_json(workload, trace) for trace in traces]
+    times = dict(zip(traces, Local(target).compare(schedules, WINNER_SECONDS), strict=True))
+    for run in runs:
+        if not run.trace:
+            continue
+        time = times[run.trace]
+        if not time.ok:
+            run.status, run.detail, run.seconds_disturbed = NO_KERNEL, time.detail, False
+            run.trace = run.seconds = None
+        elif not time.disturbed or run.seconds is None:
+            run.seconds, run.seconds_disturbed = time.seconds, time.disturbed
+
+
+class _Contest:
+    """The runs on one workload. Each is saved as it ends."""
+
+    def __init__(self, space: Space, folder: Path, make: Callable[[Space, RunKey], Run]) -> None:
+        self.space, self._make, self._file = space, make, folder / f"{space.workload.key}.json"
+        self.runs = load_runs(self._file) if self._file.exists() else {}
+
+    def run(self, key: RunKey) -> bool:
+        """Makes a run, or makes it again. Returns whether its search was undisturbed."""
+        run = self._make(self.space, key)
+        if key not in self.runs or not run.search_disturbed:
+            self.runs[key] = run
+            save_runs(self._file, self.runs.values())
+        return not run.search_disturbed
+
+    def time_winners(self) -> bool:
+        """Returns whether they all have clean times now."""
+        runs = list(self.runs.values())
+        if any(run.trace and (run.seconds is None or run.seconds_disturbed) for run in runs):
+            _time_winners(runs, self.space.workload, self.space.target)
+            save_runs(self._file, runs)
+        return not any(run.seconds_disturbed for run in runs)
+
+
+def _repeat_disturbed(contests: Sequence[_Contest], wanted: Sequence[RunKey]) -> None:
+    """Makes disturbed runs and timings again, until the machine proves to be still busy."""
+    failures = 0  # in a row
+    for contest in contests:
+        for key in wanted:
+            if contest.runs[key].search_disturbed and failures < MOST_FAILED_REPEATS:
+                failures = 0 if contest.run(key) else failures + 1
+        failures += not contest.time_winners()
+        if failures >= MOST_FAILED_REPEATS:
+            return
+
+
+def compare(
+    agents: Sequence[Any] | Mapping[str, Any],
+    workloads: Workloads = "test",
+    trials: int = 16,
+    queries: int = 256,
+    seeds: int = 3,
+    folder: PathLike | None = None,
+    target: Target | str = "cpu",
+    rules: Rules = "default",
+    cost_model: ModelSource = "pretrained",
+    on_progress: Callable[[int, int], object] = lambda done, total: None,
+) -> Leaderboard:
+    """Gives each agent `seeds` runs on each workload, each from the same start.
+
+    Args:
+        agents: a list, or a dict by label, of agents, their names, classes, or `Entrant`s.
+        folder: gets each run as it ends, and at last the table, the curves, JSON and CSV. A later
+            call with the same folder makes only the runs that are missing.
+
+    A run that other work on the machine has disturbed is made again at the end, or by a later call.
+    Until then it is marked in the leaderboard.
+    """
+    field, members, target = _labelled(agents), dataset(workloads), as_target(target)
+    members = list(dict.fromkeys(members))
+    makers = {label: each.maker() for label, each in field.items()}
+    budgets: dict[str, dict[str, Any]] = {}
+    models = {}
+    for label, each in field.items():
+        source = cost_model if each.cost_model is None else each.cost_model
+        most = queries if each.queries is None else each.queries
+        models[label] = as_cost_model(source, target)
+        budgets[label] = {
+            "trials": whole_number("trials", trials if each.trials is None else each.trials),
+            "queries": None if most == math.inf else whole_number("queries", most, least=0),
+            "model": str(source)
+            if isinstance(source, str | os.PathLike)
+            else type(source).__name__,
+        }
+    seeds, rules = whole_number("seeds", seeds), as_rule_set(rules, target)
+    settings = {
+        "target": target.key,
+        "machine": target.machine().key,
+        "rules": rules.name,
+    }
+    for workload in members:
+        require_measurable(workload, target)
+
+    with ExitStack() as stack:
+        path = stack.enter_context(
+            output_folder(stack.enter_context(TemporaryDirectory()) if folder is None else folder)
+        )
+        _agree(path / "settings.json", settings, budgets)
+        runs_folder = stack.enter_context(output_folder(path / "runs"))
+        stack.enter_context(closing(measurer()))
+        # Runs with an agent, a model or rules that have changed since are kept, but do not count.
+        digests = dict.fromkeys(field, "")
+        for label, each in field.items() if folder is not None else ():
+            digests[label] = stack.enter_context(
+                entrant_digest(path, each.agent, makers[label], models[label], rules, target)
+            )
+        wanted = [(label, digests[label], seed) for seed in range(seeds) for label in field]
+
+        def make(space: Space, key: RunKey) -> Run:
+            (label, digest, seed), own = key, budgets[key[0]]
+            run = entrants.run(
+                label, makers[label], space, models[label], own["trials"], own["queries"], seed
+            )
+            return replace(run, digest=digest)
+
+        contests = []
+        for n, workload in enumerate(members):
+            contests.append(contest := _Contest(Space(workload, target, rules), runs_folder, make))
+            for done, key in enumerate(wanted):
+                on_progress(n * len(wanted) + done, len(members) * len(wanted))
+                if key not in contest.runs:
+                    contest.run(key)
+            if any(run.trace and run.seconds is None for run in contest.runs.values()):
+                contest.time_winners()
+        _repeat_disturbed(contests, wanted)
+        results = {each.space.workload: [each.runs[key] for key in wanted] for each in contests}
+        on_progress(len(members) * len(wanted), len(members) * len(wanted))
+        board = Leaderboard(settings, budgets, results)
+        if folder is not None:
+            board.write(path)
+    return board

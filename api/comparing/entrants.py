@@ -1,0 +1,148 @@
+"""Who takes part in a comparison, and one run of one of them."""
+
+from __future__ import annotations
+
+import copy
+import os
+import pkgutil
+import runpy
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from metaschedule.agents import Agent, Search, as_agent
+from metaschedule.common.errors import InputError
+from metaschedule.cost_model import usage
+from metaschedule.cost_model.measuring.machines import Local
+from metaschedule.cost_model.measuring.measure import MeasurementError, NoKernelError, measurer
+from metaschedule.cost_model.model import CostModel, ModelSource
+from metaschedule.cost_model.records.record import Measurable
+from metaschedule.envs.space.candidate import Candidate
+from metaschedule.envs.space.space import Space
+from metaschedule.tuning.tune import run_trials, winner_of
+
+FINISHED, RAISED, OVERSPENT, NO_KERNEL = "ok", "raised", "overspent", "no_kernel"
+FINALISTS, FINALIST_SECONDS = 4, 0.02
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """An agent with a cost model or a budget of its own. None means the comparison's.
+
+    `agent` is whatever `tune` takes, or a class or function that makes one for each run.
+    """
+
+    agent: Any
+    cost_model: ModelSource | None = None
+    trials: int | None = None
+    queries: float | None = None  # `math.inf` for no limit
+
+    @staticmethod
+    def parse(text: str) -> Entrant:
+        """`AGENT` or `AGENT@MODEL`. An agent may also be `module:name` or `file.py:name`."""
+        agent, _, model = (part.strip() for part in text.partition("@"))
+        source, colon, name = agent.rpartition(":")
+        if not colon or os.path.exists(agent):
+            return Entrant(agent, model or None)
+        try:
+            if source.endswith(".py"):
+                return Entrant(runpy.run_path(source)[name], model or None)
+            return Entrant(pkgutil.resolve_name(agent), model or None)
+        except Exception as error:
+            raise InputError(f"cannot load the agent {agent}: {error!r}") from None
+
+    def maker(self) -> Callable[[], Agent]:
+        given = self.agent
+        if isinstance(given, type) or (callable(given) and not hasattr(given, "propose")):
+            return lambda: as_agent(given())
+        agent = as_agent(given)
+        return lambda: agent
+
+
+@dataclass
+class Run:
+    """One entrant's search on one workload, with one seed."""
+
+    agent: str
+    seed: int
+    status: str
+    detail: str
+    trials: list[float | None]  # each one's seconds; None where it failed, or was the agent's own
+    predicted: list[float | None]  # the same, by the model that the run began with
+    queries: int
+    wall_seconds: float
+    trace: str | None = None  # of the winner
+    seconds: float | None = None  # the winner's, when it was timed in turns with the other runs'
+    digest: str = ""  # of the agent, its model and the rules
+    search_disturbed: bool = False  # other work disturbed a timing, which may have misled it
+    seconds_disturbed: bool = False  # or it disturbed the timing that gave `seconds`
+
+    @property
+    def disturbed(self) -> bool:
+        """Whether the run's figures are spoiled by other work on the machine."""
+        return self.search_disturbed or self.seconds_disturbed
+
+
+class _Trials(Local):
+    """Measures a run's trials, so that the meter is left with the kernels that the agent times."""
+
+    def send(self, number: int, candidate: Measurable, rival: float) -> None:
+        with usage.exempt():
+            super().send(number, candidate, rival)
+
+
+def run(
+    label: str, make: Callable[[], Agent], space: Space, model: CostModel, trials: int,
+    queries: int | None, seed: int,
+) -> Run:  # fmt: skip
+    """Whatever the agent does wrong is the run's status."""
+    # Workloads that ask alike must not get the same luck.
+    seeds = [seed, int(space.workload.key[:8], 16)]
+    search = Search(space, model, trials, queries, seeds)
+    status, detail, trace = FINISHED, "", None
+    measurer().forget()
+    disturbances = measurer().disturbances
+    start, guesses = time.perf_counter(), list[float]()
+    own_kernels, own_before = 0, list[int]()  # that the agent timed itself; and before each trial
+
+    def after_trial() -> None:
+        meter.collect()
+        own_before.append(meter.kernels)
+
+    try:
+        search = Search(space, copy.deepcopy(model), trials, queries, seeds)
+        with usage.metering(search) as meter:
+            run_trials(search, make(), None, after_trial, _Trials(space.target))
+        own_kernels = meter.kernels
+        timed = [Candidate(r.schedule, r.target, r.decisions) for r in search.history if r.ok]
+        with usage.exempt():
+            guesses = list(map(float, model.predict(timed))) if timed else []
+    except (Exception, SystemExit) as error:
+        if type(error) is MeasurementError:
+            raise  # the machine's fault
+        status, detail = RAISED, f"{type(error).__name__}: {error}".partition("\n")[0]
+    history, wall = search.history, time.perf_counter() - start
+    if search.overspent or search.queries_left < 0:
+        status, detail = OVERSPENT, f"it asked for more than its {queries} queries"
+    elif (sent := len(history) + own_kernels) > trials:
+        status, detail = OVERSPENT, f"it timed {sent} kernels, and had {trials} trials"
+    if status == FINISHED:
+        try:
+            with usage.exempt():
+                winner = winner_of(history, Local(space.target), None, FINALISTS, FINALIST_SECONDS)
+            trace = winner.trace
+        except NoKernelError as error:
+            status, detail = NO_KERNEL, str(error)
+    # The agent's own measurements take their places among the trials, so its curve pays for them.
+    count = len(history) + max([own_kernels, *own_before])
+    seconds: list[float | None] = [None] * count
+    predicted = seconds.copy()
+    for n, (record, own) in enumerate(zip(history, own_before, strict=True)):
+        if record.ok:
+            seconds[n + own] = record.seconds
+            predicted[n + own] = guesses.pop(0) if guesses else None
+    return Run(
+        label, seed, status, detail, seconds, predicted, search.queries, wall, trace,
+        search_disturbed=measurer().disturbances > disturbances,
+    )  # fmt: skip

@@ -1,0 +1,240 @@
+"""A comparison's statistics, and its table, curves, JSON and CSV."""
+
+from __future__ import annotations
+
+import csv
+import io
+import math
+import statistics
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from metaschedule.codegen.language.workload import Workload
+from metaschedule.common.files import Kind, write_whole
+from metaschedule.common.formatting import visible
+from metaschedule.comparing.entrants import FINISHED, Run
+from metaschedule.cost_model.records.record import MAX_SECONDS
+
+COMPARISON = Kind("comparison", 1)
+FILES = ("results.json", "results.csv", "table.md", "curves.png")
+RESAMPLES = 4000
+
+
+class Estimate(NamedTuple):
+    """A geometric mean, and its 95% confidence interval."""
+
+    mean: float
+    low: float | None = None  # a single run has no interval
+    high: float | None = None
+
+    def __str__(self) -> str:
+        interval = "" if self.low is None else f" ({self.low:.3f} to {self.high:.3f})"
+        return f"{self.mean:.3f}{interval}"
+
+
+def estimate(groups: Sequence[Sequence[float]]) -> Estimate | None:
+    """Each group is a workload's ratios, one for each seed, and the workloads count equally.
+
+    The bootstrap resamples workloads, whose means carry the seeds' noise; or one workload's seeds.
+    """
+    logs = [np.log(group) for group in groups if len(group)]
+    if not logs:
+        return None
+    units = logs[0] if len(logs) == 1 else np.array([each.mean() for each in logs])
+    if len(units) == 1:
+        return Estimate(math.exp(units[0]))
+    means = np.random.default_rng(0).choice(units, (RESAMPLES, len(units))).mean(1)
+    return Estimate(*np.exp([units.mean(), *np.quantile(means, [0.025, 0.975])]).tolist())
+
+
+class Standing(NamedTuple):
+    agent: str
+    speed: Estimate | None  # of its winners, over the fastest of anyone's on that workload
+    against_leader: Estimate | None  # over the first agent's, workload by workload
+    overestimate: Estimate | None  # the predicted speed of its trials, over their measured speed
+    trials: float  # used, in a mean run
+    queries: float
+    wall_seconds: float
+    failures: dict[str, int]  # of its runs, by status
+    first_failure: str
+    disturbed: int  # of its runs, those that other work on the machine has spoiled
+
+
+def _overestimate(run: Run) -> float | None:
+    pairs = [(t, p) for t, p in zip(run.trials, run.predicted, strict=True) if t and p]
+    logs = [
+        math.log(t / min(max(p, 1 / MAX_SECONDS), MAX_SECONDS))
+        for t, p in pairs
+        if 0 < p < math.inf
+    ]
+    return math.exp(sum(logs) / len(logs)) if logs else None
+
+
+def _cell(text: object) -> str:
+    """A label or an error's message stays text in Markdown."""
+    words = " ".join(("" if text is None else str(text)).split())
+    return "".join(f"\\{each}" if each in "\\|<>[]*`" else each for each in words)
+
+
+def _field(value: object) -> object:
+    """And is no formula in a spreadsheet."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Leaderboard:
+    settings: dict[str, Any]
+    budgets: dict[str, dict[str, Any]]  # by agent
+    runs: dict[Workload, list[Run]]
+
+    def _values(self, agent: str, of: Callable[[Run], float | None]) -> list[list[float]]:
+        return [
+            [value for run in runs if run.agent == agent and (value := of(run))]
+            for runs in self.runs.values()
+        ]
+
+    @cached_property
+    def _fastest(self) -> list[float]:
+        return [min(run.seconds or math.inf for run in runs) for runs in self.runs.values()]
+
+    def speed(self, agent: str, against: str | None = None) -> Estimate | None:
+        """Of its winners: over the fastest of anyone's, or over another agent's, seed by seed."""
+        groups = []
+        for runs, fastest in zip(self.runs.values(), self._fastest, strict=True):
+            theirs = {run.seed: run.seconds for run in runs if run.agent == against}
+            groups.append([
+                other / run.seconds
+                for run in runs
+                if run.agent == agent and run.seconds
+                and (other := fastest if against is None else theirs.get(run.seed))
+            ])  # fmt: skip
+        return estimate(groups)
+
+    @cached_property
+    def standings(self) -> list[Standing]:
+        """The fastest first. An agent with a failed run comes after all that have none."""
+        own = {
+            agent: [run for runs in self.runs.values() for run in runs if run.agent == agent]
+            for agent in self.budgets
+        }
+        failed = {a: [run for run in runs if run.status != FINISHED] for a, runs in own.items()}
+        speeds = {agent: self.speed(agent) for agent in own}
+        order = sorted(own, key=lambda a: (bool(failed[a]), -(speeds[a] or [0])[0]))
+        return [
+            Standing(
+                agent,
+                speeds[agent],
+                None if agent == order[0] else self.speed(agent, order[0]),
+                estimate(self._values(agent, _overestimate)),
+                statistics.fmean(len(run.trials) for run in own[agent]),
+                statistics.fmean(run.queries for run in own[agent]),
+                statistics.fmean(run.wall_seconds for run in own[agent]),
+                dict(Counter(run.status for run in failed[agent])),
+                failed[agent][0].detail if failed[agent] else "",
+                sum(run.disturbed for run in own[agent]),
+            )
+            for agent in order
+        ]
+
+    @property
+    def disturbed(self) -> int:
+        """How many runs other work on the machine has spoiled. The figures hold only if it is 0."""
+        return sum(each.disturbed for each in self.standings)
+
+    def __str__(self) -> str:
+        lines: list[Sequence[object]] = [
+            ("agent", "speed", "against the first", "predicted / measured speed", "trials",
+             "queries", "seconds", "failed runs"),
+            ["---", *["---:"] * 6, "---"],
+        ]  # fmt: skip
+        for each in self.standings:
+            counts = ", ".join(f"{count} {status}" for status, count in each.failures.items())
+            lines.append((
+                each.agent + " (disturbed)" * bool(each.disturbed), *each[1:4],
+                f"{each.trials:.0f}", f"{each.queries:.0f}", f"{each.wall_seconds:.1f}",
+                f"{counts}: {each.first_failure}" if counts else 0,
+            ))  # fmt: skip
+        table = "\n".join(f"| {' | '.join(map(_cell, line))} |" for line in lines)
+        if not self.disturbed:
+            return table
+        return (
+            f"{table}\n\nOther work on the machine disturbed {self.disturbed} of the "
+            f"{sum(map(len, self.runs.values()))} runs, so these figures are not to be trusted. On "
+            "a calm machine, the same command with the same folder makes those runs again."
+        )
+
+    def curve(self, agent: str) -> list[Estimate | None]:
+        """After each trial: the speed of the best so far, over the best trial of any run."""
+        groups = []
+        for runs in self.runs.values():
+            best = min((t for run in runs for t in run.trials if t), default=math.inf)
+            own = [run for run in runs if run.agent == agent and run.status == FINISHED]
+            groups.append([
+                np.maximum.accumulate([best / t if t else 0.0 for t in run.trials]) for run in own
+            ])  # fmt: skip
+        return [
+            estimate(
+                [[s for each in group if (s := each[min(n, len(each) - 1)])] for group in groups]
+            )
+            for n in range(self.budgets[agent]["trials"])
+        ]
+
+    def _picture(self, curves: dict[str, list[Estimate | None]]) -> bytes:
+        from matplotlib.figure import Figure
+
+        figure, file = Figure(figsize=(7.5, 4), layout="constrained"), io.BytesIO()
+        axes, lines = figure.subplots(), []
+        for curve in curves.values():
+            mean, low, high = np.array([each or [math.nan] * 3 for each in curve], float).T
+            lines += axes.plot(np.arange(len(curve)) + 1, mean, marker="." * (len(curve) < 40))
+            axes.fill_between(np.arange(len(curve)) + 1, low, high, alpha=0.12)
+        axes.set(xlabel="trials", ylabel="best speed so far / best of any run")
+        if self.disturbed:
+            axes.set_title("Other work on the machine disturbed some of these times")
+        axes.grid(alpha=0.3)
+        for text in axes.legend(lines, list(map(visible, curves))).get_texts():
+            text.set_parse_math(False)
+        figure.savefig(file, dpi=110, format="png")
+        return file.getvalue()
+
+    def _csv(self) -> bytes:
+        file = io.StringIO()
+        writer = csv.writer(file)
+        writer.writerow((
+            "workload", "agent", "seed", "status", "seconds", "speed", "overestimate", "trials",
+            "queries", "wall_seconds", "detail", "disturbed",
+        ))  # fmt: skip
+        for (workload, runs), best in zip(self.runs.items(), self._fastest, strict=True):
+            for run in runs:
+                writer.writerow(map(_field, (
+                    workload.name, run.agent, run.seed, run.status, run.seconds,
+                    run.seconds and best / run.seconds, _overestimate(run), len(run.trials),
+                    run.queries, run.wall_seconds, run.detail, run.disturbed,
+                )))  # fmt: skip
+        return file.getvalue().encode(errors="backslashreplace")  # a file's name may be no text
+
+    def write(self, folder: Path) -> None:
+        curves = {each.agent: self.curve(each.agent) for each in self.standings}
+        data = {
+            "settings": self.settings,
+            "agents": self.budgets,
+            "disturbed": self.disturbed,
+            "standings": [each._asdict() for each in self.standings],
+            "curves": curves,
+            "runs": [
+                {"workload": workload.name, **asdict(run)}
+                for workload, runs in self.runs.items()
+                for run in runs
+            ],
+        }
+        results, rows, table, picture = (folder / name for name in FILES)
+        COMPARISON.write(results, data)
+        write_whole(rows, self._csv())
+        write_whole(table, f"{self}\n".encode(errors="backslashreplace"))
+        write_whole(picture, self._picture(curves))

@@ -1,0 +1,97 @@
+"""`best_kernel`: what an earlier search found, from its database."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from contextlib import suppress
+
+from metaschedule.codegen.compiler import build
+from metaschedule.codegen.kernel import Kernel
+from metaschedule.codegen.language.workload import Workload, as_workload
+from metaschedule.codegen.target import FROZEN, Target, as_target
+from metaschedule.common.documents import word
+from metaschedule.common.errors import Error, InputError
+from metaschedule.common.files import PathLike
+from metaschedule.common.formatting import counted, listed, visible
+from metaschedule.cost_model.records.database import Database
+from metaschedule.cost_model.records.history import History, doubtful
+
+_THIS_MACHINE = ("cpu", "cpu-256", "cpu-128", "cuda")
+
+
+def lacking(store: Database, what: str) -> InputError:
+    """Says what there is instead."""
+    held: dict[str, list[Workload]] = {}
+    for history in store.histories():
+        held.setdefault(history.key, []).append(history.workload)
+    lines = [
+        f'\n  "{visible(key)}", with {counted(len(workloads), "workload")}: {listed(workloads)}'
+        for key, workloads in held.items()
+    ]
+    rest = "It has these targets; a part of a key names one:" if held else "It is empty."
+    return InputError(f"{store.path} has {what}. {rest}{''.join(lines)}")
+
+
+def stored_target(store: Database, given: Target | str) -> tuple[Target, str]:
+    """What to build for, and the one key whose records count."""
+    stored, name = store.targets(), word(given)
+    if not isinstance(name, Target | str) or not name:
+        raise InputError(f"target must be a name, a stored target's key or a Target: {given!r}")
+    if isinstance(name, str) and name not in (*_THIS_MACHINE, *FROZEN):
+        exact = [key for key in stored if word(key) == name]
+        keys = exact or [key for key in stored if name in word(key)]
+        what = f"target {given!r}"
+    else:
+        try:
+            target = as_target(given)
+        except Error as error:
+            raise lacking(store, f"no records of this machine's {name} ({error})") from None
+        with suppress(Error):  # a frozen GPU, where there is no real one
+            if (key := store.key(target)) in stored:
+                return target, key
+        if name in _THIS_MACHINE:
+            raise lacking(store, f'no records that this kind of machine timed for "{target.key}"')
+        keys = [key for key, each in stored.items() if each.key == target.key]
+        what = f"target {target}"
+    if len(keys) != 1:
+        raise lacking(store, f"more than one {what}" if keys else f"no {what}")
+    return stored[keys[0]], keys[0]
+
+
+def kernel_of(history: History) -> Kernel:
+    """The error's message follows the workload's name."""
+    if not (best := history.best):
+        causes = Counter(r.status if not r.ok else "failed later" for r in history.records)
+        why = ", ".join(f"{count:,} {visible(cause)}" for cause, count in causes.most_common())
+        raise InputError(f"has no working kernel: {why or 'it has had no trial'}")
+    if marked := doubtful(history.records):
+        logging.getLogger("metaschedule").warning(
+            "%s has %s whose times other work disturbed, so a faster kernel may be among them. "
+            "Run tune with this database on a calm machine to take them again.",
+            visible(history.workload, 200), counted(len(marked), "trial"),
+        )  # fmt: skip
+    try:
+        return build(best.schedule, history.target)
+    except Error as error:
+        cause = visible(str(error).partition("\n")[0])
+        raise InputError(f"has a best record, {best.id}, that does not build: {cause}") from None
+
+
+def best_kernel(
+    workload: Workload | str, database: PathLike = "tuning.db", target: Target | str = "cpu"
+) -> Kernel:
+    """Builds the kernel that `tune` chose, with no search and no timing. The file is only read.
+
+    Args:
+        target: `"cpu"` or `"cuda"` for what this kind of machine timed; a frozen target; or the
+            key of a stored one, or a part that only one has, to build for other machines.
+    """
+    workload, store = as_workload(workload), Database(database, create=False)
+    history = store.history(workload, *stored_target(store, target))
+    if not history.records:
+        raise lacking(store, f'no records of {visible(workload)} for "{visible(history.key)}"')
+    try:
+        return kernel_of(history)
+    except InputError as error:
+        raise InputError(f"in {store.path}, {visible(workload)} {error}") from None

@@ -1,0 +1,1 @@
+"""Searches against the hardware: `tune`, `tune_tasks` and `collect`."""

@@ -1,0 +1,81 @@
+"""The loop that measures: agents' candidates go to the machines, and records come back."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from metaschedule.agents import Agent, Search
+from metaschedule.common.errors import InputError
+from metaschedule.cost_model.measuring.machines import Machines
+from metaschedule.cost_model.records.database import Database
+from metaschedule.cost_model.records.record import Record
+from metaschedule.envs.space.candidate import Candidate
+
+
+class Trial(NamedTuple):
+    search: Search
+    candidate: Candidate
+
+
+class Proposer:
+    """An agent at work on one search."""
+
+    def __init__(self, search: Search, agent: Agent) -> None:
+        self.search = search
+        self.spent = False  # the agent has no more
+        self._agent = agent
+        self._candidates: Iterator[object] = iter(())
+        self._promised = 0  # `search.trials` when the agent was last started
+
+    @property
+    def is_ready(self) -> bool:
+        ahead = getattr(self._agent.propose, "runs_ahead", False)
+        return not self.spent and (ahead or not self.search.in_flight)
+
+    def take(self) -> Trial | None:
+        """An agent that ends after all the trials it was promised starts anew if there are more."""
+        search, space = self.search, self.search.space
+        for candidate in self._candidates:
+            if (
+                not isinstance(candidate, Candidate)
+                or candidate.schedule.workload != space.workload
+            ):
+                raise InputError(f"an agent must yield candidates of its space, got {candidate!r}")
+            if candidate.target != space.target:
+                raise InputError(
+                    f"a candidate is for {candidate.target}, and not for {space.target}"
+                )
+            return Trial(search, candidate)
+        if self._promised <= search.begun < search.trials:
+            self._candidates, self._promised = iter(self._agent.propose(search)), search.trials
+            return self.take()
+        self.spent = True
+        return None
+
+
+def measure_all(
+    take: Callable[[], Trial | None],
+    machines: Machines,
+    database: Database | None,
+    on_record: Callable[[Record], object],
+) -> None:
+    """Until `take` has nothing to give although no trial is in flight."""
+    in_flight: dict[int, Trial] = {}
+    for number in itertools.count():
+        trial = take() if len(in_flight) < machines.room else None
+        if trial:
+            machines.send(number, trial.candidate, trial.search.best_seconds)
+            trial.search.await_result(trial.candidate)
+            in_flight[number] = trial
+        elif not in_flight:
+            return
+        for ended, measurement in machines.receive(wait=not trial):
+            search, candidate = in_flight.pop(ended)
+            record = Record.of(candidate, measurement, search.space.rules.name)
+            search.in_flight -= 1
+            search.add(record)
+            if database:
+                database.add(record)
+            on_record(record)

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, safe files, the machine's resources, and text for people."""

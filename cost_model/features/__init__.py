@@ -1,0 +1,1 @@
+"""Describes a schedule as a row of numbers, and estimates its time analytically."""

@@ -1,0 +1,1 @@
+"""Compiles, checks and times candidates, in a worker process or on a cluster."""

@@ -1,0 +1,74 @@
+"""Measures many candidates of a workload: all cores compile and check, then one kernel runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.target import host
+from metaschedule.common.resources import available_memory
+from metaschedule.cost_model.measuring.checks.host import checking_bytes
+from metaschedule.cost_model.measuring.measure import Measurer, announced, machine_lock
+from metaschedule.cost_model.records.record import Measurable, Measurement
+
+MAX_WORKERS = 4  # each holds the workload's arrays, and works out its reference
+
+
+class BatchMeasurer:
+    """A time is the least of `passes`, in each of which every kernel runs briefly. So whatever
+    disturbs the machine for long falls on a whole batch alike, and a brief spell on none of it.
+    A time is disturbed only if all its passes were."""
+
+    def __init__(self, passes: int = 3, workers: int | None = None) -> None:
+        self.passes = passes
+        workers = workers or min(host().cores, MAX_WORKERS)
+        self._workers = [Measurer(nullcontext) for _ in range(workers)]
+        self._room: dict[Workload, int] = {}  # for how many workers, of the workload in hand
+
+    def _workers_for(self, workload: Workload) -> list[Measurer]:
+        """As many as fit in memory together. Each would find room for itself alone."""
+        if workload not in self._room:
+            each = checking_bytes(workload)
+            if available_memory() < each * len(self._workers):
+                self.close()  # they hold the arrays of the last workload
+            self._room = {workload: max(available_memory() // each, 1)}
+        return self._workers[: self._room[workload]]
+
+    def measure(self, candidates: Sequence[Measurable]) -> list[Measurement]:
+        """For candidates of one workload and target."""
+        if not candidates:
+            return []
+        workers = self._workers_for(candidates[0].schedule.workload)
+        count, results = len(workers), dict[int, Measurement]()
+        shares = [range(n, len(candidates), count) for n in range(count)]
+        times: list[list[Measurement]] = [[] for _ in candidates]
+
+        def prepare(worker: Measurer, share: range) -> None:
+            worker.forget()
+            results.update((n, worker.prepare(candidates[n])) for n in share)
+
+        with machine_lock():
+            with ThreadPoolExecutor(count) as threads:
+                try:
+                    list(threads.map(prepare, workers, shares))
+                except BaseException:  # or Ctrl-C would wait for every share, hung kernels and all
+                    for worker in self._workers:
+                        worker.abort()
+                    raise
+            for worker, share in [*zip(workers, shares, strict=True)] * self.passes:
+                if good := [n for n in share if results[n].ok]:
+                    schedules = [candidates[n].schedule for n in good]
+                    timed = worker.compare(schedules, candidates[0].target, seconds_each=0)
+                    for n, result in zip(good, timed, strict=True):
+                        results[n] = result
+                        times[n].append(result)
+        for n, own in enumerate(times):
+            if results[n].ok:
+                results[n] = min(own, key=lambda each: (each.disturbed, each.seconds))
+        return announced([results[n] for n in range(len(candidates))])
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()

@@ -1,0 +1,207 @@
+"""Checks a kernel against the NumPy reference, tightly enough that one dropped term fails.
+
+It runs on random inputs, and then on the `probes` of reductions whose terms those would hide.
+Outputs start as what they must not be, scratch as NaN, and every buffer lies between guard bands.
+With constants, what is checked and timed is the bound call, and the packed block is such a buffer.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from metaschedule.codegen.cpu.entries import BOUND, PACK, WHOLE
+from metaschedule.codegen.cpu.kernel import CpuKernel, TimedBinding
+from metaschedule.codegen.cpu.runtime import aligned_bytes
+from metaschedule.codegen.language.dtypes import Array
+from metaschedule.codegen.language.tensor import Tensor
+from metaschedule.codegen.language.workload import Workload
+from metaschedule.common.resources import require_memory
+from metaschedule.cost_model.measuring.checks.expectation import expectation, mismatches
+from metaschedule.cost_model.measuring.checks.probes import Probe, probes
+
+GUARD_BYTES = 4096
+MISALIGNMENT = 16  # from a page, as in a large NumPy array, so kernels are timed as they are used
+POISON = 0xFF  # NaN in every float type
+STRAY_WRITE = "it wrote outside a buffer"
+FEWEST_PROBES, PROBING_SECONDS = 3, 5.0  # a very slow kernel gets no more once that time is up
+QUIET_SECONDS = 0.01
+Alive = Callable[[], None] | None  # called between long runs, so that each has its own timeout
+Run = Callable[[Sequence[Array]], Sequence[Array]]
+
+
+def checking_bytes(workload: Workload) -> int:
+    """The memory that one worker needs to check and time the workload's kernels."""
+    return 2 * workload.reference_bytes + 4 * workload.nbytes
+
+
+def require_checkable(workload: Workload) -> None:
+    """Refuses, before anything is allocated, a workload that could not be checked and timed."""
+    require_memory(workload.name, checking_bytes(workload))
+
+
+class Bench(Protocol):
+    """Where a workload's kernels are checked and timed: this processor, or a device."""
+
+    workload: Workload
+    run_seconds: float
+
+    def fault(self, kernel: Any, alive: Alive = None) -> str | None: ...
+    def calls(
+        self, kernels: Sequence[Any]
+    ) -> AbstractContextManager[Sequence[Callable[[], object]]]: ...
+
+
+class _Guarded:
+    def __init__(self, nbytes: int, misalignment: int = 0) -> None:
+        self.raw = aligned_bytes(misalignment + nbytes + 2 * GUARD_BYTES)[misalignment:]
+        self.raw[:] = POISON
+        self.bytes = self.raw[GUARD_BYTES : GUARD_BYTES + nbytes]
+
+    def holding(self, tensor: Tensor) -> Array:
+        return self.bytes.view(tensor.dtype).reshape(tensor.shape)
+
+    def mend_guards(self) -> bool:
+        """Returns whether they had been written to."""
+        bands = self.raw[:GUARD_BYTES], self.raw[-GUARD_BYTES:]
+        broken = any(band.min() != POISON for band in bands)
+        for band in bands:
+            band[:] = POISON
+        return broken
+
+
+def _unlike(expected: Array) -> Array:
+    """What an output starts as, so that an element that is never written is wrong."""
+    if expected.dtype.kind != "f":
+        return np.asarray(~expected)
+    (zero, nan), is_nan = np.array([0, np.nan], expected.dtype), np.isnan(expected)
+    return np.asarray(np.where(is_nan, zero, nan) if is_nan.any() else nan)
+
+
+class Checker:
+    """A workload's test inputs and expected outputs, worked out once for all its kernels."""
+
+    def __init__(self, workload: Workload, seed: int = 0) -> None:
+        require_checkable(workload)
+        self.workload = workload
+        self.run_seconds = math.nan  # of the last kernel checked, cold
+        self._buffers = [
+            _Guarded(tensor.nbytes, MISALIGNMENT) for tensor in workload.inputs + workload.outputs
+        ]
+        arrays = [
+            b.holding(t)
+            for b, t in zip(self._buffers, workload.inputs + workload.outputs, strict=True)
+        ]
+        self.inputs, self.outputs = arrays[: len(workload.inputs)], arrays[len(workload.inputs) :]
+        pairs = list(zip(workload.inputs, self.inputs, strict=True))
+        self.constants = [array for tensor, array in pairs if tensor.constant]
+        self.variables = [array for tensor, array in pairs if not tensor.constant]
+        inputs, self.expected, self._tolerances = expectation(workload, seed)
+        for array, values in zip(self.inputs, inputs, strict=True):
+            array[...] = values
+        self._poisons = list(map(_unlike, self.expected))
+        self.probes = probes(workload, self.inputs)
+        varied = {tensor for probe in self.probes for tensor in probe.backgrounds}
+        self._probed = {tensor: _Guarded(tensor.nbytes, MISALIGNMENT) for tensor in varied}
+
+    def poison_outputs(self) -> None:
+        for output, poison in zip(self.outputs, self._poisons, strict=True):
+            output[...] = poison
+
+    def _runner(self, kernel: CpuKernel, buffers: list[_Guarded]) -> Run:
+        """Adds the scratch that it needs to `buffers`."""
+        entry = BOUND if self.constants else WHOLE
+        sizes = [kernel.packed_bytes, kernel.scratch_of(PACK)] if self.constants else []
+        scratch, *packing = own = [_Guarded(size) for size in (kernel.scratch_of(entry), *sizes)]
+        buffers += own
+
+        def run(inputs: Sequence[Array]) -> Sequence[Array]:
+            if packing:
+                pairs = list(zip(self.workload.inputs, inputs, strict=True))
+                block, constants = packing[0].bytes, [e for tensor, e in pairs if tensor.constant]
+                kernel.run_unchecked([*constants, block], packing[1].bytes, PACK)
+                inputs = [block, *[each for tensor, each in pairs if not tensor.constant]]
+            start = time.perf_counter()
+            kernel.run_unchecked([*inputs, *self.outputs], scratch.bytes, entry)
+            if math.isnan(self.run_seconds):
+                self.run_seconds = time.perf_counter() - start
+            return self.outputs
+
+        return run
+
+    def fault(self, kernel: CpuKernel, alive: Alive = None) -> str | None:
+        """Runs `kernel` on the random inputs and the probes. Says what is wrong, if anything."""
+        buffers = [*self._buffers, *self._probed.values()]
+        self.run_seconds = math.nan
+        fault = self.fault_of(self._runner(kernel, buffers), alive)
+        return STRAY_WRITE if sum(buffer.mend_guards() for buffer in buffers) else fault
+
+    def fault_of(self, run: Run, alive: Alive = None) -> str | None:
+        """As `fault`, for a function from inputs to outputs, which start as `self.outputs` are."""
+        self.poison_outputs()
+        start = said = time.perf_counter()
+        if fault := self.mismatch(run(self.inputs)):
+            return fault
+        for number, (probe, inputs) in enumerate(self._probe_inputs()):
+            now = time.perf_counter()
+            if number >= FEWEST_PROBES and now > start + PROBING_SECONDS:
+                break
+            if alive and now > said + QUIET_SECONDS:
+                alive()
+                said = now
+            for output, sample in zip(self.outputs, probe.samples, strict=True):
+                output.put(sample.places, _unlike(sample.values))
+            for tensor, got, sample in zip(
+                self.workload.outputs, run(inputs), probe.samples, strict=True
+            ):
+                if fault := self._difference(tensor, got.take(sample.places), *sample):
+                    return f"{fault} where chosen terms decide {self.workload.names[probe.stage]}"
+        return None
+
+    def _probe_inputs(self) -> Iterator[tuple[Probe, list[Array]]]:
+        """Only the spikes are written anew while the background stays the same."""
+        random = dict(zip(self.workload.inputs, self.inputs, strict=True))
+        arrays = {tensor: buffer.holding(tensor) for tensor, buffer in self._probed.items()}
+        filled: dict[Tensor, Any] = {}
+        for probe in self.probes:
+            for tensor, background in probe.backgrounds.items():
+                if filled.get(tensor) != background:
+                    arrays[tensor][...] = filled[tensor] = background
+            for tensor, (places, values) in probe.spikes.items():
+                arrays[tensor].put(places, values)
+            yield probe, [(arrays if e in probe.backgrounds else random)[e] for e in random]
+            for tensor, (places, _) in probe.spikes.items():
+                arrays[tensor].put(places, filled[tensor])
+
+    @contextmanager
+    def calls(self, kernels: Sequence[CpuKernel]) -> Iterator[list[Callable[[], object]]]:
+        """To be timed. They share their arrays."""
+        bindings = [TimedBinding(kernel, self.constants) for kernel in kernels]
+        yield [partial(bound, *self.variables, out=tuple(self.outputs)) for bound in bindings]
+
+    def _difference(
+        self, tensor: Tensor, got: Array, places: Array | None, want: Array, tolerance: Any
+    ) -> str | None:
+        """`places` are the flat indices of `got` in the output, unless that is all of it."""
+        if not (wrong := mismatches(got, want, tolerance)).any():
+            return None
+        first = wrong.argmax()
+        at = np.unravel_index(first if places is None else places[first], tensor.shape)
+        return (
+            f"{self.workload.names[tensor]}{[int(n) for n in at]} is {got.flat[first]}, "
+            f"not {want.flat[first]}; {wrong.sum()} of {wrong.size} elements are wrong"
+        )
+
+    def mismatch(self, outputs: Sequence[Array]) -> str | None:
+        """Says where `outputs`, computed from `inputs`, are not what they should be."""
+        results = zip(self.workload.outputs, outputs, self.expected, self._tolerances, strict=True)
+        for tensor, got, want, tolerance in results:
+            if fault := self._difference(tensor, got, None, want, tolerance):
+                return fault
+        return None

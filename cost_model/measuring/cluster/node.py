@@ -1,0 +1,62 @@
+"""What runs on each node: the same worker, under the same lock, as in a local search."""
+
+from __future__ import annotations
+
+import hashlib
+from functools import cache, lru_cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import metaschedule.codegen
+import metaschedule.cost_model
+from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.schedule import intrinsic
+from metaschedule.codegen.target import as_target
+from metaschedule.common.errors import Error, InputError
+from metaschedule.cost_model.measuring.measure import measurer, require_measurable
+from metaschedule.cost_model.records.record import target_from_json, target_to_json
+
+Message = dict[str, Any]
+_workload = lru_cache(maxsize=256)(Workload.from_json)
+
+
+@cache
+def release() -> str:
+    """The same where a trace gives the same code, and that is timed in the same way."""
+    digest = hashlib.sha256()
+    for package in (metaschedule.codegen, metaschedule.cost_model):
+        for path in sorted(Path(*package.__path__).rglob("*")):
+            if path.suffix in (".py", ".ll"):
+                digest.update(path.read_bytes())
+    ours = f"{version('metaschedule-gym')}+{digest.hexdigest()[:8]}"
+    return f"metaschedule-gym {ours} with llvmlite {version('llvmlite')}"
+
+
+def describe(wanted: Message) -> Message:
+    """What a target's `name`, or its `description`, means here."""
+    if release() != wanted["release"]:
+        return {"broken": f"it has {release()}, and this machine has {wanted['release']}"}
+    try:
+        name = wanted.get("name")
+        target = as_target(name) if name else target_from_json(wanted["description"])
+        target.require_runnable()
+        return {"kind": [target_to_json(target), target_to_json(target.machine())]}
+    except Error as error:
+        return {"unfit": str(error)}
+
+
+def run(job: Message) -> Message:
+    """With no traces, it only sees whether the workload could be measured."""
+    intrinsic.trusted.update(job["trusted"])
+    try:
+        workload, target = _workload(job["workload"], job["name"]), target_from_json(job["target"])
+        if not job["traces"]:
+            require_measurable(workload, target)
+            return {"results": []}
+        results = measurer().run(workload, job["traces"], target, job["options"])
+        return {"results": [list(each) for each in results]}
+    except InputError as error:
+        return {"refused": str(error)}
+    except Error as error:
+        return {"unfit": str(error)}

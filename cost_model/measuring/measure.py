@@ -1,0 +1,328 @@
+"""Sends candidates to the worker process, and turns whatever happens there into a status."""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import logging
+import math
+import os
+import signal
+import tempfile
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.schedule import intrinsic
+from metaschedule.codegen.schedule.schedule import Schedule
+from metaschedule.codegen.target import CudaTarget, Target, as_target, host
+from metaschedule.common.errors import Error, InputError
+from metaschedule.cost_model.measuring import disturbance, locks
+from metaschedule.cost_model.measuring.checks.host import require_checkable
+from metaschedule.cost_model.measuring.process import Process
+from metaschedule.cost_model.records.record import (
+    CRASH,
+    OK,
+    REJECTED,
+    TIMEOUT,
+    Measurable,
+    Measurement,
+    Plain,
+    target_to_json,
+)
+from metaschedule.cost_model.usage import count_kernels
+
+TIMEOUT_SECONDS = 10.0  # to compile, and for one run of a small workload
+DEVICE_COMPILE_SECONDS = 60.0  # the driver compiles the PTX again, and slowly if it is long
+STAGES_PER_LIMIT = 10  # a workload with more gets as much longer to compile
+CHECKED_BYTES_PER_SECOND = 1e8  # the least at which arrays go to a device, return and are compared
+SLOWEST = 200  # times the roofline, which a large workload's one run may take by default
+START_SECONDS = 120.0  # for the worker to start; the reference of a large workload gets more
+RUNS_WHILE_TIMING = 6
+WORKER = "from metaschedule.cost_model.measuring.worker import main; main()"
+# What code brings on itself. Any other signal comes from outside.
+_FAULTS = {
+    signal.SIGSEGV,
+    signal.SIGBUS,
+    signal.SIGILL,
+    signal.SIGFPE,
+    signal.SIGABRT,
+    signal.SIGTRAP,
+}
+_STARTING = ("reference", "device")  # phases in which no candidate has a part
+_COMPILING = ("lower", "compile")  # phases whose limits are in processor time
+MOST_WAITS = 10  # each as long as such a limit, for a worker that gets hardly any processor time
+
+
+class MeasurementError(Error, RuntimeError):
+    """Nothing can be measured: the set-up is broken, or every candidate has failed."""
+
+
+class NoKernelError(MeasurementError):
+    """The second of those."""
+
+
+def require_measurable(workload: Workload, target: Target) -> None:
+    target.require_runnable()
+    require_checkable(workload)
+
+
+def _limits(workload: Workload, target: Target, timeout: float | None) -> dict[str, float]:
+    """The seconds that each phase may take, for one kernel."""
+    on_device = isinstance(target, CudaTarget)
+    run = max(TIMEOUT_SECONDS, SLOWEST * target.roofline_seconds(workload))
+    size = max(len(workload.stages) / STAGES_PER_LIMIT, 1)
+    copies = workload.nbytes / CHECKED_BYTES_PER_SECOND if on_device else 0
+    reference = (host() if on_device else target).roofline_seconds(workload)
+    return {
+        "reference": START_SECONDS + 50 * SLOWEST * reference,
+        "device": START_SECONDS,
+        "lower": timeout or size * TIMEOUT_SECONDS,
+        "compile": timeout or size * (DEVICE_COMPILE_SECONDS if on_device else TIMEOUT_SECONDS),
+        "check": timeout or run + copies,
+        "time": RUNS_WHILE_TIMING * (timeout or run) + copies,
+    }
+
+
+def machine_lock() -> AbstractContextManager[object]:
+    """Compiling is under it too: a compiler on one core would slow a kernel on all."""
+    try:
+        folder = os.environ.get("TMPDIR", "/tmp")  # `gettempdir` passes over one that is full
+        if not os.access(folder, os.W_OK):
+            folder = tempfile.gettempdir()
+        path = Path(folder, f"metaschedule-{os.getuid()}.lock")
+        return locks.acquired(
+            path, lambda file, seconds: FileLock(file).acquire(seconds, poll_interval=0.003)
+        )
+    except OSError as error:
+        raise MeasurementError(
+            f"cannot take the lock that keeps timings apart: {error}; set TMPDIR to another folder"
+        ) from None
+
+
+def _reply(worker: Process, limit: float, mark: dict[str, Any]) -> dict[str, Any]:
+    """The message after `mark`. A busy machine must not turn a slow compilation into a timeout."""
+    for _ in range(MOST_WAITS):
+        with suppress(TimeoutError):
+            return worker.receive(limit)
+        if mark.get("phase") not in _COMPILING or worker.cpu_seconds() - mark["cpu"] >= 0.9 * limit:
+            break
+    raise TimeoutError
+
+
+def announced(results: list[Measurement]) -> list[Measurement]:
+    """Passes results on to whoever will use them. The user hears of the first that is disturbed."""
+    if any(each.disturbed for each in results):
+        disturbance.warn_once()
+    return results
+
+
+_measurers: weakref.WeakSet[Measurer] = weakref.WeakSet()
+_spawning = threading.RLock()  # a fork waits, or it would keep a channel open that it cannot find
+
+
+def _after_fork() -> None:
+    _spawning.release()
+    for each in _measurers:
+        each._disown()
+
+
+os.register_at_fork(
+    before=_spawning.acquire, after_in_parent=_spawning.release, after_in_child=_after_fork
+)
+
+
+class Measurer:
+    """Measures one candidate at a time on the machine, whichever process or thread asks."""
+
+    def __init__(self, lock: Callable[[], AbstractContextManager[object]] = machine_lock) -> None:
+        self._worker: Process | None = None
+        self._lock = lock
+        self._run = 0
+        self.disturbances = 0  # how many requests have given disturbed times
+        self._mutex = threading.RLock()
+        self.phases: Counter[str] = Counter()  # seconds in each phase of all the trials so far
+        self._aborted = False
+        _measurers.add(self)
+
+    def _idle_worker(self) -> Process:
+        if self._worker and (self._worker.busy or self._worker.process.poll() is not None):
+            self.close()
+        try:
+            with _spawning:
+                if self._aborted:
+                    raise MeasurementError("measuring has been aborted")
+                self._worker = self._worker or Process(WORKER)
+        except OSError as error:
+            raise MeasurementError(
+                f"the measuring worker could not start: {error.strerror}"
+            ) from None
+        return self._worker
+
+    def _exchange(
+        self, request: dict[str, Any], limits: dict[str, float], may_repeat: bool = True
+    ) -> dict[str, Any]:
+        """A death that the candidate may have had no part in earns it a second try."""
+        worker, phase, marks = self._idle_worker(), "reference", list[dict[str, Any]]()
+        try:
+            worker.send(request)
+            while "phase" in (reply := _reply(worker, limits[phase], marks[-1] if marks else {})):
+                phase = reply["phase"]
+                marks.append(reply)
+                if "note" in reply:
+                    logging.getLogger("metaschedule").warning("%s", reply["note"])
+            worker.busy = False
+        except (TimeoutError, EOFError) as error:
+            hung = isinstance(error, TimeoutError)
+            cause = f"over {limits[phase]:.3g} s" if hung else worker.last_words()
+            self.close()
+            number = -worker.process.returncode
+            from_outside = number > 0 and number not in _FAULTS
+            if may_repeat and not hung and (phase in _STARTING or from_outside):
+                return self._exchange(request, limits, may_repeat=False)
+            if phase not in _STARTING:
+                return {"status": TIMEOUT if hung else CRASH, "detail": f"{phase}: {cause}"}
+            if number == signal.SIGKILL and not hung:
+                cause += " twice; the machine may be out of memory"
+            raise MeasurementError(f"the measuring worker could not start: {cause}") from None
+        except BaseException:
+            self.close()  # interrupted, perhaps because the kernel hangs
+            raise
+        for mark, following in itertools.pairwise([*marks, reply]):
+            self.phases[mark["phase"]] += following["clock"] - mark["clock"]
+        if "error" in reply:
+            raise InputError(reply["error"])
+        if reply["status"] == CRASH:
+            self.close()  # a fault on the device leaves CUDA unusable in its process
+            reply["detail"] = f"{phase}: {reply['detail']}"
+        return reply
+
+    def _request(
+        self, workload: Workload, traces: Sequence[str], target: Target, timeout: float | None,
+        options: dict[str, float],
+    ) -> dict[str, Any]:  # fmt: skip
+        limits = _limits(workload, target, timeout)
+        limits["time"] = (limits["time"] + 2 * options.get("seconds_each", 0)) * len(traces)
+        request = {
+            "workload": workload.to_json(),
+            "target": target_to_json(target),
+            "traces": list(traces),
+            "run": self._run,
+            "trusted": list(intrinsic.trusted),
+            "tolerance": disturbance.tolerance(),
+        }
+        with self._mutex, self._lock():
+            count_kernels(len(traces))
+            if not self._worker or workload.key not in self._worker.resident:
+                require_measurable(workload, target)
+            target.require_runnable()
+            reply = self._exchange(request | options, limits)
+            if self._worker and self._worker.is_worn(workload):
+                self.close()
+        return reply
+
+    def run(
+        self, workload: Workload, traces: Sequence[str], target: Target, options: dict[str, float],
+        timeout: float | None = None,
+    ) -> list[Measurement]:  # fmt: skip
+        """One request, with the worker's `options`. If one of several fails, each runs alone."""
+        reply = self._request(workload, traces, target, timeout, options)
+        if reply["status"] == OK:
+            times, disturbed = reply.get("seconds", [math.inf]), reply.get("disturbed", False)
+            self.disturbances += disturbed
+            return [Measurement(OK, seconds, "", disturbed) for seconds in times]
+        if len(traces) == 1:
+            return [Measurement(reply["status"], detail=reply["detail"])]
+        return [self.run(workload, [each], target, options, timeout)[0] for each in traces]
+
+    def measure(
+        self, candidate: Measurable, rival: float | None = None, timeout: float | None = None
+    ) -> Measurement:
+        """With `rival`, the best time so far, a clear loser is timed only briefly."""
+        return self._one(candidate, timeout, {} if rival is None else {"rival": rival})
+
+    def prepare(self, candidate: Measurable) -> Measurement:
+        """Compiles and checks, with no timing. The worker keeps the kernel for `compare`."""
+        return self._one(candidate, None, {"keep": True})
+
+    def check(self, schedule: Schedule, target: Target) -> Measurement:
+        """Compiles and checks, with no timing, and keeps nothing."""
+        return self._one(Plain(schedule, target, {}), None, {"untimed": True})
+
+    def forget(self) -> None:
+        """Makes the worker drop the kernels that it keeps and the times that it remembers."""
+        self._run += 1
+
+    def _one(
+        self, candidate: Measurable, timeout: float | None, options: dict[str, float]
+    ) -> Measurement:
+        if candidate.rejection is not None:
+            return Measurement(REJECTED, detail=candidate.rejection)
+        workload, trace = candidate.schedule.workload, candidate.schedule.trace.to_json()
+        return announced(self.run(workload, [trace], candidate.target, options, timeout))[0]
+
+    def compare(
+        self, schedules: Sequence[Schedule], target: Target, seconds_each: float = 0.1
+    ) -> list[Measurement]:
+        """Checks schedules of one workload, and times them in turns; with 0 seconds, once each."""
+        traces = [schedule.trace.to_json() for schedule in schedules]
+        return self.run(schedules[0].workload, traces, target, {"seconds_each": seconds_each})
+
+    def abort(self) -> None:
+        """From another thread: makes the measurement under way raise, and every later one."""
+        with _spawning:
+            self._aborted = True
+            if worker := self._worker:
+                worker.process.kill()
+
+    def close(self) -> None:
+        """Ends the worker. The next measurement starts another."""
+        with self._mutex:
+            if self._worker:
+                self._worker.stop()
+            self._worker = None
+
+    def _disown(self) -> None:
+        """In the child of a fork: the worker is the parent's."""
+        if self._worker:
+            self._worker.release()
+            self._worker.process.returncode = 0
+        self._worker, self._mutex = None, threading.RLock()
+
+
+@cache
+def measurer() -> Measurer:
+    """The one that everything in this process shares."""
+    shared = Measurer()
+    atexit.register(shared.close)
+    return shared
+
+
+def measure(
+    candidates: Iterable[Measurable | Schedule],
+    target: Target | str = "cpu",
+    timeout: float | None = None,
+) -> list[Measurement]:
+    """Compiles, checks and times each, in order. A failure is a status, never an exception.
+
+    `target` is for plain schedules; a candidate has its own. `timeout` limits, in seconds, the
+    compilation and one run. A time that other work on the machine disturbed is taken again, and if
+    the load lasts its measurement has `disturbed` set.
+    """
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise InputError(f"timeout must be a positive number of seconds, got {timeout!r}")
+    if not isinstance(candidates, Iterable):
+        raise InputError(f"measure takes a list of candidates, got {type(candidates).__name__}")
+    given = [Plain(e, as_target(target), {}) if isinstance(e, Schedule) else e for e in candidates]
+    for each in given:
+        if not hasattr(each, "rejection"):
+            raise InputError(f"measure takes candidates or schedules, got {type(each).__name__}")
+    return [measurer().measure(each, timeout=timeout) for each in given]

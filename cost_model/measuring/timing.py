@@ -1,0 +1,75 @@
+"""Times calls. A call's time is the median over bursts, each long enough for the clock."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from time import perf_counter
+
+from metaschedule.cost_model.measuring.device_timing import DeviceCall
+
+WARM_UP_SECONDS = 2e-3  # for the other threads to wake, and the caches to fill
+BURST_SECONDS = 1e-3
+BURSTS, FEWEST_BURSTS = 9, 3
+TRIAL_SECONDS = 0.1  # after which `FEWEST_BURSTS` are enough
+LOSER_MARGIN = 1.3
+Call = Callable[[], object]
+
+
+def _burst(call: Call, count: int) -> float:
+    if isinstance(call, DeviceCall):
+        return call.burst(count)
+    start = perf_counter()
+    for _ in range(count):
+        call()
+    return (perf_counter() - start) / count
+
+
+def _warm_up(call: Call, seconds: float) -> float:
+    """Calls for at least `seconds`, and returns a first estimate."""
+    start, count = perf_counter(), 1
+    while True:
+        each = _burst(call, count)
+        if perf_counter() - start >= seconds:
+            return each
+        count = min(2 * count, math.ceil(seconds / 4 / each))
+
+
+def time_call(call: Call, rival: float = math.inf) -> float:
+    """Stops early once the call is clearly slower than `rival` seconds."""
+    start = perf_counter()
+    estimate = _warm_up(call, WARM_UP_SECONDS)
+    if estimate > max(LOSER_MARGIN * rival, 10 * BURST_SECONDS):
+        return estimate
+    count, times = math.ceil(BURST_SECONDS / estimate), list[float]()
+    steady = isinstance(call, DeviceCall)  # a GPU's own clock leaves the host's noise out
+    while len(times) < (FEWEST_BURSTS if steady else BURSTS):
+        times.append(_burst(call, count))
+        if len(times) >= 2 and min(times) > LOSER_MARGIN * rival:
+            return min(times)
+        if len(times) >= FEWEST_BURSTS and perf_counter() - start > TRIAL_SECONDS:
+            break
+    return statistics.median(times)
+
+
+def time_briefly(call: Call) -> float:
+    """One of several passes over kernels that share their arrays, which are therefore warm."""
+    estimate = _warm_up(call, BURST_SECONDS / 2)
+    if estimate > 4 * BURST_SECONDS:
+        return estimate
+    count = math.ceil(BURST_SECONDS / 3 / estimate)
+    return min(_burst(call, count), _burst(call, count))
+
+
+def time_interleaved(calls: Sequence[Call], seconds_each: float) -> list[float]:
+    """Takes turns among `calls`, so that a disturbance falls on all alike."""
+    estimates = [_warm_up(call, WARM_UP_SECONDS) for call in calls]
+    burst = max(3 * BURST_SECONDS, max(estimates))
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(max(FEWEST_BURSTS, round(seconds_each / burst))):
+        for call, estimate, own in zip(calls, estimates, times, strict=True):
+            if estimate < burst / 2:
+                call()  # brings its own scratch back into the caches
+            own.append(_burst(call, max(round(burst / estimate), 1)))
+    return [statistics.median(own) for own in times]

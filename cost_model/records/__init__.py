@@ -1,0 +1,1 @@
+"""What is kept of measurements: records, the SQLite database and archives."""

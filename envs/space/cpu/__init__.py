@@ -1,0 +1,1 @@
+"""The rules that only a CPU uses, one to a file."""

@@ -1,0 +1,1 @@
+"""The rules and postprocessors that only a GPU uses, one to a file."""

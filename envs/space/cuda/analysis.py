@@ -1,0 +1,123 @@
+"""Questions that several GPU rules ask."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from metaschedule.codegen import affine
+from metaschedule.codegen.affine import Var
+from metaschedule.codegen.cuda.plan import VECTOR_BYTES
+from metaschedule.codegen.language.dtypes import BYTES
+from metaschedule.codegen.schedule.bounds import hull
+from metaschedule.codegen.schedule.definition import Definition
+from metaschedule.codegen.schedule.legality import is_legal
+from metaschedule.codegen.schedule.primitives import placement
+from metaschedule.codegen.schedule.schedule import Schedule
+from metaschedule.codegen.schedule.stage import Attachment, Graph
+from metaschedule.codegen.target import CudaTarget
+from metaschedule.common.errors import InputError
+from metaschedule.envs.space.analysis import points
+from metaschedule.envs.space.draft import Decision, Draft, Effect
+
+POWERS = tuple(2**n for n in range(11))
+
+
+def gpu_of(draft: Draft, rule: object) -> CudaTarget:
+    if not isinstance(draft.target, CudaTarget):
+        raise InputError(f"{type(rule).__name__} is for CUDA targets, not for {draft.target}")
+    return draft.target
+
+
+def is_free(graph: Graph, name: str) -> bool:
+    """Whether no rule has placed the stage, or touched its loops."""
+    stage = graph.stages.get(name)
+    return bool(stage and stage.is_untouched and not stage.attachment and not graph.guests(name))
+
+
+def by_merit(
+    name: str,
+    kind: str,
+    costs: Mapping[Any, float],
+    stage: str,
+    extent: int = 0,
+    effect: Callable[[Any], Effect] | None = None,
+    worst: float = 3,
+) -> Decision:
+    """Among the choices whose rough cost is within `worst` times the least."""
+    least = min(costs.values())
+    choices = [choice for choice, cost in costs.items() if cost <= worst * least]
+    weights = [(least / costs[choice]) ** 3 for choice in choices]
+    return Decision(name, kind, choices, weights, stage, extent, effect)
+
+
+def _is_vector(definition: Definition, shapes: Sequence[tuple[int, ...]], width: int) -> bool:
+    axis = definition.axes[-1]
+    lane, step = Var("lane", width), Var("step", -(-axis.extent // width))
+    values = {axis: affine.of(step) * width + affine.of(lane)}
+    for (_, indices), shape in zip(definition.reads, shapes, strict=True):
+        if None in indices:
+            return False
+        at = affine.flatten([index.substitute(values) for index in indices if index], shape)
+        if at.stride(lane) != 0 and affine.alignment(at - affine.of(lane), width) < width:
+            return False
+    tests = (node.value.substitute(values) for node in definition.nodes if node.op == "test")
+    return not any(lane in affine.without(test, lane).vars for test in tests)
+
+
+@lru_cache(maxsize=4096)
+def _widest(definition: Definition, shapes: tuple[tuple[int, ...], ...], extent: int) -> int:
+    width = math.gcd(extent, VECTOR_BYTES // BYTES[definition.dtype])
+    while width > 1 and not _is_vector(definition, shapes, width):
+        width //= 2
+    return width
+
+
+def widest_vector(graph: Graph, name: str, extent: int) -> int:
+    """How many neighbours on the stage's last axis, in tiles of `extent`, load as one."""
+    definition = graph.stages[name].definition
+    shapes = [graph.tensor_type(read.tensor)[0] for read in definition.reads]
+    return _widest(definition, tuple(shapes), extent)
+
+
+@lru_cache(maxsize=65536)
+def tile_elements(
+    definition: Definition, tensor: str, shape: tuple[int, ...], tile: tuple[int, ...]
+) -> int:
+    """The box of `tensor` that a stage reads for a tile of its axes, wherever the tile is."""
+    values, moving = {}, set()
+    for axis, size in zip(definition.axes + definition.reduce_axes, tile, strict=True):
+        outer, inner = Var("outer", axis.extent // size), Var("inner", size)
+        values[axis] = affine.flatten(
+            [affine.of(v) * bool(v.hi) for v in (outer, inner)], (1, size)
+        )
+        moving.add(inner)
+    reads = [
+        [(index and index.substitute(values), moving) for index in read.indices]
+        for read in definition.reads
+        if read.tensor == tensor
+    ]
+    spans = [hull([at[dim] for at in reads], extent)[1] for dim, extent in enumerate(shape)]
+    return math.prod(map(min, spans, shape))
+
+
+def attach_reductions(s: Schedule, host: str, loop: str, times: int, most: int) -> list[str]:
+    """Computes at a loop, which runs `times` in all, each reduction that only it then needs,
+    if none of its results is computed twice, and `most` at a time is enough."""
+    members = [host]
+    for name in reversed(s.stages):
+        stage, readers = s.graph.stages[name], s.graph.wiring.readers[name]
+        if not (stage.definition.reducer and readers and set(readers).issubset(members)):
+            continue
+        place = Attachment(host, loop, False)
+        if is_free(s.graph, name) and is_legal(placement.attach, s.graph, stage, place):
+            trial = s.copy()
+            trial[name].compute_at(host, loop)
+            size = math.prod(trial.nests[name].region.extents)
+            if size <= most and size * times <= points(stage.definition.axes):
+                s[name].compute_at(host, loop)
+                s[name].set_scope("local")
+                members.append(name)
+    return members[1:]

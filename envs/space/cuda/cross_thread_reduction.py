@@ -1,0 +1,145 @@
+"""Gives each row of a reduction to a group of threads, and fuses its consumers where it can.
+
+Every thread of the group ends with the result, so the same threads go on to the row's next
+reduction, and to its elementwise work: a softmax or a layer norm is one launch.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from metaschedule.codegen.cuda.plan import VECTOR_BYTES, WARP
+from metaschedule.codegen.language.dtypes import BYTES
+from metaschedule.codegen.schedule.schedule import Schedule
+from metaschedule.envs.space.analysis import accesses, ceil_div, fill, points
+from metaschedule.envs.space.cuda.analysis import (
+    POWERS,
+    attach_reductions,
+    by_merit,
+    gpu_of,
+    is_free,
+)
+from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
+
+LAUNCH_STEPS = 4  # a launch takes about as long as this many loads, one after another
+
+
+def reads_along_rows(draft: Draft, name: str) -> bool:
+    """Whether the reduction's largest operand is contiguous along what it sums."""
+    graph, summed = draft.schedule.graph, {axis.name for axis in draft.definition(name).reduce_axes}
+    reads = sorted(
+        accesses(draft, name)[1:], key=lambda e: math.prod(graph.tensor_type(e.tensor)[0])
+    )
+    return not reads or any(abs(reads[-1].strides.get(axis) or 0) == 1 for axis in summed)
+
+
+class _Rows(NamedTuple):
+    loop: str
+    columns: list[str]  # the host's other loops
+    members: list[str]  # the reductions that it took in
+
+
+def _fuse_rows(s: Schedule, name: str) -> _Rows:
+    definition = s.graph.stages[name].definition
+    axes = list(definition.axes)
+    for tensor, indices in definition.reads if not definition.reducer else ():
+        if is_free(s.graph, tensor) and s.graph.stages[tensor].definition.reducer:
+            used = {var for index in indices if index for var in index.vars}
+            axes = [axis for axis in axes if axis in used or not axis.hi]
+            break
+    rows = [axis.name for axis in axes]
+    columns = [loop for loop in s[name].loops if loop not in rows]
+    if [*rows, *columns] != s[name].loops:
+        s[name].reorder(*rows, *columns)
+    loop = s[name].fuse(*rows)
+    return _Rows(loop, columns, attach_reductions(s, name, loop, points(axes), 1))
+
+
+@dataclass(frozen=True)
+class CrossThreadReduction:
+    """`thread_extents` are the sizes of a group. With 1, the stage is left as it is."""
+
+    thread_extents: tuple[int, ...] = POWERS
+
+    def __call__(self, draft: Draft) -> Asking[None]:
+        capacity = 1024 * gpu_of(draft, self).cores
+        for name in draft.consumers_first():
+            graph = draft.schedule.graph
+            near = [
+                graph.stages[e]
+                for e in (name, *draft.definition(name).sources)
+                if is_free(graph, e)
+            ]
+            if is_free(graph, name) and any(each.definition.reducer for each in near):
+                yield from self._schedule(draft, name, capacity)
+
+    def _schedule(self, draft: Draft, name: str, capacity: int) -> Asking[None]:
+        s, trial = draft.schedule, draft.schedule.copy()
+        rows = _fuse_rows(trial, name)
+        summing = rows.members + [name] * bool(draft.definition(name).reducer)
+        if not summing:
+            return
+        extents = trial[name].extents
+        lengths = {each: points(draft.definition(each).reduce_axes) for each in rows.members}
+        lengths[name] = math.prod([extents[loop] for loop in rows.columns])
+        count, longest = extents[rows.loop], max(lengths.values())
+        along = reads_along_rows(draft, max(summing, key=lengths.__getitem__))
+
+        def cost(lanes: int) -> float:
+            """In loads that a thread waits for."""
+            steps = sum(ceil_div(n, 4 * lanes) for n in lengths.values() if n > 1)
+            crowd = count * lanes / capacity * (max(min(longest / 4, 8) / lanes, 1) if along else 1)
+            exchange = len(summing) * (math.log2(lanes) / 10 + (lanes > WARP or not along) / 2)
+            return (steps + exchange * (lanes > 1)) * max(crowd, 1) + LAUNCH_STEPS
+
+        sizes = sorted({*self.thread_extents, *[longest] * (longest <= 3 * WARP)})
+        costs = {n: cost(n) for n in sizes if n < 2 * longest and (along or n <= WARP)}
+        if (
+            name not in summing and lengths[name] > 1
+        ):  # apart, the columns have threads of their own
+            spread = count * lengths.pop(name) / (4 * capacity)
+            apart = min(map(cost, sizes)) + LAUNCH_STEPS * len(summing) + spread
+            costs[1] = apart
+        lanes = yield by_merit(
+            f"{name}.lanes", "rfactor", costs or {1: 1}, name, longest,
+            lambda n: Effect(vector_use=fill(longest, n), jobs=count * n / WARP), worst=2,
+        )  # fmt: skip
+        if lanes == 1:
+            return
+        groups = [n for n in POWERS if n == 1 or (n < 2 * count and n * lanes <= 512 and n <= WARP)]
+        fewest = min(ceil_div(WARP, lanes) if along else 8, groups[-1])
+        height = yield Decision(
+            f"{name}.rows", "tile", [n for n in groups if n >= fewest], None, name, count,
+            lambda n: Effect(jobs=ceil_div(count, n)),
+        )  # fmt: skip
+        most = (
+            VECTOR_BYTES // max(BYTES[draft.definition(each).dtype] for each in summing)
+            if along
+            else 1
+        )
+        widths = [
+            n for n in POWERS if n == 1 or (n <= most and not longest % n and n * lanes <= longest)
+        ]
+        width = yield Decision(f"{name}.vector", "vector", widths, widths, name, longest)
+        steps = ceil_div(longest, lanes * width)
+        factors = [
+            n for n in (1, 2, 4, 8) if n == 1 or (n < 2 * steps and n * width * lanes <= 8192)
+        ]
+        unroll = yield Decision(f"{name}.unroll", "unroll", factors, factors, name)
+
+        rows = _fuse_rows(s, name)
+        across, down = ("threadIdx.x", "threadIdx.y")[:: 1 if along else -1]
+        block, row = s[name].split(rows.loop, height)
+        s[name].bind(block, "blockIdx.x")
+        s[name].bind(row, down)
+        for each in (name, *rows.members):
+            summed = [axis.name for axis in draft.definition(each).reduce_axes]
+            if loops := rows.columns if each == name else summed:
+                stage = s[each]
+                outer, lane, inner = stage.split(stage.fuse(*loops), factors=[lanes, width])
+                stage.bind(lane, across)
+                (stage.unroll if summed else stage.vectorize)(inner)
+                if unroll > 1:
+                    stage.unroll(outer, unroll)

@@ -1,0 +1,71 @@
+"""Which tile sizes of a `MultiLevelTiling` a GPU can launch, whatever is chosen after them.
+
+Sizes that are still open count as 1, which is always a choice and never needs more of anything.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from metaschedule.codegen.affine import Var
+from metaschedule.codegen.cuda.plan import MAX_BLOCK, MAX_THREADS, aligned
+from metaschedule.codegen.language.dtypes import BYTES
+from metaschedule.codegen.schedule.stage import BLOCKS, THREADS, VTHREAD, Graph
+from metaschedule.codegen.target import CudaTarget
+from metaschedule.envs.space.cuda.analysis import tile_elements
+
+MAX_VIRTUAL_THREADS = 8
+# The driver sets aside a thread's local memory for all that the device can hold, some 250,000.
+MAX_LOCAL_BYTES = 32 * 1024
+
+
+class TileLimits:
+    def __init__(
+        self, graph: Graph, stage: str, binds: Sequence[str], read_level: int, target: CudaTarget
+    ) -> None:
+        """`binds` are the tags of the first levels; shared tiles are filled at `read_level`."""
+        self.graph, self.definition = graph, graph.stages[stage].definition
+        self.binds, self.read_level, self.target = binds, read_level, target
+        self.sizes: dict[tuple[Var, int], int] = {}  # by axis and level, from 0
+        self.cached: list[str] = []
+        for tensor in self.definition.sources if read_level else ():
+            self.cached.append(tensor)
+            if self._shared_bytes(self.sizes) > target.shared_bytes // 2:  # a gather needs it all
+                self.cached.pop()
+
+    def _tag(self, level: int) -> str | None:
+        return self.binds[level] if level < len(self.binds) else None
+
+    def _shared_bytes(self, sizes: dict[tuple[Var, int], int]) -> int:
+        definition = self.definition
+        tile = dict.fromkeys(definition.axes + definition.reduce_axes, 1)
+        for (axis, level), size in sizes.items():
+            if level >= self.read_level or self._tag(level) not in (None, *BLOCKS):
+                tile[axis] *= size
+        types = {tensor: self.graph.tensor_type(tensor) for tensor in self.cached}
+        return sum(
+            aligned(tile_elements(definition, name, shape, tuple(tile.values())) * BYTES[dtype])
+            for name, (shape, dtype) in types.items()
+        )
+
+    def allows(self, axis: Var, level: int, size: int) -> bool:
+        sizes, definition = self.sizes | {(axis, level): size}, self.definition
+
+        def product(*tags: str | None) -> int:
+            return math.prod(
+                [
+                    n
+                    for (a, at), n in sizes.items()
+                    if self._tag(at) in tags and a in definition.axes
+                ]
+            )
+
+        each_result = BYTES[definition.dtype] + BYTES[definition.term.dtype]
+        return size == 1 or (
+            product(*THREADS) <= MAX_THREADS
+            and product(THREADS[2]) <= MAX_BLOCK[2]
+            and product(VTHREAD) <= MAX_VIRTUAL_THREADS
+            and product(VTHREAD, None) * each_result <= MAX_LOCAL_BYTES
+            and self._shared_bytes(sizes) <= self.target.shared_bytes
+        )

@@ -1,0 +1,42 @@
+"""Rejects a candidate that the device could not launch."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from metaschedule.codegen.cuda import plan
+from metaschedule.codegen.language.dtypes import BYTES
+from metaschedule.codegen.schedule.stage import VECTOR
+from metaschedule.envs.space.cuda.analysis import gpu_of
+from metaschedule.envs.space.draft import Draft, Rejected
+
+
+@dataclass(frozen=True)
+class VerifyGPUCode:
+    """The limits on threads, blocks, and shared and local memory are the target's."""
+
+    max_virtual_threads: int = 8
+    max_vector_bytes: int = 16
+
+    def __call__(self, draft: Draft) -> None:
+        for launch in plan.launches(draft.schedule.nests):
+            plan.check_limits(launch, gpu_of(draft, self))
+            for name, role in launch.roles.items():
+                lanes = max(
+                    [var.extent for var, e in role.nest.loops if e.kind == VECTOR], default=0
+                )
+                for asked, limit, what in (
+                    (
+                        math.prod([var.extent for var in role.virtual]),
+                        self.max_virtual_threads,
+                        "virtual threads",
+                    ),
+                    (
+                        lanes * BYTES[role.nest.stage.definition.dtype],
+                        self.max_vector_bytes,
+                        "bytes in a vector",
+                    ),
+                ):
+                    if asked > limit:
+                        raise Rejected(f"{name} asks for {asked} {what}; the limit is {limit}")

@@ -1,0 +1,1 @@
+"""Where workloads come from: the operator library, strings, datasets and ONNX models."""

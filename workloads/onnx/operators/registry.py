@@ -1,0 +1,55 @@
+"""The table of operators, and the kinds by which they fuse."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from typing import NamedTuple, TypeVar
+
+from metaschedule.workloads.onnx.graph import Node, Unsupported
+from metaschedule.workloads.onnx.views import View
+
+Lowering = Callable[..., View | Sequence[View]]
+L = TypeVar("L", bound=Lowering)
+
+
+class Kind(Enum):
+    RESHAPE = auto()  # the same bytes under another shape
+    VIEW = auto()  # each element is one of the input's, at an affine index
+    COPY = auto()  # each element is chosen or looked up
+    ELEMENTWISE = auto()
+    REDUCTION = auto()
+    CONTRACTION = auto()
+    WINDOW = auto()  # a convolution or a pooling
+
+
+class Operator(NamedTuple):
+    """`lower(node, *views)` gives the outputs' views. The first `operands` inputs are data, and the
+    rest are settings, which it reads from the node. With None, all are data."""
+
+    kind: Kind
+    operands: int | None
+    lower: Lowering
+
+
+OPERATORS: dict[str, Operator] = {}
+SELECT = "Gather of one constant index"
+CONSTANT_POWER = "Pow of one constant exponent"
+
+
+def register(names: str, kind: Kind, operands: int | None = 1) -> Callable[[L], L]:
+    def add(lower: L) -> L:
+        OPERATORS.update(dict.fromkeys(names.split(", "), Operator(kind, operands, lower)))
+        return lower
+
+    return add
+
+
+def operator_of(node: Node) -> Operator:
+    if node.op not in OPERATORS:
+        raise Unsupported("the operator is not supported")
+    if node.op == "Gather" and node.sources[1].fetch and not node.sources[1].shape:
+        return OPERATORS[SELECT]
+    if node.op == "Pow" and node.sources[1].fetch and node.sources[1].size == 1:
+        return OPERATORS[CONSTANT_POWER]
+    return OPERATORS[node.op]

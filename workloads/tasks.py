@@ -1,0 +1,32 @@
+"""A model as the search sees it: distinct workloads, and how often each runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from metaschedule.codegen.language.workload import Workload, as_workload
+from metaschedule.common.errors import InputError, whole_number
+
+
+@dataclass(frozen=True)
+class Task:
+    """`workload` runs `count` times in one pass of its model."""
+
+    workload: Workload
+    count: int = 1
+
+
+def as_tasks(given: Iterable[Task | Workload | str | tuple[Workload | str, int]]) -> list[Task]:
+    """From tasks, workloads or pairs of a workload and its count. Equal workloads are merged."""
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise InputError(f"expected a list of tasks, got {type(given).__name__}")
+    counts: dict[Workload, int] = {}
+    for each in given:
+        pair = (each.workload, each.count) if isinstance(each, Task) else each
+        source, count = pair if isinstance(pair, tuple | list) and len(pair) == 2 else (pair, 1)
+        workload = as_workload(source)
+        counts[workload] = counts.get(workload, 0) + whole_number("a task's count", count)
+    if not counts:
+        raise InputError("there are no tasks")
+    return [Task(workload, count) for workload, count in counts.items()]
