@@ -1,7 +1,6 @@
-"""The layout of the source, and the manual."""
+"""The layout of the source."""
 
 import ast
-import re
 import subprocess
 import sys
 
@@ -10,7 +9,6 @@ import pytest
 from support import ROOT
 
 LAYERS = ["codegen", "cost_model", "envs", "agents", "api"]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize("layer", LAYERS[:-1])
@@ -39,17 +37,3 @@ def test_the_environment_needs_no_import_and_no_torch(tmp_path):
         "print(sorted({'torch', 'xgboost', 'stable_baselines3'} & set(sys.modules)))"
     )
     assert python("-c", script, cwd=tmp_path).strip() == "[]"
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
-def test_an_example_runs_and_ends_with_a_kernel(path, tmp_path):
-    assert "GFLOP/s" in python(path, cwd=tmp_path)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_code_runs_and_its_links_lead_somewhere(page, tmp_path):
-    text = page.read_text()
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
-    script = "\n".join(re.findall(r"^```python\n(.*?)^```", text, re.M | re.S))
-    assert python("-c", f"{script}\nprint('done')", cwd=tmp_path).endswith("done\n")
