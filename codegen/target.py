@@ -8,10 +8,10 @@ from functools import cache, lru_cache
 import llvmlite.binding as llvm
 
 from metaschedule.codegen.cuda import driver
+from metaschedule.codegen.language.contraction import gemm_view
+from metaschedule.codegen.language.definition import definitions_of, main_stage
 from metaschedule.codegen.language.dtypes import BYTES, accumulator_type
 from metaschedule.codegen.language.workload import Workload
-from metaschedule.codegen.schedule.gemm import gemm_view
-from metaschedule.codegen.schedule.stage import initial_graph
 from metaschedule.common import resources
 from metaschedule.common.errors import InputError, one_of
 
@@ -45,7 +45,8 @@ class Target:
     @lru_cache(maxsize=4096)  # noqa: B019
     def roofline_seconds(self, workload: Workload) -> float:
         """The least time that the workload's arithmetic, or the traffic of its arguments, needs."""
-        lanes = self.lanes(max(workload.stages, key=lambda t: len(t.reduce_axes)).dtype)
+        stages = definitions_of(workload)
+        lanes = self.lanes(stages[main_stage(stages, lambda each: len(each.reduce_axes))].dtype)
         sizes = (self.caches[0] * self.cores, self.caches[1] * self.cores, self.caches[2])
         level = sum(workload.touched_bytes > size for size in sizes)
         arithmetic = workload.flops / (2 * lanes * self.vector_pipes)
@@ -115,8 +116,8 @@ class CudaTarget(Target):
 
     @lru_cache(maxsize=4096)  # noqa: B019
     def roofline_seconds(self, workload: Workload) -> float:
-        stages = initial_graph(workload).stages.values()
-        main = max((stage.definition for stage in stages), key=lambda each: each.iterations)
+        stages = definitions_of(workload)
+        main = stages[main_stage(stages)]
         halves = all(tensor.dtype == "float16" for tensor in workload.inputs) and gemm_view(main)
         rate = self.tensor_multiply_adds if halves else self.multiply_adds
         traffic = workload.touched_bytes / self.bytes_per_cycle(

@@ -16,12 +16,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from metaschedule.codegen.language.contraction import gemm_view
+from metaschedule.codegen.language.definition import Definition, definitions_of, main_stage
 from metaschedule.codegen.language.dtypes import BYTES, FLOATS, Array
 from metaschedule.codegen.language.expr import TRANSCENDENTAL
 from metaschedule.codegen.language.workload import Workload
-from metaschedule.codegen.schedule.definition import Definition
-from metaschedule.codegen.schedule.gemm import gemm_view
-from metaschedule.codegen.schedule.stage import initial_graph
 from metaschedule.codegen.target import Target
 from metaschedule.envs.episode import ACTIONS, Episode, weights_of
 from metaschedule.envs.space.analysis import points
@@ -92,9 +91,8 @@ def _stage(definition: Definition) -> tuple[float, ...]:
 
 @lru_cache(maxsize=1024)
 def _computation(workload: Workload) -> bytes:
-    main = max(
-        (s.definition for s in initial_graph(workload).stages.values()), key=lambda d: d.iterations
-    )
+    stages = definitions_of(workload)
+    main = stages[main_stage(stages)]
     return _bounded(
         [
             _log(workload.flops, 44),

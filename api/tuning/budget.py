@@ -11,11 +11,11 @@ import numpy as np
 
 from metaschedule.agents import Agent, Search
 from metaschedule.agents.allocation import TRIAL_BITS, Allocator, Observation
+from metaschedule.codegen.language.contraction import gemm_view
+from metaschedule.codegen.language.definition import definitions_of, main_stage
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.expr import TRANSCENDENTAL
 from metaschedule.codegen.language.workload import Workload
-from metaschedule.codegen.schedule.gemm import gemm_view
-from metaschedule.codegen.schedule.stage import initial_graph
 from metaschedule.codegen.target import Target
 from metaschedule.common.errors import InputError, whole_number
 from metaschedule.cost_model.model import CostModel
@@ -39,9 +39,9 @@ def checked_trials(trials: object, tasks: Sequence[Task]) -> int:
 
 
 def _structure(workload: Workload) -> object:
-    stages = [stage.definition for stage in initial_graph(workload).stages.values()]
-    main = max(stages, key=lambda each: each.iterations)
-    functions = frozenset(op for each in stages for op in each.ops if op in TRANSCENDENTAL)
+    stages = definitions_of(workload)
+    main = stages[main_stage(stages)]
+    functions = frozenset(op for each in stages.values() for op in each.ops if op in TRANSCENDENTAL)
     return main.dtype, bool(gemm_view(main)), len(main.reduce_axes), functions
 
 

@@ -20,6 +20,7 @@ from typing import NamedTuple
 from metaschedule.codegen.affine import Var
 from metaschedule.codegen.cuda import steps
 from metaschedule.codegen.language.dtypes import BYTES, fields
+from metaschedule.codegen.lowering.unrolling import unrolls_vectors
 from metaschedule.codegen.schedule import legality
 from metaschedule.codegen.schedule.bounds import Box, LoopNest, Nest, pitches, whole
 from metaschedule.codegen.schedule.stage import (
@@ -42,7 +43,6 @@ WARP, TILE, PER_LANE_OF_TILE = 32, 16, 8  # a fragment's tile is 16 × 16, sprea
 MAX_THREADS, MAX_BLOCK, MAX_GRID = 1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535)
 MAX_LOCAL_BYTES = 512 * 1024
 BLOCK_REGISTERS = 65536
-MAX_UNROLLED_VECTORS = 8  # a longer vectorized loop stays a loop, over vectors
 VECTOR_BYTES = 16  # the widest access, on which shared buffers start
 LANES = THREADS[0]  # a tensorized stage's warps lie along this
 
@@ -151,7 +151,7 @@ def aligned(nbytes: int) -> int:
 def vector_steps(dtype: str, extent: int) -> tuple[int, bool]:
     """The lanes of a vectorized loop's vectors, and whether they are few enough to unroll."""
     step = math.gcd(VECTOR_BYTES // BYTES[dtype], extent)
-    return step, extent <= MAX_UNROLLED_VECTORS * step
+    return step, unrolls_vectors(extent, step)
 
 
 def argument_home(shape: tuple[int, ...]) -> Home:

@@ -29,7 +29,7 @@ from metaschedule.codegen.affine import Affine, Part, Var
 from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.dtypes import fields
 from metaschedule.codegen.language.expr import POSITION, Expr, Reducer, parts, rewrite, start_of
-from metaschedule.codegen.lowering import prefetch, size, summation, tree
+from metaschedule.codegen.lowering import prefetch, size, summation, tree, unrolling
 from metaschedule.codegen.lowering.storage import Storage, View
 from metaschedule.codegen.lowering.tree import Block, Buffer, For, If, Program, Registers, Store
 from metaschedule.codegen.lowering.values import (
@@ -55,10 +55,6 @@ from metaschedule.codegen.schedule.stage import (
 )
 from metaschedule.codegen.target import Target
 from metaschedule.common.errors import ScheduleError
-
-MAX_ACCUMULATORS = 64
-MAX_UNROLLED_VECTORS = 8  # a longer vectorized loop stays a loop, over vectors
-MAX_FOLD = 128  # neighbours that are reduced as one vector
 
 
 class Level(NamedTuple):
@@ -122,9 +118,10 @@ class _Stage:
         in_threads = not program.threaded.isdisjoint(self.outer)
         tails = []
         for depth, var, loop in loops:
-            kind, step = loop.kind, loop.unroll_factor or var.extent
+            kind = loop.kind
+            step = unrolling.unrolled_copies(var.extent, loop.unroll_factor or 0)
             if kind == VECTOR and (in_lanes or var is not vectors[-1]):
-                kind, step = UNROLL, MAX_UNROLLED_VECTORS
+                kind, step = UNROLL, unrolling.MAX_UNROLLED_VECTORS
             elif kind == VECTOR:
                 step = program.target.lanes(self.definition.dtype)
             elif kind == SERIAL and loop.unroll_factor:
@@ -137,7 +134,7 @@ class _Stage:
             inner = var
             if step < var.extent:
                 outer, inner = Var(var.name, -(-var.extent // step)), Var(var.name, step)
-                short = kind == VECTOR and outer.extent <= MAX_UNROLLED_VECTORS
+                short = kind == VECTOR and unrolling.unrolls_vectors(var.extent, step)
                 self.levels.append(Level(outer, UNROLL if short else SERIAL, loop, depth))
                 program.values[var] = affine.of(outer) * step + affine.of(inner)
                 tails.append(affine.below(program.values[var], var.extent))
@@ -252,7 +249,7 @@ class _Stage:
                 if level.depth == loop and level.loop.spatial:
                     count *= level.var.extent if level.kind == UNROLL else 1
                     fixed = level.kind in tree.STATIC and not level.loop.reduces
-                    if not fixed or count > MAX_ACCUMULATORS:
+                    if not unrolling.holds_accumulators(fixed, count):
                         return depth
             if self.nest.stage.loops[loop].reduces:
                 depth = loop
@@ -309,8 +306,7 @@ class _Stage:
         return (
             kind == UNROLL
             and not loop.spatial
-            and var.extent.bit_count() == 1
-            and 4 <= var.extent <= MAX_FOLD
+            and unrolling.folds(var.extent)
             and term.args[0].value.stride(var) == 1
             and not any(var in guard.vars for guard in self.guards)
             and not any(guest.depth > depth for guest in self.guests)

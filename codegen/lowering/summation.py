@@ -15,8 +15,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.language.expr import Expr, Reducer, cast, in_float64, merged, walk
-from metaschedule.codegen.schedule.definition import Definition
 from metaschedule.codegen.schedule.stage import Graph
 
 MAX_ROUNDINGS = 1280

@@ -26,9 +26,9 @@ from typing import Any, NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
+from metaschedule.codegen.language.definition import Definition, Read
 from metaschedule.codegen.language.dtypes import BYTES, fields
 from metaschedule.codegen.schedule import legality, relations, rolling
-from metaschedule.codegen.schedule.definition import Definition, Read
 from metaschedule.codegen.schedule.stage import (
     PLAIN,
     SHARED,

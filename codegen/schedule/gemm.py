@@ -1,18 +1,14 @@
-"""Sees any contraction, a convolution too, as C = A × B by sorting its axes."""
+"""The loops and tiles of a scheduled contraction, seen as those of a matrix product."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 from metaschedule.codegen.affine import Affine
-from metaschedule.codegen.language.expr import Expr, walk
-from metaschedule.codegen.language.normal import vars_in
+from metaschedule.codegen.language.contraction import GemmView
 from metaschedule.codegen.schedule.bounds import Nest, hull
-from metaschedule.codegen.schedule.definition import Definition
 from metaschedule.codegen.schedule.stage import BLOCKS, PARALLEL, SERIAL, THREADS, VTHREAD
 from metaschedule.common.errors import InputError, one_of
 
@@ -20,41 +16,6 @@ GRID, GROUP, TENSORIZED = "grid", "group", "tensorized"
 _ROLES = {SERIAL: SERIAL, PARALLEL: GRID, VTHREAD: GROUP}
 _ROLES |= dict.fromkeys(BLOCKS, GRID) | dict.fromkeys(THREADS, GROUP)
 Blocks = list[tuple[str, int]]  # a layout: (axis or kind, extent), outermost first
-
-
-class GemmView(NamedTuple):
-    """`kinds` sorts each axis: B is in all three tensors, M in A and C, N in B and C, K is summed.
-
-    An axis that neither factor uses has no kind.
-    """
-
-    a: tuple[str, ...]  # the tensors that the left factor reads
-    b: tuple[str, ...]
-    kinds: dict[str, str | None]
-    sizes: dict[str, int]  # the product of the extents of each kind
-
-
-def _tensors(factor: Expr) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(node.value for node in walk(factor) if node.op == "load"))
-
-
-@lru_cache(maxsize=4096)
-def gemm_view(definition: Definition) -> GemmView | None:
-    """None unless the stage is a sum of products of two things that it reads."""
-    term = definition.term
-    while term.op == "cast" or (term.op == "select" and term.args[2].op == "const"):
-        term = term.args[term.op == "select"]
-    if definition.reducer != "add" or term.op != "mul":
-        return None
-    a, b = map(_tensors, term.args)
-    if not a or not b:
-        return None
-    in_a, in_b = map(vars_in, term.args)
-    table = {(True, True): "B", (True, False): "M", (False, True): "N"}
-    kinds = {axis: table.get((axis in in_a, axis in in_b)) for axis in definition.axes}
-    kinds |= dict.fromkeys(definition.reduce_axes, "K")
-    sizes = {k: math.prod(axis.extent for axis in kinds if kinds[axis] == k) for k in "BMNK"}
-    return GemmView(a, b, {axis.name: kind for axis, kind in kinds.items()}, sizes)
 
 
 class Tile(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+from metaschedule.codegen.language.contraction import gemm_view
 from metaschedule.codegen.language.tensor import MAX_ELEMENTS, Tensor
 from metaschedule.codegen.schedule import gemm, global_checks
 from metaschedule.codegen.schedule import intrinsic as intrinsics
@@ -76,7 +77,7 @@ class StageHandle(Named):
     @property
     def gemm(self) -> gemm.GemmSchedule:
         """A contraction as C = A × B: its loops' kinds and roles, and its tiles."""
-        view = gemm.gemm_view(self._schedule._stage(self.name).definition)
+        view = gemm_view(self._schedule._stage(self.name).definition)
         if view is None:
             raise ScheduleError(f"{self.name} is no contraction: it is not a sum of products")
         return gemm.GemmSchedule(self._schedule.nests[self.name], view)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from metaschedule.codegen.language.definition import Definition, definitions_of
 from metaschedule.codegen.language.expr import Reducer
 from metaschedule.codegen.language.workload import Workload
-from metaschedule.codegen.schedule.definition import Definition, definitions_of
 from metaschedule.common.errors import InputError, ScheduleError
 
 MAX_AXES, MAX_OPERATIONS = 6, 256

@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from metaschedule.codegen.language.definition import Definition, definitions_of
 from metaschedule.codegen.language.workload import Workload
-from metaschedule.codegen.schedule.definition import Definition, definitions_of
 from metaschedule.codegen.schedule.intrinsic import Intrinsic
 
 SERIAL, PARALLEL, VECTOR, UNROLL = "serial", "parallel", "vectorize", "unroll"

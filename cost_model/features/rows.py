@@ -6,6 +6,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from metaschedule.codegen.language.definition import main_stage
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule.bounds import LoopNest, whole
 from metaschedule.codegen.schedule.precompute import known_ahead
@@ -113,7 +114,7 @@ def _detail(main: Profile, others: list[Profile], lines: Exchange, total: float)
 def _main_stage(wiring: Wiring, free: frozenset[str]) -> str:
     """The one with the most arithmetic, which is the same however it is scheduled."""
     stages = {name: each for name, each in wiring.definitions.items() if name not in free}
-    return max(stages, key=lambda e: stages[e].iterations * (instructions(stages[e]) + 0.1))
+    return main_stage(stages, lambda each: each.iterations * (instructions(each) + 0.1))
 
 
 def extract(schedule: Schedule, target: Target) -> Features:

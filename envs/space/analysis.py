@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
+from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.schedule.bounds import Nest
-from metaschedule.codegen.schedule.definition import Definition
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.schedule.stage import Loops
 from metaschedule.envs.space.constants import ahead, is_packed

@@ -17,7 +17,7 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from metaschedule.codegen.schedule.definition import Definition
+from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target
 from metaschedule.common.errors import Error

@@ -8,9 +8,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from metaschedule.codegen.affine import Affine
+from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule.bounds import Nest, needed
-from metaschedule.codegen.schedule.definition import Definition
 from metaschedule.codegen.schedule.legality import is_legal
 from metaschedule.codegen.schedule.primitives import placement
 from metaschedule.codegen.schedule.stage import PARALLEL, SERIAL, Attachment

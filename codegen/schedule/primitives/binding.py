@@ -6,9 +6,9 @@ change with later primitives, so `cuda.plan` checks that when the schedule is bu
 
 from __future__ import annotations
 
+from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.language.expr import Expr
 from metaschedule.codegen.schedule import legality
-from metaschedule.codegen.schedule.definition import Definition
 from metaschedule.codegen.schedule.legality import Illegal
 from metaschedule.codegen.schedule.primitives.loops import plain_loop, with_kind
 from metaschedule.codegen.schedule.stage import (

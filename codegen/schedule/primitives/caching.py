@@ -9,9 +9,9 @@ from functools import lru_cache
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Var
 from metaschedule.codegen.language import normal
+from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.language.expr import Expr, start_of
 from metaschedule.codegen.schedule import legality, relations, scans
-from metaschedule.codegen.schedule.definition import Definition
 from metaschedule.codegen.schedule.legality import Illegal
 from metaschedule.codegen.schedule.primitives.placement import reading
 from metaschedule.codegen.schedule.stage import (

@@ -15,12 +15,12 @@ from typing import NamedTuple
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Part, Var
 from metaschedule.codegen.language import normal
+from metaschedule.codegen.language.contraction import gemm_view
+from metaschedule.codegen.language.definition import Definition, Scatter
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.language.expr import Expr, cast, const, walk
 from metaschedule.codegen.language.tensor import MAX_ELEMENTS
 from metaschedule.codegen.schedule import legality
-from metaschedule.codegen.schedule.definition import Definition, Scatter
-from metaschedule.codegen.schedule.gemm import gemm_view
 from metaschedule.codegen.schedule.legality import Illegal
 from metaschedule.codegen.schedule.primitives.caching import load_at, unused_name
 from metaschedule.codegen.schedule.primitives.layout import inverted

@@ -12,11 +12,11 @@ from functools import lru_cache
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Atom, Part, Var
 from metaschedule.codegen.language import normal
+from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.language.dtypes import INDEX
 from metaschedule.codegen.language.expr import Axis, Expr
 from metaschedule.codegen.language.tensor import MAX_ELEMENTS, MAX_RANK
 from metaschedule.codegen.schedule import legality
-from metaschedule.codegen.schedule.definition import Definition
 from metaschedule.codegen.schedule.index_map import IndexMap
 from metaschedule.codegen.schedule.legality import Illegal
 from metaschedule.codegen.schedule.primitives.placement import with_loads

@@ -8,10 +8,10 @@ from functools import lru_cache
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Var
+from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.language.expr import MAX_DEPTH, Expr, rewrite
 from metaschedule.codegen.language.normal import applied, fold, substitute
 from metaschedule.codegen.schedule import legality
-from metaschedule.codegen.schedule.definition import Definition
 from metaschedule.codegen.schedule.legality import Illegal
 from metaschedule.codegen.schedule.stage import Attachment, Graph, Stage
 

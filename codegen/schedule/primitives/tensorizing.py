@@ -15,10 +15,10 @@ import numpy as np
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.language import normal
+from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.language.expr import Expr
 from metaschedule.codegen.schedule import legality
 from metaschedule.codegen.schedule.bounds import LoopNest, Nest, pitches, whole
-from metaschedule.codegen.schedule.definition import Definition
 from metaschedule.codegen.schedule.intrinsic import Intrinsic
 from metaschedule.codegen.schedule.legality import Illegal
 from metaschedule.codegen.schedule.primitives.loops import plain_loop, with_kind

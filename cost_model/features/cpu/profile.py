@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Part, Var
+from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.language.dtypes import BOOL, BYTES, INDEX
 from metaschedule.codegen.language.expr import Reducer, walk
-from metaschedule.codegen.lowering.build import MAX_ACCUMULATORS, MAX_UNROLLED_VECTORS
+from metaschedule.codegen.lowering import unrolling
 from metaschedule.codegen.schedule.bounds import Box, Nest
-from metaschedule.codegen.schedule.definition import Definition
 from metaschedule.codegen.schedule.stage import PARALLEL, SERIAL, UNROLL, VECTOR
 from metaschedule.codegen.target import Target
 from metaschedule.cost_model.features.cpu.footprint import (
@@ -121,13 +121,14 @@ class _Loops:
         self.copies: dict[Var, int] = {}
         self.real: list[float] = []
         for var, loop in reversed(own):
-            count = -(-var.extent // lanes) if var is self.vector else var.extent
-            if loop.kind == VECTOR:
-                step = count if count <= MAX_UNROLLED_VECTORS else 1
-            else:
-                step = min(loop.unroll_factor or count, count) if loop.kind == UNROLL else 1
+            width = lanes if var is self.vector else 1
+            count = unrolling.vector_count(var.extent, width)
             if not self.real and loop.kind in (VECTOR, UNROLL):
-                self.copies[var] = step
+                self.copies[var] = step = (
+                    unrolling.vector_copies(var.extent, width)
+                    if loop.kind == VECTOR
+                    else unrolling.unrolled_copies(var.extent, loop.unroll_factor or 0)
+                )
                 count = -(-count // step)
             if count > 1:
                 self.real.append(count)
@@ -137,9 +138,10 @@ class _Loops:
                 self.held = n
                 self.accumulators, self.depth = count, self.depth * var.extent
                 continue
-            count *= -(-var.extent // lanes) if var is self.vector else var.extent
-            rolled = var is self.vector and var.extent > MAX_UNROLLED_VECTORS * lanes
-            if loop.kind in (SERIAL, PARALLEL) or rolled or count > MAX_ACCUMULATORS:
+            count *= unrolling.vector_count(var.extent, lanes if var is self.vector else 1)
+            rolled = var is self.vector and not unrolling.unrolls_vectors(var.extent, lanes)
+            unrolled = loop.kind not in (SERIAL, PARALLEL) and not rolled
+            if not unrolling.holds_accumulators(unrolled, count):
                 break
         self.reducing = {var for var, loop in own if loop.reduces}
 
@@ -251,7 +253,7 @@ def profile(nest: Nest, buffers: tuple[Buffer, ...], target: Target, main: bool)
         spilled = max(pressure - 1, 0) * target.registers * steps
         moves = unrolled / depth * scatters
         stores, loads = moves + spilled, loads + moves + spilled
-        folds = not vector and steps >= 4 and definition.term.op == "load"
+        folds = not vector and steps >= unrolling.MIN_FOLD and definition.term.op == "load"
         if folds:
             work, loads = work / full + math.log2(steps) * 2, loads / full
         elif depth > 1:  # short chains overlap with the next tile's

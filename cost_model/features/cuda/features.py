@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from metaschedule.codegen.cuda import plan
 from metaschedule.codegen.cuda.plan import TILE, WARP
+from metaschedule.codegen.language.definition import main_stage
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule.bounds import LoopNest
 from metaschedule.codegen.schedule.stage import GLOBAL, SHARED
@@ -97,7 +98,8 @@ def summary(found: Estimate, target: CudaTarget, cycles: float) -> Summary:
         for writes in (False, True)
     )
     blocks, warps = math.prod(launch.grid), -(-launch.threads // WARP)
-    main = max(works, key=lambda work: work.role.nest.stage.definition.iterations)
+    stages = {work.role.nest.stage.name: work.role.nest.stage.definition for work in works}
+    main = works[list(stages).index(main_stage(stages))]
     at, per_trip = main.statement, TILE**3 / WARP if main.products else 1
     tensor = sum([work.products * TILE**3 / WARP for work in works])
     read = sum([each.sectors for each in loads])

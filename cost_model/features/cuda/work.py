@@ -10,10 +10,10 @@ from typing import NamedTuple
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Part
 from metaschedule.codegen.cuda.plan import WARP, Home, Launch, Role
+from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.language.dtypes import BYTES, INDEX
 from metaschedule.codegen.language.expr import walk
 from metaschedule.codegen.schedule.bounds import whole
-from metaschedule.codegen.schedule.definition import Definition
 from metaschedule.codegen.schedule.stage import FRAGMENT, GLOBAL, LDMATRIX, LOCAL, MMA, SHARED
 from metaschedule.cost_model.features.cpu.profile import instructions
 from metaschedule.cost_model.features.cuda.access import (

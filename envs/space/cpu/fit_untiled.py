@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.language.expr import POSITION, TRANSCENDENTAL
-from metaschedule.codegen.lowering.build import MAX_FOLD, MAX_UNROLLED_VECTORS
+from metaschedule.codegen.lowering import unrolling
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.schedule.stage import SERIAL, UNROLL, VECTOR, Wiring
 from metaschedule.codegen.target import Target
@@ -70,10 +70,10 @@ def _gathers(draft: Draft, name: str) -> int:
         copies, vector = 1, None
         for var, loop in zip(nest.vars, nest.stage.loops, strict=True):
             if loop.kind == UNROLL:
-                copies *= loop.unroll_factor or var.extent
+                copies *= unrolling.unrolled_copies(var.extent, loop.unroll_factor or 0)
             elif loop.kind == VECTOR:
-                vectors = ceil_div(var.extent, draft.target.lanes(nest.stage.definition.dtype))
-                copies, vector = copies * min(vectors, MAX_UNROLLED_VECTORS), var.name
+                lanes = draft.target.lanes(nest.stage.definition.dtype)
+                copies, vector = copies * unrolling.most_vector_copies(var.extent, lanes), var.name
         if vector and copies > MAX_MASKED_GATHERS // len(nest.reads):
             reads = [each for each in accesses(draft, nest.stage.name)[1:] if each.tensor == name]
             count += copies * sum([each.strides.get(vector, 0) not in (0, 1) for each in reads])
@@ -209,7 +209,7 @@ class _Stage:
         name, outer = self.name, list(self.spatial)
         if self.setting.packs:  # read the source in its own order
             outer.sort(key=lambda loop: -abs(self.accesses[1].strides.get(loop) or 0))
-        if self.extents[vector] <= MAX_UNROLLED_VECTORS * self.lanes:
+        if unrolling.unrolls_vectors(self.extents[vector], self.lanes):
             return outer, [vector]
         count = 4
         if self.is_root or not self.definition.ops.isdisjoint(TRANSCENDENTAL):
@@ -236,7 +236,7 @@ class _Stage:
         if inner:
             self.stage.vectorize(inner[-1])
         last = self.summed[-1] if self.summed else None
-        if last and self.setting.combines and self.extents[last] <= MAX_FOLD:
+        if last and self.setting.combines and self.extents[last] <= unrolling.MAX_FOLD:
             self.stage.unroll(last)
 
     def parallelize(self, outer: list[str]) -> Asking[None]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from metaschedule.codegen.lowering.build import MAX_UNROLLED_VECTORS
+from metaschedule.codegen.lowering.unrolling import most_vector_copies
 from metaschedule.codegen.target import Target
 from metaschedule.envs.space.analysis import accesses, ceil_div, fill, packs_for_free, points
 from metaschedule.envs.space.draft import Draft
@@ -92,7 +92,7 @@ def tiles(
         work = math.prod(counts)
         return max(work / target.vector_pipes, loads / 2, LATENCY) + 0.1 * loads
 
-    most = min(ceil_div(extents[0], lanes), MAX_UNROLLED_VECTORS)
+    most = most_vector_copies(extents[0], lanes)
     found = {}
     for width in widths or [min(n * lanes, extents[0]) for n in range(1, most + 1)]:
         vectors = ceil_div(width, lanes)

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 
 from metaschedule.codegen.affine import Part
+from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.language.dtypes import BYTES
-from metaschedule.codegen.schedule.definition import Definition
 from metaschedule.codegen.schedule.legality import is_legal
 from metaschedule.codegen.schedule.primitives import placement
 from metaschedule.codegen.schedule.stage import Attachment

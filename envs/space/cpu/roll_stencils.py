@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from metaschedule.codegen.affine import Var
+from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.language.dtypes import BYTES
-from metaschedule.codegen.schedule.definition import Definition
 from metaschedule.codegen.schedule.stage import Wiring
 from metaschedule.envs.space.analysis import ask_parallel, ceil_div, fill, points
 from metaschedule.envs.space.constants import ahead

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from metaschedule.codegen.schedule.gemm import gemm_view
+from metaschedule.codegen.language.contraction import gemm_view
 from metaschedule.envs.space.analysis import (
     NEVER_PARALLEL,
     accesses,

@@ -10,9 +10,9 @@ from typing import Any
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Var
 from metaschedule.codegen.cuda.plan import VECTOR_BYTES
+from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule.bounds import hull
-from metaschedule.codegen.schedule.definition import Definition
 from metaschedule.codegen.schedule.legality import is_legal
 from metaschedule.codegen.schedule.primitives import placement
 from metaschedule.codegen.schedule.schedule import Schedule

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from metaschedule.codegen.schedule.definition import Definition
+from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.schedule.legality import is_legal
 from metaschedule.codegen.schedule.primitives import placement
 from metaschedule.codegen.schedule.stage import GLOBAL

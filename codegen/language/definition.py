@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -114,3 +114,14 @@ def definitions_of(workload: Workload) -> dict[str, Definition]:
     """The definition of each of a workload's stages, by name, each after those that it reads."""
     names, starts = workload.names, workload.first_steps
     return {names[each]: _defined(each, names, starts.get(each)) for each in workload.stages}
+
+
+def main_stage(
+    stages: Mapping[str, Definition],
+    weight: Callable[[Definition], float] = lambda stage: stage.iterations,
+) -> str:
+    """The name of the stage that stands for all: the first of those with the greatest `weight`.
+
+    No schedule changes a definition, so the answer is the same however the stages are scheduled.
+    """
+    return max(stages, key=lambda name: weight(stages[name]))
