@@ -11,8 +11,8 @@ from metaschedule.agents.mcts import MCTS
 from metaschedule.agents.policy import Policy
 from metaschedule.agents.ppo import PPO
 from metaschedule.agents.random_search import RandomSearch
-from metaschedule.agents.search import Agent, Search, runs_ahead
 from metaschedule.common.errors import InputError, one_of
+from metaschedule.envs.search.search import Agent, Search, runs_ahead
 
 __all__ = [
     "AGENTS", "MCTS", "PPO", "Agent", "Annealing", "Evolution", "Policy", "RandomSearch", "Search",

@@ -6,23 +6,18 @@ position.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
-
 import numpy as np
 
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.common.errors import one_of
+from metaschedule.envs.search.budget import COLUMNS, TRIAL_BITS, Allocator, Observation
 
-COLUMNS = (
-    "open", "share", "trials", "gain", "stale", "roofline", "peers", "failures", "count", "flops",
-    "intensity",
-)  # fmt: skip
-TRIAL_BITS = 20  # the column `trials` is log2(1 + trials) over this
+__all__ = [
+    "ALLOCATORS", "COLUMNS", "Allocator", "as_allocator", "by_gain", "columns", "round_robin",
+]  # fmt: skip
+
 HEAD_START = 8  # trials, so that the first few do not seem to be worth far more than the next
 LEAST_ROOM = 0.1  # a roofline is only nominal, and a search may always be stuck
-Observation: TypeAlias = dict[str, Array]
-Allocator: TypeAlias = Callable[[Observation], Any]
 
 
 def columns(observation: Observation) -> dict[str, Array]:

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from metaschedule.agents.rounds import InRounds, Round
-from metaschedule.agents.search import Search
+from metaschedule.envs.search.search import Search
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import itertools
 from dataclasses import dataclass
 
 from metaschedule.agents.rounds import InRounds, Round, Scored
-from metaschedule.agents.search import Search
+from metaschedule.envs.search.search import Search
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from metaschedule.agents.rounds import InRounds, Round
-from metaschedule.agents.search import Search
+from metaschedule.envs.search.search import Search
 from metaschedule.envs.space.candidate import Candidate, pick
 from metaschedule.envs.space.draft import Choice, Decision
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from metaschedule.agents.policy import Policy
 from metaschedule.agents.rounds import InRounds, Round
-from metaschedule.agents.search import Search, runs_ahead
+from metaschedule.envs.search.search import Search, runs_ahead
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.draft import Choice
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from metaschedule.agents.search import Search, runs_ahead
+from metaschedule.envs.search.search import Search, runs_ahead
 from metaschedule.envs.space.candidate import Candidate
 
 

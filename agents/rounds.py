@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from metaschedule.agents.search import Search, runs_ahead
+from metaschedule.envs.search.search import Search, runs_ahead
 from metaschedule.envs.space.candidate import Candidate
 
 Scored: TypeAlias = tuple[Candidate, float]

@@ -41,7 +41,7 @@ def as_text(episode: Episode, outcome: Outcome | None) -> str:
 
 def as_picture(text: str) -> Array:
     """Always of one size, so that frames make a video. Loops are coloured by kind."""
-    lines = text.replace("×", "x").splitlines()
+    lines = text.replace("×", "x").replace("µ", "u").splitlines()
     pitch = max(min(20, (HEIGHT - 2 * MARGIN) // len(lines)), 6)
     font = ImageFont.load_default(0.75 * pitch)
     image = Image.new("RGB", (WIDTH, HEIGHT), "#0d1117")

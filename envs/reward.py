@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections import deque
 from collections.abc import Sequence
@@ -15,34 +14,41 @@ from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.cost_model.measuring.measure import measurer
 from metaschedule.cost_model.model import CostModel, teach
 from metaschedule.cost_model.records.database import Database
-from metaschedule.cost_model.records.record import OK, REJECTED, Measurement, Record
+from metaschedule.cost_model.records.record import OK, REJECTED, Measurement
 from metaschedule.cost_model.usage import querying
+from metaschedule.envs.measured_times import MeasuredTimes, schedule_key
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.space import Space
 
 MODES = ("model", "measure", "hybrid")
-DOUBLINGS = 12  # of the time, which take the reward from 1 to 0
-# The hybrid mode measures its FIRST episodes. Each later one, of any workload, earns SHARE of a
-# measurement, and at most MOST_SAVED are saved up.
-FIRST, SHARE, MOST_SAVED = 8, 0.1, 4
-# They go to episodes that, given the benefit of the model's doubt, beat all but PROMISING of their
-# workload's last RECENT; the fewer those are, the more must be saved first. Any other episode is
-# wanted with a probability that grows with the doubt: CURIOSITY where it is USUAL_DOUBT.
-PROMISING, RECENT, CURIOSITY, USUAL_DOUBT = 0.08, 200, 0.02, 0.15
-REMEMBERED = 4096  # schedules of each workload whose clean times are kept
-MOST_DOUBTFUL = 16  # schedules of each workload whose disturbed times wait to be taken again
+DOUBLINGS = 12  # the reward falls from 1 to 0 over this many doublings of the time
+# The hybrid mode measures its first WARM_UP episodes. Each later episode earns MEASURED_SHARE of a
+# measurement as credit, up to MAX_CREDIT.
+WARM_UP, MEASURED_SHARE, MAX_CREDIT = 8, 0.1, 4
+# The credit goes to episodes whose optimistic prediction is in the best PROMISING_SHARE of their
+# workload's last RECENT; the fewer those are, the more credit is needed. Any other episode is
+# measured with a probability that grows with the uncertainty: EXPLORATION at USUAL_UNCERTAINTY.
+PROMISING_SHARE, RECENT, EXPLORATION, USUAL_UNCERTAINTY = 0.08, 200, 0.02, 0.15
+REMEMBERED = 4096  # measured schedules that are kept for each workload
+MAX_RETAKES = 16  # schedules of each workload that wait for their disturbed times to be retaken
 
 
 def reward_of(limit: float, seconds: float) -> float:
-    """1 at the roofline, less by 1/12 for each doubling of the time, and 0 for a failure."""
+    """Returns 1 at the roofline time `limit`, 1/12 less for each doubling, and 0 for a failure."""
     return max(0.01, 1 + math.log2(limit / seconds) / DOUBLINGS) if math.isfinite(seconds) else 0.0
 
 
 class Outcome(NamedTuple):
-    """A finished episode. `seconds` is the measured time, or else the predicted.
+    """A finished episode and its times.
 
-    `disturbed` says that other work on the machine has made `measured_seconds` too long. The hybrid
-    mode then goes `by_prediction`, so that a load does not punish the episodes that it measures.
+    Attributes:
+        candidate: The schedule, with the decisions that made it.
+        status: `"ok"`, or the kind of failure.
+        predicted_seconds: The cost model's prediction.
+        measured_seconds: The measured time, or NaN if there is none.
+        disturbed: Whether other work on the machine has made `measured_seconds` too long.
+        by_prediction: Whether `seconds` may use the prediction in place of a disturbed time. The
+            hybrid mode does, so that a busy machine does not punish the episodes that it measures.
     """
 
     candidate: Candidate
@@ -54,10 +60,12 @@ class Outcome(NamedTuple):
 
     @property
     def measured(self) -> bool:
+        """Whether the schedule has a measured time."""
         return not math.isnan(self.measured_seconds)
 
     @property
     def seconds(self) -> float:
+        """The time behind the reward: measured, or else predicted. Infinite for a failure."""
         if self.status != OK:
             return math.inf
         if self.by_prediction:
@@ -66,10 +74,12 @@ class Outcome(NamedTuple):
 
     @property
     def schedule(self) -> Schedule:
+        """The episode's schedule."""
         return self.candidate.schedule
 
     @property
     def decisions(self) -> dict[str, int | str]:
+        """The answer to each decision, by its name."""
         return self.candidate.decisions
 
 
@@ -81,42 +91,36 @@ class Ending(NamedTuple):
     rng: np.random.Generator
 
 
-class _Standing:
-    """What is known of one workload. Schedules go by a digest of their traces."""
+class _WorkloadState:
+    """What the scorer knows of one workload."""
 
-    def __init__(self) -> None:
+    def __init__(self, times: MeasuredTimes) -> None:
         self.best: Outcome | None = None
-        self.recent: deque[float] = deque(maxlen=RECENT)
-        self.measured: dict[bytes, Measurement] = {}  # none is disturbed
-        self.doubtful: dict[bytes, tuple[Outcome, Record]] = {}  # those that are
+        self.recent: deque[float] = deque(maxlen=RECENT)  # optimistic predictions
+        self.times = times
+        self.retakes: dict[bytes, Outcome] = {}  # schedules that have only a disturbed time
 
-    def consider(self, outcome: Outcome) -> None:
-        """For `best`: a clean time comes before a disturbed one, and that before a prediction."""
+    def update_best(self, outcome: Outcome) -> None:
+        """A clean time ranks before a disturbed one, and that before a prediction."""
         if outcome.status == OK:
             both = [self.best or outcome, outcome]
             self.best = min(both, key=lambda e: (not e.measured, e.disturbed, e.seconds))
 
-    def remember(self, key: bytes, outcome: Outcome, record: Record) -> None:
-        if not record.disturbed:
-            self.doubtful.pop(key, None)
-            self.measured[key] = Measurement(record.status, record.seconds)
-            if len(self.measured) > REMEMBERED:
-                del self.measured[next(iter(self.measured))]
-        elif key not in self.measured:
-            self.doubtful[key] = outcome, record
-            if len(self.doubtful) > MOST_DOUBTFUL:
-                del self.doubtful[self.likeliest()[-1]]
+    def update_retakes(self, key: bytes, outcome: Outcome) -> None:
+        if not outcome.disturbed:
+            self.retakes.pop(key, None)
+            return
+        self.retakes[key] = outcome
+        if len(self.retakes) > MAX_RETAKES:
+            del self.retakes[self.fastest_retakes()[-1]]
 
-    def likeliest(self) -> list[bytes]:
-        """The schedules with disturbed times, the fastest first."""
-        return sorted(self.doubtful, key=lambda key: self.doubtful[key][0].seconds)
-
-
-def _digest(candidate: Candidate) -> bytes:
-    return hashlib.sha256(candidate.schedule.trace.to_json().encode()).digest()
+    def fastest_retakes(self) -> list[bytes]:
+        return sorted(self.retakes, key=lambda key: self.retakes[key].seconds)
 
 
 class Scorer:
+    """Gives finished episodes their times, and keeps the best episode of each workload."""
+
     def __init__(self, mode: str, model: CostModel, database: Database | None) -> None:
         if database and mode != "model":
             database.require_writable()
@@ -124,18 +128,19 @@ class Scorer:
         self.model = model
         self.database = database
         self.measurements = 0
-        self._saved = 0.0  # the measurements that the hybrid mode may still make
-        self._standings: dict[Workload, _Standing] = {}
+        self._credit = 0.0  # the measurements that the hybrid mode may still make
+        self._states: dict[Workload, _WorkloadState] = {}
 
     def best(self, workload: Workload) -> Outcome | None:
-        return self._standings[workload].best if workload in self._standings else None
+        return self._states[workload].best if workload in self._states else None
 
-    def _standing(self, space: Space) -> _Standing:
-        if space.workload not in self._standings:
+    def _state(self, space: Space) -> _WorkloadState:
+        if space.workload not in self._states:
             if self.database and self.mode != "model":
                 teach(self.model, self.database.resume([space.workload], space.target))
-            self._standings[space.workload] = _Standing()
-        return self._standings[space.workload]
+            times = MeasuredTimes(space.rules.name, self.database, REMEMBERED)
+            self._states[space.workload] = _WorkloadState(times)
+        return self._states[space.workload]
 
     def _timed(self, outcome: Outcome, measurement: Measurement) -> Outcome:
         return outcome._replace(
@@ -145,70 +150,64 @@ class Scorer:
             by_prediction=measurement.disturbed and self.mode == "hybrid",
         )
 
-    def _measure(self, space: Space, outcome: Outcome, key: bytes) -> tuple[Outcome, bool]:
+    def _measure(self, state: _WorkloadState, outcome: Outcome, key: bytes) -> tuple[Outcome, bool]:
         """Returns the outcome with its time, and whether this measurement was disturbed."""
-        standing, measurement = self._standing(space), measurer().measure(outcome.candidate)
-        self._saved -= self.measurements >= FIRST
+        measurement = measurer().measure(outcome.candidate)
+        self._credit -= self.measurements >= WARM_UP
         self.measurements += 1
-        if key in standing.doubtful and measurement.ok:
-            record = standing.doubtful[key][1]
-            if record.correct(measurement) and self.database:
-                self.database.save_corrected(record)
-        else:
-            record = Record.of(outcome.candidate, measurement, space.rules.name)
-            if self.database:
-                self.database.add(record)
-        teach(self.model, [record])
-        known = standing.measured.get(key) if measurement.disturbed else None
-        outcome = self._timed(outcome, known or measurement)
-        standing.remember(key, outcome, record)
-        standing.consider(outcome)
+        teach(self.model, [state.times.add(key, outcome.candidate, measurement)])
+        outcome = self._timed(outcome, state.times.clean(key) or measurement)
+        state.update_retakes(key, outcome)
+        state.update_best(outcome)
         return outcome, measurement.disturbed
 
-    def _is_wanted(self, ending: Ending, predicted: float, doubt: float, key: bytes) -> bool:
-        """Whether the hybrid mode measures this episode."""
-        standing, hope = self._standing(ending.space), predicted * math.exp(-doubt)
-        promising = sum(e <= hope for e in standing.recent) <= PROMISING * len(standing.recent)
-        standing.recent.append(hope)
-        curious = ending.rng.random() < CURIOSITY * min(doubt / USUAL_DOUBT, 2)
-        self._saved = min(self._saved + SHARE, MOST_SAVED)
-        spare = self._saved - 1
-        wanted = (promising and spare >= 1 / len(standing.recent)) or (
-            (curious or key in standing.doubtful) and spare >= 0
+    def _should_measure(
+        self, ending: Ending, predicted: float, uncertainty: float, key: bytes
+    ) -> bool:
+        """Decides whether the hybrid mode measures this episode."""
+        state, optimistic = self._state(ending.space), predicted * math.exp(-uncertainty)
+        rank = sum(each <= optimistic for each in state.recent)
+        promising = rank <= PROMISING_SHARE * len(state.recent)
+        state.recent.append(optimistic)
+        explores = ending.rng.random() < EXPLORATION * min(uncertainty / USUAL_UNCERTAINTY, 2)
+        self._credit = min(self._credit + MEASURED_SHARE, MAX_CREDIT)
+        spare = self._credit - 1
+        wanted = (promising and spare >= 1 / len(state.recent)) or (
+            (explores or key in state.retakes) and spare >= 0
         )
-        return key not in standing.measured and (self.measurements < FIRST or wanted)
+        return not state.times.clean(key) and (self.measurements < WARM_UP or wanted)
 
     def _predict(self, candidates: list[Candidate]) -> list[tuple[float, float]]:
-        """Seconds and doubt. A user's model need not have any doubt."""
+        """Returns each candidate's seconds and uncertainty. A user's model may lack the latter."""
         if self.mode == "hybrid" and hasattr(self.model, "predict_with_uncertainty"):
             pairs = zip(*self.model.predict_with_uncertainty(candidates), strict=True)
-            return [(float(seconds), float(doubt)) for seconds, doubt in pairs]
-        return [(float(seconds), USUAL_DOUBT) for seconds in self.model.predict(candidates)]
+            return [(float(seconds), float(uncertainty)) for seconds, uncertainty in pairs]
+        return [(float(seconds), USUAL_UNCERTAINTY) for seconds in self.model.predict(candidates)]
 
-    def _settle(self, ending: Ending, predicted: float, doubt: float) -> Outcome:
-        standing, outcome = self._standing(ending.space), Outcome(ending.candidate, OK, predicted)
-        key = b"" if self.mode == "model" else _digest(ending.candidate)
+    def _outcome(self, ending: Ending, predicted: float, uncertainty: float) -> Outcome:
+        state, outcome = self._state(ending.space), Outcome(ending.candidate, OK, predicted)
+        key = b"" if self.mode == "model" else schedule_key(ending.candidate)
         if self.mode == "measure" or (
-            self.mode == "hybrid" and self._is_wanted(ending, predicted, doubt, key)
+            self.mode == "hybrid" and self._should_measure(ending, predicted, uncertainty, key)
         ):
-            outcome, is_busy = self._measure(ending.space, outcome, key)
-            if standing.doubtful and not is_busy:  # the best may be among them
-                first = standing.likeliest()[0]
-                self._measure(ending.space, standing.doubtful[first][0], first)
-        elif key in standing.measured:
-            outcome = self._timed(outcome, standing.measured[key])
-        standing.consider(outcome)
+            outcome, is_busy = self._measure(state, outcome, key)
+            if state.retakes and not is_busy:  # the true best may be among the retakes
+                first = state.fastest_retakes()[0]
+                self._measure(state, state.retakes[first], first)
+        elif known := state.times.clean(key):
+            outcome = self._timed(outcome, known)
+        state.update_best(outcome)
         return outcome
 
     def score(self, endings: Sequence[Ending]) -> list[Outcome]:
-        """The model is asked once for all."""
+        """Returns the outcome of each episode. The cost model predicts them as one batch."""
         legal = [each for each in endings if each.candidate.rejection is None]
         for each in legal:
-            self._standing(each.space)  # the model may have records of it to learn first
+            self._state(each.space)  # first trains the model on the workload's stored records
         with querying(len(legal)):
             guesses = iter(self._predict([each.candidate for each in legal]) if legal else ())
         return [
-            self._settle(each, *next(guesses))
+            self._outcome(each, *next(guesses))
             if each.candidate.rejection is None
             else Outcome(each.candidate, REJECTED, math.inf)
             for each in endings

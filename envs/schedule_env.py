@@ -1,4 +1,4 @@
-"""`MetaSchedule-v0`."""
+"""`MetaSchedule-v0`: an environment in which an episode schedules one tensor program."""
 
 from __future__ import annotations
 
@@ -6,66 +6,65 @@ import copy
 import os
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.workload import Workload, as_workload
 from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target, as_target
-from metaschedule.common.errors import Error, InputError, one_of
+from metaschedule.common.errors import one_of
 from metaschedule.cost_model.measuring.measure import measurer, require_measurable
 from metaschedule.cost_model.model import CostModel, ModelSource, as_cost_model
 from metaschedule.cost_model.records.database import Database
 from metaschedule.envs import render
+from metaschedule.envs.base import BaseEnv, require_reset
 from metaschedule.envs.episode import ACTIONS, Episode
 from metaschedule.envs.observation import Observer, observation_space
 from metaschedule.envs.reward import MODES, Ending, Outcome, Scorer, reward_of
+from metaschedule.envs.search.budget import Observation
 from metaschedule.envs.space.draft import Decision
 from metaschedule.envs.space.presets import Rules, as_rule_set
 from metaschedule.envs.space.space import Space
-from metaschedule.envs.specs import SpecFollowsReward
 from metaschedule.workloads.names import Workloads, dataset
 
-Observation = dict[str, Array]
 # Row n has n legal actions. With none, action 0 is marked, so that sampling under the mask works.
 MASKS: Array = (np.arange(ACTIONS) < np.arange(ACTIONS + 1).clip(1)[:, None]).astype(np.int8)
 _MASK_ROWS: list[Array] = list(MASKS)
 
 
-class EpisodeError(Error, RuntimeError, gym.error.ResetNeeded):
-    """The environment was asked for something that needs an episode in another state."""
+class MetaScheduleEnv(BaseEnv):
+    """Schedules a tensor program, one decision at each step.
 
+    Actions: `Discrete(32)`. Action `n` takes `decision.choices[n]`. `info["action_mask"]` and
+    `action_masks()` mark the legal actions. Any other is mapped to a legal one, and sets
+    `info["masked"]`.
 
-class MetaScheduleEnv(SpecFollowsReward, gym.Env[Observation, Any]):
-    """Schedules a tensor program, one decision a step. docs/environment.md has the details.
-
-    Actions: `Discrete(32)`. Action `n` takes `decision.choices[n]`; `info["action_mask"]` and
-    `action_masks()` say which exist. Any other becomes a legal one, and sets `info["masked"]`.
-
-    Observations: a `Dict` of flat boxes in [0, 1]: `computation`, `target`, `schedule` (so far),
-    `decision` (pending), and `choices`, a row for each action.
+    Observations: a `Dict` of flat boxes in [0, 1]. They describe the `computation`, the `target`,
+    the `schedule` so far, the pending `decision`, and its `choices`, with a row for each action.
 
     Reward: 0 until the last step, then `max(0.01, 1 + log2(limit / seconds) / 12)`, where `limit`
-    is the workload's roofline time, or 0 for a failure.
+    is the workload's roofline time. A schedule that fails gets 0.
 
-    Episode end: terminated when the schedule is complete, and never truncated. The last `info`
-    adds `predicted_seconds`, `measured_seconds` (NaN where not measured), `disturbed` (other work
+    Episode end: terminated when the schedule is complete; never truncated. The last `info` adds
+    `predicted_seconds`, `measured_seconds` (NaN if not measured), `disturbed` (whether other work
     on the machine has made that time too long) and `status`.
 
     Args:
-        workload: a `Workload`, its string, a list of them, or a dataset's name. Each episode draws
-            one, unless `reset` is given `options={"workload": ...}`.
+        workload: A `Workload`, its string, a list of them, or a dataset's name. Each episode draws
+            one of them.
         target: `"cpu"`, `"cuda"`, or a frozen target such as `"cuda:sm_90"`.
-        reward: `"model"` (predicted), `"measure"` (compiled, checked and timed), or `"hybrid"`
-            (promising episodes and some others are measured, and refit the model).
+        reward: `"model"` predicts each time, and `"measure"` compiles, checks and times each
+            schedule. `"hybrid"` measures about a tenth of them, and refits the model to those.
         rules: `"default"`, `"legacy"`, a list of rules or a `RuleSet`.
         cost_model: `"pretrained"`, `"cold"`, a path, or a model object.
-        database: a path for the measurements. By default nothing is read or kept.
-        render_mode: `"ansi"` or `"rgb_array"`.
-    """
+        database: A file that receives the measurements, and whose records train the model. By
+            default nothing is read or stored.
+        render_mode: `"ansi"` or `"rgb_array"`, which both show the loop nest and the decision.
 
-    metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 2}  # noqa: RUF012
+    Raises:
+        InputError: An argument is invalid, or the reward needs measurements that this machine
+            cannot make.
+    """
 
     def __init__(
         self,
@@ -80,16 +79,13 @@ class MetaScheduleEnv(SpecFollowsReward, gym.Env[Observation, Any]):
         self.workloads = dataset(workload)
         self.target = as_target(target)
         self.rules = as_rule_set(rules, self.target)
-        self.reward_mode = one_of("reward", reward, MODES)
-        if render_mode is not None:
-            self.render_mode = one_of("render mode", render_mode, self.metadata["render_modes"])
+        super().__init__(one_of("reward", reward, MODES), ACTIONS, render_mode)
         for each in self.workloads:
             self._require_usable(each)
         model = as_cost_model(cost_model, self.target)
         self.scorer = Scorer(
             self.reward_mode, model, None if database is None else Database(database)
         )
-        self.action_space = gym.spaces.Discrete(ACTIONS)
         self.observation_space = observation_space()
         self._observer: Observer | None = None
         self._outcome: Outcome | None = None
@@ -100,30 +96,30 @@ class MetaScheduleEnv(SpecFollowsReward, gym.Env[Observation, Any]):
 
     @property
     def has_begun(self) -> bool:
+        """Whether the environment has been reset at least once."""
         return self._observer is not None
-
-    def _current(self, action: str) -> Observer:
-        if self._observer is None:
-            raise EpisodeError(f"call reset() before {action}")
-        return self._observer
 
     @property
     def observer(self) -> Observer:
-        return self._current("looking at the episode")
+        """The current episode, with the state that its observations are made from."""
+        return require_reset(self._observer, "looking at the episode")
 
     def begin(self, workload: Workload | None = None) -> Workload:
-        """Starts an episode. The vector environment uses this too, with the next two."""
+        """Starts an episode on `workload`, or on a random one, and returns that workload."""
         workload = workload or self.workloads[int(self.np_random.random() * len(self.workloads))]
         self._observer = Observer(Episode(Space(workload, self.target, self.rules)))
         return workload
 
     def ending(self) -> Ending:
+        """Returns the finished episode in the form that `Scorer.score` takes."""
         episode = self.observer.episode
         assert episode.candidate
         return Ending(episode.space, episode.candidate, self.np_random)
 
     def conclude(self, outcome: Outcome) -> tuple[float, dict[str, Any]]:
-        """The reward, and what the last `info` adds."""
+        """Keeps a scored episode, and returns its reward and what the last `info` adds."""
+        if self.scorer.measurements:
+            measurer().hold(self)
         self._outcome = outcome
         return reward_of(self.target.roofline_seconds(self.workload), outcome.seconds), {
             "predicted_seconds": outcome.predicted_seconds,
@@ -135,6 +131,15 @@ class MetaScheduleEnv(SpecFollowsReward, gym.Env[Observation, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
+        """Starts an episode.
+
+        Args:
+            seed: Seeds the draw of workloads, and the hybrid reward's choice of what to measure.
+            options: `{"workload": ...}` picks any workload for this one episode.
+
+        Returns:
+            The first observation, and an `info` with `action_mask` and the `workload`'s name.
+        """
         super().reset(seed=seed)
         for option in options or ():
             one_of("option", option, ["workload"])
@@ -145,18 +150,19 @@ class MetaScheduleEnv(SpecFollowsReward, gym.Env[Observation, Any]):
         return self.observer.observe(), {"action_mask": self._mask(), "workload": name}
 
     def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
-        observer = self._current("step()")
+        """Answers the pending decision with its choice number `action`.
+
+        Returns:
+            Gymnasium's five values. `info` has the next `action_mask`, the `action` that was taken,
+            and whether the given one was `masked`.
+
+        Raises:
+            InputError: `action` is not an integer from 0 to 31.
+            EpisodeError: No episode is running.
+        """
+        observer = require_reset(self._observer, "step()")
         episode = observer.episode
-        if episode.done:
-            raise EpisodeError("the episode has ended; call reset() before another step()")
-        if type(action) is np.int64:
-            action = int(action)
-        elif type(action) is not int and np.size(action) == 1:
-            action = np.asarray(action).item()
-        if type(action) is not int or not 0 <= action < ACTIONS:
-            raise InputError(
-                f"an action must be an integer from 0 to {ACTIONS - 1}, got {action!r}"
-            )
+        action = self._checked_action(action, episode.done)
         taken = episode.legal(action)
         observer.step(taken)
         info: dict[str, Any] = {
@@ -174,13 +180,13 @@ class MetaScheduleEnv(SpecFollowsReward, gym.Env[Observation, Any]):
         return _MASK_ROWS[len(self._observer.episode.options) if self._observer else 0].copy()
 
     def action_masks(self) -> Array:
-        """Which actions are legal, as booleans, which is what sb3-contrib asks for."""
+        """Returns which actions are legal, as the booleans that sb3-contrib expects."""
         return self._mask().astype(bool)
 
     @property
     def decision(self) -> Decision | None:
-        """The pending decision, with its `name`, `kind` and `choices`; None once it is over."""
-        return self._current("asking for the decision").episode.decision
+        """The pending decision, with its `name`, `kind` and `choices`; None after the end."""
+        return require_reset(self._observer, "asking for the decision").episode.decision
 
     @property
     def workload(self) -> Workload:
@@ -189,7 +195,7 @@ class MetaScheduleEnv(SpecFollowsReward, gym.Env[Observation, Any]):
 
     @property
     def outcome(self) -> Outcome | None:
-        """The last episode to finish, with its `candidate` and times. It outlasts `reset`."""
+        """The last finished episode, with its `candidate` and times. `reset` does not clear it."""
         return self._outcome
 
     @property
@@ -199,7 +205,7 @@ class MetaScheduleEnv(SpecFollowsReward, gym.Env[Observation, Any]):
 
     @property
     def best(self) -> Outcome | None:
-        """The fastest episode of this workload: among the measured ones, if there are any."""
+        """The current workload's fastest episode. Measured episodes rank before predicted ones."""
         return self.scorer.best(self.workload)
 
     @property
@@ -209,10 +215,11 @@ class MetaScheduleEnv(SpecFollowsReward, gym.Env[Observation, Any]):
 
     @property
     def cost_model(self) -> CostModel:
+        """The model that predicts the times."""
         return self.scorer.model
 
     def fork(self) -> MetaScheduleEnv:
-        """An environment at the same point of the same episode, which goes its own way.
+        """Returns an environment at the same point of this episode, which steps independently.
 
         It shares the cost model, the database, `best` and `measurements` with this one.
         """
@@ -226,13 +233,10 @@ class MetaScheduleEnv(SpecFollowsReward, gym.Env[Observation, Any]):
             twin._observer.episode = Episode(episode.space, episode.actions)
         return twin
 
-    def render(self) -> Any:
-        if self.render_mode is None:
-            gym.logger.warn('render() needs a mode: gym.make(..., render_mode="ansi")')
-            return None
-        text = render.as_text(self._current("render()").episode, self._outcome)
-        return text if self.render_mode == "ansi" else render.as_picture(text)
+    def _text(self) -> str:
+        return render.as_text(require_reset(self._observer, "render()").episode, self._outcome)
 
     def close(self) -> None:
+        """Ends the measuring worker, unless another environment or search is using it."""
         if self.measurements:
-            measurer().close()
+            measurer().release(self)

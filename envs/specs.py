@@ -5,8 +5,6 @@ Gymnasium fixes that flag when an id is registered, but here it depends on the `
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
@@ -31,18 +29,3 @@ def register(
     """Registers an id with Gymnasium."""
     _DEFAULT_REWARDS[name] = default_reward
     gym.registry[name] = _RegisteredSpec(name, entry_point, vector_entry_point=vector_entry_point)
-
-
-class SpecFollowsReward:
-    """For an environment: corrects the spec that `make` builds and assigns to it."""
-
-    reward_mode: str
-    _spec: EnvSpec | None = None
-
-    @property
-    def spec(self) -> EnvSpec | None:
-        return self._spec
-
-    @spec.setter
-    def spec(self, given: EnvSpec | None) -> None:
-        self._spec = given and replace(given, nondeterministic=self.reward_mode != "model")

@@ -1,4 +1,4 @@
-"""Several episodes of `MetaSchedule-v0` in one process. Those that end together are one batch."""
+"""The vector environment of `MetaSchedule-v0`, which runs several episodes in one process."""
 
 from __future__ import annotations
 
@@ -15,8 +15,10 @@ from gymnasium.vector.utils import batch_space
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.common.errors import InputError, one_of, whole_number
 from metaschedule.envs import observation
+from metaschedule.envs.base import EpisodeError, require_reset
 from metaschedule.envs.episode import ACTIONS, Episode
-from metaschedule.envs.schedule_env import MASKS, EpisodeError, MetaScheduleEnv, Observation
+from metaschedule.envs.schedule_env import MASKS, MetaScheduleEnv
+from metaschedule.envs.search.budget import Observation
 
 _VECTOR_ARGUMENTS = (
     "num_envs", "vectorization_mode", "autoreset_mode", "max_episode_steps", "disable_env_checker",
@@ -24,14 +26,20 @@ _VECTOR_ARGUMENTS = (
 
 
 class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
-    """What `gym.make_vec("MetaSchedule-v0", n)` gives. It steps as a `SyncVectorEnv` would, but its
-    environments share one cost model, `best` and count of `measurements`.
+    """What `gym.make_vec("MetaSchedule-v0", n)` returns.
+
+    It steps as a `SyncVectorEnv` would, but its environments share one cost model, `best` and
+    `measurements`, and the episodes that end in the same step are scored as one batch.
 
     Args:
+        num_envs: The number of environments.
         autoreset_mode: Gymnasium's `"NextStep"`, `"SameStep"` or `"Disabled"`.
-        max_episode_steps: truncates episodes at that many steps, as `TimeLimit` does.
-        disable_env_checker: accepted as `gym.make` accepts it. No checker wraps these environments.
-        settings: those of `MetaScheduleEnv`.
+        max_episode_steps: Truncates episodes after that many steps, as `TimeLimit` does.
+        disable_env_checker: Has no effect, because no checker wraps these environments.
+        **settings: The arguments of `MetaScheduleEnv`.
+
+    Raises:
+        InputError: An argument is invalid.
     """
 
     metadata = MetaScheduleEnv.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
@@ -93,7 +101,7 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
         return MASKS[[len(env.observer.episode.options) for env in self.envs]]
 
     def action_masks(self) -> Array:
-        """A row of booleans for each environment."""
+        """Returns which actions are legal, as a row of booleans for each environment."""
         return self._masks().astype(bool)
 
     def reset(
@@ -102,10 +110,19 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
         seed: int | Sequence[int | None] | None = None,
         options: dict[str, Any] | None = None,
     ) -> tuple[Observation, dict[str, Any]]:
-        """An integer seeds the environments with itself and those after it.
+        """Starts an episode in each environment.
 
-        `options["reset_mask"]`, with a boolean for each environment, resets only those it marks.
-        The other options go to each environment that is reset.
+        Args:
+            seed: A seed for each environment, or an integer `s` that stands for `s, s + 1, ...`.
+            options: `"reset_mask"`, a boolean for each environment, resets only those that it
+                marks. The other options go to each environment that is reset.
+
+        Returns:
+            The batched observations and `info`.
+
+        Raises:
+            InputError: The seeds or the mask do not match `num_envs`.
+            EpisodeError: The first reset leaves out an environment.
         """
         seeds: Any = seed
         if seed is None or isinstance(seed, Integral):
@@ -132,9 +149,7 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
 
     def _checked(self, actions: Array) -> list[int | None]:
         """Each environment's action, or None where the episode is over, so that it is ignored."""
-        if not all(env.has_begun for env in self.envs):
-            raise EpisodeError("call reset() before step()")
-        over = [self._is_over(env.observer.episode) for env in self.envs]
+        over = [self._is_over(require_reset(env._observer, "step()").episode) for env in self.envs]
         if any(over) and self.autoreset_mode == AutoresetMode.DISABLED:
             raise EpisodeError(
                 f"the episodes of the environments {np.flatnonzero(over).tolist()} have ended, and "
@@ -149,6 +164,12 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
         raise InputError(f"expected {count} integers from 0 to {ACTIONS - 1}, got {actions!r}")
 
     def step(self, actions: Array) -> tuple[Observation, Array, Array, Array, dict[str, Any]]:
+        """Takes an action in each environment, and returns Gymnasium's five batched values.
+
+        Raises:
+            InputError: `actions` is not `num_envs` integers from 0 to 31.
+            EpisodeError: An environment needs a reset, and autoreset will not give it one.
+        """
         wanted, count = self._checked(actions), self.num_envs
         taken, rewards = np.zeros(count, int), np.zeros(count)
         stepped, masked, terminated, truncated = (np.zeros(count, bool) for _ in range(4))
@@ -192,6 +213,7 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
         return tuple(each(*args, **keywords) if callable(each) else each for each in found)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Returns an attribute of each environment."""
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
@@ -207,7 +229,9 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
             setattr(env, name, value)
 
     def render(self) -> tuple[Any, ...]:
+        """Returns each environment's rendering."""
         return self.call("render")
 
     def close_extras(self, **kwargs: Any) -> None:
-        self.envs[0].close()
+        """Closes each environment."""
+        self.call("close")

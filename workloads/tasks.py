@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from metaschedule.codegen.language.workload import Workload, as_workload
@@ -15,6 +16,9 @@ class Task:
 
     workload: Workload
     count: int = 1
+
+
+Tasks = Sequence[Task | Workload | str | tuple[Workload | str, int]]
 
 
 def as_tasks(given: Iterable[Task | Workload | str | tuple[Workload | str, int]]) -> list[Task]:
@@ -30,3 +34,9 @@ def as_tasks(given: Iterable[Task | Workload | str | tuple[Workload | str, int]]
     if not counts:
         raise InputError("there are no tasks")
     return [Task(workload, count) for workload, count in counts.items()]
+
+
+def name_of(given: object, tasks: Sequence[Task]) -> str:
+    """Returns an imported model's name, or for a plain list a name made from its tasks."""
+    digest = hashlib.sha256(repr([(t.workload.key, t.count) for t in tasks]).encode()).hexdigest()
+    return str(getattr(given, "name", f"model-{digest[:8]}"))

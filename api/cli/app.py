@@ -35,6 +35,7 @@ from metaschedule.cost_model.prior import Prior
 from metaschedule.cost_model.records.archive import ARCHIVE, load_records, save_records
 from metaschedule.cost_model.records.record import Record
 from metaschedule.deploying import export as exporting
+from metaschedule.envs.search.task_table import task_table, total_seconds
 from metaschedule.tuning import collect as collection
 from metaschedule.tuning import tune as tuning
 from metaschedule.tuning import tune_tasks as task_tuning
@@ -214,7 +215,7 @@ def _tune_model(
         for record in history[len(seen) :]:
             best[record.workload] = min(best[record.workload], record.seconds)
             seen.append(record)
-        total = task_tuning.total_seconds(model, list(best.values()))
+        total = total_seconds(model, list(best.values()))
         note = f"{total * 1e6:,.1f} µs in all" if math.inf not in best.values() else ""
         show(len(seen), max(trials, len(seen)), note)
 
@@ -223,7 +224,7 @@ def _tune_model(
             result = task_tuning.tune_tasks(model, trials, on_trial=report, **options)
     except (KeyboardInterrupt, Error):
         if seen and not as_json:
-            print(task_tuning.table(model, list(best.values()), seen))
+            print(task_table(model, list(best.values()), seen))
         raise
     summary = model_commands.model_summary(model, result) | {"database": str(database)}
     covered = f"left out  {len(model.uncovered)} of the model's nodes"

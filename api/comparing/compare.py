@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -180,7 +180,8 @@ def compare(
         )
         _agree(path / "settings.json", settings, budgets)
         runs_folder = stack.enter_context(output_folder(path / "runs"))
-        stack.enter_context(closing(measurer()))
+        measurer().hold(stack)
+        stack.callback(measurer().release, stack)
         # Runs with an agent, a model or rules that have changed since are kept, but do not count.
         digests = dict.fromkeys(field, "")
         for label, each in field.items() if folder is not None else ():

@@ -20,15 +20,15 @@ from metaschedule.common.errors import Error, InputError, whole_number
 from metaschedule.common.printing import printable
 from metaschedule.cost_model.measuring.cluster.client import Cluster
 from metaschedule.cost_model.measuring.machines import Local, Machines, measure_each
-from metaschedule.cost_model.measuring.measure import NoKernelError
+from metaschedule.cost_model.measuring.measure import NoKernelError, measurer
 from metaschedule.cost_model.measuring.retakes import retake
 from metaschedule.cost_model.model import ModelSource, as_cost_model
 from metaschedule.cost_model.records.database import Database, LostDatabaseError
 from metaschedule.cost_model.records.history import best_of, doubtful, surest_seconds
 from metaschedule.cost_model.records.record import Record
+from metaschedule.envs.search.trials import Proposer, Trial, measure_all
 from metaschedule.envs.space.presets import Rules
 from metaschedule.envs.space.space import Space
-from metaschedule.tuning.trials import Proposer, Trial, measure_all
 
 FINALISTS, FINALIST_MARGIN = 8, 1.25
 
@@ -126,7 +126,10 @@ def _causes(history: Sequence[Record]) -> str:
 
 
 def machines_for(target: Target | str, ray: str | None) -> Machines:
-    return Local(target) if ray is None else Cluster(ray, target)
+    if ray is not None:
+        return Cluster(ray, target)
+    measurer().hold(machine := Local(target))
+    return machine
 
 
 def run_trials(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -11,7 +10,6 @@ from dataclasses import dataclass
 
 from metaschedule.agents import Agent, as_agent
 from metaschedule.agents.allocation import Allocator, as_allocator
-from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
 from metaschedule.common.errors import whole_number
 from metaschedule.common.printing import printable
@@ -19,9 +17,10 @@ from metaschedule.cost_model.measuring.measure import NoKernelError
 from metaschedule.cost_model.model import ModelSource, as_cost_model
 from metaschedule.cost_model.records.database import Database
 from metaschedule.cost_model.records.record import Record
+from metaschedule.envs.search.budget import Budget, checked_trials
+from metaschedule.envs.search.task_table import task_table, total_seconds
+from metaschedule.envs.search.trials import measure_all
 from metaschedule.envs.space.presets import Rules, as_rule_set
-from metaschedule.tuning.budget import Budget, checked_trials
-from metaschedule.tuning.trials import measure_all
 from metaschedule.tuning.tune import (
     TuneResult,
     disturbance_lines,
@@ -30,9 +29,8 @@ from metaschedule.tuning.tune import (
     result_of,
     retake_trials,
 )
-from metaschedule.workloads.tasks import Task, as_tasks
+from metaschedule.workloads.tasks import Task, Tasks, as_tasks, name_of
 
-Tasks = Sequence[Task | Workload | str | tuple[Workload | str, int]]
 _RETIMED = (
     "from second, longer timings of the finalists; the progress bar adds up the luckiest short ones"
 )
@@ -69,7 +67,7 @@ class TasksResult:
         lacking = f", without the {len(self.failed)} that have no kernel" * bool(self.failed)
         total = total_seconds(self.tasks, times)
         return "\n".join([
-            table(self.tasks, times, self.history),
+            task_table(self.tasks, times, self.history),
             "",
             f"tasks     {len(self.tasks)} of {self.name}, on {self.target}",
             f"in all    {total * 1e6:,.2f} µs{lacking}",
@@ -81,32 +79,6 @@ class TasksResult:
 
     def __repr__(self) -> str:
         return f"<TasksResult of {self.name}: {self.seconds:.3g} s, {len(self.history)} trials>"
-
-
-def total_seconds(tasks: Sequence[Task], times: Sequence[float]) -> float:
-    """Of the tasks that have a time."""
-    return sum(task.count * s for task, s in zip(tasks, times, strict=True) if s < math.inf)
-
-
-def table(tasks: Sequence[Task], times: Sequence[float], history: Sequence[Record]) -> str:
-    total = total_seconds(tasks, times)
-    lines = [f"count  trials  failed  {'µs each':>10}  GFLOP/s   share  task"]
-    for task, seconds in zip(tasks, times, strict=True):
-        own = [record.ok for record in history if record.workload == task.workload]
-        speed = f"{'no kernel':>10}{'':17}"
-        if seconds < math.inf:
-            rate, share = task.workload.flops / seconds / 1e9, task.count * seconds / total
-            speed = f"{seconds * 1e6:10,.2f}  {rate:7,.1f}  {share:6.1%}"
-        lines.append(
-            f"{task.count:5}  {len(own):6}  {own.count(False):6}  {speed}  {task.workload}"
-        )
-    return "\n".join(lines)
-
-
-def name_of(given: object, tasks: Sequence[Task]) -> str:
-    """An imported model has one. Any other list gets one that no other list has."""
-    digest = hashlib.sha256(repr([(t.workload.key, t.count) for t in tasks]).encode()).hexdigest()
-    return str(getattr(given, "name", f"model-{digest[:8]}"))
 
 
 def tune_tasks(

@@ -75,4 +75,4 @@ class Local:
         return measurer().check(schedule, self.target)
 
     def close(self) -> None:
-        measurer().close()
+        measurer().release(self)

@@ -151,6 +151,7 @@ class Measurer:
         self._mutex = threading.RLock()
         self.phases: Counter[str] = Counter()  # seconds in each phase of all the trials so far
         self._aborted = False
+        self._users: weakref.WeakSet[object] = weakref.WeakSet()
         _measurers.add(self)
 
     def _idle_worker(self) -> Process:
@@ -283,6 +284,19 @@ class Measurer:
             if worker := self._worker:
                 worker.process.kill()
 
+    def hold(self, user: object) -> None:
+        """Keeps the worker from `release` by others, until `user` releases it or is collected."""
+        with self._mutex:
+            self._users.add(user)
+
+    def release(self, user: object) -> None:
+        """Ends the worker unless another user holds it. Either way its kept times are dropped."""
+        with self._mutex:
+            self._users.discard(user)
+            self.forget()
+            if not self._users:
+                self.close()
+
     def close(self) -> None:
         """Ends the worker. The next measurement starts another."""
         with self._mutex:
@@ -296,6 +310,7 @@ class Measurer:
             self._worker.release()
             self._worker.process.returncode = 0
         self._worker, self._mutex = None, threading.RLock()
+        self._users.clear()
 
 
 @cache

@@ -7,7 +7,7 @@ import pytest
 
 import metaschedule as ms
 from metaschedule.agents import Search, as_agent
-from metaschedule.agents.search import BudgetError
+from metaschedule.envs.search.search import BudgetError
 
 TARGET = "x86-avx2"
 GUIDED = ["evolution", "annealing", "mcts", "ppo"]

@@ -1,3 +1,4 @@
+import gc
 import json
 import math
 
@@ -15,6 +16,7 @@ SMALL = "dense(m=24, n=40, k=56)"
 
 @pytest.mark.parametrize("agent", ["random", " Evolution ", "annealing", "mcts", "ppo"])
 def test_tuning_gives_a_right_kernel_and_leaves_no_worker(agent):
+    gc.collect()  # an earlier test's open environment would rightly keep the worker
     result = ms.tune(SMALL, trials=6, agent=agent, queries=60)
     a, b, bias = random_inputs(result.workload)
     np.testing.assert_allclose(result.kernel(a, b, bias), np.maximum(a @ b + bias, 0), atol=1e-4)

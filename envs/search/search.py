@@ -42,7 +42,7 @@ def runs_ahead(propose: Propose) -> Propose:
 class Search:
     """One tuning run: its space, its budgets, and the trials so far.
 
-    Searches that share a model share `lessons`, the trials that it has yet to learn from.
+    Searches that share a model share `training_records`, the trials that it has yet to learn from.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class Search:
         trials: int,
         queries: int | None,
         seed: int | Sequence[int],
-        lessons: list[Record] | None = None,
+        training_records: list[Record] | None = None,
     ) -> None:
         self.space = space
         self.rng = np.random.default_rng(seed)
@@ -66,7 +66,7 @@ class Search:
         self.tried: dict[object, float] = {}  # seconds, by a candidate's `key`
         self.hints: list[Record] = []  # similar workloads' best trials, the likeliest first
         self._model = model
-        self._lessons = [] if lessons is None else lessons
+        self._training_records = [] if training_records is None else training_records
         self._candidates: dict[Record, Candidate | None] = {}
 
     @property
@@ -99,9 +99,9 @@ class Search:
         self.queries += count
 
     def teach_model(self) -> None:
-        if self._lessons:
-            teach(self._model, self._lessons.copy())
-            self._lessons.clear()
+        if self._training_records:
+            teach(self._model, self._training_records.copy())
+            self._training_records.clear()
 
     def await_result(self, candidate: Candidate) -> None:
         """It counts as tried from now on."""
@@ -111,13 +111,13 @@ class Search:
     def add(self, record: Record) -> None:
         self.history.append(record)
         if not record.disturbed:
-            self._lessons.append(record)
+            self._training_records.append(record)
         self._note_time(record)
 
     def reconsider(self, records: Sequence[Record]) -> None:
         """Takes in trials of `history` whose disturbed times have been replaced by clean ones."""
         if records:
-            self._lessons.extend(records)
+            self._training_records.extend(records)
             self.best = None
             for record in self.history:
                 self._note_time(record)

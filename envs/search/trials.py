@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from metaschedule.agents import Agent, Search
 from metaschedule.common.errors import InputError
 from metaschedule.cost_model.measuring.machines import Machines
 from metaschedule.cost_model.records.database import Database
 from metaschedule.cost_model.records.record import Record
+from metaschedule.envs.search.search import Agent, Search
 from metaschedule.envs.space.candidate import Candidate
 
 

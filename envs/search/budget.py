@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from metaschedule.agents import Agent, Search
-from metaschedule.agents.allocation import TRIAL_BITS, Allocator, Observation
 from metaschedule.codegen.language.contraction import gemm_view
 from metaschedule.codegen.language.definition import definitions_of, main_stage
 from metaschedule.codegen.language.dtypes import Array
@@ -20,15 +18,34 @@ from metaschedule.codegen.target import Target
 from metaschedule.common.errors import InputError, whole_number
 from metaschedule.cost_model.model import CostModel
 from metaschedule.cost_model.records.record import Record
+from metaschedule.envs.search.search import Agent, Search
+from metaschedule.envs.search.trials import Proposer, Trial
 from metaschedule.envs.space.presets import Rules
 from metaschedule.envs.space.space import Space
-from metaschedule.tuning.trials import Proposer, Trial
 from metaschedule.workloads.tasks import Task
 
 ROUND = 8  # trials, unless the budget would then give a task fewer than four rounds
 FEWEST_TRIES, MOST_TRIES = 4, 32  # at a first kernel; between these, an even share of the budget
 HINTS = 6  # similar tasks whose best decisions an agent is shown
 PEERS_WITHIN = 4  # times each other's roofline time
+COLUMNS = (
+    "open", "share", "trials", "gain", "stale", "roofline", "peers", "failures", "count", "flops",
+    "intensity",
+)  # fmt: skip
+TRIAL_BITS = 20  # the column `trials` is log2(1 + trials) over this
+Observation: TypeAlias = dict[str, Array]
+Allocator: TypeAlias = Callable[[Observation], Any]
+
+
+def checked_action(action: Any, count: int) -> int:
+    """Returns an action as a Python integer, if it is one below `count` or an array of just one."""
+    if type(action) is np.int64:
+        action = int(action)
+    elif type(action) is not int and np.size(action) == 1:
+        action = np.asarray(action).item()
+    if type(action) is not int or not 0 <= action < count:
+        raise InputError(f"an action must be an integer from 0 to {count - 1}, got {action!r}")
+    return action
 
 
 def checked_trials(trials: object, tasks: Sequence[Task]) -> int:
@@ -74,11 +91,13 @@ class Budget:
         self.tasks, self.trials = tasks, trials
         self.round = min(max(trials // (4 * len(tasks)), 1), ROUND)
         self.searches: list[Search] = []
-        lessons: list[Record] = []
+        training_records: list[Record] = []
         for task in tasks:
             own = [record for record in earlier if record.workload == task.workload]
             seeds = [seed, int(task.workload.key[:8], 16), len(own)]
-            search = Search(Space(task.workload, target, rules), model, 0, None, seeds, lessons)
+            search = Search(
+                Space(task.workload, target, rules), model, 0, None, seeds, training_records
+            )
             for record in own:
                 search.add(record)
             self.searches.append(search)
@@ -131,19 +150,8 @@ class Budget:
     def _free(self) -> int:
         return self.left - self._owed.total() - sum(self._tries[n] for n in self._lacking())
 
-    def require_action(self, action: Any) -> int:
-        """The action as a Python integer, if it names a task."""
-        if type(action) is not int and np.size(action) == 1:
-            action = np.asarray(action).item()
-        if type(action) is not int or not 0 <= action < len(self.tasks):
-            raise InputError(
-                f"an action must be an integer from 0 to {len(self.tasks) - 1}, got {action!r}"
-            )
-        return action
-
-    def grant(self, given: Any) -> int:
+    def grant(self, action: int) -> int:
         """Gives a task the next round, and returns which. Closed tasks' turns go round the open."""
-        action = self.require_action(given)
         legal: list[int] = np.flatnonzero(self.open).tolist()
         if not legal:
             return action
@@ -168,7 +176,7 @@ class Budget:
             waiting = self._owed.total() / self.round
             if not allocator or waiting >= min(ahead, len(self.tasks)) or not self.open.any():
                 return None
-            self.grant(allocator(self.observe()))
+            self.grant(checked_action(allocator(self.observe()), len(self.tasks)))
 
     def _propose(self, n: int) -> Trial | None:
         """The agent is told that its task will get the same share of the budget as so far. So
