@@ -16,8 +16,9 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from metaschedule.agents.network import ChoicePolicy
 from metaschedule.agents.policy import POLICY, Policy
+from metaschedule.codegen.backends import as_target
 from metaschedule.codegen.language.dtypes import Array
-from metaschedule.codegen.target import Target, as_target
+from metaschedule.codegen.target import Target
 from metaschedule.common.documents import number
 from metaschedule.common.errors import InputError, whole_number
 from metaschedule.common.files import PathLike, output_folder, packed, unpacked

@@ -1,8 +1,7 @@
 """Tensor program scheduling as a Gymnasium environment. Importing registers its two ids."""
 
 from metaschedule import rules
-from metaschedule.codegen.compiler import build
-from metaschedule.codegen.cpu.tensor_intrinsic import TensorIntrinsic
+from metaschedule.codegen.backends import as_target as target
 from metaschedule.codegen.cuda.emulator.memory import KernelFault
 from metaschedule.codegen.cuda.runtime import DeviceError
 from metaschedule.codegen.kernel import Binding, Kernel
@@ -27,9 +26,7 @@ from metaschedule.codegen.language.tensor import reduce_max as max
 from metaschedule.codegen.language.tensor import reduce_min as min
 from metaschedule.codegen.language.tensor import reduce_sum as sum
 from metaschedule.codegen.language.workload import Workload
-from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target
-from metaschedule.codegen.target import as_target as target
 from metaschedule.common.errors import Error, InputError, ScheduleError
 from metaschedule.comparing.compare import compare
 from metaschedule.comparing.entrants import Entrant
@@ -49,7 +46,9 @@ from metaschedule.report import write_report
 from metaschedule.tuning.collect import collect
 from metaschedule.tuning.tune import TuneResult, tune
 from metaschedule.tuning.tune_tasks import TasksResult, tune_tasks
-from metaschedule.workloads.names import dataset, workload
+from metaschedule.workloads.compiling import Schedule, TensorIntrinsic, build
+from metaschedule.workloads.names import as_workload as workload
+from metaschedule.workloads.names import dataset
 from metaschedule.workloads.onnx import tasks_from_onnx
 from metaschedule.workloads.operators.linear import einsum
 from metaschedule.workloads.operators.registry import operator

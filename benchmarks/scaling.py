@@ -30,7 +30,7 @@ import psutil
 import typer
 
 import metaschedule as ms
-from metaschedule.codegen.compiler import lowered
+from metaschedule.codegen.backends import lowered
 from metaschedule.cost_model.features.rows import extract
 
 app = typer.Typer(add_completion=False)

@@ -20,7 +20,7 @@ TARGETS = ("cuda:sm_80", "cuda:sm_90")
 
 def assembled(kernel: ms.Kernel) -> tuple[int, int]:
     """The bytes that are spilled, and those of local arrays."""
-    command = ["ptxas", "-v", "-arch", kernel.target.cpu, "-o", os.devnull, "-"]
+    command = ["ptxas", "-v", "-arch", kernel.target.ptx_arch, "-o", os.devnull, "-"]
     ptx = kernel.source("ptx")
     report = subprocess.run(command, input=ptx, capture_output=True, text=True, check=True).stderr
     return sum(map(int, re.findall(r"(\d+) bytes spill stores", report))), ptx.count(

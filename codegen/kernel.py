@@ -7,11 +7,11 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.codegen.target import Target, as_target
+from metaschedule.codegen.target import Target
 from metaschedule.common.errors import InputError
 
 
@@ -46,6 +46,7 @@ class Kernel(ABC):
     """
 
     scratch_bytes: int
+    _machine: ClassVar[Callable[[], Target]]  # describes this machine's processor of its kind
 
     def __init__(self, schedule: Schedule, target: Target) -> None:
         self.schedule = schedule.copy()
@@ -102,12 +103,12 @@ class Kernel(ABC):
     def __reduce__(self) -> tuple[Callable[..., Kernel], tuple[Any, ...]]:
         """One for this machine is built again for whichever machine loads it."""
         target = self.target
-        own = target.name in ("cpu", "cuda") and target == target.machine()
-        return _rebuilt, (type(self), self.schedule, target.name if own else target)
+        own = target.name == target.backend and target == type(self)._machine()
+        return _rebuilt, (type(self), self.schedule, None if own else target)
 
     def __repr__(self) -> str:
         return f"<Kernel of {self.workload} for {self.target}>"
 
 
-def _rebuilt(kind: type[Kernel], schedule: Schedule, target: Target | str) -> Kernel:
-    return kind(schedule, as_target(target))
+def _rebuilt(kind: type[Kernel], schedule: Schedule, target: Target | None) -> Kernel:
+    return kind(schedule, target or kind._machine())

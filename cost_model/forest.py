@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from metaschedule.codegen.compiler import build
 from metaschedule.codegen.kernel import Kernel
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.expr import Expr, if_then_else
@@ -27,6 +26,7 @@ from metaschedule.codegen.language.tensor import (
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.documents import members
 from metaschedule.common.files import packed, shape_of, unpacked
+from metaschedule.workloads.compiling import build
 
 UNIT = 2.0**-16  # of a leaf
 MAX_DEPTH, MAX_TREES = 12, 10_000

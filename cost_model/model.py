@@ -13,10 +13,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from metaschedule.codegen.backends import as_target
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.workload import Workload
-from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.codegen.target import Target, as_target
+from metaschedule.codegen.target import Target
 from metaschedule.common.documents import entry, items
 from metaschedule.common.errors import InputError, ScheduleError
 from metaschedule.common.files import Kind, PathLike
@@ -26,6 +26,7 @@ from metaschedule.cost_model.prior import Prior
 from metaschedule.cost_model.records.archive import records_from_data, records_to_data
 from metaschedule.cost_model.records.record import Measurable, Record, target_from_json
 from metaschedule.cost_model.usage import querying
+from metaschedule.workloads.compiling import Schedule
 
 MODEL = Kind("cost model", 1)
 SHIPPED = Path(__file__).with_name("pretrained-cpu.json")

@@ -112,9 +112,9 @@ def _target(target: Target) -> bytes:
         [
             target.vector_bytes / 64,
             target.registers / 32,
-            _log(target.cores, 9),
+            _log(target.parallel_units, 9),
             target.vector_pipes / 4,
-            *(_log(size, 30) for size in target.caches),
+            *(_log(size, 30) for size in target.on_chip_bytes),
             target.arch == "aarch64",
         ]
     )
@@ -147,7 +147,7 @@ def _row_starts(
 
 @lru_cache(maxsize=16)
 def _row_ends(target: Target) -> Callable[[Effect], bytes]:
-    (l1, l2, _), cores = target.caches, target.cores
+    (l1, l2, _), cores = target.on_chip_bytes, target.parallel_units
 
     @lru_cache(maxsize=16384)
     def columns(effect: Effect) -> bytes:

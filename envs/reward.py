@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from metaschedule.codegen.language.workload import Workload
-from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.cost_model.measuring.measure import measurer
 from metaschedule.cost_model.model import CostModel, teach
 from metaschedule.cost_model.records.database import Database
@@ -19,6 +18,7 @@ from metaschedule.cost_model.usage import querying
 from metaschedule.envs.measured_times import MeasuredTimes, schedule_key
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.space import Space
+from metaschedule.workloads.compiling import Schedule
 
 MODES = ("model", "measure", "hybrid")
 DOUBLINGS = 12  # the reward falls from 1 to 0 over this many doublings of the time

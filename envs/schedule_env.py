@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from metaschedule.codegen.backends import as_target
 from metaschedule.codegen.language.dtypes import Array
-from metaschedule.codegen.language.workload import Workload, as_workload
-from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.codegen.target import Target, as_target
+from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.target import Target
 from metaschedule.common.errors import one_of
 from metaschedule.cost_model.measuring.measure import measurer, require_measurable
 from metaschedule.cost_model.model import CostModel, ModelSource, as_cost_model
@@ -25,7 +25,8 @@ from metaschedule.envs.search.budget import Observation
 from metaschedule.envs.space.draft import Decision
 from metaschedule.envs.space.presets import Rules, as_rule_set
 from metaschedule.envs.space.space import Space
-from metaschedule.workloads.names import Workloads, dataset
+from metaschedule.workloads.compiling import Schedule
+from metaschedule.workloads.names import Workloads, as_workload, dataset
 
 # Row n has n legal actions. With none, action 0 is marked, so that sampling under the mask works.
 MASKS: Array = (np.arange(ACTIONS) < np.arange(ACTIONS + 1).clip(1)[:, None]).astype(np.int8)

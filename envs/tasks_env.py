@@ -13,8 +13,9 @@ from typing import Any, cast
 import gymnasium as gym
 import numpy as np
 
+from metaschedule.codegen.backends import as_target
 from metaschedule.codegen.language.dtypes import Array
-from metaschedule.codegen.target import Target, as_target
+from metaschedule.codegen.target import Target
 from metaschedule.common.errors import InputError, one_of, whole_number
 from metaschedule.common.printing import printable
 from metaschedule.cost_model import usage

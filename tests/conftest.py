@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from metaschedule.codegen import target
 from metaschedule.codegen.cuda import driver, runtime
 from metaschedule.cost_model.measuring import device_timing, disturbance
 from support import faults
@@ -42,7 +41,7 @@ def load(monkeypatch, tmp_path_factory):
 def _forget_the_device():
     """Returns the modules of PyCUDA that it has taken out."""
     measuring.measurer().close()
-    for each in (device_timing._wait, runtime._primary_context, driver._started, target.gpu):
+    for each in (device_timing._wait, runtime._primary_context, driver._started, driver.gpu):
         each.cache_clear()
     vars(ctypes.cdll).pop("libcuda.so.1", None)
     return {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith("pycuda")}

@@ -10,7 +10,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from metaschedule.codegen.language.workload import Workload, as_workload, register_parser
+from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.errors import InputError, one_of
 from metaschedule.workloads.arguments import arguments_for
 from metaschedule.workloads.operators.registry import OPERATORS
@@ -95,16 +95,17 @@ def _parse(text: str) -> Workload:
     return result
 
 
-register_parser(_parse)
-
-
-def workload(given: Workload | str) -> Workload:
+def as_workload(given: Workload | str) -> Workload:
     """The workload that a string names: `"matmul(m=64, n=64, k=64)"`, or a case such as `"C2D:0"`.
 
     The string is parsed, never evaluated. Letter case and spaces do not matter, and values may be
     written as in `kernel=3x3`, `m=1,024`, `m=1e3` or `transpose_a=yes`.
     """
-    return as_workload(given)
+    if isinstance(given, str):
+        return _parse(given)
+    if not isinstance(given, Workload):
+        raise InputError(f"expected a Workload or its string, got {type(given).__name__}")
+    return given
 
 
 @cache

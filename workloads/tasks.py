@@ -6,8 +6,9 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from metaschedule.codegen.language.workload import Workload, as_workload
+from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.errors import InputError, whole_number
+from metaschedule.workloads.names import as_workload
 
 
 @dataclass(frozen=True)

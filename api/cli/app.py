@@ -25,10 +25,11 @@ from metaschedule.agents.allocation import ALLOCATORS
 from metaschedule.cli import models as model_commands
 from metaschedule.cli import report as reporting
 from metaschedule.codegen.language.workload import Workload
-from metaschedule.codegen.target import FROZEN, CudaTarget
+from metaschedule.codegen.target import FROZEN
 from metaschedule.common.errors import Error, InputError
 from metaschedule.common.printing import never_fail_to_encode
 from metaschedule.comparing import compare as comparison
+from metaschedule.cost_model.features.rows import CPU, layout_of
 from metaschedule.cost_model.measuring.measure import NoKernelError
 from metaschedule.cost_model.model import MODEL, CostModel
 from metaschedule.cost_model.prior import Prior
@@ -288,7 +289,7 @@ def fit(
     """Fit a cost model, like the shipped one, to measured records."""
     MODEL.require_writable(output)
     records = [record for source in sources for record in load_records(source) if record.is_clean]
-    if shipped and any(isinstance(record.target, CudaTarget) for record in records):
+    if shipped and any(layout_of(record.target) is not CPU for record in records):
         raise InputError("--shipped is for CPU records; a GPU model keeps its own, to be refitted")
     with _progress("record") as show:
         prior = Prior.fit(records, show)

@@ -11,9 +11,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from metaschedule.codegen.backends import as_target, machine_for
 from metaschedule.codegen.language.workload import Workload
-from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.codegen.target import Target, as_target
+from metaschedule.codegen.target import Target
 from metaschedule.common.errors import InputError, whole_number
 from metaschedule.common.files import Kind, PathLike, output_folder
 from metaschedule.comparing import entrants
@@ -26,6 +26,7 @@ from metaschedule.cost_model.measuring.measure import measurer, require_measurab
 from metaschedule.cost_model.model import ModelSource, as_cost_model
 from metaschedule.envs.space.presets import Rules, as_rule_set
 from metaschedule.envs.space.space import Space
+from metaschedule.workloads.compiling import Schedule
 from metaschedule.workloads.names import Workloads, dataset
 
 SETTINGS = Kind("comparison's settings", 1)
@@ -168,7 +169,7 @@ def compare(
     seeds, rules = whole_number("seeds", seeds), as_rule_set(rules, target)
     settings = {
         "target": target.key,
-        "machine": target.machine().key,
+        "machine": machine_for(target).key,
         "rules": rules.name,
     }
     for workload in members:

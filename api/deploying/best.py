@@ -6,16 +6,18 @@ import logging
 from collections import Counter
 from contextlib import suppress
 
-from metaschedule.codegen.compiler import build
+from metaschedule.codegen.backends import as_target
 from metaschedule.codegen.kernel import Kernel
-from metaschedule.codegen.language.workload import Workload, as_workload
-from metaschedule.codegen.target import FROZEN, Target, as_target
+from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.target import FROZEN, Target
 from metaschedule.common.documents import word
 from metaschedule.common.errors import Error, InputError
 from metaschedule.common.files import PathLike
 from metaschedule.common.formatting import counted, listed, visible
 from metaschedule.cost_model.records.database import Database
 from metaschedule.cost_model.records.history import History, doubtful
+from metaschedule.workloads.compiling import build
+from metaschedule.workloads.names import as_workload
 
 _THIS_MACHINE = ("cpu", "cpu-256", "cpu-128", "cuda")
 

@@ -9,13 +9,14 @@ from typing import Annotated
 
 import typer
 
-from metaschedule.codegen.language.workload import Workload, as_workload
+from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
 from metaschedule.common.errors import InputError
 from metaschedule.common.formatting import counted, duration, listed, visible
 from metaschedule.cost_model.records.database import Database
 from metaschedule.cost_model.records.history import History, surest_seconds
 from metaschedule.deploying.best import kernel_of, lacking, stored_target
+from metaschedule.workloads.names import as_workload
 
 MAX_STEM = 48
 

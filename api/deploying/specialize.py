@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from metaschedule.codegen.compiler import Scheduled, build
+from metaschedule.codegen.backends import as_target
 from metaschedule.codegen.kernel import Kernel
 from metaschedule.codegen.language.arrays import viewed
-from metaschedule.codegen.language.workload import Workload, as_workload
-from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.codegen.target import Target, as_target
+from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.target import Target
 from metaschedule.common.errors import InputError, ScheduleError, whole_number
+from metaschedule.workloads.compiling import Schedule, Scheduled, build
+from metaschedule.workloads.names import as_workload
 
 Shape: TypeAlias = tuple[int, ...]
 Signature: TypeAlias = tuple[Shape, ...]  # the shapes of a workload's inputs
@@ -38,7 +39,7 @@ class Specialized:
 
     @property
     def schedules(self) -> dict[Shape, Schedule]:
-        return {shape: kernel.schedule for shape, kernel in self.kernels.items()}
+        return {shape: cast(Schedule, each.schedule) for shape, each in self.kernels.items()}
 
     def kernel_for(self, *inputs: Any) -> Kernel:
         """The kernel that a call with these inputs runs."""

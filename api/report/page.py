@@ -10,7 +10,6 @@ import jinja2
 import matplotlib.style
 from markupsafe import Markup
 
-from metaschedule.codegen.target import CudaTarget
 from metaschedule.common.formatting import counted, duration, figure, visible
 from metaschedule.cost_model.model import ModelSource
 from metaschedule.cost_model.records.database import Database
@@ -64,7 +63,6 @@ def render(store: Database, cost_model: ModelSource) -> str:
         counted=counted, duration=duration, figure=figure, percent=_percent, lines=_lines,
         shortened=visible, whole="{:,}".format,
     )  # fmt: skip
-    environment.tests["gpu"] = lambda target: isinstance(target, CudaTarget)
     environment.globals.update(
         charts=charts.Charts(), predictor=predictor, roof_of=roof_of, CHARTED=CHARTED,
         DOTS=charts.DOTS, NUMBERED=charts.NUMBERED, MEANINGS=MEANINGS, DRIFT=DRIFT,

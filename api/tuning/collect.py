@@ -9,7 +9,8 @@ from contextlib import closing
 from dataclasses import replace
 
 from metaschedule.agents import Evolution, Search
-from metaschedule.codegen.target import Target, as_target
+from metaschedule.codegen.backends import as_target
+from metaschedule.codegen.target import Target
 from metaschedule.common.errors import whole_number
 from metaschedule.common.files import PathLike
 from metaschedule.cost_model.measuring.batch import BatchMeasurer

@@ -11,10 +11,8 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from metaschedule.agents import Agent, Search, as_agent
-from metaschedule.codegen.compiler import build
 from metaschedule.codegen.kernel import Kernel
-from metaschedule.codegen.language.workload import Workload, as_workload
-from metaschedule.codegen.schedule.schedule import Schedule
+from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
 from metaschedule.common.errors import Error, InputError, whole_number
 from metaschedule.common.printing import printable
@@ -29,6 +27,8 @@ from metaschedule.cost_model.records.record import Record
 from metaschedule.envs.search.trials import Proposer, Trial, measure_all
 from metaschedule.envs.space.presets import Rules
 from metaschedule.envs.space.space import Space
+from metaschedule.workloads.compiling import Schedule, build
+from metaschedule.workloads.names import as_workload
 
 FINALISTS, FINALIST_MARGIN = 8, 1.25
 

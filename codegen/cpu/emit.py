@@ -35,7 +35,7 @@ from metaschedule.codegen.lowering.tree import Block, Buffer, For, If, Program, 
 from metaschedule.codegen.schedule.bounds import LINE
 from metaschedule.codegen.schedule.intrinsic import Intrinsic
 from metaschedule.codegen.schedule.stage import PARALLEL, UNROLL, VECTOR
-from metaschedule.codegen.target import Target
+from metaschedule.codegen.target import CpuTarget
 
 Slots = dict[tuple[Buffer, int], Value]
 STATUS = Buffer("int64", 1, tree.STACK)
@@ -48,7 +48,7 @@ class Code(NamedTuple):
 
 
 class _Module:
-    def __init__(self, program: Program, target: Target) -> None:
+    def __init__(self, program: Program, target: CpuTarget) -> None:
         self.target = target
         self.declarations: dict[str, None] = {}
         self.gathers = program.gathers
@@ -351,7 +351,7 @@ def _function(
     return main.f.text(signature, f"i64 {status}"), main.frame.scratch
 
 
-def emit(program: Program, target: Target) -> Code:
+def emit(program: Program, target: CpuTarget) -> Code:
     module = _Module(program, target)
     if packing := program.packing:
         arguments = program.arguments + packing.results

@@ -11,7 +11,7 @@ import llvmlite.binding as llvm
 
 from metaschedule.codegen.ir.module import text_of
 from metaschedule.codegen.schedule.intrinsic import Intrinsic, trusted
-from metaschedule.codegen.target import Target
+from metaschedule.codegen.target import CpuTarget
 from metaschedule.common.errors import InputError, ScheduleError
 
 _FAMILIES = {"llvm.x86.": "x86_64", "llvm.aarch64.": "aarch64"}
@@ -70,7 +70,7 @@ def _parsed(intrinsic: Intrinsic, context: Any) -> Iterator[Any]:
         yield module
 
 
-def lacking(intrinsic: Intrinsic, target: Target) -> list[str]:
+def lacking(intrinsic: Intrinsic, target: CpuTarget) -> list[str]:
     """What it needs that `target` does not have. LLVM would end the process over that."""
     with llvm.create_context() as context, _parsed(intrinsic, context) as module:
         called = [each.name for each in module.functions]
@@ -89,7 +89,7 @@ def standing_alone(intrinsic: Intrinsic) -> str:
         return text_of(module)
 
 
-def linked(ir: str, intrinsics: Sequence[Intrinsic], target: Target) -> str:
+def linked(ir: str, intrinsics: Sequence[Intrinsic], target: CpuTarget) -> str:
     if not intrinsics:
         return ir
     for each in intrinsics:

@@ -13,6 +13,7 @@ from metaschedule.codegen.cpu.calling import Calling, Entry
 from metaschedule.codegen.cpu.emit import emit
 from metaschedule.codegen.cpu.entries import BOUND, PACK, WHOLE
 from metaschedule.codegen.cpu.export import export
+from metaschedule.codegen.cpu.host import host, require_runnable
 from metaschedule.codegen.cpu.runtime import LLVM_LOCK, aligned_bytes, runtime
 from metaschedule.codegen.kernel import Binding, Kernel
 from metaschedule.codegen.language.dtypes import Array
@@ -20,7 +21,7 @@ from metaschedule.codegen.language.expr import walk
 from metaschedule.codegen.language.tensor import Tensor
 from metaschedule.codegen.lowering import lower
 from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.codegen.target import Target, host
+from metaschedule.codegen.target import CpuTarget
 from metaschedule.common.errors import InputError, one_of
 from metaschedule.common.resources import require_memory
 
@@ -28,7 +29,10 @@ from metaschedule.common.resources import require_memory
 class CpuKernel(Calling, Kernel):
     """A call releases the GIL, and threads may share a kernel."""
 
-    def __init__(self, schedule: Schedule, target: Target) -> None:
+    target: CpuTarget
+    _machine = staticmethod(host)
+
+    def __init__(self, schedule: Schedule, target: CpuTarget) -> None:
         super().__init__(schedule, target)
         if target.arch == "x86_64" and "f16c" not in target.features:
             bodies = (t.body for t in self.workload.stages if t.body is not None)
@@ -52,7 +56,7 @@ class CpuKernel(Calling, Kernel):
     @cached_property
     def _mapped(self) -> Any:
         """Threads that come at once get the same one: a second would free the first as it ran."""
-        self.target.require_runnable()
+        require_runnable(self.target)
         outputs = sum(tensor.nbytes for tensor in self.workload.outputs)
         require_memory(self.workload.name, self.scratch_bytes + outputs)
         self.compile()  # `image` has a lock of its own in Python 3.11, which must come first

@@ -9,14 +9,15 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from metaschedule.codegen.cpu.host import host
 from metaschedule.codegen.ir.module import compiled
-from metaschedule.codegen.target import Target, host
+from metaschedule.codegen.target import CpuTarget
 
 _libraries = itertools.count()
 
 
 @cache
-def _machine(target: Target, level: int) -> Any:
+def _machine(target: CpuTarget, level: int) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     here = host()
@@ -34,7 +35,7 @@ def _machine(target: Target, level: int) -> Any:
     )
 
 
-def compile_ir(ir: str, target: Target, assembly: bool = False, quickly: bool = False) -> Any:
+def compile_ir(ir: str, target: CpuTarget, assembly: bool = False, quickly: bool = False) -> Any:
     """An object file's bytes, or its assembly text. Code that is made `quickly` is slow."""
     return compiled(ir, _machine(target, 0 if quickly else 2), assembly)
 

@@ -18,7 +18,7 @@ from metaschedule.codegen.ir.arithmetic import (
 from metaschedule.codegen.language.dtypes import BOOL, BYTES, INDEX
 from metaschedule.codegen.lowering.tree import ARGUMENT, Buffer
 from metaschedule.codegen.schedule.bounds import LINE
-from metaschedule.codegen.target import Target
+from metaschedule.codegen.target import CpuTarget
 
 # A load whose condition fails is pointed here instead. It holds 128 lanes of any type.
 NOWHERE = "@nowhere = internal constant [1024 x i8] zeroinitializer, align 64"
@@ -71,7 +71,7 @@ def can_transpose(buffer: Buffer, form: Affine, lanes: Lanes) -> bool:
 
 
 class Memory:
-    def __init__(self, arithmetic: Arithmetic, target: Target) -> None:
+    def __init__(self, arithmetic: Arithmetic, target: CpuTarget) -> None:
         self.target = target
         self.masked_loads = "avx" in target.features
         self.a = arithmetic

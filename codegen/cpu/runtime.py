@@ -18,8 +18,9 @@ import numpy as np
 from llvmlite.binding import ffi
 
 from metaschedule.codegen.cpu import machine
+from metaschedule.codegen.cpu.host import host
 from metaschedule.codegen.language.dtypes import BYTES, Array
-from metaschedule.codegen.target import Target, host
+from metaschedule.codegen.target import CpuTarget
 
 SPIN_NANOSECONDS = 500_000  # how long an idle thread stays awake for the next job
 CHUNKS_PER_THREAD = 8
@@ -89,7 +90,7 @@ def pool_source(arch: str, threads: int) -> str:
     )
 
 
-def source(target: Target) -> str:
+def source(target: CpuTarget) -> str:
     return pool_source(target.arch, target.cores) + _template("call.ll").substitute(
         HEADER_BYTES=object.__basicsize__,
         TYPE_OFFSET=object.__basicsize__ - 8,

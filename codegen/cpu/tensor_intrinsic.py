@@ -1,19 +1,17 @@
-"""`TensorIntrinsic`: a user's computation and its code, which is tried out when it is made."""
+"""Tries out the code of a user's tensor intrinsic against its workload."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from metaschedule.codegen.cpu import foreign, machine
+from metaschedule.codegen.cpu.host import host
 from metaschedule.codegen.language.dtypes import FLOATS, Array
-from metaschedule.codegen.language.tensor import Tensor, checked_name
-from metaschedule.codegen.language.workload import Workload, as_workload
+from metaschedule.codegen.language.tensor import Tensor
 from metaschedule.codegen.schedule.intrinsic import Intrinsic, trusted
-from metaschedule.codegen.target import host
 from metaschedule.common.errors import InputError
 from metaschedule.common.resources import require_memory
 
@@ -64,31 +62,8 @@ def _try_out(intrinsic: Intrinsic) -> None:
             )
 
 
-class TensorIntrinsic(Intrinsic):
-    """A workload of one stage, and LLVM IR that computes it, for `tensorize` on a CPU.
-
-        for i_1: for j_1: for k_1: C[i, j] += A[i, k] * B[k, j]
-            →    tile(&A[i, k], 64, &B[k, j], 32, &C[i, j], 32)
-
-    `code` defines `void @<name>`. For each input and then the result, it takes a `ptr`, and the
-    `i64` stride in elements of each dimension but the last, which is contiguous. A reduction goes
-    on from what the result holds. `requires` has LLVM's names for the instruction sets it needs.
-
-    If this machine has those, the code is run at once, and refused unless it agrees.
-    """
-
-    def __init__(
-        self, workload: Workload | str, code: str, name: str, requires: str | Sequence[str] = ()
-    ) -> None:
-        needs: Any = requires if isinstance(requires, list | tuple) else [requires]
-        if not all(isinstance(each, str) for each in (code, *needs)):
-            raise InputError("an intrinsic's code is LLVM IR as text, and `requires` lists names")
-        sets = tuple(each.strip().lower().removeprefix("+") for each in needs)
-        text = "\n".join(code.removeprefix("\ufeff").splitlines()) + "\n"
-        super().__init__(as_workload(workload), text, checked_name(name), sets)
-        if not foreign.lacking(self, host()):
-            _try_out(self)
-        trusted.add(self.digest)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return TensorIntrinsic, (self.workload, self.code, self.name, self.requires)
+def admit(intrinsic: Intrinsic) -> None:
+    """Lets kernels call the intrinsic's code. If this machine can run it, it must first agree."""
+    if not foreign.lacking(intrinsic, host()):
+        _try_out(intrinsic)
+    trusted.add(intrinsic.digest)

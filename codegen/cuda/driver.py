@@ -1,12 +1,14 @@
-"""Finds PyCUDA, the driver and a device, or says which of them is missing."""
+"""Finds PyCUDA, the driver and a device, or says which is missing, and describes the device."""
 
 from __future__ import annotations
 
 import ctypes
 import os
+from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
+from metaschedule.codegen.target import A100, H100, CudaTarget
 from metaschedule.common.errors import InputError
 
 OLDEST_DRIVER = 11080  # CUDA 11.8, the first to take PTX ISA 7.8
@@ -32,18 +34,6 @@ _START_CAUSES = {  # by the driver's error code
     100: "there is no CUDA device: check `nvidia-smi` and CUDA_VISIBLE_DEVICES",
     803: "libcuda and the NVIDIA kernel module differ in version: restart after a driver's update",
 }
-
-
-class Description(NamedTuple):
-    name: str
-    capability: int
-    multiprocessors: int
-    hertz: float
-    bytes_per_second: float
-    shared_bytes: int
-    block_shared_bytes: int
-    l2_bytes: int
-    resident_threads: int
 
 
 @cache
@@ -74,17 +64,40 @@ def cuda() -> Any:
     return module
 
 
-def describe() -> Description:
-    """Of the first device. This makes no context, so it takes none of the device's memory."""
+@cache
+def gpu() -> CudaTarget:
+    """This machine's first device. This makes no context, so it takes none of its memory."""
     device, names = cuda().Device(0), cuda().device_attribute
     major, minor = device.compute_capability()
+    capability = 10 * major + minor
+    if capability < A100.capability:
+        raise InputError(
+            f"this machine's {device.name()} has compute capability {capability / 10}; "
+            "CUDA targets need 8.0 or later"
+        )
 
     def read(name: str) -> int:
         return int(device.get_attribute(getattr(names, name)))
 
-    return Description(
-        device.name(), 10 * major + minor, read("MULTIPROCESSOR_COUNT"), 1e3 * read("CLOCK_RATE"),
-        2e3 * read("MEMORY_CLOCK_RATE") * read("GLOBAL_MEMORY_BUS_WIDTH") / 8,
-        read("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"), read("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-        read("L2_CACHE_SIZE"), read("MAX_THREADS_PER_MULTIPROCESSOR"),
-    )  # fmt: skip
+    like = H100 if capability >= H100.capability else A100
+    for_servers = capability in (80, 90, 100, 103)  # the others have smaller tensor cores
+    return replace(
+        like,
+        name="cuda",
+        device=device.name(),
+        capability=capability,
+        multiprocessors=read("MULTIPROCESSOR_COUNT"),
+        hertz=1e3 * read("CLOCK_RATE"),
+        bytes_per_second=2e3 * read("MEMORY_CLOCK_RATE") * read("GLOBAL_MEMORY_BUS_WIDTH") / 8,
+        multiprocessor_shared_bytes=read("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+        shared_bytes=read("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        l2_bytes=read("L2_CACHE_SIZE"),
+        resident_threads=read("MAX_THREADS_PER_MULTIPROCESSOR"),
+        multiply_adds=64 if capability == 80 else 128,
+        tensor_multiply_adds=like.tensor_multiply_adds if for_servers else 512,
+    )
+
+
+def require_runnable(target: CudaTarget) -> None:
+    if (here := gpu()).capability < target.capability:
+        raise InputError(f"this machine's {here.device} cannot run code for {target}")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from metaschedule.codegen.cuda import runtime
+from metaschedule.codegen.cuda.driver import gpu, require_runnable
 from metaschedule.codegen.cuda.emit import emit, to_ptx
 from metaschedule.codegen.cuda.emulator import emulate
 from metaschedule.codegen.cuda.lower import lower
@@ -16,7 +17,7 @@ from metaschedule.codegen.kernel import Binding, Kernel
 from metaschedule.codegen.language import gathers
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.codegen.target import CudaTarget, gpu
+from metaschedule.codegen.target import CudaTarget
 from metaschedule.common.errors import InputError, one_of
 from metaschedule.common.resources import require_memory
 
@@ -27,6 +28,9 @@ class CudaKernel(Kernel):
     """A call copies the inputs to the device, and the results back. It has buffers of its own,
     which it frees, so threads may share a kernel."""
 
+    target: CudaTarget
+    _machine = staticmethod(gpu)
+
     def __init__(self, schedule: Schedule, target: CudaTarget) -> None:
         super().__init__(schedule, target)
         self.code = emit(lower(schedule.nests, target))
@@ -35,7 +39,7 @@ class CudaKernel(Kernel):
 
     @cached_property
     def ptx(self) -> str:
-        return to_ptx(self.code.ir, self.target.cpu)
+        return to_ptx(self.code.ir, self.target.ptx_arch)
 
     def source(self, kind: str = "llvm") -> str:
         kind = one_of("kind of source for a CUDA kernel", kind, ("llvm", "ptx", "asm"))
@@ -47,7 +51,7 @@ class CudaKernel(Kernel):
     @cached_property
     def module(self) -> runtime.Module:
         """The code on the device."""
-        self.target.require_runnable()
+        require_runnable(self.target)
         needed, here = max(each.shared_bytes for each in self.code.launches), gpu()
         if needed > here.shared_bytes:
             raise InputError(

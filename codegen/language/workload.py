@@ -284,20 +284,3 @@ class Workload:
 
     def __repr__(self) -> str:
         return f"<Workload {self.name}>"
-
-
-_parsers: list[Callable[[str], Workload]] = []
-
-
-def register_parser(parser: Callable[[str], Workload]) -> None:
-    """Lets the operator library, a layer above this one, give strings their meaning."""
-    _parsers[:] = [parser]
-
-
-def as_workload(given: Workload | str) -> Workload:
-    """A workload, from itself or from its string, such as `"matmul(m=8, n=8, k=8)"`."""
-    if isinstance(given, str):
-        return _parsers[0](given)
-    if not isinstance(given, Workload):
-        raise InputError(f"expected a Workload or its string, got {type(given).__name__}")
-    return given

@@ -7,10 +7,10 @@ from metaschedule.codegen.lowering.peel import peel
 from metaschedule.codegen.lowering.tree import Program
 from metaschedule.codegen.schedule.primitives import pragmas
 from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.codegen.target import Target
+from metaschedule.codegen.target import CpuTarget
 
 
-def lower(schedule: Schedule, target: Target) -> Program:
+def lower(schedule: Schedule, target: CpuTarget) -> Program:
     program = build_tree(pragmas.applied(schedule.nests), target)
     if packing := program.packing:
         packing = packing._replace(body=peel(packing.body))

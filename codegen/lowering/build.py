@@ -53,7 +53,7 @@ from metaschedule.codegen.schedule.stage import (
     Loop,
     Stage,
 )
-from metaschedule.codegen.target import Target
+from metaschedule.codegen.target import CpuTarget
 from metaschedule.common.errors import ScheduleError
 
 
@@ -383,7 +383,7 @@ class _Stage:
         return self._loops(0, init_depth, initialised)
 
 
-def _require_for_cpu(stage: Stage, target: Target) -> None:
+def _require_for_cpu(stage: Stage, target: CpuTarget) -> None:
     kinds, settings = (SERIAL, PARALLEL, VECTOR, UNROLL, REPLACED), stage.settings
     uses = [loop.kind for loop in stage.loops if loop.kind not in kinds]
     uses += ["a fragment"] * (stage.scope == FRAGMENT) + ["double_buffer"] * (settings.buffers > 1)
@@ -418,7 +418,7 @@ def _packing(program: Storage, roots: Sequence[str]) -> tree.Packing:
     )
 
 
-def build_tree(nests: LoopNest, target: Target) -> Program:
+def build_tree(nests: LoopNest, target: CpuTarget) -> Program:
     for stage in nests.graph.stages.values():
         _require_for_cpu(stage, target)
     program = Storage(nests, target)

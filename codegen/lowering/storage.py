@@ -16,7 +16,7 @@ from metaschedule.codegen.lowering.tree import Buffer
 from metaschedule.codegen.lowering.values import flat_load
 from metaschedule.codegen.schedule.bounds import Box, LoopNest, pitches, whole
 from metaschedule.codegen.schedule.stage import LOCAL, Stage
-from metaschedule.codegen.target import Target
+from metaschedule.codegen.target import CpuTarget
 
 MAX_STACK_BYTES = 64 * 1024  # for all of a kernel's local buffers
 
@@ -42,7 +42,7 @@ class View(NamedTuple):
 class Storage:
     """What the stages of a program share."""
 
-    def __init__(self, nests: LoopNest, target: Target) -> None:
+    def __init__(self, nests: LoopNest, target: CpuTarget) -> None:
         self.nests = nests
         self.target = target
         self.values: dict[Var, Affine] = {}  # loops that became two levels

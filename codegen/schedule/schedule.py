@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 from metaschedule.codegen.language.tensor import MAX_ELEMENTS, Tensor
-from metaschedule.codegen.language.workload import Workload, as_workload
+from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule import intrinsic, printer
 from metaschedule.codegen.schedule.handle import GroupHandle, StageHandle, count_of, one_word
 from metaschedule.codegen.schedule.primitives import caching, groups, implicit_gemm
@@ -22,14 +22,7 @@ Tensors: TypeAlias = str | Tensor | Sequence[str | Tensor]
 
 
 class Schedule(ScheduleState):
-    """How a workload is computed. `s["C"]` gives a stage's primitives; `print(s)` the loop nest.
-
-    Stages, tensors and loops go by name. An illegal primitive raises `ScheduleError` and changes
-    nothing.
-    """
-
-    def __init__(self, workload: Workload | str) -> None:
-        super().__init__(as_workload(workload))
+    """How a `Workload` is computed. Users hold a subclass, which also takes a workload's string."""
 
     @property
     def stages(self) -> list[str]:
@@ -123,17 +116,17 @@ class Schedule(ScheduleState):
         self._steps.append(("create_group", None, (last, first, include_inputs), ()))
         return GroupHandle(self, name)
 
-    def normalize(self) -> Schedule:
+    def normalize(self) -> Self:
         """Every loop already starts at 0, so this changes nothing, and returns the schedule.
 
         k = reduce_axis((3, 8))    →    for k in range(5): ... A[k + 3]
         """
         return self
 
-    @staticmethod
-    def from_json(workload: Workload | str, text: str | bytes) -> Schedule:
+    @classmethod
+    def from_json(cls, workload: Workload, text: str | bytes) -> Self:
         """Replays `trace.to_json()` on a fresh schedule of `workload`."""
-        schedule = Schedule(workload)
+        schedule = cls(workload)
         for step in Trace.from_json(text):
             receiver = schedule if step.stage is None else schedule[step.stage]
             try:
@@ -150,7 +143,8 @@ class Schedule(ScheduleState):
         return f"<Schedule of {self.workload}, {len(self._steps)} steps>"
 
     def __reduce__(self) -> tuple[Callable[..., Schedule], tuple[Any, ...]]:
-        return _unpickled, (self.workload, self.trace.to_json(), sorted(intrinsic.trusted))
+        trace, trusted = self.trace.to_json(), sorted(intrinsic.trusted)
+        return _unpickled, (type(self), self.workload, trace, trusted)
 
     def _add(self, primitive: Callable[..., T], *args: Any) -> T:
         """For a primitive that adds stages."""
@@ -163,10 +157,12 @@ class Schedule(ScheduleState):
         return self._try(primitive, *args)
 
 
-def _unpickled(workload: Workload, trace: str, trusted: list[str]) -> Schedule:
+def _unpickled(
+    kind: type[Schedule], workload: Workload, trace: str, trusted: list[str]
+) -> Schedule:
     """Whoever loads a pickle trusts its code already."""
     intrinsic.trusted.update(trusted)
-    return Schedule.from_json(workload, trace)
+    return kind.from_json(workload, trace)
 
 
 class Change(NamedTuple):

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
+from metaschedule.codegen.cpu.host import host
 from metaschedule.codegen.language.workload import Workload
-from metaschedule.codegen.target import host
 from metaschedule.common.resources import available_memory
 from metaschedule.cost_model.measuring.checks.host import checking_bytes
 from metaschedule.cost_model.measuring.measure import Measurer, announced, machine_lock

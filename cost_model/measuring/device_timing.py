@@ -10,9 +10,9 @@ from collections.abc import Callable
 from functools import cache
 
 from metaschedule.codegen.cuda import runtime
+from metaschedule.codegen.cuda.driver import gpu
 from metaschedule.codegen.cuda.emit import Dispatch
 from metaschedule.codegen.cuda.runtime import DeviceError
-from metaschedule.codegen.target import gpu
 
 MOST_CALLS = 64  # in a burst; the driver's queue is finite
 LEAST_LEAD, MOST_LEAD = 16e-6, 0.05  # seconds that the host is given to queue one call

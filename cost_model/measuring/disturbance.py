@@ -23,7 +23,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from metaschedule.codegen.target import host
+from metaschedule.codegen.cpu.host import host
 from metaschedule.common.errors import InputError
 
 TOLERANCE, TOLERANCE_VARIABLE = 0.1, "METASCHEDULE_LOAD_TOLERANCE"

@@ -6,11 +6,12 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
+from metaschedule.codegen.backends import as_target
 from metaschedule.codegen.language.workload import Workload
-from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.codegen.target import Target, as_target
+from metaschedule.codegen.target import Target
 from metaschedule.cost_model.measuring.measure import announced, measurer, require_measurable
 from metaschedule.cost_model.records.record import Measurable, Measurement
+from metaschedule.workloads.compiling import Schedule
 
 
 class Machines(Protocol):

@@ -20,12 +20,14 @@ from typing import Any
 
 from filelock import FileLock
 
+from metaschedule.codegen.backends import as_target, require_runnable
+from metaschedule.codegen.cpu.host import host
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule import intrinsic
-from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.codegen.target import CudaTarget, Target, as_target, host
+from metaschedule.codegen.target import Target
 from metaschedule.common.errors import Error, InputError
 from metaschedule.cost_model.measuring import disturbance, locks
+from metaschedule.cost_model.measuring.backends import BACKENDS
 from metaschedule.cost_model.measuring.checks.host import require_checkable
 from metaschedule.cost_model.measuring.process import Process
 from metaschedule.cost_model.records.record import (
@@ -39,11 +41,10 @@ from metaschedule.cost_model.records.record import (
     target_to_json,
 )
 from metaschedule.cost_model.usage import count_kernels
+from metaschedule.workloads.compiling import Schedule
 
 TIMEOUT_SECONDS = 10.0  # to compile, and for one run of a small workload
-DEVICE_COMPILE_SECONDS = 60.0  # the driver compiles the PTX again, and slowly if it is long
 STAGES_PER_LIMIT = 10  # a workload with more gets as much longer to compile
-CHECKED_BYTES_PER_SECOND = 1e8  # the least at which arrays go to a device, return and are compared
 SLOWEST = 200  # times the roofline, which a large workload's one run may take by default
 START_SECONDS = 120.0  # for the worker to start; the reference of a large workload gets more
 RUNS_WHILE_TIMING = 6
@@ -71,22 +72,22 @@ class NoKernelError(MeasurementError):
 
 
 def require_measurable(workload: Workload, target: Target) -> None:
-    target.require_runnable()
+    require_runnable(target)
     require_checkable(workload)
 
 
 def _limits(workload: Workload, target: Target, timeout: float | None) -> dict[str, float]:
     """The seconds that each phase may take, for one kernel."""
-    on_device = isinstance(target, CudaTarget)
+    backend = BACKENDS[target.backend]
     run = max(TIMEOUT_SECONDS, SLOWEST * target.roofline_seconds(workload))
     size = max(len(workload.stages) / STAGES_PER_LIMIT, 1)
-    copies = workload.nbytes / CHECKED_BYTES_PER_SECOND if on_device else 0
-    reference = (host() if on_device else target).roofline_seconds(workload)
+    copies = workload.nbytes / backend.bytes_per_second
+    reference = (host() if backend.on_device else target).roofline_seconds(workload)
     return {
         "reference": START_SECONDS + 50 * SLOWEST * reference,
         "device": START_SECONDS,
         "lower": timeout or size * TIMEOUT_SECONDS,
-        "compile": timeout or size * (DEVICE_COMPILE_SECONDS if on_device else TIMEOUT_SECONDS),
+        "compile": timeout or size * backend.compile_factor * TIMEOUT_SECONDS,
         "check": timeout or run + copies,
         "time": RUNS_WHILE_TIMING * (timeout or run) + copies,
     }
@@ -224,7 +225,7 @@ class Measurer:
             count_kernels(len(traces))
             if not self._worker or workload.key not in self._worker.resident:
                 require_measurable(workload, target)
-            target.require_runnable()
+            require_runnable(target)
             reply = self._exchange(request | options, limits)
             if self._worker and self._worker.is_worn(workload):
                 self.close()

@@ -18,23 +18,23 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from time import perf_counter, process_time
 from typing import Any
 
-from metaschedule.codegen.compiler import lowered
+from metaschedule.codegen.backends import lowered
 from metaschedule.codegen.cuda.runtime import DeviceError, OutOfMemory
 from metaschedule.codegen.kernel import Kernel
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule import intrinsic
-from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.codegen.target import CudaTarget, Target
+from metaschedule.codegen.target import Target
 from metaschedule.common.errors import Error
 from metaschedule.cost_model.measuring import timing
-from metaschedule.cost_model.measuring.checks.device import DeviceChecker
+from metaschedule.cost_model.measuring.backends import BACKENDS
 from metaschedule.cost_model.measuring.checks.host import Bench, Checker
 from metaschedule.cost_model.measuring.disturbance import Patience, SiblingWatch, ThreadWatch
 from metaschedule.cost_model.records.record import COMPILE_ERROR, CRASH, OK, WRONG, target_from_json
+from metaschedule.workloads.compiling import Schedule
 
 HOPELESS = 3  # times the rival's time, past which the one checked run is timing enough
 FEWEST_KEPT, MOST_KEPT, KEPT_BYTES = 4, 64, 2**28  # workloads whose references are remembered
@@ -45,10 +45,12 @@ Begin = Callable[[str], None]
 class _Task:
     def __init__(self, definition: str) -> None:
         self.checker = Checker(Workload.from_json(definition))
+        self._benches: dict[str, Bench] = {}
 
-    @cached_property
-    def device_checker(self) -> DeviceChecker:
-        return DeviceChecker(self.checker)
+    def bench(self, backend: str) -> Bench:
+        if backend not in self._benches:
+            self._benches[backend] = BACKENDS[backend].bench(self.checker)
+        return self._benches[backend]
 
 
 class _Run:
@@ -127,7 +129,7 @@ def _trial(request: Message, begin: Begin, checker: Bench, target: Target) -> Me
                 timing.time_interleaved(calls, each) if each else [*map(timing.time_briefly, calls)]
             )
 
-        if isinstance(target, CudaTarget):  # a GPU's own clock leaves the host's load out
+        if BACKENDS[target.backend].on_device:
             seconds, disturbed = take(), False
         else:
             seconds, disturbed = _patience.time(take, siblings, tolerated)
@@ -141,10 +143,9 @@ def handle(request: Message, begin: Begin) -> Message:
     intrinsic.trusted.update(request["trusted"])
     try:
         task, target = _task(request["workload"]), target_from_json(request["target"])
-        checker: Bench = task.checker
-        if isinstance(target, CudaTarget):
+        if BACKENDS[target.backend].on_device:
             begin("device")
-            checker = task.device_checker
+        checker = task.bench(target.backend)
     except (Error, MemoryError) as error:
         return {"error": str(error) or "the workload is too large for memory"}
     try:

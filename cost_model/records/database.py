@@ -17,7 +17,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from metaschedule.codegen.language.workload import Workload, as_workload
+from metaschedule.codegen.backends import machine_for
+from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
 from metaschedule.common.documents import integer, number
 from metaschedule.common.errors import InputError, whole_number
@@ -27,6 +28,7 @@ from metaschedule.cost_model.records import tables
 from metaschedule.cost_model.records.history import History
 from metaschedule.cost_model.records.record import MAX_SECONDS, Record, checked_seconds
 from metaschedule.cost_model.records.tables import ROW_SIZE, Model
+from metaschedule.workloads.names import as_workload
 
 APPLICATION_ID = int.from_bytes(b"MSGY")
 FORMAT = 1
@@ -180,7 +182,7 @@ class Database:
 
     def key(self, target: Target) -> str:
         """What a target's records go under: a frozen one's belong to the machine that took them."""
-        timer = (self.machine or target.machine()).key
+        timer = (self.machine or machine_for(target)).key
         return target.key if target.key == timer else f"{target.key} on {timer}"
 
     def add(self, *records: Record) -> None:

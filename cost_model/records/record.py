@@ -11,10 +11,10 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Protocol
 
 from metaschedule.codegen.language.workload import Workload
-from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.codegen.target import CudaTarget, Target
+from metaschedule.codegen.target import FROZEN, Target
 from metaschedule.common.documents import Size, integer, items, number, string
 from metaschedule.common.errors import InputError
+from metaschedule.workloads.compiling import Schedule
 
 OK = "ok"
 REJECTED, COMPILE_ERROR, WRONG, CRASH, TIMEOUT = FAILURES = (
@@ -186,7 +186,7 @@ def _target_field(key: str, value: Any) -> Any:
 
 
 def target_to_json(target: Target) -> str:
-    text = json.dumps(vars(target), sort_keys=True)
+    text = json.dumps(target.to_data(), sort_keys=True)
     target_from_json(text)  # so that none is stored that cannot be read back
     return text
 
@@ -196,13 +196,13 @@ def _target(text: str | bytes) -> Target:
     given = _TARGET_SIZE.parsed(text)
     if not isinstance(given, dict):
         raise InputError("it is no object")
-    kind = CudaTarget if given.get("arch") == "nvptx64" else Target
-    defaults = {each.name: each.default for each in fields(kind)}
-    if unknown := [key for key in given if key not in defaults]:
+    like = FROZEN["cuda:sm_80" if given.get("arch") == "nvptx64" else "x86-avx2"]
+    optional = {each.name for each in fields(like) if each.default is not MISSING}
+    if unknown := [key for key in given if key not in like.to_data()]:
         raise InputError(f"it has an unknown key, {reprlib.repr(unknown[0])}")
-    if missing := [key for key, value in (defaults | given).items() if value is MISSING]:
+    if missing := [key for key in like.to_data() if key not in given and key not in optional]:
         raise InputError(f"`{missing[0]}` is missing")
-    return kind(**{key: _target_field(key, value) for key, value in given.items()})
+    return like.from_data({key: _target_field(key, value) for key, value in given.items()})
 
 
 def target_from_json(text: str | bytes) -> Target:

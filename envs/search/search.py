@@ -9,13 +9,13 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from metaschedule.codegen.language.dtypes import Array
-from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.common.errors import Error, InputError
 from metaschedule.cost_model.model import CostModel, teach
 from metaschedule.cost_model.records.record import Measurable, Record
 from metaschedule.cost_model.usage import querying
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.space import Space
+from metaschedule.workloads.compiling import Schedule
 
 PATIENCE = 200  # samples in a row that were all tried before, after which a space counts as spent
 Propose = TypeVar("Propose", bound=Callable[..., Any])

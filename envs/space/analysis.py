@@ -11,10 +11,10 @@ from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.schedule.bounds import Nest
-from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.schedule.stage import Loops
 from metaschedule.envs.space.constants import ahead, is_packed
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
+from metaschedule.workloads.compiling import Schedule
 
 # Rough cycles of work below which threads cannot pay for their start, and above which they must.
 NEVER_PARALLEL, ALWAYS_PARALLEL = 1_000, 100_000

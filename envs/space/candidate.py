@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target
 from metaschedule.envs.space.draft import Choice, Decision
+from metaschedule.workloads.compiling import Schedule
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TypeVar
 
+from metaschedule.codegen.backends import BACKENDS
 from metaschedule.codegen.schedule.precompute import known_ahead
-from metaschedule.codegen.target import CudaTarget
 from metaschedule.envs.space.draft import Asking, Draft
 from metaschedule.envs.space.memory import per_graph
 
@@ -15,7 +15,8 @@ _NONE: frozenset[str] = frozenset()
 
 @per_graph
 def _known(draft: Draft) -> frozenset[str]:
-    return _NONE if isinstance(draft.target, CudaTarget) else known_ahead(draft.schedule.graph)
+    precomputes = BACKENDS[draft.target.backend].precomputes
+    return known_ahead(draft.schedule.graph) if precomputes else _NONE
 
 
 def ahead(draft: Draft) -> frozenset[str]:

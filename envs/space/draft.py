@@ -18,9 +18,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from metaschedule.codegen.language.definition import Definition
-from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.target import Target
 from metaschedule.common.errors import Error
+from metaschedule.workloads.compiling import Schedule
 
 T = TypeVar("T")
 Choice: TypeAlias = int | str

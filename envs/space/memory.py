@@ -6,8 +6,9 @@ from collections.abc import Callable, Hashable
 from functools import lru_cache, wraps
 from typing import Any, TypeVar, cast
 
-from metaschedule.codegen.schedule.schedule import Change, Schedule
+from metaschedule.codegen.schedule.schedule import Change
 from metaschedule.envs.space.draft import Asking, Decision, Draft
+from metaschedule.workloads.compiling import Schedule
 
 F = TypeVar("F", bound=Callable[..., Any])
 K = TypeVar("K", bound=Hashable)

@@ -132,5 +132,5 @@ def move(draft: Draft, stage: str, label: str, places: dict[str, Place]) -> None
 def appeal(draft: Draft, place: Place, size: int, work: float) -> float:
     """A sampling weight for computing `size` elements at `place`, amid `work` operations."""
     overhead = place.recompute * size * (1 + 32 / place.elements) / work
-    spills = place.nbytes > draft.target.caches[1] / 2
+    spills = place.nbytes > draft.target.on_chip_bytes[1] / 2
     return (0.3 if spills else 1) / (1 + 4 * overhead) ** 4

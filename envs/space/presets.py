@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from metaschedule.codegen.target import CudaTarget, Target
+from metaschedule.codegen.target import Target
 from metaschedule.common.errors import InputError, one_of
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.cpu.add_rfactor import AddRFactor
@@ -161,18 +161,21 @@ LEGACY_CUDA = RuleSet(
     mutators=((MutateTileSize(), 0.90), (MutateUnroll(), 0.10)),
     name="legacy",
 )
-PRESETS = {"default": (DEFAULT, DEFAULT_CUDA), "legacy": (LEGACY, LEGACY_CUDA)}
+PRESETS = {
+    "cpu": {"default": DEFAULT, "legacy": LEGACY},
+    "cuda": {"default": DEFAULT_CUDA, "legacy": LEGACY_CUDA},
+}
 Rules: TypeAlias = str | RuleSet | Sequence[Rule]
 
 
 def as_rule_set(given: Rules, target: Target) -> RuleSet:
     """A list of rules gets the postprocessors that its target needs."""
-    on_gpu = isinstance(target, CudaTarget)
+    presets = PRESETS[target.backend]
     if isinstance(given, RuleSet):
         return given
     if not isinstance(given, list | tuple):
-        return PRESETS[one_of("rule set", given, PRESETS)][on_gpu]
+        return presets[one_of("rule set", given, presets)]
     for rule in given:
         if not callable(rule) or isinstance(rule, type):
             raise InputError(f"a rule is a function of a Draft, or a rule's instance; got {rule!r}")
-    return RuleSet(tuple(given), (DEFAULT_CUDA if on_gpu else DEFAULT).postprocessors)
+    return RuleSet(tuple(given), presets["default"].postprocessors)

@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from metaschedule.codegen.language.workload import Workload, as_workload
-from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.codegen.target import Target, as_target
+from metaschedule.codegen.backends import as_target
+from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.target import Target
 from metaschedule.common.errors import InputError, ScheduleError
 from metaschedule.envs.space.candidate import Candidate, pick
 from metaschedule.envs.space.draft import Asking, Choice, Decision, Draft, Rejected
 from metaschedule.envs.space.presets import Rules, as_rule_set
+from metaschedule.workloads.compiling import Schedule
+from metaschedule.workloads.names import as_workload
 
 ATTEMPTS = 64  # at a candidate that is not rejected
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import metaschedule as ms
-from metaschedule.codegen.target import host
+from metaschedule.codegen.cpu.host import host
 from metaschedule.common import resources
 from support.fake_system import QUOTAS, V2, groups, in_version_1, version_1, write
 

@@ -86,10 +86,10 @@ def test_measurements_correct_the_shipped_model_and_stay_with_that_one():
 
 
 def test_the_features_are_those_that_their_version_names():
-    """If this fails, raise `features.VERSION`, fit the shipped model again, and renew the file."""
+    """If this fails, raise the features' `VERSION`, refit the shipped model, and renew the file."""
     pinned = json.loads((ROOT / "tests/data/features.json").read_text())
     shipped = json.loads(SHIPPED.read_text())["prior"]
-    assert features.VERSION == pinned["version"] == shipped["features"]
+    assert features.CPU.version == pinned["version"] == shipped["features"]
     for workload, trace, row in pinned["schedules"]:
         found = features.extract(ms.Schedule.from_json(workload, trace), ms.target(TARGET))
         np.testing.assert_allclose([found.seconds, *found.row], row, rtol=1e-5)
@@ -158,7 +158,7 @@ def test_a_bad_file_is_refused_with_its_cause(fitted, tmp_path):
         (text[: len(text) // 2], "damaged"),
         (lzma.compress(text)[:-40], "damaged"),
         (text[:at] + (b"A" if text[at : at + 1] != b"A" else b"B") + text[at + 1 :], "damaged"),
-        (changed(features=features.VERSION + 1), "newer release"),
+        (changed(features=features.CPU.version + 1), "newer release"),
         (changed(errors=trees | {"leaves": packed(np.zeros((3, 3), "int32"))}), "misshapen"),
         (changed(errors=trees | {"base": packed(np.array([math.nan]))}), "not finite"),
         (changed(errors=trees | {"leaves": {"shape": [2**40], "zlib": ""}}), "damaged"),

@@ -21,7 +21,7 @@ PRELUDE = f"""
 import signal; signal.signal(signal.SIGINT, signal.default_int_handler)
 import os; os.isatty = lambda descriptor: descriptor == 2  # so that `err` gets the progress bar
 import metaschedule as ms
-from metaschedule.cost_model import measure
+from metaschedule.cost_model.measuring import measure
 measure.WORKER = {faults.WORKER!r}
 """
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 import metaschedule as ms
-from metaschedule.codegen.compiler import lowered
+from metaschedule.codegen.backends import lowered
 from metaschedule.codegen.cpu import machine, runtime
 from metaschedule.codegen.cpu.kernel import CpuKernel
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import cache, lru_cache
 
 import metaschedule as ms
+from metaschedule.codegen.backends import require_runnable
 from metaschedule.codegen.cuda import plan
 from metaschedule.codegen.schedule.primitives.binding import half_factors
 
@@ -35,7 +36,7 @@ BAD = (
 @cache
 def _runnable(target):
     try:
-        ms.target(target).require_runnable()
+        require_runnable(ms.target(target))
     except ms.InputError:
         return target if target.startswith("cuda") else "cpu"
     return target

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 import metaschedule as ms
-from metaschedule.codegen.compiler import lowered
+from metaschedule.codegen.backends import lowered
 from metaschedule.codegen.cpu.entries import BOUND, PACK, WHOLE
 from metaschedule.codegen.cpu.kernel import TimedBinding
 from metaschedule.codegen.cuda.emulator import emulate

@@ -12,6 +12,7 @@ import pytest
 from processors import toolchain
 
 import metaschedule as ms
+from metaschedule.codegen.backends import require_runnable
 from metaschedule.cost_model.measuring.checks.host import POISON, STRAY_WRITE
 from support import checker
 
@@ -30,7 +31,7 @@ class Processor(NamedTuple):
         if self.model:
             return [toolchain.program(f"qemu-{self.target.arch}", "qemu-user"), "-cpu", self.model]
         try:
-            self.target.require_runnable()
+            require_runnable(self.target)
         except ms.InputError as error:
             pytest.skip(str(error))
         return []

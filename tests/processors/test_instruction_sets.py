@@ -8,7 +8,7 @@ from processors import toolchain
 from processors.samples import CASTS, DTYPES, OPERATIONS, elementwise, masked, sampled, vectorized
 
 import metaschedule as ms
-from metaschedule.codegen import target as targets
+from metaschedule.codegen.cpu import host as this_machine
 from support import random_inputs
 
 
@@ -54,7 +54,7 @@ def test_the_assembler_refuses_what_is_not_declared(built_for, declared, tmp_pat
 )
 def test_a_lesser_host_refuses_the_call_and_writes_nothing(host, name, message, monkeypatch):
     kernel, out = ms.build("matmul(m=4, n=16, k=4)", name), np.zeros((4, 16), "float32")
-    monkeypatch.setattr(targets, "host", lambda: ms.target(host))
+    monkeypatch.setattr(this_machine, "host", lambda: ms.target(host))
     with pytest.raises(ms.InputError, match=message):
         kernel(*random_inputs(kernel.workload), out=out)
     assert not out.any()

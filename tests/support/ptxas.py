@@ -19,7 +19,7 @@ def _program():
 
 def assemble(kernel):
     """Fails unless ptxas accepts the kernel. Returns the bytes that it spills."""
-    command = [_program(), "-v", "-arch", kernel.target.cpu, "-o", os.devnull, "-"]
+    command = [_program(), "-v", "-arch", kernel.target.ptx_arch, "-o", os.devnull, "-"]
     done = subprocess.run(command, input=kernel.source("ptx"), capture_output=True, text=True)
     assert done.returncode == 0, f"{done.stderr}\n{kernel.schedule.trace}"
     return sum(map(int, re.findall(r"(\d+) bytes spill stores", done.stderr)))

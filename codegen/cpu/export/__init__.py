@@ -10,12 +10,12 @@ from metaschedule.codegen.cpu.emit import Code
 from metaschedule.codegen.cpu.export import files, header, linking
 from metaschedule.codegen.cpu.export.interface import functions_of
 from metaschedule.codegen.language.workload import Workload
-from metaschedule.codegen.target import Target
+from metaschedule.codegen.target import CpuTarget
 from metaschedule.common.errors import InputError
 
 
 def export(
-    workload: Workload, target: Target, code: Code, folder: str | os.PathLike[str], name: str
+    workload: Workload, target: CpuTarget, code: Code, folder: str | os.PathLike[str], name: str
 ) -> tuple[Path, Path]:
     if sys.platform != "linux":
         raise InputError("an exported kernel is for Linux, and is exported there too")

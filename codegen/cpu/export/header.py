@@ -10,7 +10,7 @@ from metaschedule.codegen.cpu.export import processor
 from metaschedule.codegen.cpu.export.files import MARK
 from metaschedule.codegen.cpu.export.interface import STATUSES, Function
 from metaschedule.codegen.language.workload import Workload
-from metaschedule.codegen.target import Target
+from metaschedule.codegen.target import CpuTarget
 
 # With no star, nothing opens or closes a comment; with no question mark, there is no trigraph.
 _ESCAPES = str.maketrans({"*": r"\x2a", "?": r"\x3f"})
@@ -21,7 +21,7 @@ def _quoted(text: str) -> str:
     return ascii(text).translate(_ESCAPES)
 
 
-def header(workload: Workload, target: Target, functions: Sequence[Function], code: Code) -> str:
+def header(workload: Workload, target: CpuTarget, functions: Sequence[Function], code: Code) -> str:
     from jinja2 import StrictUndefined, Template
 
     tensors = zip(functions[0].parameters, workload.inputs + workload.outputs, strict=True)

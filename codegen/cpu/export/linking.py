@@ -17,7 +17,7 @@ from metaschedule.codegen.cpu.export import processor
 from metaschedule.codegen.cpu.export.files import MARK
 from metaschedule.codegen.cpu.export.interface import STATUSES, Function
 from metaschedule.codegen.ir.module import text_of
-from metaschedule.codegen.target import Target
+from metaschedule.codegen.target import CpuTarget
 
 MAX_THREADS = 256
 SPARES = 256  # scratch is kept for this many calls at once
@@ -62,7 +62,7 @@ define i32 @c.{entry}({", ".join(f"ptr %given{n}" for n in range(count))}) {{
 }}"""
 
 
-def _common(target: Target) -> str:
+def _common(target: CpuTarget) -> str:
     """What is the same in every export for an architecture."""
     parts = (resources.files(__package__) / name for name in ("enter.ll", "quota.ll"))
     template = Template("\n".join(each.read_text("utf-8") for each in parts))
@@ -70,7 +70,7 @@ def _common(target: Target) -> str:
     return f"{runtime.pool_source(target.arch, MAX_THREADS)}\n{enter}"
 
 
-def object_file(code: Code, functions: Sequence[Function], target: Target) -> bytes:
+def object_file(code: Code, functions: Sequence[Function], target: CpuTarget) -> bytes:
     """Its other symbols are local, and end in the kernel's name, for a profiler to show."""
     name, common, (cpu, features) = functions[0].name, _common(target), _BASELINES[target.arch]
     parts = [common, processor.source(target), *(_c_function(each, code) for each in functions)]

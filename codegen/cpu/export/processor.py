@@ -5,7 +5,7 @@ Only those count that LLVM may use in a kernel, so a lack of cryptography, say, 
 
 from __future__ import annotations
 
-from metaschedule.codegen.target import Target
+from metaschedule.codegen.target import CpuTarget
 
 _EAX, _EBX, _ECX, _EDX = range(4)
 _CPUID = {  # the leaf, its part and the register, with the bit of each set
@@ -98,11 +98,11 @@ _TABLES: dict[str, list[tuple[tuple[int, ...], dict[str, int]]]] = {
 }
 
 
-def checked_sets(target: Target) -> list[str]:
+def checked_sets(target: CpuTarget) -> list[str]:
     return [name for _, bits in _TABLES[target.arch] for name in bits if name in target.features]
 
 
-def source(target: Target) -> str:
+def source(target: CpuTarget) -> str:
     tests = []
     for place, bits in _TABLES[target.arch]:
         if mask := sum(1 << bit for name, bit in bits.items() if name in target.features):

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from metaschedule.codegen.cpu import machine as native
+from metaschedule.codegen.cpu.host import host
 from metaschedule.codegen.cuda.emulator import memory
 from metaschedule.codegen.cuda.emulator.memory import (
     READY,
@@ -32,7 +33,6 @@ from metaschedule.codegen.cuda.emulator.ptx import Function
 from metaschedule.codegen.cuda.emulator.translation import SPECIAL, translate
 from metaschedule.codegen.cuda.emulator.warps import LANES, Warps
 from metaschedule.codegen.language.dtypes import Array
-from metaschedule.codegen.target import host
 
 BATCH_THREADS, BATCH_BYTES = 4096, 2**25
 _Run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)

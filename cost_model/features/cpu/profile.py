@@ -17,7 +17,7 @@ from metaschedule.codegen.language.expr import Reducer, walk
 from metaschedule.codegen.lowering import unrolling
 from metaschedule.codegen.schedule.bounds import Box, Nest
 from metaschedule.codegen.schedule.stage import PARALLEL, SERIAL, UNROLL, VECTOR
-from metaschedule.codegen.target import Target
+from metaschedule.codegen.target import CpuTarget
 from metaschedule.cost_model.features.cpu.footprint import (
     LINE,
     Footprint,
@@ -197,7 +197,7 @@ def _operand_features(
 
 
 @lru_cache(maxsize=1024)
-def profile(nest: Nest, buffers: tuple[Buffer, ...], target: Target, main: bool) -> Profile:
+def profile(nest: Nest, buffers: tuple[Buffer, ...], target: CpuTarget, main: bool) -> Profile:
     """`buffers` are those of the write, and then of each read. Only the `main` stage has its
     `streams` and its `operand` described."""
     definition = nest.stage.definition

@@ -173,13 +173,13 @@ def estimate(
         else:
             path += distant
 
-    each_has = -(-blocks // target.cores)
+    each_has = -(-blocks // target.multiprocessors)
     l2_bytes = moved.l2_bytes + blocks * spills * WORD * WARP * moved.local_misses
     from_l2 = max(
         l2_bytes / blocks / target.bytes_per_cycle(1),
-        l2_bytes / each_has / target.cores / target.bytes_per_cycle(2),
+        l2_bytes / each_has / target.multiprocessors / target.bytes_per_cycle(2),
     )
-    from_memory = moved.memory_bytes / each_has / target.cores / target.bytes_per_cycle(3)
+    from_memory = moved.memory_bytes / each_has / target.multiprocessors / target.bytes_per_cycle(3)
     issue *= max(math.sqrt(code / CACHED_INSTRUCTIONS), 1) / SCHEDULERS
     demand = Demand(issue, arithmetic, indexing, products, wavefronts, from_l2, from_memory)
     waits = Waits(path, together + fill, pipeline)
@@ -193,5 +193,5 @@ def estimate(
 
     full, rest = divmod(each_has, home.blocks)
     cycles = code + (full * wave(home.blocks) if full else 0) + (wave(rest) if rest else 0)
-    waves = blocks / (home.blocks * target.cores)
+    waves = blocks / (home.blocks * target.multiprocessors)
     return Estimate(cycles, launch, works, home, moved, demand, waits, barriers, code, waves)

@@ -77,7 +77,7 @@ def estimates(nests: LoopNest, target: CudaTarget) -> list[Estimate]:
             for each in (name, *role.nest.stage.definition.states):
                 buffers[each] = Buffer(each, role.home, size, depth)
     nbytes = sum([e.home.size * e.size for e in buffers.values() if e.home.space == GLOBAL])
-    return [estimate(each, buffers, target, nbytes <= target.caches[2]) for each in launches]
+    return [estimate(each, buffers, target, nbytes <= target.l2_bytes) for each in launches]
 
 
 def _mean(pairs: Iterable[tuple[Access, float]]) -> float:
@@ -119,7 +119,7 @@ def summary(found: Estimate, target: CudaTarget, cycles: float) -> Summary:
         resident_blocks=home.blocks,
         occupancy=home.occupancy,
         waves=found.waves,
-        wave_use=blocks / (-(-blocks // target.cores) * target.cores),
+        wave_use=blocks / (-(-blocks // target.multiprocessors) * target.multiprocessors),
         load_sectors=_mean([(each, each.request.sectors) for each in loads]),
         store_sectors=_mean([(each, each.request.sectors) for each in stores]),
         coalescing=useful / _mean(moved),
@@ -152,7 +152,7 @@ def describe(nests: LoopNest, target: CudaTarget) -> tuple[float, list[float]]:
     overhead = len(found) * LAUNCH_SECONDS / seconds
     row = [seconds / limit, limit * 1e6, len(found), overhead, len(nests.graph.stages)]
     for each in found[:LAUNCHES_SHOWN]:
-        blocks = -(-math.prod(each.launch.grid) // target.cores)
+        blocks = -(-math.prod(each.launch.grid) // target.multiprocessors)
         rounds = -(-blocks // each.residence.blocks)
         row += summary(each, target, cycles)
         row += [blocks * unit / each.cycles for unit in each.demand]

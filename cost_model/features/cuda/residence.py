@@ -79,7 +79,7 @@ def residence(launch: Launch, works: Sequence[Work], target: CudaTarget) -> Resi
         MOST_BLOCKS,
         target.resident_threads // (warps * WARP),
         per_lane // allotted * SCHEDULERS // warps,
-        target.caches[0] // (shared_bytes + RESERVED_BYTES),
+        target.multiprocessor_shared_bytes // (shared_bytes + RESERVED_BYTES),
     )
     blocks = max(blocks, 1)
     occupancy = blocks * warps * WARP / target.resident_threads

@@ -59,10 +59,10 @@ def traffic(
     launch: Launch, works: Sequence[Work], home: Residence, target: CudaTarget, in_l2: bool
 ) -> Traffic:
     """With `in_l2`, all tensors stay there from one call to the next."""
-    blocks, l2 = math.prod(launch.grid), target.caches[2]
-    sharing = min(home.blocks, -(-blocks // target.cores))
-    l1 = (target.caches[0] + L1_BYTES) / sharing - home.shared_bytes
-    wave = _wave(launch, sharing * target.cores)
+    blocks, l2 = math.prod(launch.grid), target.l2_bytes
+    sharing = min(home.blocks, -(-blocks // target.multiprocessors))
+    l1 = (target.multiprocessor_shared_bytes + L1_BYTES) / sharing - home.shared_bytes
+    wave = _wave(launch, sharing * target.multiprocessors)
     waves = blocks / math.prod(wave.values())
     local_misses = max(1 - l1 / max(home.local_bytes * launch.threads, 1), 0)
     in_l1, in_wave, sizes = dict[str, float](), dict[str, float](), dict[str, int]()

@@ -12,11 +12,12 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from metaschedule.codegen.backends import as_target
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule import intrinsic
-from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.codegen.target import CudaTarget, Target, as_target
+from metaschedule.codegen.target import Target
 from metaschedule.common.errors import InputError
+from metaschedule.cost_model.measuring.backends import BACKENDS
 from metaschedule.cost_model.measuring.cluster.node import Message, release
 from metaschedule.cost_model.measuring.disturbance import tolerance
 from metaschedule.cost_model.measuring.measure import MeasurementError, announced
@@ -28,6 +29,7 @@ from metaschedule.cost_model.records.record import (
     target_from_json,
     target_to_json,
 )
+from metaschedule.workloads.compiling import Schedule
 
 RELAY = "from metaschedule.cost_model.measuring.cluster.relay import main; main()"
 PORT = 6379  # Ray's default
@@ -63,10 +65,10 @@ def _reachable(given: object) -> str:
 
 def _wanted(target: Target | str) -> Message:
     if isinstance(target, Target):
-        return {"description": target_to_json(target), "on_gpu": isinstance(target, CudaTarget)}
+        return {"description": target_to_json(target), "on_gpu": BACKENDS[target.backend].on_device}
     if isinstance(target, str) and "".join(target.split()).lower() == "cuda":
         return {"name": target, "on_gpu": True}  # this machine need not have one
-    return {"name": target, "on_gpu": isinstance(as_target(target), CudaTarget)}
+    return {"name": target, "on_gpu": BACKENDS[as_target(target).backend].on_device}
 
 
 def _here() -> str:

@@ -10,9 +10,9 @@ from typing import Any
 
 import metaschedule.codegen
 import metaschedule.cost_model
+from metaschedule.codegen.backends import as_target, machine_for, require_runnable
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule import intrinsic
-from metaschedule.codegen.target import as_target
 from metaschedule.common.errors import Error, InputError
 from metaschedule.cost_model.measuring.measure import measurer, require_measurable
 from metaschedule.cost_model.records.record import target_from_json, target_to_json
@@ -40,8 +40,8 @@ def describe(wanted: Message) -> Message:
     try:
         name = wanted.get("name")
         target = as_target(name) if name else target_from_json(wanted["description"])
-        target.require_runnable()
-        return {"kind": [target_to_json(target), target_to_json(target.machine())]}
+        require_runnable(target)
+        return {"kind": [target_to_json(target), target_to_json(machine_for(target))]}
     except Error as error:
         return {"unfit": str(error)}
 

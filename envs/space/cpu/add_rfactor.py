@@ -21,7 +21,7 @@ class AddRFactor:
             stage = s.graph.stages[name]
             spatial, depth = points(stage.definition.axes), points(stage.definition.reduce_axes)
             if stage.relations or spatial >= min(
-                self.max_jobs_per_core * draft.target.cores, depth
+                self.max_jobs_per_core * draft.target.parallel_units, depth
             ):
                 continue
             part = yield Decision(

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.language.expr import POSITION, TRANSCENDENTAL
 from metaschedule.codegen.lowering import unrolling
-from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.schedule.stage import SERIAL, UNROLL, VECTOR, Wiring
 from metaschedule.codegen.target import Target
 from metaschedule.envs.space import places
@@ -29,6 +28,7 @@ from metaschedule.envs.space.cpu.random_compute_location import all_places, is_m
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
 from metaschedule.envs.space.memory import per_graph, per_stage
 from metaschedule.envs.space.places import Place
+from metaschedule.workloads.compiling import Schedule
 
 JOBS_PER_CORE = 8
 TRANSPOSE_ROWS = 4  # the back end transposes this many neighbours at a time in registers
@@ -136,7 +136,7 @@ class _Setting(NamedTuple):
             tuple([var.extent for var in nest.vars]),
             accesses(draft, name),
             target.lanes(nest.stage.definition.dtype),
-            target.cores,
+            target.parallel_units,
             0 if nest.host else _cycles(graph.wiring, _settled(draft), target)[1](name),
             not producers,
             not producers <= draft.tilings.keys(),

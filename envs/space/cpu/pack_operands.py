@@ -99,7 +99,7 @@ def _pack(draft: Draft, nest: Nest, tensor: str, operand: _Operand) -> Asking[No
     unpacked = 0.3
     if operand.gathers:
         unpacked = 0.02 * sum(weights)
-    elif operand.streams or everywhere[places.ROOT].nbytes < draft.target.caches[0]:
+    elif operand.streams or everywhere[places.ROOT].nbytes < draft.target.on_chip_bytes[0]:
         unpacked = 5 * sum(weights) + 0.5
     label = yield Decision(
         f"{draft.tilings[name].label}.pack.{tensor}",

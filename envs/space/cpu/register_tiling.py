@@ -167,14 +167,14 @@ class _Stage:
 
     def ask_blocks(self) -> Asking[int]:
         """Returns the number of blocks. Choices that would starve the cores are left out."""
-        cores = self.draft.target.cores if self.cycles > ALWAYS_PARALLEL / 10 else 1
+        cores = self.draft.target.parallel_units if self.cycles > ALWAYS_PARALLEL / 10 else 1
         counts = {loop: ceil_div(self.extents[loop], self.tile[loop]) for loop in self.spatial}
         jobs, later, real = 1, math.prod(counts.values()), 1.0
         for loop, count in counts.items():
             later //= count
             if count == 1:
                 continue
-            every = _block_sizes(count, self.draft.target.cores, loop in self.exact)
+            every = _block_sizes(count, self.draft.target.parallel_units, loop in self.exact)
             sizes, weights = _balanced(every, count, cores, jobs * later, real)
             fixed, each = self.footprint_along(self.block, loop)
             effect = partial(_of_block, fixed, each * self.tile[loop], jobs, count)
@@ -275,7 +275,7 @@ class _Stage:
         lanes = [inner[vector]] if vector in inner else []
         arrange(draft.schedule, name, [*outer, *passes, *middle, *summed, *rows, *lanes])
         outer = [stage.fuse(*outer)] if len(outer) > 1 else outer
-        if (yield from ask_parallel(name, draft.target.cores, self.cycles, jobs)):
+        if (yield from ask_parallel(name, draft.target.parallel_units, self.cycles, jobs)):
             stage.parallel(outer[0])
         for loop in rows:
             stage.unroll(loop)

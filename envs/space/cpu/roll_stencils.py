@@ -93,7 +93,7 @@ class RollStencils:
                 yield from self._schedule(draft, name, *chain)
 
     def _schedule(self, draft: Draft, name: str, axis: str, halos: dict[str, int]) -> Asking[None]:
-        s, stage, cores = draft.schedule, draft.schedule[name], draft.target.cores
+        s, stage, cores = draft.schedule, draft.schedule[name], draft.target.parallel_units
         extents, loops = stage.extents, stage.loops
         outer, count = loops[: loops.index(axis)], extents[axis]
         images = math.prod([extents[loop] for loop in outer])

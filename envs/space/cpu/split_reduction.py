@@ -89,7 +89,7 @@ class SplitReduction:
                 yield from self._over_lanes(draft, partial, name)
 
     def _over_threads(self, draft: Draft, name: str) -> Asking[str]:
-        definition, cores = draft.definition(name), draft.target.cores
+        definition, cores = draft.definition(name), draft.target.parallel_units
         lanes, results = draft.target.lanes(definition.dtype), points(definition.axes)
         last = definition.axes[-1] if definition.axes else None
         # Results that lie side by side in a large operand are best kept in one thread's stream.

@@ -15,12 +15,12 @@ from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule.bounds import hull
 from metaschedule.codegen.schedule.legality import is_legal
 from metaschedule.codegen.schedule.primitives import placement
-from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.codegen.schedule.stage import Attachment, Graph
 from metaschedule.codegen.target import CudaTarget
 from metaschedule.common.errors import InputError
 from metaschedule.envs.space.analysis import points
 from metaschedule.envs.space.draft import Decision, Draft, Effect
+from metaschedule.workloads.compiling import Schedule
 
 POWERS = tuple(2**n for n in range(11))
 

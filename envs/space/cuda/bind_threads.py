@@ -7,10 +7,10 @@ from functools import partial
 
 from metaschedule.codegen.cuda.plan import VECTOR_BYTES, WARP
 from metaschedule.codegen.language.dtypes import BYTES
-from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.envs.space.analysis import ceil_div, has_data_reuse, points
 from metaschedule.envs.space.cuda.analysis import POWERS, attach_reductions, gpu_of, is_free
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
+from metaschedule.workloads.compiling import Schedule
 
 MAX_RESULTS = 16  # of a thread
 MAX_NODES = 4096  # of the expression, in all its unrolled copies
@@ -49,7 +49,7 @@ class BindThreads:
     unroll_max_steps: tuple[int, ...] = (0, 16, 64, 160)
 
     def __call__(self, draft: Draft) -> Asking[None]:
-        capacity = 512 * gpu_of(draft, self).cores
+        capacity = 512 * gpu_of(draft, self).multiprocessors
         for name in draft.consumers_first():
             if is_free(draft.schedule.graph, name):
                 yield from self._schedule(draft, name, capacity)

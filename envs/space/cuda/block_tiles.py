@@ -60,11 +60,11 @@ def _cycles(problem: Problem, target: CudaTarget, tile: tuple[int, ...]) -> floa
     blocks = problem.blocks(height, width)
     # K can be spread over more warps and blocks, which then have their results to add up.
     return min(
-        ceil_div(blocks * parts, target.cores)
+        ceil_div(blocks * parts, target.multiprocessors)
         * (depth / parts + 2 * problem.unit)
         * (max(compute, loads, fetch) + 0.2 * (loads + fetch))
-        * math.sqrt(max(6 / (warps * ceil_div(blocks * parts, target.cores)), 1))
-        + (parts > 1) * (2000 + parts * blocks * height * width / (2 * target.cores))
+        * math.sqrt(max(6 / (warps * ceil_div(blocks * parts, target.multiprocessors)), 1))
+        + (parts > 1) * (2000 + parts * blocks * height * width / (2 * target.multiprocessors))
         for parts in (1, 4, 16, 64)
     )
 

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from metaschedule.codegen.cuda.plan import VECTOR_BYTES, WARP
 from metaschedule.codegen.language.dtypes import BYTES
-from metaschedule.codegen.schedule.schedule import Schedule
 from metaschedule.envs.space.analysis import accesses, ceil_div, fill, points
 from metaschedule.envs.space.cuda.analysis import (
     POWERS,
@@ -22,6 +21,7 @@ from metaschedule.envs.space.cuda.analysis import (
     is_free,
 )
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
+from metaschedule.workloads.compiling import Schedule
 
 LAUNCH_STEPS = 4  # a launch takes about as long as this many loads, one after another
 
@@ -64,7 +64,7 @@ class CrossThreadReduction:
     thread_extents: tuple[int, ...] = POWERS
 
     def __call__(self, draft: Draft) -> Asking[None]:
-        capacity = 1024 * gpu_of(draft, self).cores
+        capacity = 1024 * gpu_of(draft, self).multiprocessors
         for name in draft.consumers_first():
             graph = draft.schedule.graph
             near = [

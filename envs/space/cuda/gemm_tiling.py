@@ -176,7 +176,7 @@ class GemmTiling:
 
         def cost(splits: int, slices: int) -> float:
             """In steps of K."""
-            each = ceil_div(blocks * splits, target.cores)
+            each = ceil_div(blocks * splits, target.multiprocessors)
             idle = math.pow(max(WARPS_TO_FILL * WARP / (each * threads * slices), 1), 0.7)
             second_launch = LAUNCH * problem.unit * (splits > 1)
             return each * idle * (total / splits + 4 * slices) + second_launch
@@ -195,7 +195,7 @@ class GemmTiling:
             return {n: cost(splits, n) for n in counts if fits(n)}
 
         counts = [n for n in POWERS[:9] if n == 1 or total >= 4 * n * least]
-        counts = [n for n in counts if n == 1 or blocks * n <= 4 * target.cores]
+        counts = [n for n in counts if n == 1 or blocks * n <= 4 * target.multiprocessors]
         splits = yield by_merit(
             f"{name}.k.blocks", "rfactor", {n: min(costs_at(n).values()) for n in counts}, name,
             total, lambda n: Effect(jobs=blocks * n),

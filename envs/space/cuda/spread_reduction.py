@@ -15,7 +15,7 @@ class SpreadReduction:
     """An `rfactor`, of a split that need not divide. A second launch adds up the parts."""
 
     def __call__(self, draft: Draft) -> Asking[None]:
-        s, capacity = draft.schedule, 1024 * gpu_of(draft, self).cores
+        s, capacity = draft.schedule, 1024 * gpu_of(draft, self).multiprocessors
         for name in draft.consumers_first():
             definition = draft.definition(name)
             results, depth = points(definition.axes), points(definition.reduce_axes)

@@ -22,7 +22,7 @@ class ParallelizeVectorizeUnroll:
 
     def __call__(self, draft: Draft) -> Asking[None]:
         steps = yield Decision("unroll", "unroll", self.unroll_max_steps or (0,))
-        most = self.max_jobs_per_core * draft.target.cores
+        most = self.max_jobs_per_core * draft.target.parallel_units
         for name in draft.consumers_first():
             stage, jobs = draft.schedule.graph.stages[name], most
             if name in draft.tilings and most:

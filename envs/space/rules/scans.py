@@ -51,7 +51,7 @@ class TileScans:
             yield from self._schedule(draft, name)
 
     def _schedule(self, draft: Draft, name: str) -> Asking[None]:
-        stage, cores = draft.schedule[name], draft.target.cores
+        stage, cores = draft.schedule[name], draft.target.parallel_units
         time, free, _ = _prepare(draft, name)
         extents, lanes = stage.extents, draft.target.lanes(draft.definition(name).dtype)
         vector = next((e for e in reversed(stage.loops[1:]) if extents[e] > 1), None)

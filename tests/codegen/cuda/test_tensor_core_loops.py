@@ -5,9 +5,9 @@ import re
 import numpy as np
 import pytest
 
+from metaschedule.codegen.backends import as_target
 from metaschedule.codegen.cuda import swizzle
 from metaschedule.codegen.cuda.lower import lower
-from metaschedule.codegen.target import as_target
 from support import assert_emulates
 from support.on_gpu import on_tensor_cores
 

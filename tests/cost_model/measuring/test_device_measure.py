@@ -128,7 +128,7 @@ def test_the_limits_allow_for_the_processors_reference_and_the_drivers_compiler(
 ORPHAN = """
 import contextlib, sys; sys.path.insert(0, sys.argv[1])
 import metaschedule as ms
-from metaschedule.cost_model import measure
+from metaschedule.cost_model.measuring import measure
 from support import faults, on_gpu
 measure.WORKER, receive = faults.WORKER, measure.Process.receive
 def telling(self, seconds):

@@ -157,7 +157,7 @@ def test_a_tolerance_that_is_no_share_is_refused(monkeypatch, text):
 def test_real_busy_loops_on_the_workers_core_mark_its_times(monkeypatch):
     """Whatever else runs on the machine can only add to their effect."""
     pin = f"import os; os.sched_setaffinity(0, [{max(os.sched_getaffinity(0))}])"
-    impatient = "from metaschedule.cost_model import disturbance as d; d.PATIENCE_SECONDS = 0"
+    impatient = "import metaschedule.cost_model.measuring.disturbance as d; d.PATIENCE_SECONDS = 0"
     monkeypatch.setattr(measure, "WORKER", f"{pin}; {impatient}; {measure.WORKER}")
     monkeypatch.delenv(disturbance.TOLERANCE_VARIABLE)
     measurer, target = measure.Measurer(), ms.target("cpu")
