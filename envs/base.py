@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from metaschedule.codegen.language.dtypes import Array
 from metaschedule.common.errors import Error, one_of
-from metaschedule.envs.render import as_picture
 from metaschedule.envs.search.budget import Observation, checked_action
 
 State = TypeVar("State")
@@ -57,9 +57,12 @@ class BaseEnv(gym.Env[Observation, Any], ABC):
     @abstractmethod
     def _text(self) -> str: ...
 
+    @abstractmethod
+    def _picture(self) -> Array: ...
+
     def render(self) -> Any:
         """Returns the episode as a string for `"ansi"`, or as an image for `"rgb_array"`."""
         if self.render_mode is None:
             gym.logger.warn('render() needs a mode: gym.make(..., render_mode="ansi")')
             return None
-        return self._text() if self.render_mode == "ansi" else as_picture(self._text())
+        return self._text() if self.render_mode == "ansi" else self._picture()

@@ -237,6 +237,9 @@ class MetaScheduleEnv(BaseEnv):
     def _text(self) -> str:
         return render.as_text(require_reset(self._observer, "render()").episode, self._outcome)
 
+    def _picture(self) -> Array:
+        return render.as_picture(require_reset(self._observer, "render()").episode, self._outcome)
+
     def close(self) -> None:
         """Ends the measuring worker, unless another environment or search is using it."""
         if self.measurements:

@@ -17,6 +17,7 @@ from metaschedule.codegen.backends import as_target
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.target import Target
 from metaschedule.common.errors import InputError, one_of, whole_number
+from metaschedule.common.formatting import counted
 from metaschedule.common.printing import printable
 from metaschedule.cost_model import usage
 from metaschedule.cost_model.measuring.machines import Local, measure_each
@@ -26,6 +27,7 @@ from metaschedule.cost_model.model import CostModel, ModelSource, as_cost_model
 from metaschedule.cost_model.records.database import Database
 from metaschedule.cost_model.records.record import Record
 from metaschedule.envs.base import BaseEnv, require_reset
+from metaschedule.envs.frame import table_picture
 from metaschedule.envs.measured_times import MeasuredTimes
 from metaschedule.envs.search.budget import COLUMNS, Budget, Observation, checked_trials
 from metaschedule.envs.search.search import Agent
@@ -234,13 +236,20 @@ class TasksEnv(BaseEnv):
             search.best for search in require_reset(self._budget, "asking for the best").searches
         ]
 
-    @printable
-    def _text(self) -> str:
+    def _table_and_total(self) -> tuple[str, str]:
         budget = require_reset(self._budget, "render()")
         history = [record for search in budget.searches for record in search.history]
         table = task_table(self.tasks, budget.best_seconds.tolist(), history)
         total = f"{budget.seconds * 1e6:,.1f} µs in all, {self._time_source}"
-        return f"{table}\n\n{total}; {budget.left} trials are left"
+        return table, f"{total}; {budget.left} trials are left"
+
+    @printable
+    def _text(self) -> str:
+        return "\n\n".join(self._table_and_total())
+
+    def _picture(self) -> Array:
+        table, total = self._table_and_total()
+        return table_picture(total, f"{counted(len(self.tasks), 'task')} on {self.target}", table)
 
     def close(self) -> None:
         """Ends the measuring worker, unless another environment or search is using it."""
