@@ -10,6 +10,8 @@ from metaschedule.envs.space.cpu.roll_buffers import RollBuffers
 from metaschedule.envs.space.cpu.roll_stencils import RollStencils
 from metaschedule.envs.space.cpu.separate_rows import SeparateRows
 from metaschedule.envs.space.cpu.split_reduction import SplitReduction
+from metaschedule.envs.space.cpu.tile_scans import TileScans
+from metaschedule.envs.space.cuda.bind_scans import BindScans
 from metaschedule.envs.space.cuda.bind_threads import BindThreads
 from metaschedule.envs.space.cuda.cross_thread_reduction import CrossThreadReduction
 from metaschedule.envs.space.cuda.gemm_tiling import GemmTiling
@@ -35,7 +37,6 @@ from metaschedule.envs.space.presets import DEFAULT, DEFAULT_CUDA, LEGACY, LEGAC
 from metaschedule.envs.space.rules.auto_inline import AutoInline
 from metaschedule.envs.space.rules.multi_level_tiling import MultiLevelTiling
 from metaschedule.envs.space.rules.parallelize_vectorize_unroll import ParallelizeVectorizeUnroll
-from metaschedule.envs.space.rules.scans import BindScans, TileScans
 
 __all__ = [
     "DEFAULT", "DEFAULT_CUDA", "LEGACY", "LEGACY_CUDA", "AddRFactor", "AutoInline", "BindScans",

@@ -19,8 +19,8 @@ from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 from filelock import FileLock, Timeout
+from numpy.typing import NDArray
 
-from metaschedule.codegen.language.dtypes import Array
 from metaschedule.common.documents import Size, integer, items, members, require_known, string
 from metaschedule.common.errors import Error, InputError
 
@@ -168,7 +168,7 @@ class Kind(NamedTuple):
         raise InputError(f"{path} exists, and is no {self.noun}; it is left as it is")
 
 
-def packed(array: Array) -> dict[str, Any]:
+def packed(array: NDArray[Any]) -> dict[str, Any]:
     """Compact, and with zlib's checksum."""
     data = zlib.compress(array.astype(array.dtype.newbyteorder("<")).tobytes())
     return {"shape": list(array.shape), "zlib": base64.b64encode(data).decode()}
@@ -180,7 +180,7 @@ def shape_of(data: Any) -> list[int]:
     return [integer("an array's extent", each, 1, 2**63) for each in shape]
 
 
-def unpacked(data: Any, dtype: str) -> Array:
+def unpacked(data: Any, dtype: str) -> NDArray[Any]:
     shape, stored = shape_of(data), np.dtype(dtype).newbyteorder("<")
     size, stream = math.prod(shape) * stored.itemsize, zlib.decompressobj()
     if size > SIZE.nbytes:
@@ -192,7 +192,7 @@ def unpacked(data: Any, dtype: str) -> Array:
             raise ValueError(f"an array holds more than its shape, {shape}")
     if not stream.eof or len(raw) < size:
         raise ValueError("an array is cut short")
-    array: Array = np.frombuffer(raw, stored).astype(dtype, copy=False).reshape(shape)
+    array: NDArray[Any] = np.frombuffer(raw, stored).astype(dtype, copy=False).reshape(shape)
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         raise ValueError("an array is not finite")
     return array

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TextIO
 
-from metaschedule.cost_model.measuring import locks
+from metaschedule.common import locks
 
 
 def lock_path() -> Path:

@@ -25,8 +25,9 @@ from metaschedule.codegen.cpu.host import host
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule import intrinsic
 from metaschedule.codegen.target import Target
+from metaschedule.common import locks
 from metaschedule.common.errors import Error, InputError
-from metaschedule.cost_model.measuring import disturbance, locks
+from metaschedule.cost_model.measuring import disturbance
 from metaschedule.cost_model.measuring.backends import BACKENDS
 from metaschedule.cost_model.measuring.checks.host import require_checkable
 from metaschedule.cost_model.measuring.process import Process

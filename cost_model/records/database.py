@@ -20,10 +20,10 @@ from typing import TypeVar
 from metaschedule.codegen.backends import machine_for
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
+from metaschedule.common import locks
 from metaschedule.common.documents import integer, number
 from metaschedule.common.errors import InputError, whole_number
 from metaschedule.common.files import why_unwritable
-from metaschedule.cost_model.measuring import locks
 from metaschedule.cost_model.records import tables
 from metaschedule.cost_model.records.history import History
 from metaschedule.cost_model.records.record import MAX_SECONDS, Record, checked_seconds

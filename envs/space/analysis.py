@@ -12,6 +12,8 @@ from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.schedule.bounds import Nest
 from metaschedule.codegen.schedule.stage import Loops
+from metaschedule.codegen.target import CudaTarget
+from metaschedule.common.errors import InputError
 from metaschedule.envs.space.constants import ahead, is_packed
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
 from metaschedule.workloads.compiling import Schedule
@@ -170,3 +172,10 @@ def ask_parallel(stage: str, cores: int, cycles: float, jobs: int) -> Asking[boo
         effect=lambda on: Effect(jobs=jobs if on else 1),
     )  # fmt: skip
     return bool(answer)
+
+
+def gpu_of(draft: Draft, rule: object) -> CudaTarget:
+    """The draft's target, for a rule that needs a GPU. Raises `InputError` if it is a CPU."""
+    if not isinstance(draft.target, CudaTarget):
+        raise InputError(f"{type(rule).__name__} is for CUDA targets, not for {draft.target}")
+    return draft.target

@@ -18,6 +18,8 @@ from metaschedule.envs.space.cpu.random_compute_location import RandomComputeLoc
 from metaschedule.envs.space.cpu.register_tiling import RegisterTiling
 from metaschedule.envs.space.cpu.roll_stencils import RollStencils
 from metaschedule.envs.space.cpu.split_reduction import SplitReduction
+from metaschedule.envs.space.cpu.tile_scans import TileScans
+from metaschedule.envs.space.cuda.bind_scans import BindScans
 from metaschedule.envs.space.cuda.bind_threads import BindThreads
 from metaschedule.envs.space.cuda.cross_thread_reduction import CrossThreadReduction
 from metaschedule.envs.space.cuda.gemm_tiling import GemmTiling
@@ -42,7 +44,6 @@ from metaschedule.envs.space.postprocessors.rewrite_reduction_block import Rewri
 from metaschedule.envs.space.rules.auto_inline import AutoInline
 from metaschedule.envs.space.rules.multi_level_tiling import MultiLevelTiling
 from metaschedule.envs.space.rules.parallelize_vectorize_unroll import ParallelizeVectorizeUnroll
-from metaschedule.envs.space.rules.scans import BindScans, TileScans
 
 Mutator: TypeAlias = Callable[[Candidate, np.random.Generator], dict[str, Choice] | None]
 

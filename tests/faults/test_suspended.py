@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import metaschedule as ms
-from metaschedule.cost_model.measuring import locks
+from metaschedule.common import locks
 from metaschedule.cost_model.measuring.device_lock import device_lock
 from metaschedule.cost_model.measuring.measure import machine_lock
 

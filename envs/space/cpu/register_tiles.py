@@ -6,23 +6,17 @@ import itertools
 import math
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from metaschedule.codegen.lowering.unrolling import most_vector_copies
 from metaschedule.codegen.target import Target
 from metaschedule.envs.space.analysis import accesses, ceil_div, fill, packs_for_free, points
 from metaschedule.envs.space.draft import Draft
 from metaschedule.envs.space.memory import per_graph
+from metaschedule.envs.space.rules.tile_tree import Tiles, tree_of
 
 LATENCY = 4  # cycles of a multiply-add, and so the least that a step of a tile can take
 KEEP_AXIS, KEEP_TILE = 0.4, 0.6  # of the best merit
-
-
-class Tiles(NamedTuple):
-    """A tree of choices: the vector extent, then the tile's extent on each other loop in turn."""
-
-    merit: float  # of the best tile from here on
-    branches: dict[int, Tiles]
 
 
 @per_graph
@@ -61,14 +55,6 @@ def _shapes(limits: list[int], budget: int) -> Iterator[tuple[int, ...]]:
                 if math.prod(sizes) <= budget:
                     picked = dict(zip(chosen, sizes, strict=True))
                     yield tuple(picked.get(n, 1) for n in range(len(limits)))
-
-
-def tree_of(tiles: dict[tuple[int, ...], float]) -> Tiles:
-    groups: dict[int, dict[tuple[int, ...], float]] = {}
-    for sizes, merit in sorted(tiles.items()):
-        if sizes:
-            groups.setdefault(sizes[0], {})[sizes[1:]] = merit
-    return Tiles(max(tiles.values()), {size: tree_of(rest) for size, rest in groups.items()})
 
 
 @lru_cache(maxsize=1024)

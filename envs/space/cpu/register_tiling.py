@@ -36,6 +36,7 @@ from metaschedule.envs.space.constants import unless_ahead
 from metaschedule.envs.space.cpu import register_tiles
 from metaschedule.envs.space.cpu.split_reduction import shares_operands
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect, Tiling
+from metaschedule.envs.space.rules.tile_tree import Tiles
 
 MAX_UNROLLED = 320  # vector updates in one pass of the innermost loop
 MIN_DEPTH, MAX_DEPTH = 32, 4096  # steps between loading the accumulators and storing them
@@ -80,9 +81,7 @@ def _balanced(
     return kept, tuple([balance[n] ** SHARPNESS for n in kept])
 
 
-def _of_tile(
-    fixed: int, each: int, tree: register_tiles.Tiles, others: int, lanes: int, size: int
-) -> Effect:
+def _of_tile(fixed: int, each: int, tree: Tiles, others: int, lanes: int, size: int) -> Effect:
     return Effect(fixed + each * size, tree.branches[size].merit, others * -(-size // lanes))
 
 

@@ -12,23 +12,14 @@ from metaschedule.codegen.affine import Var
 from metaschedule.codegen.cuda.plan import VECTOR_BYTES
 from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.language.dtypes import BYTES
-from metaschedule.codegen.schedule.bounds import hull
 from metaschedule.codegen.schedule.legality import is_legal
 from metaschedule.codegen.schedule.primitives import placement
 from metaschedule.codegen.schedule.stage import Attachment, Graph
-from metaschedule.codegen.target import CudaTarget
-from metaschedule.common.errors import InputError
 from metaschedule.envs.space.analysis import points
-from metaschedule.envs.space.draft import Decision, Draft, Effect
+from metaschedule.envs.space.draft import Decision, Effect
 from metaschedule.workloads.compiling import Schedule
 
 POWERS = tuple(2**n for n in range(11))
-
-
-def gpu_of(draft: Draft, rule: object) -> CudaTarget:
-    if not isinstance(draft.target, CudaTarget):
-        raise InputError(f"{type(rule).__name__} is for CUDA targets, not for {draft.target}")
-    return draft.target
 
 
 def is_free(graph: Graph, name: str) -> bool:
@@ -80,27 +71,6 @@ def widest_vector(graph: Graph, name: str, extent: int) -> int:
     definition = graph.stages[name].definition
     shapes = [graph.tensor_type(read.tensor)[0] for read in definition.reads]
     return _widest(definition, tuple(shapes), extent)
-
-
-@lru_cache(maxsize=65536)
-def tile_elements(
-    definition: Definition, tensor: str, shape: tuple[int, ...], tile: tuple[int, ...]
-) -> int:
-    """The box of `tensor` that a stage reads for a tile of its axes, wherever the tile is."""
-    values, moving = {}, set()
-    for axis, size in zip(definition.axes + definition.reduce_axes, tile, strict=True):
-        outer, inner = Var("outer", axis.extent // size), Var("inner", size)
-        values[axis] = affine.flatten(
-            [affine.of(v) * bool(v.hi) for v in (outer, inner)], (1, size)
-        )
-        moving.add(inner)
-    reads = [
-        [(index and index.substitute(values), moving) for index in read.indices]
-        for read in definition.reads
-        if read.tensor == tensor
-    ]
-    spans = [hull([at[dim] for at in reads], extent)[1] for dim, extent in enumerate(shape)]
-    return math.prod(map(min, spans, shape))
 
 
 def attach_reductions(s: Schedule, host: str, loop: str, times: int, most: int) -> list[str]:

@@ -12,12 +12,11 @@ from typing import NamedTuple
 
 from metaschedule.codegen.cuda.plan import VECTOR_BYTES, WARP
 from metaschedule.codegen.language.dtypes import BYTES
-from metaschedule.envs.space.analysis import accesses, ceil_div, fill, points
+from metaschedule.envs.space.analysis import accesses, ceil_div, fill, gpu_of, points
 from metaschedule.envs.space.cuda.analysis import (
     POWERS,
     attach_reductions,
     by_merit,
-    gpu_of,
     is_free,
 )
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect

@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 
 from metaschedule.codegen.schedule.stage import SHARED
-from metaschedule.envs.space.analysis import accesses
-from metaschedule.envs.space.cuda.analysis import gpu_of, is_free
+from metaschedule.envs.space.analysis import accesses, gpu_of
+from metaschedule.envs.space.cuda.analysis import is_free
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Fetch
 
 SIDE = 32

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from metaschedule.codegen.cuda import plan
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule.stage import VECTOR
-from metaschedule.envs.space.cuda.analysis import gpu_of
+from metaschedule.envs.space.analysis import gpu_of
 from metaschedule.envs.space.draft import Draft, Rejected
 
 

@@ -7,17 +7,41 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
+from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Var
 from metaschedule.codegen.cuda.plan import MAX_BLOCK, MAX_THREADS, aligned
+from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.language.dtypes import BYTES
+from metaschedule.codegen.schedule.bounds import hull
 from metaschedule.codegen.schedule.stage import BLOCKS, THREADS, VTHREAD, Graph
 from metaschedule.codegen.target import CudaTarget
-from metaschedule.envs.space.cuda.analysis import tile_elements
 
 MAX_VIRTUAL_THREADS = 8
 # The driver sets aside a thread's local memory for all that the device can hold, some 250,000.
 MAX_LOCAL_BYTES = 32 * 1024
+
+
+@lru_cache(maxsize=65536)
+def _tile_elements(
+    definition: Definition, tensor: str, shape: tuple[int, ...], tile: tuple[int, ...]
+) -> int:
+    """The box of `tensor` that a stage reads for a tile of its axes, wherever the tile is."""
+    values, moving = {}, set()
+    for axis, size in zip(definition.axes + definition.reduce_axes, tile, strict=True):
+        outer, inner = Var("outer", axis.extent // size), Var("inner", size)
+        values[axis] = affine.flatten(
+            [affine.of(v) * bool(v.hi) for v in (outer, inner)], (1, size)
+        )
+        moving.add(inner)
+    reads = [
+        [(index and index.substitute(values), moving) for index in read.indices]
+        for read in definition.reads
+        if read.tensor == tensor
+    ]
+    spans = [hull([at[dim] for at in reads], extent)[1] for dim, extent in enumerate(shape)]
+    return math.prod(map(min, spans, shape))
 
 
 class TileLimits:
@@ -45,7 +69,7 @@ class TileLimits:
                 tile[axis] *= size
         types = {tensor: self.graph.tensor_type(tensor) for tensor in self.cached}
         return sum(
-            aligned(tile_elements(definition, name, shape, tuple(tile.values())) * BYTES[dtype])
+            aligned(_tile_elements(definition, name, shape, tuple(tile.values())) * BYTES[dtype])
             for name, (shape, dtype) in types.items()
         )
 
