@@ -14,6 +14,10 @@ class InputError(Error, ValueError):
     """A workload, an array, a name, a setting or a file that cannot be used."""
 
 
+class LimitError(InputError):
+    """A workload is well formed, but exceeds one of the language's limits on size."""
+
+
 class ScheduleError(Error, ValueError):
     """An illegal schedule primitive. The schedule is left as it was.
 

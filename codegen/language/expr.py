@@ -37,7 +37,7 @@ from metaschedule.codegen.language.dtypes import (
     identity,
     numpy_type,
 )
-from metaschedule.common.errors import InputError
+from metaschedule.common.errors import InputError, LimitError
 
 ARITHMETIC = ("add", "sub", "mul", "div", "floordiv", "mod", "max", "min", "pow")
 COMPARISONS = ("lt", "le", "eq", "ne")
@@ -144,7 +144,7 @@ def as_expr(operand: object, beside: str = INDEX) -> Expr:
     """A number takes the type of the operand `beside` it, where that type can hold its kind."""
     if isinstance(operand, Expr):
         if operand.depth >= MAX_DEPTH:
-            raise InputError(f"an expression is nested more than {MAX_DEPTH} deep")
+            raise LimitError(f"an expression is nested more than {MAX_DEPTH} deep")
         if "," in operand.dtype:
             raise InputError(f"expected one value, got a record of {operand.dtype}")
         return operand

@@ -17,7 +17,7 @@ from metaschedule.codegen.language.expr import LOGIC, Axis, Expr, walk
 from metaschedule.codegen.language.normal import Forms, conjuncts, negated
 from metaschedule.codegen.language.reference import boxes, evaluate, whole_box
 from metaschedule.codegen.language.tensor import Tensor, point_of
-from metaschedule.common.errors import InputError
+from metaschedule.common.errors import InputError, LimitError
 
 MAX_POINTS = 2**26  # of one read
 MAX_VALUES = 2**29  # that the enumerations of one workload compute
@@ -52,7 +52,7 @@ class _Prover:
     def spend(self, steps: int) -> None:
         self.left.steps -= steps
         if self.left.steps < 0:
-            raise InputError(
+            raise LimitError(
                 f"at {self.tensor.name}, the workload has too many operations, counting each "
                 f"branch; the limit is {MAX_STEPS:,}"
             )

@@ -40,7 +40,7 @@ from metaschedule.common.documents import (
     string,
     word,
 )
-from metaschedule.common.errors import InputError
+from metaschedule.common.errors import InputError, LimitError
 
 FORMAT = 4
 _OPS_OF_FORMAT_4 = frozenset(("sin", "cos", "log1p", "expm1", "pow"))
@@ -227,7 +227,7 @@ def _count_nodes(tensor: Any) -> int:
 
 def require_few(what: str, count: int, limit: int) -> None:
     if count > limit:
-        raise InputError(f"the workload has {count} {what}; the limit is {limit}")
+        raise LimitError(f"the workload has {count} {what}; the limit is {limit}")
 
 
 def from_json(text: str | bytes) -> tuple[list[Tensor], list[Tensor]]:

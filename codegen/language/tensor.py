@@ -26,7 +26,7 @@ from metaschedule.codegen.language.expr import (
     walk,
 )
 from metaschedule.common import documents
-from metaschedule.common.errors import InputError, whole_number
+from metaschedule.common.errors import InputError, LimitError, whole_number
 
 MAX_RANK = 16
 MAX_ELEMENTS = 2**40
@@ -96,7 +96,7 @@ def checked_name(name: object) -> str:
     if not isinstance(name, str) or not name:
         raise InputError(f"a name must be a string that is not empty, got {reprlib.repr(name)}")
     if len(name) > MAX_NAME:
-        raise InputError(
+        raise LimitError(
             f"the name {name[:20]}... has {len(name):,} characters; the limit is {MAX_NAME:,}"
         )
     return documents.string("a name", name)
@@ -106,10 +106,10 @@ def _checked_shape(shape: int | Sequence[int], name: str) -> tuple[int, ...]:
     given = shape if isinstance(shape, Sequence) and not isinstance(shape, str) else (shape,)
     what = f"each extent of {checked_name(name)}"
     if len(given) > MAX_RANK:
-        raise InputError(f"{name} has {len(given)} dimensions; the limit is {MAX_RANK}")
+        raise LimitError(f"{name} has {len(given)} dimensions; the limit is {MAX_RANK}")
     extents = tuple(whole_number(what, n) for n in given)
     if math.prod(extents) > MAX_ELEMENTS:
-        raise InputError(f"{name}, of shape {extents}, is too large for memory: over 2^40 elements")
+        raise LimitError(f"{name}, of shape {extents}, is too large for memory: over 2^40 elements")
     return extents
 
 
@@ -134,9 +134,9 @@ def reduce_axis(extent: int | tuple[int, int], name: str = "k") -> Expr:
         extent = stop - start
     extent = whole_number(f"the extent of {checked_name(name)}", extent)
     if extent > MAX_ELEMENTS:
-        raise InputError(f"the extent of {name} is {extent}; the limit is 2^40")
+        raise LimitError(f"the extent of {name} is {extent}; the limit is 2^40")
     if start > MAX_ELEMENTS:
-        raise InputError(f"{name} starts at {start}; the limit is 2^40")
+        raise LimitError(f"{name} starts at {start}; the limit is 2^40")
     return Expr("axis", INDEX, value=Axis(name, extent, start, reduces=True))
 
 
@@ -154,7 +154,7 @@ def reduction(reducer: str | Reducer, term: Operand, axis: Expr | Sequence[Expr]
         raise InputError("`axis` must be an axis made by reduce_axis, or a list of them")
     axes = tuple(each.value for each in given)
     if len(axes) > MAX_REDUCE_AXES:
-        raise InputError(f"a reduction has {len(axes)} axes; the limit is {MAX_REDUCE_AXES}")
+        raise LimitError(f"a reduction has {len(axes)} axes; the limit is {MAX_REDUCE_AXES}")
     if len(set(axes)) < len(axes):
         raise InputError("a reduction names the same axis twice")
     source = (
@@ -256,7 +256,7 @@ def stage_of_each(name: str, axes: tuple[Axis, ...], value: Expr) -> tuple[Tenso
 def stage(name: str, axes: tuple[Axis, ...], body: Expr) -> Tensor:
     tensor = Tensor(name, tuple(axis.extent for axis in axes), body.dtype, axes, body)
     if math.prod(axis.extent for axis in axes + tensor.reduce_axes) > MAX_ITERATIONS:
-        raise InputError(f"{name} has too many iterations; the limit is 2^62")
+        raise LimitError(f"{name} has too many iterations; the limit is 2^62")
     for axis in axes_in(body):
         if axis not in axes and axis not in tensor.reduce_axes:
             why = "no reduction runs over it" if axis.reduces else "it belongs to another compute"

@@ -5,20 +5,16 @@ Nothing of the model's names or weights goes into a definition, so equal subgrap
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from metaschedule.codegen.language.dtypes import BOOL, FLOATS, INTEGERS
 from metaschedule.codegen.language.expr import const
 from metaschedule.codegen.language.tensor import Tensor, placeholder
 from metaschedule.codegen.language.workload import Workload
-from metaschedule.common.errors import InputError
+from metaschedule.common.errors import InputError, LimitError
 from metaschedule.workloads.onnx.graph import Node, Unsupported, Value
 from metaschedule.workloads.onnx.operators import Kind, Operator, operator_of
 from metaschedule.workloads.onnx.views import View, memory_order
-
-# How the compute language words it when a workload is sound, but too large for it.
-_PAST_A_LIMIT = re.compile(r"the limit is|nested more than|over 2\^40 elements")
 
 
 def _element_type(value: Value) -> str:
@@ -132,9 +128,9 @@ def built_alone(node: Node, output: Value) -> tuple[Builder, Workload]:
     builder = Builder({node: operator}, lambda value: value)
     try:
         return builder, builder.workload(output, output.shape)
+    except LimitError as error:
+        raise Unsupported(f"it is too large for a workload: {error}") from None
     except (ValueError, LookupError, TypeError, ArithmeticError) as error:
-        if isinstance(error, InputError) and _PAST_A_LIMIT.search(str(error)):
-            raise Unsupported(f"it is too large for a workload: {error}") from None
         raise InputError(
             f"the node {node.name!r} ({node.op}) failed to build, with {type(error).__name__}: "
             f"{error}. Either its settings are invalid, or this is a bug in metaschedule-gym"
