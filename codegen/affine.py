@@ -1,7 +1,11 @@
-"""Integer index arithmetic: sums of variables, and of floor quotients and remainders of such sums.
+"""Affine forms: the integer arithmetic of indices and loop bounds.
 
-Every variable knows its extent, so every form knows its range and simplifies with no context.
-A condition is a form too, and holds where the form is at least 0.
+Reading guide. A *form* (`Affine`) is a constant plus a weighted sum of *atoms*. An atom is a loop
+variable (`Var`), or the floor quotient or remainder of another form by a constant (`Part`). Every
+variable knows its extent, so every form knows its range and can be simplified without any context.
+A *condition* is a form too, and holds where its value is at least 0.
+
+Most of the simplification is in `Affine._divmod`. Bounds inference rests on `Affine.sweep`.
 """
 
 from __future__ import annotations
@@ -9,17 +13,19 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import lru_cache
 from math import gcd, prod
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
+T = TypeVar("T")
 MAX_SIZE = 256  # nested quotients share their parts, so a form can double with each substitution
 
 
 class Atom:
-    """A term of a form. It lies in [0, hi]. Atoms compare by identity, which is quickest."""
+    """A term of a form, with a value in [0, hi]. Atoms compare by identity, for speed."""
 
     __slots__ = ("hi", "size", "vars")
     hi: int
-    size: int  # atoms, if it is written out in full
+    size: int  # the number of atoms in it, when it is written out in full
     vars: tuple[Var, ...]
 
 
@@ -67,7 +73,7 @@ _parts: WeakValueDictionary[tuple[Affine, int, bool], Part] = WeakValueDictionar
 
 
 def _part(arg: Affine, by: int, is_quotient: bool) -> Affine:
-    """Equal parts are one object."""
+    """Returns a `Part` as a form. Parts are interned, so that equal ones are the same object."""
     key = arg, by, is_quotient
     return of(_parts.get(key) or _parts.setdefault(key, Part(*key)))
 
@@ -108,13 +114,13 @@ class Affine:
     def size(self) -> int:
         return sum([atom.size for atom in self.terms])
 
-    def is_tame(self) -> bool:
-        """Whether it is safe from overflow in 64 bits, and small enough to work with quickly."""
+    def is_within_limits(self) -> bool:
+        """Whether the form cannot overflow 64 bits, and has at most `MAX_SIZE` atoms."""
         reach = abs(self.const) + sum([abs(k) * max(atom.hi, 1) for atom, k in self.terms.items()])
         return reach < 2**62 and self.size <= MAX_SIZE
 
     def as_var(self) -> Var | None:
-        """The variable, if the form is nothing else."""
+        """Returns the variable if the form is exactly one variable, and otherwise None."""
         if len(self.terms) == 1 and not self.const:
             ((atom, k),) = self.terms.items()
             if k == 1 and isinstance(atom, Var):
@@ -122,7 +128,7 @@ class Affine:
         return None
 
     def stride(self, var: Var) -> int | None:
-        """The change for each step of `var`, or None if that is not constant."""
+        """Returns the form's change for each step of `var`, or None if that is not constant."""
         for atom in self.terms:
             if atom is not var and var in atom.vars:
                 return None
@@ -200,10 +206,8 @@ class Affine:
         return whole + _part(rest, by, True), remainder
 
     def substitute(self, values: Mapping[Var, Affine]) -> Affine:
-        if not self.const and len(self.terms) == 1:
-            ((atom, k),) = self.terms.items()
-            if k == 1 and isinstance(atom, Var):
-                return values.get(atom, self)
+        if var := self.as_var():
+            return values.get(var, self)
         terms: dict[Atom, int] = {}
         const = self.const
         for atom, k in self.terms.items():
@@ -220,7 +224,7 @@ class Affine:
         return Affine(terms, const)
 
     def recombined(self) -> Affine:
-        """With every `n * (x // n) + x % n` put back together as `x`."""
+        """Returns the form with every `n * (x // n) + x % n` replaced by `x`."""
         for atom, k in self.terms.items():
             if type(atom) is Part and not atom.is_quotient:
                 quotient = atom.quotient
@@ -234,7 +238,7 @@ class Affine:
         return self
 
     def span(self, moving: Set[Var]) -> int:
-        """The extent that `sweep` gives, with no work on the base."""
+        """Returns the extent that `sweep` would, without the cost of computing the base."""
         extent = 1
         for atom, k in self.terms.items():
             if atom in moving:
@@ -244,10 +248,7 @@ class Affine:
         return extent
 
     def sweep(self, moving: Set[Var]) -> tuple[Affine, int]:
-        """(base, extent) of an interval that holds the form while `moving` run over their ranges.
-
-        The base is a form in the other variables.
-        """
+        """Returns the base and extent of an interval that covers the form as `moving` vary."""
         terms: dict[Atom, int] = {}
         const, span = self.const, 0
         for atom, k in self.terms.items():
@@ -320,6 +321,19 @@ def flatten(indices: Iterable[Affine], extents: Sequence[int]) -> Affine:
     return Affine(terms, const).recombined()
 
 
+def position(loops: Sequence[Var]) -> Affine:
+    """The number of the current iteration of nested `loops`, which are listed outermost first."""
+    return flatten(map(of, loops), [var.extent for var in loops])
+
+
+def unflatten(offset: Affine, extents: Mapping[T, int]) -> dict[T, Affine]:
+    """The inverse of `flatten`. The first index takes whatever is left, and does not wrap."""
+    keys, indices = list(extents), {}
+    for key in keys[:0:-1]:
+        offset, indices[key] = offset.divmod(extents[key])
+    return indices | dict.fromkeys(keys[:1], offset)
+
+
 def strided(indices: Iterable[Affine], strides: Iterable[int]) -> Affine:
     """The offset of `indices` in a buffer with these strides."""
     total = ZERO
@@ -334,7 +348,7 @@ def alignment(form: Affine, most: int) -> int:
 
 
 def without(test: Affine, var: Var) -> Affine:
-    """The same condition with no `var` in it, if it is the same for all of `var`'s values."""
+    """Returns `test` without `var` if its truth does not depend on `var`, and else unchanged."""
     step = test.stride(var)
     coarse = test // (abs(step) * var.extent) if step else test
     return test if var in coarse.vars else coarse
@@ -346,7 +360,7 @@ def below(value: Affine, limit: int) -> Affine:
 
 
 def reduced(condition: Affine) -> Affine:
-    """The same condition, with no factor common to its coefficients."""
+    """Returns an equivalent condition whose coefficients have no common factor."""
     g = gcd(*condition.terms.values())
     if g <= 1:
         return condition
@@ -354,5 +368,5 @@ def reduced(condition: Affine) -> Affine:
 
 
 def undecided(conditions: Iterable[Affine]) -> tuple[Affine, ...]:
-    """Those of `conditions` that may fail, each once."""
+    """Returns the distinct `conditions` that may fail, and drops those that always hold."""
     return tuple({reduced(each): None for each in conditions if each.lo < 0})

@@ -16,7 +16,7 @@ _NO_MEMORY_LIMIT = 2**62  # version 1 writes a number just under 2**63 for none
 
 
 def read_lines(path: Path) -> list[str]:
-    """The lines of one of the kernel's files, or none if this system does not show it."""
+    """Returns the lines of a file in `/proc` or `/sys`, or no lines if it cannot be read."""
     try:
         return os.fsdecode(path.read_bytes()).splitlines()
     except OSError:
@@ -24,7 +24,7 @@ def read_lines(path: Path) -> list[str]:
 
 
 def _numbers(*paths: Path) -> list[float]:
-    """Version 2 writes "max" for no limit, and version 1 writes -1."""
+    """Reads the numbers in files. "No limit" ("max" or -1, by the version) becomes infinity."""
     words = [word for path in paths for line in read_lines(path) for word in line.split()]
     return [int(word) if word.isdecimal() else math.inf for word in words]
 
@@ -34,7 +34,7 @@ def _unescaped(field: str) -> str:
 
 
 def _groups(controller: str, root: Path) -> list[Path]:
-    """The folders of the process's group and of those above it, as far as they are mounted."""
+    """Returns the folders of the process's group and of its ancestors, where they are mounted."""
     paths = {}
     for line in read_lines(root / "proc/self/cgroup"):
         controllers, _, path = line.partition(":")[2].partition(":")
@@ -71,7 +71,7 @@ def _memory_statistics(group: Path) -> dict[str, int]:
 
 @cache
 def _memory_limits(root: Path) -> dict[Path, float]:
-    """The groups that have a limit. It is read once, since memory is checked for every kernel."""
+    """Returns each limited group's limit. It is cached, since every kernel checks the memory."""
     limits = {}
     for group in _groups("memory", root):
         own = _numbers(*(group / f"memory.{name}" for name in ("max", "high", "limit_in_bytes")))

@@ -1,17 +1,21 @@
-"""The errors that bad input raises. Anything else that escapes is a bug."""
+"""The errors that bad input raises, and helpers that check arguments.
+
+Any other exception that escapes from the package is a bug.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from numbers import Integral
+from typing import Any
 
 
 class Error(Exception):
-    """The base of every error that names a cause the user can mend."""
+    """The base class of every error whose cause the user can correct."""
 
 
 class InputError(Error, ValueError):
-    """A workload, an array, a name, a setting or a file that cannot be used."""
+    """Raised for a workload, an array, a name, a setting or a file that cannot be used."""
 
 
 class LimitError(InputError):
@@ -19,9 +23,14 @@ class LimitError(InputError):
 
 
 class ScheduleError(Error, ValueError):
-    """An illegal schedule primitive. The schedule is left as it was.
+    """Raised for an illegal primitive, or a schedule that its target cannot compile.
 
-    A search meets thousands of these and reads none, so `detail` runs only when the message is.
+    The schedule is left unchanged. A search discards thousands of these errors unread, so the long
+    part of the message is only built when the error is printed.
+
+    Args:
+        reason: Why the schedule is illegal.
+        detail: A function that returns the rest of the message, such as the marked loop nest.
     """
 
     def __init__(self, reason: str, detail: Callable[[], str] | None = None) -> None:
@@ -37,7 +46,7 @@ class ScheduleError(Error, ValueError):
 
 
 def one_of(what: str, name: object, known: Iterable[str]) -> str:
-    """The entry of `known` that `name` spells, whatever its letter case and spaces."""
+    """Returns the entry of `known` that `name` spells, ignoring letter case and spaces."""
     options = list(known)
     if isinstance(name, str):
         wanted = "".join(name.split()).lower()
@@ -50,7 +59,7 @@ def one_of(what: str, name: object, known: Iterable[str]) -> str:
 def whole_number(
     what: str, value: object, least: int = 1, error: Callable[[str], Error] = InputError
 ) -> int:
-    """`value` as a Python int, if it is an integer of at least `least`."""
+    """Returns `value` as an int. Raises `error` unless it is an integer of at least `least`."""
     if type(value) is not int:
         if isinstance(value, bool) or not isinstance(value, Integral):
             raise error(f"{what} must be an integer, got {value!r}")
@@ -61,8 +70,13 @@ def whole_number(
     return value
 
 
+def as_tuple(given: Any) -> tuple[Any, ...]:
+    """Returns the items of a list or a tuple, and any other value as a tuple of one."""
+    return tuple(given) if isinstance(given, list | tuple) else (given,)
+
+
 def fresh_name(name: str, taken: Iterable[str]) -> str:
-    """`name`, with a number after it if that is needed to keep it apart from `taken`."""
+    """Returns `name`, with a numeric suffix if it is already among `taken`."""
     used = set(taken)
     unique, count = name, 0
     while unique in used:

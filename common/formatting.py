@@ -1,25 +1,34 @@
-"""Names and figures as people read them, on a page or in a terminal."""
+"""Formats names and figures for people, and keeps them printable in any locale's encoding."""
 
 from __future__ import annotations
 
+import codecs
+import functools
+import io
 import math
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
 
-# Controls, line breaks, what reverses the text after it, and what is no character.
-_UNSEEN = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+# Control characters, line breaks, bidirectional overrides, surrogates and non-characters.
+_UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _UNITS = {"s": 1.0, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9}
+_IN_ASCII = {"µ": "u", "×": "x", "…": "..."}  # the symbols in the product's own output
+_HANDLER = "metaschedule.respell"
+T = TypeVar("T")
 
 
 def visible(text: object, most: int = 2000) -> str:
-    """On one line, with what would act or hide spelled as Python spells it."""
+    """Returns `text` on one line, cut to `most` characters, with unprintable ones escaped."""
     whole = str(text)
-    shown = _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], whole[:most])
+    shown = _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], whole[:most])
     return shown + "…" * (len(whole) > most)
 
 
 def figure(value: float) -> str:
-    """To three digits, or to the unit if it has more."""
+    """Formats a number to three significant digits, but keeps every digit before the point."""
     rounded = float(f"{value:.3g}")
     if not 1e-4 <= rounded < 1e9:
         return f"{value:.3g}"
@@ -43,3 +52,31 @@ def counted(count: int, noun: str) -> str:
 def listed(names: Sequence[object], most: int = 5) -> str:
     shown = [visible(name, 100) for name in names[:most]]
     return "; ".join(shown) + f"; and {len(names) - most:,} more" * (len(names) > most)
+
+
+def printable(describe: Callable[[T], str]) -> Callable[[T], str]:
+    """Decorates `__str__`, so that it uses ASCII for symbols that standard output cannot encode."""
+
+    @functools.wraps(describe)
+    def respelled(self: T) -> str:
+        text, encoding = describe(self), getattr(sys.stdout, "encoding", None) or "utf-8"
+        for symbol, plain in _IN_ASCII.items():
+            text = text if symbol.encode(encoding, "ignore") else text.replace(symbol, plain)
+        return text
+
+    return respelled
+
+
+def _respell(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    missing = error.object[error.start : error.end]
+    return "".join(_IN_ASCII.get(each, ascii(each)[1:-1]) for each in missing), error.end
+
+
+def never_fail_to_encode(*streams: object) -> None:
+    """Makes text streams write ASCII or an escape for each character that their encoding lacks."""
+    codecs.register_error(_HANDLER, _respell)
+    for stream in streams:
+        if isinstance(stream, io.TextIOWrapper):
+            with suppress(OSError):  # a file that has become a pipe cannot tell its position
+                stream.reconfigure(errors=_HANDLER)

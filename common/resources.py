@@ -56,9 +56,8 @@ def require_memory(what: str, nbytes: int) -> None:
     available = available_memory()
     if nbytes > available:
         limited = cgroups.memory_left(ROOT) < psutil.virtual_memory().available
+        note = " under the memory limit of this container or job" if limited else ""
         raise InputError(
             f"{what} is too large for memory: it needs {nbytes / 2**30:,.1f} GiB, "
-            f"and {available / 2**30:,.1f} GiB is available"
-            + " under the memory limit of this container or job"
-            * limited
+            f"and {available / 2**30:,.1f} GiB is available{note}"
         )

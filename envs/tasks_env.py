@@ -17,8 +17,7 @@ from metaschedule.codegen.backends import as_target
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.target import Target
 from metaschedule.common.errors import InputError, one_of, whole_number
-from metaschedule.common.formatting import counted
-from metaschedule.common.printing import printable
+from metaschedule.common.formatting import counted, printable
 from metaschedule.cost_model import usage
 from metaschedule.cost_model.measuring.machines import Local, measure_each
 from metaschedule.cost_model.measuring.measure import require_measurable

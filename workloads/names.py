@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from metaschedule.codegen.language.workload import Workload
-from metaschedule.common.errors import InputError, one_of
+from metaschedule.common.errors import InputError, as_tuple, one_of
 from metaschedule.workloads.arguments import arguments_for
 from metaschedule.workloads.operators.registry import OPERATORS
 from metaschedule.workloads.syntax import Malformed, parse_call, unquoted
@@ -40,15 +40,15 @@ DATASETS = ("suite", *SPLITS, *(f"{split}-v{n + 1}" for n in range(VERSION) for 
 Workloads: TypeAlias = Workload | str | Sequence[Workload | str]
 
 
-def _spelled(value: Any) -> str:
+def _as_written(value: Any) -> str:
     if isinstance(value, tuple):
-        return f"({', '.join(map(_spelled, value))}{',' * (len(value) == 1)})"
+        return f"({', '.join(map(_as_written, value))}{',' * (len(value) == 1)})"
     return value.lower() if isinstance(value, str) and value.isidentifier() else repr(value)
 
 
 def _with_constants(plain: Workload, given: Any) -> Workload:
-    """For `constant=B` or `constant=(W, bias)`, which every operator takes."""
-    result = plain.with_constants(*(given if isinstance(given, tuple) else [given]))
+    """Applies the argument `constant=B` or `constant=(W, bias)`, which every operator takes."""
+    result = plain.with_constants(*as_tuple(given))
     names = [result.names[tensor] for tensor in result.constants]
     listed = ", ".join(name if name.isidentifier() else repr(name) for name in names)
     start = plain.name.removesuffix(")")
@@ -78,7 +78,7 @@ def _call(text: str) -> Workload:
         raise InputError(f"{name}: {error}; it takes {', '.join(signature.parameters)}") from None
     result = OPERATORS[name](*args, **keywords)
     if not result.name.startswith(f"{name}("):
-        result.name = f"{name}({', '.join(f'{k}={_spelled(v)}' for k, v in given.items())})"
+        result.name = f"{name}({', '.join(f'{k}={_as_written(v)}' for k, v in given.items())})"
     return result if constants in (None, ()) else _with_constants(result, constants)
 
 
@@ -96,10 +96,17 @@ def _parse(text: str) -> Workload:
 
 
 def as_workload(given: Workload | str) -> Workload:
-    """The workload that a string names: `"matmul(m=64, n=64, k=64)"`, or a case such as `"C2D:0"`.
+    """Returns the workload that a string names.
 
     The string is parsed, never evaluated. Letter case and spaces do not matter, and values may be
     written as in `kernel=3x3`, `m=1,024`, `m=1e3` or `transpose_a=yes`.
+
+    Args:
+        given: An operator call such as `"matmul(m=64, n=64, k=64)"`, or a case of the benchmark
+            suite such as `"C2D:0"`. A `Workload` is returned as it is.
+
+    Raises:
+        InputError: If the string is malformed, or its operator or an argument is invalid.
     """
     if isinstance(given, str):
         return _parse(given)
@@ -119,12 +126,19 @@ def networks(name: str) -> dict[str, list[str]]:
 
 
 def dataset(given: Workloads) -> list[Workload]:
-    """The workloads of a dataset's name, of a list, or of one workload."""
+    """Returns the list of workloads in a dataset.
+
+    Args:
+        given: `"train"`, `"validation"`, `"test"` or `"suite"`. A suffix, as in `"train-v1"`, pins
+            a split's version. It may also be a workload or its string, or a list of those.
+
+    Raises:
+        InputError: If the name is unknown, the list is empty, or a workload's string is invalid.
+    """
     if isinstance(given, str):
         word = unquoted(given.removeprefix("\ufeff").strip()).lower()
         if re.fullmatch(r"[a-z]+(-v\d+)?", word) and word not in OPERATORS:
             given = [text for texts in networks(word).values() for text in texts]
-    members: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
-    if not members:
+    if not (members := as_tuple(given)):
         raise InputError("the list of workloads is empty")
     return [as_workload(each) for each in members]

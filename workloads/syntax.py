@@ -1,8 +1,12 @@
-"""Reads a workload string, such as `conv2d(56x56, ci=64, co=1,024, kernel=3x3)`, into its parts.
+"""Parses a workload string, such as `conv2d(56x56, ci=64, co=1,024, kernel=3x3)`.
 
-The notation is that of a Python call with literal arguments, and what people plainly mean beyond
-it: sizes with an x, separators of thousands, leading zeros, and typographic quotes. What could mean
-two things is refused. Nothing is evaluated.
+The notation is a Python call with literal arguments. It also allows sizes with an x, thousands
+separators, leading zeros and typographic quotes. Ambiguous text is refused, and nothing is
+evaluated.
+
+Reading guide. `_TOKEN` splits the text, and `_Reader` parses it by recursive descent. A value whose
+meaning depends on its parameter's type is marked as a `Size`, a `Grouped` or a `Dotted`, and
+`arguments` settles it.
 """
 
 from __future__ import annotations
@@ -14,7 +18,7 @@ from typing import Any, NamedTuple
 
 from metaschedule.common.errors import InputError
 
-MAX_DEPTH = 199  # of brackets
+MAX_DEPTH = 199  # of nested brackets
 _DIGITS = "[0-9]+(?:_[0-9]+)*"
 _NUMBER = rf"[-+]? ?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?{_DIGITS})?"
 GROUPED = "[1-9][0-9]{0,2}(?:,[0-9]{3})+"  # an integer with commas between its thousands
@@ -80,7 +84,7 @@ def _string(quoted: str) -> str:
 
 
 def unquoted(text: str) -> str:
-    """The text without the quotes around the whole of it, if it has any."""
+    """Removes the quotation marks around the whole of `text`, if it has any."""
     return text[1:-1].strip() if re.fullmatch(_QUOTED, text) else text
 
 
@@ -119,13 +123,13 @@ class _Reader:
         return Malformed(f"it has {text!r} where {wanted} should be")
 
     def _more_digits(self) -> str | None:
-        """Three digits that follow a comma at once, as those of a thousand would."""
+        """Returns the next three digits if they directly follow a comma, as in `1,024`."""
         comma, digits = self.peek(), self.peek(1)
         tight = comma.text == "," and not (comma.spaced or digits.spaced)
         return digits.text if tight and re.fullmatch("[0-9]{3}", digits.text) else None
 
     def _numeric(self, text: str, alone: bool) -> int | float:
-        """In a list a comma separates values, so only a value that is `alone` has thousands."""
+        """Reads a number. Its commas separate thousands only if it is `alone`, not in a list."""
         while (digits := self._more_digits()) and re.fullmatch(GROUPED, f"{text},{digits}"):
             if not alone and digits[0] == "0":
                 raise Malformed(
@@ -211,12 +215,12 @@ class _Reader:
 
 
 def parse_call(text: str) -> Call:
-    """Raises `Malformed` unless the text is a name, alone or with its arguments."""
+    """Parses a name, alone or with its arguments. Raises `Malformed` for any other text."""
     return _Reader(text).call()
 
 
 def parse_value(text: str) -> Any:
-    """The one value that the text spells, or else the text itself."""
+    """Returns the one value that `text` spells, or else `text` itself."""
     reader = _Reader(text)
     try:
         value = reader.value(alone=True)

@@ -13,7 +13,12 @@ from metaschedule.workloads.names import as_workload
 
 @dataclass(frozen=True)
 class Task:
-    """`workload` runs `count` times in one pass of its model."""
+    """One distinct workload of a model, with the number of times that the model runs it.
+
+    Attributes:
+        workload: The computation to tune.
+        count: Its calls in one pass of the model. It weights the task's time in the model's total.
+    """
 
     workload: Workload
     count: int = 1
@@ -23,7 +28,7 @@ Tasks = Sequence[Task | Workload | str | tuple[Workload | str, int]]
 
 
 def as_tasks(given: Iterable[Task | Workload | str | tuple[Workload | str, int]]) -> list[Task]:
-    """From tasks, workloads or pairs of a workload and its count. Equal workloads are merged."""
+    """Converts tasks, workloads and (workload, count) pairs to tasks, merging equal workloads."""
     if isinstance(given, str) or not isinstance(given, Iterable):
         raise InputError(f"expected a list of tasks, got {type(given).__name__}")
     counts: dict[Workload, int] = {}

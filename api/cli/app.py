@@ -27,7 +27,7 @@ from metaschedule.cli import report as reporting
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import FROZEN
 from metaschedule.common.errors import Error, InputError
-from metaschedule.common.printing import never_fail_to_encode
+from metaschedule.common.formatting import never_fail_to_encode
 from metaschedule.comparing import compare as comparison
 from metaschedule.cost_model.features.rows import CPU, layout_of
 from metaschedule.cost_model.measuring.measure import NoKernelError

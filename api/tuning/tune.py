@@ -15,7 +15,7 @@ from metaschedule.codegen.kernel import Kernel
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
 from metaschedule.common.errors import Error, InputError, whole_number
-from metaschedule.common.printing import printable
+from metaschedule.common.formatting import printable
 from metaschedule.cost_model.measuring.cluster.client import Cluster
 from metaschedule.cost_model.measuring.machines import Local, Machines, measure_each
 from metaschedule.cost_model.measuring.measure import NoKernelError, measurer

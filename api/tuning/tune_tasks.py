@@ -12,7 +12,7 @@ from metaschedule.agents import Agent, as_agent
 from metaschedule.agents.allocation import Allocator, as_allocator
 from metaschedule.codegen.target import Target
 from metaschedule.common.errors import whole_number
-from metaschedule.common.printing import printable
+from metaschedule.common.formatting import printable
 from metaschedule.cost_model.measuring.measure import NoKernelError
 from metaschedule.cost_model.model import ModelSource, as_cost_model
 from metaschedule.cost_model.records.database import Database

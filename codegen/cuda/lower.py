@@ -27,18 +27,10 @@ from metaschedule.codegen.cuda.tree import Block, Call, Entry, Program, Store
 from metaschedule.codegen.cuda.views import View
 from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.dtypes import fields
-from metaschedule.codegen.language.expr import (
-    POSITION,
-    Expr,
-    Reducer,
-    const,
-    parts,
-    rewrite,
-    start_of,
-)
+from metaschedule.codegen.language.expr import POSITION, Expr, Reducer, const, rewrite, start_of
 from metaschedule.codegen.lowering.size import operations, require_compilable
 from metaschedule.codegen.lowering.tree import HINTED, Buffer
-from metaschedule.codegen.lowering.values import Accumulator, combined, flat_load, writes
+from metaschedule.codegen.lowering.values import Accumulator, combined, flat_load, lowered, writes
 from metaschedule.codegen.schedule import scans
 from metaschedule.codegen.schedule.bounds import LoopNest
 from metaschedule.codegen.schedule.primitives import pragmas
@@ -162,8 +154,6 @@ class _Stage:
 
     def _term(self) -> Expr:
         def convert(node: Expr) -> Expr:
-            if node.op == "field":
-                return parts(node.args[0])[int(node.value)]
             if node.op != "load":
                 return node
             view = self.entry.views[node.value]
@@ -182,7 +172,7 @@ class _Stage:
             return normal.fold(Expr("select", node.dtype, (is_past, node, const(0, node.dtype))))
 
         term = rewrite(normal.substitute(self.definition.term, self.nest.point), past_only)
-        return rewrite(normal.substitute(term, self.in_tile), convert)
+        return lowered(normal.substitute(term, self.in_tile), convert)
 
     def _result(self, value: Expr, tests: tuple[Affine, ...]) -> Block:
         """Stores a point, or in a tensorized stage the lane's eight."""

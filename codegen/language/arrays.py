@@ -1,4 +1,8 @@
-"""Callers' tensors as NumPy arrays over the same memory, through DLPack."""
+"""Views a caller's tensors as NumPy arrays, without a copy, through DLPack.
+
+An output needs more care than an input. Some libraries export a copy, and a result written there
+would be lost silently, so `viewed` refuses such a tensor.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +16,11 @@ import numpy as np
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.common.errors import InputError
 
-_REFUSALS = (AssertionError, BufferError, RuntimeError, TypeError, ValueError)  # libraries differ
+_DLPACK_ERRORS = (AssertionError, BufferError, RuntimeError, TypeError, ValueError)
 
 
-def _plain(what: str, given: Any, written: bool) -> Any:
-    """DLPack carries neither PyTorch's gradients nor a negation that it has put off."""
+def _detached(what: str, given: Any, written: bool) -> Any:
+    """Removes PyTorch's gradient and lazy negation, which DLPack cannot carry."""
     if getattr(given, "requires_grad", False):
         if written:
             raise InputError(f"{what} requires a gradient, which a kernel cannot give; detach it")
@@ -36,16 +40,16 @@ def _copy_error(what: str, given: Any) -> InputError:
 
 
 def _imported(what: str, given: Any, in_place: bool = False) -> Array:
-    """With `in_place`, a producer that knows the option is asked to make no copy."""
+    """Imports a tensor. With `in_place`, a library that supports it is asked not to copy."""
     view, must_copy = None, False
     if in_place:
         try:
             view = np.from_dlpack(given, copy=False)
-        except _REFUSALS as error:  # only a BufferError says that the option was understood
+        except _DLPACK_ERRORS as error:  # only a BufferError says that the option was understood
             must_copy = isinstance(error, BufferError)
     try:
         view = np.from_dlpack(given) if view is None else view
-    except _REFUSALS as error:
+    except _DLPACK_ERRORS as error:
         facts = [
             f"{key} {getattr(given, key)}" for key in ("device", "dtype") if hasattr(given, key)
         ]
@@ -63,15 +67,18 @@ def _imported(what: str, given: Any, in_place: bool = False) -> Array:
     return view
 
 
-def _unlocked(what: str, given: Any, view: Array) -> Array:
-    """NumPy takes all that comes by DLPack before 1.0 as read-only. That protocol has no such
-    flag, so its producers refuse to give what must not be written, or give a copy of it."""
+def _made_writable(what: str, given: Any, view: Array) -> Array:
+    """Returns a writable view of a tensor that came through a DLPack version before 1.0.
+
+    NumPy marks all such tensors read-only. The old protocol has no such flag, so its libraries
+    refuse to export what must not be written, or export a copy.
+    """
     try:
         capsule = given.__dlpack__()
-    except _REFUSALS:
+    except _DLPACK_ERRORS:
         return view
     again = view
-    with suppress(*_REFUSALS):  # a wrapper around one capsule has nothing more to give
+    with suppress(*_DLPACK_ERRORS):  # a wrapper around one capsule has nothing more to give
         again = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule))
     if again.ctypes.data != view.ctypes.data:
         raise _copy_error(what, given)
@@ -80,10 +87,7 @@ def _unlocked(what: str, given: Any, view: Array) -> Array:
 
 
 def _keeps_writes(what: str, given: Any, view: Array) -> bool:
-    """Whether a byte that is changed through `view` shows in the producer's next export.
-
-    It does not if the producer makes a fresh copy each time, or fills one staging buffer again.
-    """
+    """Whether a byte written through `view` shows in the next export, so that it is no copy."""
     first: Array = np.lib.stride_tricks.as_strided(view, (1,), (view.itemsize,)).view("uint8")
     before = first[0]
     first[0] = ~before
@@ -97,28 +101,28 @@ def _keeps_writes(what: str, given: Any, view: Array) -> bool:
 
 
 def viewed(what: str, given: Any, written: bool = False) -> Array:
-    """`what` names the argument in an error."""
+    """Returns a NumPy view of `given`. `what` names the argument in error messages."""
     if isinstance(given, np.ndarray) or (isinstance(given, np.generic) and not written):
         return np.asarray(given)
     if not hasattr(given, "__dlpack__"):
         kind = type(given).__name__
         raise InputError(f"{what} must be a NumPy array, got {kind}; a DLPack tensor will do too")
-    given = _plain(what, given, written)
+    given = _detached(what, given, written)
     if not written:
         return _imported(what, given)
     torch = sys.modules.get("torch")
     may_copy = not torch or type(given) is not torch.Tensor  # a subclass may export in its own way
     view = _imported(what, given, in_place=may_copy)
-    view = view if view.flags.writeable else _unlocked(what, given, view)
+    view = view if view.flags.writeable else _made_writable(what, given, view)
     if may_copy and view.flags.writeable and view.size and not _keeps_writes(what, given, view):
         raise _copy_error(what, given)
     if torch and isinstance(given, torch.Tensor):
-        torch.autograd.graph.increment_version(given)  # or a backward pass would use what we write
+        torch.autograd.graph.increment_version(given)  # so that autograd notices the write
     return view
 
 
 def overlaps_itself(array: Array) -> bool:
-    """Whether a step along some dimension stays within the span of those with shorter steps."""
+    """Whether the strides let two elements share memory, as they do in a broadcast array."""
     span = array.itemsize
     for step, extent in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
         if extent > 1 and step < span:

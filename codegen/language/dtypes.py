@@ -1,7 +1,7 @@
 """Element types, and how two of them combine.
 
-A stage with several values at each point has a record's type, such as "float32,int32". Each field
-gets a buffer of its own.
+A stage with several values at each point has a *record* type, such as "float32,int32". Each field
+of a record gets a buffer of its own.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ Array = npt.NDArray[Any]
 FLOATS = ("float16", "float32", "float64")
 INTEGERS = ("int8", "uint8", "int32", "int64")
 BOOL = "bool"
-INDEX = "index"  # arithmetic on axes: 64 bits wide, and it yields to any tensor's type
+INDEX = "index"  # the 64-bit type of arithmetic on axes; it is promoted to any tensor's type
 SAME_BITS = {"float32": "int32", "int32": "float32", "float64": "int64", "int64": "float64"}
 
 
@@ -27,7 +27,7 @@ def fields(dtype: str) -> list[str]:
 
 
 class _Widths(dict[str, int]):
-    """A record is as wide as its widest field, which is what sets the lanes of a vector."""
+    """Bytes by type. A record counts as its widest field, which sets a vector's lane count."""
 
     def __missing__(self, dtype: str) -> int:
         if "," not in dtype:
@@ -39,7 +39,7 @@ BYTES = _Widths({name: np.dtype(name).itemsize for name in FLOATS + INTEGERS} | 
 
 
 def element_type(dtype: Any) -> str:
-    """The name of a type that a tensor may have, from a string or a NumPy type."""
+    """Returns the name of a supported element type, given a string or a NumPy type."""
     if not isinstance(dtype, str | None):
         try:
             dtype = np.dtype(dtype).name
@@ -53,7 +53,7 @@ def numpy_type(dtype: str) -> np.dtype[Any]:
 
 
 def common_type(a: str, b: str) -> str:
-    """A float beats an integer and the wider beats the narrower; two unlike bytes need int32."""
+    """Returns the type of a binary operation: the widest float, or else int64 or int32."""
     if a == b or b == BOOL:
         return a
     if a == BOOL:

@@ -70,6 +70,11 @@ def _operator(op: str, swap: bool = False) -> Callable[[Expr, Operand], Expr]:
 
 
 class Expr:
+    """A value at one point of a computation, made from axes, numbers and tensors' elements.
+
+    It supports Python's arithmetic and comparisons. Combine conditions with `&`, `|` and `~`.
+    """
+
     __slots__ = ("args", "depth", "dtype", "op", "value")
     __array_ufunc__ = None  # so that `np.float32(2) * expr` reaches `__rmul__`
 
@@ -110,7 +115,7 @@ class Expr:
         return unary("not", self)
 
     def __pow__(self, power: Operand) -> Expr:
-        """A small positive integer power is a product. Any other is C's `pow`, of floats."""
+        """Expands a small positive integer power to a product. Any other power is C's `pow`."""
         if not isinstance(power, int | np.integer) or not 1 <= power <= MAX_MULTIPLIED_POWER:
             return binary("pow", self, power)
         result = self
@@ -125,6 +130,7 @@ class Expr:
         )
 
     def astype(self, dtype: Any) -> Expr:
+        """Returns the value converted to `dtype`, which is a string or a NumPy type."""
         return cast(as_expr(self), element_type(dtype))
 
     def __repr__(self) -> str:
@@ -132,7 +138,6 @@ class Expr:
 
 
 def const(value: float, dtype: str) -> Expr:
-    """`value`, rounded to `dtype`."""
     try:
         with np.errstate(over="ignore"):
             return Expr("const", dtype, value=numpy_type(dtype).type(value).item())
@@ -141,7 +146,7 @@ def const(value: float, dtype: str) -> Expr:
 
 
 def as_expr(operand: object, beside: str = INDEX) -> Expr:
-    """A number takes the type of the operand `beside` it, where that type can hold its kind."""
+    """Converts an operand to an expression. A number takes the type `beside`, if that suits it."""
     if isinstance(operand, Expr):
         if operand.depth >= MAX_DEPTH:
             raise LimitError(f"an expression is nested more than {MAX_DEPTH} deep")
@@ -168,7 +173,7 @@ def cast(operand: Expr, dtype: str) -> Expr:
 
 
 def parts(value: Expr) -> tuple[Expr, ...]:
-    """The fields of a record. Any other value is its own one field."""
+    """Returns the fields of a record. Any other value counts as a record of one field."""
     if "," not in value.dtype:
         return (value,)
     if value.op == "tuple":
@@ -187,9 +192,9 @@ def joined(values: Sequence[Expr]) -> Expr:
 
 @dataclass(frozen=True, eq=False)
 class Reducer:
-    """A user's, for the types of one reduction's accumulators.
+    """A user's reducer, traced for the accumulator types of one reduction.
 
-    The operands of `combine` are the fields of one value, and then those of the other.
+    The `operand` nodes of `combine` number the fields of the first value, then those of the second.
     """
 
     name: str
@@ -205,7 +210,6 @@ class Reducer:
 
 
 def start_of(reducer: str | Reducer, dtype: str) -> Expr:
-    """The value that a reduction starts from."""
     if isinstance(reducer, Reducer):
         return reducer.identity
     return const(identity(reducer, dtype), dtype)
@@ -254,7 +258,19 @@ def unary(op: str, a: object) -> Expr:
 
 
 def if_then_else(condition: Operand, then: Operand, otherwise: Operand) -> Expr:
-    """`then` where `condition` holds and `otherwise` elsewhere. Only the side taken is read."""
+    """Chooses between two values. Only the chosen side is read, so it can guard an index.
+
+    Args:
+        condition: A comparison, or several joined by `&`, `|` and `~`.
+        then: The value where `condition` holds.
+        otherwise: The value elsewhere.
+
+    Returns:
+        An expression in the common type of the two values.
+
+    Raises:
+        InputError: If `condition` is not a comparison.
+    """
     test = as_expr(condition)
     if test.dtype != BOOL:
         raise InputError(f"if_then_else needs a comparison as its condition, got {test.dtype}")
@@ -263,57 +279,62 @@ def if_then_else(condition: Operand, then: Operand, otherwise: Operand) -> Expr:
 
 
 def maximum(a: Operand, b: Operand) -> Expr:
-    """The larger of two values, or NaN if either is."""
+    """Returns the larger of the values `a` and `b`, or NaN if either is NaN."""
     return binary("max", a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Expr:
-    """The smaller of two values, or NaN if either is."""
+    """Returns the smaller of the values `a` and `b`, or NaN if either is NaN."""
     return binary("min", a, b)
 
 
 def exp(x: Operand) -> Expr:
+    """Returns e to the power `x`. An integer `x` is converted to float32."""
     return unary("exp", x)
 
 
 def log(x: Operand) -> Expr:
+    """Returns the natural logarithm of `x`: minus infinity at 0, and NaN for a negative `x`."""
     return unary("log", x)
 
 
 def sqrt(x: Operand) -> Expr:
+    """Returns the square root of `x`, or NaN for a negative `x`."""
     return unary("sqrt", x)
 
 
 def tanh(x: Operand) -> Expr:
+    """Returns the hyperbolic tangent of `x`."""
     return unary("tanh", x)
 
 
 def erf(x: Operand) -> Expr:
+    """Returns the Gauss error function of `x`."""
     return unary("erf", x)
 
 
 def sin(x: Operand) -> Expr:
-    """The sine of an angle in radians. It is accurate however large the angle is."""
+    """Returns the sine of the angle `x`, in radians. It is accurate for angles of any size."""
     return unary("sin", x)
 
 
 def cos(x: Operand) -> Expr:
-    """The cosine of an angle in radians. It is accurate however large the angle is."""
+    """Returns the cosine of the angle `x`, in radians. It is accurate for angles of any size."""
     return unary("cos", x)
 
 
 def log1p(x: Operand) -> Expr:
-    """log(1 + x), accurate even where `x` is so small that `1 + x` would round it away."""
+    """Returns log(1 + x), accurately even where `1 + x` would round `x` away."""
     return unary("log1p", x)
 
 
 def expm1(x: Operand) -> Expr:
-    """exp(x) - 1, accurate even where `x` is so small that the subtraction would cancel."""
+    """Returns exp(x) - 1, accurately even where `x` is so small that the subtraction cancels."""
     return unary("expm1", x)
 
 
 def walk(root: Expr) -> Iterator[Expr]:
-    """Every node once, operands before what uses them."""
+    """Yields every node once, each after its operands."""
     seen: set[int] = set()
     stack = [(root, False)]
     while stack:
@@ -329,7 +350,7 @@ def walk(root: Expr) -> Iterator[Expr]:
 def rewrite(
     root: Expr, change: Callable[[Expr], Expr], memo: dict[int, Expr] | None = None
 ) -> Expr:
-    """`root` with `change` applied to every node, after that node's operands.
+    """Returns `root` with `change` applied to every node, after that node's operands.
 
     Calls with the same `change` may share a `memo`, for as long as their roots are alive.
     """
@@ -351,13 +372,17 @@ def rewrite(
     return visit(root)
 
 
+def node_count(root: Expr) -> int:
+    return sum(1 for _ in walk(root))
+
+
 def axes_in(root: Expr) -> list[Axis]:
     return list(dict.fromkeys(node.value for node in walk(root) if node.op == "axis"))
 
 
 @lru_cache(maxsize=64)
 def in_float64(root: Expr) -> Expr:
-    """The same computation, with all that is float32 made float64."""
+    """Returns the same computation with every float32 node changed to float64."""
     return rewrite(
         root, lambda e: Expr(e.op, e.dtype.replace("float32", "float64"), e.args, e.value)
     )

@@ -15,12 +15,21 @@ import numpy as np
 
 from metaschedule.codegen.language import reference
 from metaschedule.codegen.language.dtypes import BOOL, INDEX, Array
-from metaschedule.codegen.language.expr import POSITION, Expr, axes_in, cast, const, rewrite, walk
+from metaschedule.codegen.language.expr import (
+    POSITION,
+    Expr,
+    axes_in,
+    cast,
+    const,
+    node_count,
+    rewrite,
+    walk,
+)
 from metaschedule.codegen.language.tensor import MAX_RANK, Tensor
 from metaschedule.common.errors import InputError
 
-SITE_BITS = 20  # of a status, the lowest; the index is above them
-LARGEST_REPORTED = 2 ** (63 - SITE_BITS) - 1  # an index of a greater size is reported as this
+SITE_BITS = 20  # a status has the site's number in these low bits, and the index above them
+LARGEST_REPORTED = 2 ** (63 - SITE_BITS) - 1  # a larger index is reported as this one
 
 
 class Site(NamedTuple):
@@ -52,7 +61,7 @@ def with_positions(body: Expr, names: Mapping[Tensor, str]) -> Expr:
 
 
 def error_of(status: int, names: Mapping[Tensor, str]) -> InputError:
-    """What a status other than 0 means, for the workload with these tensors."""
+    """Returns the error that a nonzero status stands for, given the workload's tensors."""
     index, number = divmod(status, 2**SITE_BITS)
     position, dim = divmod(number - 1, MAX_RANK)
     tensor = list(names)[position]
@@ -64,7 +73,7 @@ def error_of(status: int, names: Mapping[Tensor, str]) -> InputError:
 
 
 def _status(body: Expr) -> Expr | None:
-    """At each point, the status of the gathers on the sides of conditions that are taken."""
+    """Returns an expression for the status at each point. Untaken branches report nothing."""
     found: dict[int, Expr | None] = {}
     fine = const(0, INDEX)
 
@@ -96,7 +105,7 @@ def _status(body: Expr) -> Expr | None:
 def require_in_range(
     stage: Tensor, start: int, names: Mapping[Tensor, str], values: Mapping[Tensor, Array]
 ) -> None:
-    """Raises what a kernel would, given every tensor's values. A scan's cell begins at `start`."""
+    """Raises the error that a kernel would for a bad index. `start` is a scan's first step."""
     assert stage.body is not None
     if (status := _status(with_positions(stage.body, names))) is None:
         return
@@ -104,7 +113,7 @@ def require_in_range(
     whole = reference.whole_box(axes)
     if start and stage.axes[0] in whole:
         whole[stage.axes[0]] = whole[stage.axes[0]][start:]
-    for box in reference.boxes(whole, [axes], sum(1 for _ in walk(status))):
+    for box in reference.boxes(whole, [axes], node_count(status)):
         with np.errstate(all="ignore"):
             statuses = reference.evaluate(status, box, values)
         if statuses.any():

@@ -1,13 +1,13 @@
-"""The form that a schedule keeps expressions in: index arithmetic folded into affine forms.
+"""The normal form of expressions in a schedule: index arithmetic folded into affine forms.
 
-An `index` node holds a form, a `test` node a form that is compared with 0, and a `load` the name
-of its tensor. An index that is not affine (a gather, `minimum(i, n)`) stays an expression, and is
-clamped into its tensor; see also `gathers`.
+An `index` node holds a form, a `test` node holds a form that is true where it is at least 0, and a
+`load` holds the name of its tensor. An index that is not affine, such as a gather or `minimum(i,
+n)`, stays an expression and is clamped to its tensor's range; see also `gathers`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import reduce
 
 from metaschedule.codegen import affine
@@ -40,9 +40,8 @@ def negated(condition: Expr) -> Expr:
         if node.op not in ("and", "or"):
             return node.args[0] if node.op == "not" else Expr("not", BOOL, (node,))
         if id(node) not in done:
-            done[id(node)] = Expr(
-                "or" if node.op == "and" else "and", BOOL, tuple(map(flip, node.args))
-            )
+            dual = "or" if node.op == "and" else "and"
+            done[id(node)] = Expr(dual, BOOL, tuple(map(flip, node.args)))
         return done[id(node)]
 
     return flip(condition)
@@ -79,7 +78,7 @@ def _fold_indices(op: str, a: Affine, b: Affine) -> Expr | None:
 
 
 def fold(node: Expr) -> Expr:
-    """One node, simplified; its operands already are."""
+    """Simplifies one node whose operands are already simplified."""
     op, args = node.op, node.args
     if op == "select":
         if args[0].op == "const":
@@ -98,8 +97,10 @@ def fold(node: Expr) -> Expr:
         return index(-args[0].value)
     elif op != "load" and len(args) == 2 and args[0].op == args[1].op == "index":
         folded = _fold_indices(op, args[0].value, args[1].value)
-        if folded is not None and (folded.op not in ("index", "test") or folded.value.is_tame()):
-            return folded  # else it stays as it is, and wraps as 64-bit integers do
+        if folded is not None and (
+            folded.op not in ("index", "test") or folded.value.is_within_limits()
+        ):
+            return folded  # an oversized form stays an expression, and wraps at 64 bits
     return node
 
 
@@ -112,7 +113,11 @@ def normalise(
     def convert(node: Expr) -> Expr:
         if node.op == "axis":
             return index(affine.of(axes[node.value]) + node.value.start)
-        if node.op == "const" and node.dtype == INDEX and affine.constant(node.value).is_tame():
+        if (
+            node.op == "const"
+            and node.dtype == INDEX
+            and affine.constant(node.value).is_within_limits()
+        ):
             return index(affine.constant(node.value))
         if node.op == "load":
             return Expr("load", node.dtype, node.args, names[node.value])
@@ -138,45 +143,39 @@ class Forms:
         return normalise(self._roots.setdefault(id(root), root), self.axes, {}, self._memo)
 
     def of(self, index: Expr) -> Affine | None:
-        """None if it is not affine."""
+        """Returns the affine form of an index, or None if it is not affine."""
         folded = index if id(index) in self.data else self.normalised(index)
         return folded.value if folded.op == "index" else None
 
 
-def map_forms(root: Expr, change: Callable[[Affine], Affine]) -> Expr:
+def substitute(root: Expr, values: Mapping[Var, Affine]) -> Expr:
     def convert(node: Expr) -> Expr:
         if node.op == "index":
-            return index(change(node.value))
-        return test(change(node.value)) if node.op == "test" else fold(node)
+            return index(node.value.substitute(values))
+        return test(node.value.substitute(values)) if node.op == "test" else fold(node)
 
     return rewrite(root, convert)
 
 
-def substitute(root: Expr, values: Mapping[Var, Affine]) -> Expr:
-    return map_forms(root, lambda form: form.substitute(values))
-
-
 def applied(root: Expr, axes: tuple[Var, ...], indices: tuple[Expr, ...]) -> Expr:
-    """`root` at the point `indices` of its `axes`. They need not be affine."""
+    """Returns `root` with `indices`, which need not be affine, in place of its `axes`."""
     if all(each.op == "index" for each in indices):
         return substitute(root, {var: each.value for var, each in zip(axes, indices, strict=True)})
 
     def operate(op: str, a: Expr, b: int) -> Expr:
         return fold(Expr(op, INDEX, (a, index(affine.constant(b)))))
 
-    values = {
-        var: each if each.op == "index" else
-        operate("min", operate("max", Expr("cast", INDEX, (each,)), 0), var.hi)
-        for var, each in zip(axes, indices, strict=True)
-    }  # fmt: skip
+    values = dict(zip(axes, indices, strict=True))
+    for var, each in values.items():
+        if each.op != "index":
+            values[var] = operate("min", operate("max", Expr("cast", INDEX, (each,)), 0), var.hi)
 
-    def spelled(form: Affine) -> Expr:
+    def expanded(form: Affine) -> Expr:
         terms = [index(affine.constant(form.const))]
         for atom, k in form.terms.items():
             if isinstance(atom, Part):
-                term = operate(
-                    "floordiv" if atom.is_quotient else "mod", spelled(atom.arg), atom.by
-                )
+                op = "floordiv" if atom.is_quotient else "mod"
+                term = operate(op, expanded(atom.arg), atom.by)
             else:
                 term = values[atom.vars[0]]
             terms.append(operate("mul", term, k))
@@ -184,8 +183,8 @@ def applied(root: Expr, axes: tuple[Var, ...], indices: tuple[Expr, ...]) -> Exp
 
     def convert(node: Expr) -> Expr:
         if node.op == "test":
-            return fold(Expr("le", BOOL, (index(affine.ZERO), spelled(node.value))))
-        return spelled(node.value) if node.op == "index" else fold(node)
+            return fold(Expr("le", BOOL, (index(affine.ZERO), expanded(node.value))))
+        return expanded(node.value) if node.op == "index" else fold(node)
 
     return rewrite(root, convert)
 

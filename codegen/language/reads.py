@@ -1,13 +1,15 @@
 """Proves, when a workload is defined, that no read falls outside its tensor.
 
-A read is safe if its index's range fits, or if a condition that it stands under bounds that very
-index. Failing both, the points are enumerated, which is exact.
+Reading guide. `check_reads` visits each load with its *facts*: the conditions of the `if_then_else`
+branches around it. An index is safe if its affine range fits, or if a fact bounds that very index
+(`proved`). Otherwise every point is evaluated with NumPy (`counterexample`), which is exact.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,22 +21,23 @@ from metaschedule.codegen.language.reference import boxes, evaluate, whole_box
 from metaschedule.codegen.language.tensor import Tensor, point_of
 from metaschedule.common.errors import InputError, LimitError
 
-MAX_POINTS = 2**26  # of one read
-MAX_VALUES = 2**29  # that the enumerations of one workload compute
-MAX_STEPS = 500_000  # of all its proofs: about one for each operation in each branch
+MAX_POINTS = 2**26  # enumerated for one read
+MAX_VALUES = 2**29  # computed by all the enumerations of one workload
+MAX_STEPS = 500_000  # in one workload's proofs: about one for each operation in each branch
 _UNPROVED = "it cannot be shown to stay inside; guard the index itself with if_then_else"
 Facts = tuple[Expr, ...]
 
 
-class Allowance:
-    """What the proofs of one workload may still spend."""
+@dataclass
+class ProofBudget:
+    """The work that the proofs of one workload may still do."""
 
-    def __init__(self) -> None:
-        self.steps, self.values = MAX_STEPS, MAX_VALUES
+    steps: int = MAX_STEPS
+    values: int = MAX_VALUES
 
 
 def _logic_size(condition: Expr) -> int:
-    """The nodes that negating it visits."""
+    """Counts the nodes that negating `condition` visits."""
     seen, stack = {id(condition)}, [condition]
     while stack:
         if (node := stack.pop()).op in (*LOGIC, "not"):
@@ -45,20 +48,26 @@ def _logic_size(condition: Expr) -> int:
 
 
 class _Prover:
-    def __init__(self, tensor: Tensor, left: Allowance) -> None:
-        self.tensor, self.left, self.forms = tensor, left, Forms(tensor)
+    def __init__(self, tensor: Tensor, budget: ProofBudget) -> None:
+        self.tensor, self.budget, self.forms = tensor, budget, Forms(tensor)
         self.safe: set[tuple[int, int, int]] = set()
 
     def spend(self, steps: int) -> None:
+<<<<<<< HEAD
         self.left.steps -= steps
         if self.left.steps < 0:
             raise LimitError(
+=======
+        self.budget.steps -= steps
+        if self.budget.steps < 0:
+            raise InputError(
+>>>>>>> dafe476 (Write the primitives' shared steps once, and document the language)
                 f"at {self.tensor.name}, the workload has too many operations, counting each "
                 f"branch; the limit is {MAX_STEPS:,}"
             )
 
     def facts(self, condition: Expr, holds: bool) -> list[Expr]:
-        """What is known of the axes where `condition` has the value `holds`."""
+        """Returns the conditions on axes alone that are true where `condition` is `holds`."""
 
         def reads_data(part: Expr) -> bool:
             if id(part) in self.forms.data or part.op not in (*LOGIC, "not"):
@@ -104,7 +113,7 @@ class _Prover:
         return all(any((need - fact).lo >= 0 for fact in known) for need in needed)
 
     def spans(self, root: Expr) -> list[frozenset[Axis]]:
-        """The axes that each node depends on; the root's are last."""
+        """Returns the set of axes that each node depends on, with the root's set last."""
         found: dict[int, frozenset[Axis]] = {}
         for node in walk(root):
             own = frozenset([node.value] if node.op == "axis" else ())
@@ -123,8 +132,8 @@ class _Prover:
                 spans += own
                 used |= own[-1]
         axes = [axis for axis in self.forms.axes if axis in used]
-        self.left.values -= sum(map(_points, spans)) + len(relevant) * _points(used) // 8
-        if _points(used) > MAX_POINTS or self.left.values < 0:
+        self.budget.values -= sum(map(_points, spans)) + len(relevant) * _points(used) // 8
+        if _points(used) > MAX_POINTS or self.budget.values < 0:
             return _UNPROVED
         for box in boxes(whole_box(axes), [axes], len(spans)):
             self.spend(10 + len(spans))
@@ -161,10 +170,10 @@ def _first_outside(
     return f"it is {np.broadcast_to(values, outside.shape)[point]}" + (f" at {at}" if at else "")
 
 
-def check_reads(tensor: Tensor, start: int, left: Allowance) -> None:
-    """In a scan's cell, the first axis runs only from `start`."""
+def check_reads(tensor: Tensor, start: int, budget: ProofBudget) -> None:
+    """Raises `InputError` if `tensor` may read out of bounds. Its first axis begins at `start`."""
     assert tensor.body is not None
-    prover, given = _Prover(tensor, left), (point_of(tensor.axes)[0] >= start,) if start else ()
+    prover, given = _Prover(tensor, budget), (point_of(tensor.axes)[0] >= start,) if start else ()
     for load, facts in prover.guarded_loads(tensor.body, given):
         source = load.value
         for dim, (index, extent) in enumerate(zip(load.args, source.shape, strict=True)):

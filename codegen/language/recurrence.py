@@ -1,7 +1,8 @@
-"""`scan`: a recurrence over a tensor's first axis, and what must hold of the stages inside it.
+"""`scan`: a recurrence over a tensor's first axis, and the checks on the stages inside it.
 
-The scan is a stage that copies its `init`, and then its `update`. Its *cell* is the stages that
-depend on its *states*, the placeholders that stand for its own earlier steps.
+A scan is a stage that copies `init` in its first steps, and `update` in the later ones. Its
+*states* are the placeholders that stand for its own earlier steps. Its *cell* is the set of stages
+that depend on those states, and so must be computed one step at a time.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from metaschedule.codegen.language.tensor import (
     stage,
     stage_of_each,
 )
-from metaschedule.common.errors import InputError
+from metaschedule.common.errors import InputError, as_tuple
 
 
 class Cell(NamedTuple):
@@ -37,15 +38,14 @@ class Cell(NamedTuple):
 
 
 def _listed(what: str, given: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
-    tensors = tuple(given) if isinstance(given, list | tuple) else (given,)
-    checked = tuple(each for each in tensors if isinstance(each, Tensor))
-    if len(checked) < len(tensors) or not 1 <= len(tensors) <= MAX_FIELDS:
+    tensors = as_tuple(given)
+    if not all(isinstance(each, Tensor) for each in tensors) or not 1 <= len(tensors) <= MAX_FIELDS:
         raise InputError(f"a scan's {what} must be a tensor, or a list of up to {MAX_FIELDS}")
-    return checked
+    return tensors
 
 
 def scan_stage(recurrence: Recurrence, name: str) -> Tensor:
-    """All the states in one stage, which has a record's type if there are several."""
+    """Returns the one stage that holds all the states. With several, it has a record type."""
     inits, updates, states = recurrence
     if not len(inits) == len(updates) == len(set(states)) == len(states) > 0:
         raise InputError(f"{name} needs one init and one update for each of its distinct states")
@@ -90,14 +90,24 @@ def scan(
     state: Tensor | Sequence[Tensor],
     name: str = "scan",
 ) -> Tensor | tuple[Tensor, ...]:
-    """The tensor whose first steps are `init`, and whose later ones are `update`, which reads
-    earlier ones through the placeholder `state`.
+    """Defines a recurrence over the first axis, such as a cumulative sum or an RNN.
 
         U[t, i] = state[t - 1, i] + X[t, i]    →    for t:
                                                       for i: U[t, i] = scan[t - 1, i] + X[t, i]
                                                       for i: scan[t, i] = U[t, i], or init[t, i]
 
-    With lists, the states advance together, and come back as `<name>.v0`, `<name>.v1` and so on.
+    Args:
+        init: The values of the first steps. Its first extent says how many steps those are.
+        update: The values of the later steps, computed from earlier steps of `state`.
+        state: A placeholder that stands for the result. Pass lists as all three arguments for
+            several states that advance together.
+        name: The name of the scan's stage.
+
+    Returns:
+        A tensor like `state`, or for lists a tuple of tensors named `<name>.v0`, `<name>.v1`...
+
+    Raises:
+        InputError: If the shapes or dtypes of the three disagree, or `state` is not a placeholder.
     """
     given = _listed("init", init), _listed("update", update), _listed("state", state)
     whole = scan_stage(Recurrence(*given), name)
@@ -131,7 +141,7 @@ def cells(stages: Sequence[Tensor]) -> list[Cell]:
 
 
 def _reads(tensor: Tensor) -> Iterator[tuple[Tensor, list[Affine | None], list[Affine]]]:
-    """Each load's tensor and indices, None where not affine, with the reader's own axes."""
+    """Yields each load's tensor, its indices (None where not affine) and the reader's axes."""
     assert tensor.body is not None
     forms = Forms(tensor)
     own = [affine.of(forms.axes[axis]) for axis in tensor.axes]
@@ -181,10 +191,10 @@ def checked_cells(
 
 
 def independent_axes(cell: Cell) -> list[int]:
-    """The scan's dimensions along which a point depends only on earlier ones in the same place."""
+    """Returns the dimensions, such as a batch, whose indices never read each other's state."""
 
     def is_independent(dim: int) -> bool:
-        carriers = {cell.scan: {dim}}  # of each stage, the dimensions that stand for `dim`
+        carriers = {cell.scan: {dim}}  # each stage's dimensions that stand for `dim`
         for tensor in (cell.scan, *reversed(cell.stages)):
             for source, indices, own in _reads(tensor):
                 same = [own[n] for n in carriers[tensor]]

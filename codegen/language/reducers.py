@@ -1,4 +1,9 @@
-"""`reducer`: a user's own reduction, of one value or of several."""
+"""`reducer`: a user-defined reduction of one value or of several.
+
+A schedule may combine the terms in any order and grouping, and may add identities anywhere. So
+`check_laws` tests each use of a reducer on random values, and refuses one whose result would
+change.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +38,7 @@ from metaschedule.codegen.language.expr import (
 )
 from metaschedule.codegen.language.reference import values_of
 from metaschedule.codegen.language.tensor import MAX_FIELDS, checked_name, reduction, stored
-from metaschedule.common.errors import InputError
+from metaschedule.common.errors import InputError, as_tuple
 
 SAMPLES = 256
 Values = list[Array]
@@ -50,7 +55,7 @@ def _start(name: str, number: float, dtype: str) -> Expr:
 def traced(
     name: str, combine: Callable[..., Sequence[Any]], start: Sequence[float], dtype: str
 ) -> Reducer:
-    """For terms of `dtype`. `combine` takes all the operands in a row."""
+    """Traces `combine`, which takes both values' fields in one list, for terms of `dtype`."""
     types = fields(accumulator_type(dtype))
     given = combine(*(Expr("operand", each, value=n) for n, each in enumerate(types * 2)))
     if not len(given) == len(start) == len(types):
@@ -72,7 +77,7 @@ def traced(
 
 
 def _samples(term: Expr) -> list[Values]:
-    """Three terms of one reduction, many times over. Few values are drawn, so that some tie."""
+    """Draws many triples of terms. They come from few distinct values, so that ties occur."""
     rng, leaves = np.random.default_rng(0), list[Array]()
     turns = rng.permuted(np.broadcast_to(np.arange(3), (SAMPLES, 3)), axis=1).T
     axes: dict[object, Expr] = {}
@@ -98,8 +103,6 @@ def _samples(term: Expr) -> list[Values]:
 
 @np.errstate(all="ignore")
 def check_laws(reducer: Reducer, term: Expr) -> None:
-    """A schedule may take the terms in any order and grouping, and add identities anywhere."""
-
     def join(a: Values, b: Values) -> Values:
         return values_of(reducer.combine, a + b)
 
@@ -132,7 +135,7 @@ def check_laws(reducer: Reducer, term: Expr) -> None:
 
 @dataclass(frozen=True)
 class UserReducer:
-    """Called like `ms.sum`, with a term and an axis."""
+    """A reduction made by `reducer`. Call it like `ms.sum`, with a term and an axis."""
 
     combine: Callable[[Any, Any], Any]
     identity: tuple[float, ...]
@@ -142,11 +145,10 @@ class UserReducer:
     def _combined(self, *operands: Expr) -> Sequence[Any]:
         half = len(operands) // 2
         pair = (operands[:half], operands[half:]) if self.several else operands[::half]
-        result = self.combine(*pair)
-        return result if isinstance(result, tuple | list) else [result]
+        return as_tuple(self.combine(*pair))
 
     def __call__(self, term: Any, axis: Expr | Sequence[Expr]) -> Any:
-        given = list(term) if isinstance(term, tuple | list) else [term]
+        given = as_tuple(term)
         if len(given) != len(self.identity):
             raise InputError(f"{self.name} reduces {len(self.identity)} values, not {len(given)}")
         floats = [each.dtype for each in given if isinstance(each, Expr) and each.dtype in FLOATS]
@@ -161,17 +163,25 @@ class UserReducer:
 def reducer(
     combine: Callable[[Any, Any], Any], identity: float | Sequence[float], name: str = "reducer"
 ) -> UserReducer:
-    """A reduction that starts from `identity`, and joins two values by `combine(a, b)`. Both are
-    tuples if it has several values.
+    """Defines a reduction of your own, such as a product or an argmax.
 
         product = reducer(lambda a, b: a * b, 1)
         P[i] = product(X[i, k], axis=k)    →    for i: P[i] = 1; for k: P[i] = P[i] * X[i, k]
 
-    `combine` must be commutative and associative, since it also merges partial results. An infinity
-    in `identity` is an integer type's extreme.
+    Args:
+        combine: Joins two values, or two tuples of values. It must be commutative and associative,
+            since it also merges partial results.
+        identity: The starting value, or a tuple of them. For integers, infinity means the extreme.
+        name: The reducer's name in loop nests and error messages.
+
+    Returns:
+        A function that is called like `sum`, with a term and an axis.
+
+    Raises:
+        InputError: If `combine` is not a function, or `identity` is not numeric. The returned
+            function raises it if random values show that the result depends on the order of terms.
     """
-    several = isinstance(identity, tuple | list)
-    start: tuple[Any, ...] = tuple(identity) if isinstance(identity, tuple | list) else (identity,)
+    start, several = as_tuple(identity), isinstance(identity, tuple | list)
     if not callable(combine):
         raise InputError(f"combine must be a function of two values, got {combine!r}")
     if not 1 <= len(start) <= MAX_FIELDS or not all(isinstance(each, Real) for each in start):

@@ -24,18 +24,19 @@ from metaschedule.codegen.language.expr import (
     Reducer,
     axes_in,
     in_float64,
+    node_count,
     parts,
     walk,
 )
 from metaschedule.codegen.language.tensor import Tensor
 
-BOX_ELEMENTS, ALL_ELEMENTS = 2**20, 2**25  # of one node's values, and of all the nodes'
+BOX_ELEMENTS, ALL_ELEMENTS = 2**20, 2**25  # the most values held for one node, and for all nodes
 Box = dict[Axis, range]
 
 
 class Rounding(Protocol):
     def __call__(self, node: Expr, value: Array, /, *sizes: Array) -> Array:
-        """For a user's reducer, `node` is the field, and `sizes` that of a partial result."""
+        """Returns `value`, perturbed. A user's reducer also passes its partial results' sizes."""
 
 
 def _erf(x: Array) -> Array:
@@ -63,7 +64,7 @@ def evaluate(
     rounding: Rounding | None = None,
     operands: Sequence[Array] = (),
 ) -> Array:
-    """`root` over `box`, with a dimension for each axis, of length 1 where it is not used."""
+    """Evaluates `root` over `box`. The result has a dimension for each axis, of 1 if unused."""
     grids = dict(zip(box, np.ix_(*(np.arange(r.start, r.stop) for r in box.values())), strict=True))
     values: dict[int, Array] = {}
     for node in walk(root):
@@ -106,15 +107,14 @@ def _record(values: Sequence[Array], dtype: str) -> Array:
 
 
 def values_of(root: Expr, operands: Sequence[Array]) -> list[Array]:
-    """Each field of an expression in `operands` alone, in their shape."""
+    """Evaluates each field of an expression that depends only on `operands`, in their shape."""
     shape = np.broadcast_shapes(*map(np.shape, operands))
     result = evaluate(root, {}, {}, None, operands)
     return [np.broadcast_to(each, shape) for each in _fields(result)]
 
 
 def _load(array: Array, indices: list[Array]) -> Array:
-    """Negative indices count from the end. Those out of range are clamped, as a kernel's are:
-    either they are on a side that is not taken, or `gathers.require_in_range` refuses them."""
+    """Reads elements as a kernel does: negative indices count from the end, and all are clamped."""
     offsets = [
         np.clip(index.astype(np.int64), -extent, extent - 1)
         % extent
@@ -125,8 +125,7 @@ def _load(array: Array, indices: list[Array]) -> Array:
 
 
 def boxes(box: Box, operands: Sequence[Sequence[Axis]], nodes: int) -> Iterator[Box]:
-    """Halves `box` until no operand, given by the axes that it spans, is too large for each of
-    `nodes` to hold one."""
+    """Halves `box` until `nodes` arrays fit in memory. `operands` lists the arrays' axes."""
     largest = max(operands, key=lambda axes: math.prod(len(box[axis]) for axis in axes))
     if math.prod(len(box[axis]) for axis in largest) <= min(BOX_ELEMENTS, ALL_ELEMENTS // nodes):
         yield box
@@ -137,9 +136,7 @@ def boxes(box: Box, operands: Sequence[Sequence[Axis]], nodes: int) -> Iterator[
     yield from boxes(box | {axis: box[axis][middle:]}, operands, nodes)
 
 
-@lru_cache(maxsize=64)
-def _size(root: Expr) -> int:
-    return sum(1 for _ in walk(root))
+_size = lru_cache(maxsize=64)(node_count)
 
 
 def whole_box(axes: Sequence[Axis]) -> Box:
@@ -165,7 +162,7 @@ def _contract(left: Array, right: Array, rank: int, lengths: Sequence[int]) -> A
     return np.asarray(product.reshape(shape).transpose([order.index(d) for d in range(rank)]))
 
 
-def _place(box: Box, whole: Box, rank: int) -> tuple[slice, ...]:
+def _slices(box: Box, whole: Box, rank: int) -> tuple[slice, ...]:
     spans = zip(box.values(), whole.values(), strict=True)
     return tuple(slice(part.start - of.start, part.stop - of.start) for part, of in spans)[:rank]
 
@@ -173,12 +170,12 @@ def _place(box: Box, whole: Box, rank: int) -> tuple[slice, ...]:
 def _by_reducer(
     body: Expr, whole: Box, rank: int, tensors: Mapping[Tensor, Array], rounding: Rounding | None
 ) -> Array:
-    """A user's reduction, as a tree: each pass combines one half of the terms with the other."""
+    """Evaluates a user's reduction pairwise: each pass combines the two halves of the terms."""
     combine, start = in_float64(body.value[0].combine), in_float64(body.value[0].identity)
     shape, nothing = [len(each) for each in whole.values()][:rank], values_of(start, ())
     totals, sizes = [np.full(shape, each) for each in nothing], [np.zeros(shape) for _ in nothing]
     for box in boxes(whole, [list(whole)], _size(body) + _size(combine)):
-        lengths, at = [len(each) for each in box.values()], _place(box, whole, rank)
+        lengths, at = [len(each) for each in box.values()], _slices(box, whole, rank)
         terms = np.broadcast_to(evaluate(body.args[0], box, tensors, rounding), lengths)
         left = [each.reshape(*lengths[:rank], -1) for each in _fields(terms)]
         few = left = values_of(combine, nothing + left)
@@ -200,18 +197,14 @@ def _by_reducer(
 def _stage(
     tensor: Tensor, whole: Box, tensors: Mapping[Tensor, Array], rounding: Rounding | None
 ) -> Array:
-    """Its values in `whole`, which has its reduction axes too."""
+    """Evaluates a stage over the box `whole`, which includes its reduction axes."""
     body, rank = tensor.body, len(tensor.axes)
     shape = [len(whole[axis]) for axis in tensor.axes]
     assert body is not None
-
-    def place(box: Box) -> tuple[slice, ...]:
-        return _place(box, whole, rank)
-
     if body.op != "reduce":
         result = np.empty(shape, tensor.dtype)
         for box in boxes(whole, [tensor.axes], _size(body)):
-            result[place(box)] = evaluate(body, box, tensors, rounding)
+            result[_slices(box, whole, rank)] = evaluate(body, box, tensors, rounding)
         return result
     if isinstance(body.value[0], Reducer):
         return _by_reducer(body, whole, rank, tensors, rounding)
@@ -226,16 +219,14 @@ def _stage(
         spans = [list({*axes_in(factor), *tensor.reduce_axes}) for factor in term.args]
         spans = [tensor.axes, *([axis for axis in whole if axis in span] for span in spans)]
     for box in boxes(whole, spans, _size(body)):
-        lengths = [len(each) for each in box.values()]
+        lengths, at = [len(each) for each in box.values()], _slices(box, whole, rank)
         if contracts:
-            left, right = (
-                evaluate(factor, box, tensors, rounding).astype(wide) for factor in term.args
-            )
+            left, right = (evaluate(e, box, tensors, rounding).astype(wide) for e in term.args)
             part = _contract(left, right, rank, lengths)
         else:
             terms = np.broadcast_to(evaluate(term, box, tensors, rounding), lengths)
             part = combine.reduce(terms, axis=tuple(range(rank, len(box))), dtype=wide)
-        result[place(box)] = combine(result[place(box)], part)
+        result[at] = combine(result[at], part)
     return rounding(body, result) if rounding and reducer == "add" else result
 
 
@@ -257,7 +248,7 @@ def _scan(cell: recurrence.Cell, tensors: dict[Tensor, Array], rounding: Roundin
 def run(
     stages: Sequence[Tensor], inputs: Mapping[Tensor, Array], rounding: Rounding | None = None
 ) -> dict[Tensor, Array]:
-    """Every tensor's value. `rounding` may alter those of sums and transcendental functions."""
+    """Returns every tensor's values. `rounding` may perturb sums and transcendental functions."""
     tensors, cells = dict(inputs), {cell.scan: cell for cell in recurrence.cells(stages)}
     stepped = {tensor for cell in cells.values() for tensor in cell.stages}
     with np.errstate(all="ignore"):

@@ -37,7 +37,7 @@ MAX_NAME = 1000  # characters
 
 
 class Recurrence(NamedTuple):
-    """What a scan was made from, with an entry for each of its states."""
+    """The arguments of a scan, with an entry in each for each of its states."""
 
     inits: tuple[Tensor, ...]
     updates: tuple[Tensor, ...]
@@ -45,13 +45,23 @@ class Recurrence(NamedTuple):
 
     @property
     def start(self) -> int:
-        """The first step that is updated."""
+        """The first step that is computed by the update."""
         return self.inits[0].shape[0]
 
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """An input (`body` is None), or the value of `body` at every point of `axes`."""
+    """An input or a computed stage of a workload, made by `placeholder`, `compute` or `scan`.
+
+    It holds no data. Index it, as in `A[i, j]`, to read an element in the body of a `compute`.
+
+    Attributes:
+        name: The name by which a schedule refers to it.
+        shape: The extent of each dimension.
+        dtype: The element type, such as `"float32"`.
+        body: The expression for an element, in terms of `axes`. It is None for an input.
+        constant: Whether it is an input that `Kernel.bind` takes.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -59,7 +69,7 @@ class Tensor:
     axes: tuple[Axis, ...] = field(default=(), repr=False)
     body: Expr | None = field(default=None, repr=False)
     recurrence: Recurrence | None = field(default=None, repr=False)
-    constant: bool = field(default=False, repr=False)  # an input that `Kernel.bind` takes
+    constant: bool = field(default=False, repr=False)
 
     def __getitem__(self, indices: Operand | tuple[Operand, ...]) -> Expr:
         given = indices if isinstance(indices, tuple) else (indices,)
@@ -79,11 +89,18 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
+        """The size of the tensor's data in bytes."""
         return math.prod(self.shape) * sum(BYTES[each] for each in fields(self.dtype))
 
     @property
     def reduce_axes(self) -> tuple[Axis, ...]:
+        """The axes that its body reduces over. There are none unless it is a reduction."""
         return self.body.value[1] if self.body is not None and self.body.op == "reduce" else ()
+
+    @property
+    def iterations(self) -> int:
+        """How many times its body is evaluated, counting each term of a reduction."""
+        return math.prod(axis.extent for axis in self.axes + self.reduce_axes)
 
     @property
     def sources(self) -> list[Tensor]:
@@ -116,8 +133,21 @@ def _checked_shape(shape: int | Sequence[int], name: str) -> tuple[int, ...]:
 def placeholder(
     shape: int | Sequence[int], dtype: Any = "float32", name: str = "input", constant: bool = False
 ) -> Tensor:
-    """An input of a workload. A `constant` one, such as a weight, is the same for many calls, so
-    what depends on such alone is done once, by `Kernel.bind`."""
+    """Declares an input of a workload.
+
+    Args:
+        shape: The extent of each dimension, or one extent for a vector.
+        dtype: float16, float32, float64, int8, uint8, int32 or int64, as a string or a NumPy type.
+        name: The name by which a schedule refers to the input.
+        constant: Whether it stays the same for many calls, as a weight does. Work that depends only
+            on constants is then done once, by `Kernel.bind`.
+
+    Returns:
+        The input tensor.
+
+    Raises:
+        InputError: If the shape, the dtype or the name is invalid.
+    """
     extents = _checked_shape(shape, name)
     if not isinstance(constant, bool | np.bool_):
         raise InputError(f"constant must be True or False, got {reprlib.repr(constant)}")
@@ -125,7 +155,18 @@ def placeholder(
 
 
 def reduce_axis(extent: int | tuple[int, int], name: str = "k") -> Expr:
-    """An axis to reduce over, from an extent or from `(start, stop)`."""
+    """Declares an axis for a reduction to run over.
+
+    Args:
+        extent: The number of values, from 0, or a pair `(start, stop)`.
+        name: The name of its loop.
+
+    Returns:
+        The axis, for use in indices and as the `axis` of `sum`, `max`, `min` or a `reducer`.
+
+    Raises:
+        InputError: If the range is empty, or longer than 2^40.
+    """
     start = 0
     if isinstance(extent, tuple | list):
         if len(extent) != 2:
@@ -141,7 +182,7 @@ def reduce_axis(extent: int | tuple[int, int], name: str = "k") -> Expr:
 
 
 def stored(value: Operand) -> Expr:
-    """`value` in a type that a tensor can have."""
+    """Converts a condition or an index, which no tensor can hold, to int32."""
     source = as_expr(value)
     return cast(source, "int32") if source.dtype in (BOOL, INDEX) else source
 
@@ -166,17 +207,28 @@ def reduction(reducer: str | Reducer, term: Operand, axis: Expr | Sequence[Expr]
 
 
 def reduce_sum(term: Operand, axis: Expr | Sequence[Expr]) -> Expr:
-    """The sum of `term` over one axis or several, in the type of `term`."""
+    """Sums an expression, in the body of a `compute`.
+
+    Args:
+        term: The expression to sum.
+        axis: An axis made by `reduce_axis`, or a list of them.
+
+    Returns:
+        The sum, in the type of `term`.
+
+    Raises:
+        InputError: If `axis` is anything else, or `term` contains a reduction.
+    """
     return reduction("add", term, axis)
 
 
 def reduce_max(term: Operand, axis: Expr | Sequence[Expr]) -> Expr:
-    """The largest `term` over one axis or several, or NaN if any is."""
+    """Returns the largest `term` over `axis`, or NaN if any is. Its arguments are as for `sum`."""
     return reduction("max", term, axis)
 
 
 def reduce_min(term: Operand, axis: Expr | Sequence[Expr]) -> Expr:
-    """The smallest `term` over one axis or several, or NaN if any is."""
+    """Returns the smallest `term` over `axis`, or NaN if any is. Its arguments are as for `sum`."""
     return reduction("min", term, axis)
 
 
@@ -212,13 +264,23 @@ def compute(
     name: str = "compute",
     axes: Sequence[str] | None = None,
 ) -> Tensor | tuple[Tensor, ...]:
-    """The tensor whose element at (i, j, ...) is `body(i, j, ...)`.
+    """Defines the tensor whose element at (i, j, ...) is `body(i, j, ...)`.
 
-    Its loops are named after the arguments of `body`, or by `axes`. A reduction inside a larger
-    expression becomes a stage of its own, called `<name>.reduce`.
+    A reduction inside a larger expression becomes a stage of its own, named `<name>.reduce`.
 
-    A body with several values gives a tensor for each: `<name>.v0`, `<name>.v1` and so on. Their
-    reduction is then the stage `<name>`.
+    Args:
+        shape: The extent of each dimension, or one extent for a vector.
+        body: A function of one index for each dimension. It returns an expression, or several.
+        name: The name by which a schedule refers to the stage.
+        axes: The names of the loops. By default they are the names of `body`'s arguments.
+
+    Returns:
+        The tensor. For a body with several values, it is a tuple of tensors named `<name>.v0`,
+            `<name>.v1` and so on, and their reduction is the stage `<name>`.
+
+    Raises:
+        InputError: If the shape is invalid, or `body` takes the wrong number of indices, returns a
+            condition, or uses an axis that is not its own.
     """
     extents = _checked_shape(shape, name)
     names = axes or argument_names(body, len(extents), f"the body of {name}")
@@ -255,8 +317,13 @@ def stage_of_each(name: str, axes: tuple[Axis, ...], value: Expr) -> tuple[Tenso
 
 def stage(name: str, axes: tuple[Axis, ...], body: Expr) -> Tensor:
     tensor = Tensor(name, tuple(axis.extent for axis in axes), body.dtype, axes, body)
+<<<<<<< HEAD
     if math.prod(axis.extent for axis in axes + tensor.reduce_axes) > MAX_ITERATIONS:
         raise LimitError(f"{name} has too many iterations; the limit is 2^62")
+=======
+    if tensor.iterations > MAX_ITERATIONS:
+        raise InputError(f"{name} has too many iterations; the limit is 2^62")
+>>>>>>> dafe476 (Write the primitives' shared steps once, and document the language)
     for axis in axes_in(body):
         if axis not in axes and axis not in tensor.reduce_axes:
             why = "no reduction runs over it" if axis.reduces else "it belongs to another compute"

@@ -15,8 +15,8 @@ import numpy as np
 from metaschedule.codegen.language import gathers, recurrence, reference, serial
 from metaschedule.codegen.language.arrays import overlaps_itself, viewed
 from metaschedule.codegen.language.dtypes import BOOL, BYTES, INDEX, Array, fields
-from metaschedule.codegen.language.expr import ARITHMETIC, UNARY, Expr, Reducer, walk
-from metaschedule.codegen.language.reads import Allowance, check_reads
+from metaschedule.codegen.language.expr import ARITHMETIC, UNARY, Expr, Reducer, node_count, walk
+from metaschedule.codegen.language.reads import ProofBudget, check_reads
 from metaschedule.codegen.language.tensor import Tensor, checked_name
 from metaschedule.common import documents
 from metaschedule.common.errors import InputError, one_of
@@ -40,7 +40,7 @@ def _tensor_list(what: str, given: Tensor | Sequence[Tensor]) -> tuple[Tensor, .
     return tensors
 
 
-def _in_order(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def _sorted_stages(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """The computed tensors, each after those that it reads."""
     order: dict[Tensor, None] = {}
     read: dict[Tensor, None] = {}
@@ -56,20 +56,17 @@ def _in_order(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> tuple[
     known = {*inputs, *recurrence.states_of(order)}
     serial.require_few("stages", len(order), serial.MAX_STAGES)
     serial.require_few("placeholders", len(known), serial.MAX_INPUTS)
-    serial.require_few(
-        "nodes", sum(_size(each.body) for each in order if each.body is not None), serial.MAX_NODES
-    )
+    nodes = sum(_node_count(each.body) for each in order if each.body is not None)
+    serial.require_few("nodes", nodes, serial.MAX_NODES)
     for tensor in read:
         if tensor not in known:
             raise InputError(f"the placeholder {tensor.name} is read but is not in `inputs`")
     return tuple(order)
 
 
-def _size(root: Expr) -> int:
+def _node_count(root: Expr) -> int:
     reducer = root.value[0] if root.op == "reduce" else None
-    return sum(1 for _ in walk(root)) + (
-        _size(reducer.combine) if isinstance(reducer, Reducer) else 0
-    )
+    return node_count(root) + (node_count(reducer.combine) if isinstance(reducer, Reducer) else 0)
 
 
 def _unique_names(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -95,10 +92,24 @@ def _operations(root: Expr) -> int:
 
 
 class Workload:
-    """What a kernel computes. Immutable; two with the same definition are equal.
+    """The computation that a kernel performs: a graph of tensors, from inputs to outputs.
 
-    Tensors that share a name get `_1`, `_2` and so on, in the order in which they are computed.
-    `constants` and `variables` are the inputs that are constant, and the others.
+    It is immutable, and two workloads with the same definition are equal. Tensors that share a name
+    get the suffixes `_1`, `_2` and so on, in the order in which they are computed.
+
+    Args:
+        inputs: The placeholders, in the order in which a kernel takes them.
+        outputs: The computed tensors that a kernel returns.
+        name: A label for reports. By default it lists the outputs and their shapes.
+
+    Attributes:
+        stages: All the computed tensors, each after those that it reads.
+        constants: The inputs that are marked constant.
+        variables: The other inputs.
+
+    Raises:
+        InputError: If a placeholder is read but not listed, an index may be out of bounds, a scan
+            reads a step that is not yet computed, or the workload exceeds a size limit.
     """
 
     def __init__(
@@ -113,15 +124,15 @@ class Workload:
         self.outputs = _tensor_list("outputs", outputs)
         if not self.outputs:
             raise InputError("a workload needs at least one output")
-        self.stages = _in_order(self.inputs, self.outputs)
+        self.stages = _sorted_stages(self.inputs, self.outputs)
         self.cells = recurrence.checked_cells(self.inputs, self.stages, self.outputs)
         states = recurrence.states_of(self.stages)
         self.tensors = _unique_names([*self.inputs, *states, *self.stages])
         self.names = {tensor: name for name, tensor in self.tensors.items()}
         self.first_steps = {each: cell.start for cell in self.cells for each in cell.stages}
-        left = Allowance()
+        budget = ProofBudget()
         for tensor in self.stages:
-            check_reads(tensor, self.first_steps.get(tensor, 0), left)
+            check_reads(tensor, self.first_steps.get(tensor, 0), budget)
         shapes = ", ".join(f"{t.name}{list(t.shape)}" for t in self.outputs)
         self.name = shapes if name is None else documents.string("a workload's name", name)
         if not self.name:
@@ -129,44 +140,54 @@ class Workload:
 
     @cached_property
     def flops(self) -> int:
-        """Arithmetic operations on data. A multiply-add is two; copies and indices are free, and
-        so is what is worked out from constants alone."""
+        """The arithmetic operations in one call, counting a multiply-add as two.
+
+        Copies, index arithmetic and work that depends only on constants are not counted.
+        """
         total, known = 0, set(self.constants)
         for tensor in self.stages:
             assert tensor.body is not None
             if known and known.issuperset(tensor.sources) and tensor not in self.outputs:
                 known.add(tensor)
                 continue
-            points = math.prod(axis.extent for axis in tensor.axes + tensor.reduce_axes)
-            total += _operations(tensor.body) * points
+            total += _operations(tensor.body) * tensor.iterations
         return total
 
     @cached_property
     def nbytes(self) -> int:
-        """The size of the inputs and the outputs."""
+        """The total size of the inputs and the outputs, in bytes."""
         return sum(tensor.nbytes for tensor in self.inputs + self.outputs)
 
     @cached_property
     def touched_bytes(self) -> int:
-        """As `nbytes`, but of an input no more than is read, as of an embedding's table."""
+        """Like `nbytes`, but counting only the part of each input that a call can read."""
         reads: Counter[Tensor] = Counter()
         for tensor in self.stages:
             assert tensor.body is not None
-            points = math.prod(axis.extent for axis in tensor.axes + tensor.reduce_axes)
             for node in walk(tensor.body):
                 if node.op == "load":
-                    reads[node.value] += points * BYTES[node.dtype]
+                    reads[node.value] += tensor.iterations * BYTES[node.dtype]
         read = sum(min(reads[tensor], tensor.nbytes) for tensor in self.inputs)
         return read + sum(tensor.nbytes for tensor in self.outputs)
 
     @cached_property
     def reference_bytes(self) -> int:
-        """What evaluating the reference holds at once: all stages, and one of them in float64."""
+        """The memory that `reference` needs: all tensors, plus the largest stage in float64."""
         widest = max(math.prod(each.shape) * len(fields(each.dtype)) for each in self.stages)
         return sum(tensor.nbytes for tensor in self.names) + 8 * widest
 
     def with_constants(self, *inputs: str | Tensor) -> Workload:
-        """The same computation, in which these inputs are constant too."""
+        """Marks more inputs as constant, so that a kernel can preprocess them once.
+
+        Args:
+            *inputs: The inputs, as tensors or by name.
+
+        Returns:
+            A workload with the same computation.
+
+        Raises:
+            InputError: If one of them is not an input of this workload.
+        """
         known = [self.names[tensor] for tensor in self.inputs]
         names = [self.names.get(e, e.name) if isinstance(e, Tensor) else e for e in inputs]
         marked = [each if each in known else one_of("input", each, known) for each in names]
@@ -181,7 +202,7 @@ class Workload:
         return f"{'input' if tensor.body is None else 'output'} {self.names[tensor]}"
 
     def views(self, given: Sequence[Any], inputs: Sequence[Tensor] | None = None) -> list[Array]:
-        """What a caller gave for `inputs`, or else for the outputs, as NumPy's, with no copy."""
+        """Views the arrays `given` for `inputs`, or else for the outputs, as NumPy arrays."""
         if inputs is None and len(given) != len(self.outputs):
             raise InputError(f"`out` must hold {len(self.outputs)} arrays, got {len(given)}")
         if inputs is not None and len(given) != len(inputs):
@@ -201,14 +222,14 @@ class Workload:
     def checked_inputs(
         self, given: Sequence[Any], inputs: Sequence[Tensor] | None = None
     ) -> list[Array]:
-        """`given`, contiguous and aligned, if it suits `inputs`, which by default are all."""
+        """Checks arrays against `inputs` (by default all), and returns them contiguous."""
         inputs = self.inputs if inputs is None else inputs
         arrays = self.views(given, inputs)
         self._require_like(inputs, arrays)
         return [np.require(e, t.dtype, ["C", "A"]) for t, e in zip(inputs, arrays, strict=True)]
 
     def checked_outputs(self, given: Sequence[Any]) -> list[Array]:
-        """Views of `given`, if the results can be written there."""
+        """Checks that results can be written to the arrays `given`, and returns views of them."""
         arrays = self.views(given)
         self._require_like(self.outputs, arrays)
         for n, (tensor, array) in enumerate(zip(self.outputs, arrays, strict=True)):
@@ -221,9 +242,16 @@ class Workload:
         return arrays
 
     def reference(self, *arrays: Array) -> Any:
-        """The result by NumPy: one array, or a tuple for several outputs.
+        """Computes the result with NumPy, independently of any schedule.
 
-        Raises `InputError` if a gather's index is out of range.
+        Args:
+            *arrays: An array for each input, with its exact shape and dtype.
+
+        Returns:
+            The output array, or a tuple of arrays if there are several outputs.
+
+        Raises:
+            InputError: If an array does not match, a gather is out of range, or memory is short.
         """
         require_memory(self.name, self.reference_bytes)
         inputs = dict(zip(self.inputs, self.checked_inputs(arrays), strict=True))
@@ -248,14 +276,27 @@ class Workload:
 
     @cached_property
     def key(self) -> str:
-        """A digest of the definition, the same in every process. The `name` is no part of it."""
+        """A digest of the definition, without the name. It is the same in every process."""
         return hashlib.sha256(self._definition.encode()).hexdigest()[:32]
 
     def to_json(self) -> str:
+        """Returns the definition as JSON text, which `from_json` reads."""
         return self._definition
 
     @staticmethod
     def from_json(text: str | bytes, name: str | None = None) -> Workload:
+        """Reads a workload's definition.
+
+        Args:
+            text: The result of `to_json`.
+            name: The workload's name, which the definition does not include.
+
+        Returns:
+            A workload equal to the one that was written.
+
+        Raises:
+            InputError: If the text is not a valid definition.
+        """
         try:
             tensors, outputs = serial.from_json(text)
             states = set(recurrence.states_of(tensors))

@@ -1,4 +1,8 @@
-"""From a schedule to a tree of loops over flat buffers, which a back end prints as it stands."""
+"""Lowers a schedule to a tree of loops over flat buffers, which the CPU back end prints as it is.
+
+The passes are in `lower`. The CUDA back end has its own tree, and shares `values`, `summation`,
+`size` and the expansions of the elementary functions.
+"""
 
 from __future__ import annotations
 

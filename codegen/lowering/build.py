@@ -28,7 +28,7 @@ from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Part, Var
 from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.dtypes import fields
-from metaschedule.codegen.language.expr import POSITION, Expr, Reducer, parts, rewrite, start_of
+from metaschedule.codegen.language.expr import POSITION, Expr, Reducer, start_of
 from metaschedule.codegen.lowering import prefetch, size, summation, tree, unrolling
 from metaschedule.codegen.lowering.storage import Storage, View
 from metaschedule.codegen.lowering.tree import Block, Buffer, For, If, Program, Registers, Store
@@ -38,6 +38,7 @@ from metaschedule.codegen.lowering.values import (
     Write,
     combined,
     load_from,
+    lowered,
     writes,
 )
 from metaschedule.codegen.schedule import legality, precompute
@@ -200,13 +201,11 @@ class _Stage:
         def convert(node: Expr) -> Expr:
             if node.op == "test":
                 return normal.test(self._for_lanes(node.value))
-            if node.op == "field":
-                return parts(node.args[0])[int(node.value)]
             return self.program.flat_load(node) if node.op == "load" else node
 
         # In two steps: indices simplify best by the loops' true extents, which a split rounds up.
         term = normal.substitute(self.definition.term, self.nest.point)
-        return rewrite(normal.substitute(term, self.program.values), convert)
+        return lowered(normal.substitute(term, self.program.values), convert)
 
     def lower(self) -> Block:
         view = self.program.view(self.nest.stage.name)
@@ -423,7 +422,7 @@ def build_tree(nests: LoopNest, target: CpuTarget) -> Program:
         _require_for_cpu(stage, target)
     program = Storage(nests, target)
     nests.all()
-    known, roots = precompute.known_ahead(nests.graph), legality.root_order(nests.graph)
+    known, roots = precompute.precomputed(nests.graph), legality.root_order(nests.graph)
     packing = _packing(program, [each for each in roots if each in known]) if known else None
     temporaries, body = _nests(program, [each for each in roots if each not in known])
     gathers = any(POSITION in stage.definition.ops for stage in nests.graph.stages.values())

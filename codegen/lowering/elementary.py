@@ -18,12 +18,12 @@ from metaschedule.codegen.lowering.floats import (
     F32,
     F64,
     at_most,
-    bits_of,
     exp_by,
+    exponent_and_fraction,
     fma,
     polynomial,
-    shift,
     with_sign,
+    with_special_logs,
 )
 from metaschedule.codegen.lowering.powers import exp64, log64, power
 from metaschedule.codegen.lowering.trigonometry import cos, sin
@@ -56,14 +56,9 @@ def exp(x: Expr) -> Expr:
 
 def log(x: Expr) -> Expr:
     """n * log 2 + log(1 + f), with 1 + f between the square roots of a half and of two."""
-    denormal = x < 2.0**-126
-    bits = bits_of(if_then_else(denormal, x * 2.0**23, x))
-    exponent = shift("shr", bits - int(np.float32(math.sqrt(0.5)).view(np.int32)), 23)
-    f = bits_of(bits - shift("shl", exponent, 23)) - 1.0
-    n = cast(exponent, F32) - if_then_else(denormal, 23.0, 0.0)
+    n, f = exponent_and_fraction(x)
     value = fma(n, LN2_HIGH, fma(polynomial(_coefficients("log"), f), f * f, n * LN2_LOW) + f)
-    special = if_then_else(x == 0.0, -math.inf, if_then_else(x < 0.0, math.nan, x))
-    return if_then_else((x > 0.0) & (x < math.inf), value, special)
+    return with_special_logs(value, x)
 
 
 def tanh(x: Expr) -> Expr:

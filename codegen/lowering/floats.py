@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from metaschedule.codegen.language.dtypes import BYTES, SAME_BITS
-from metaschedule.codegen.language.expr import Expr, Operand, as_expr, if_then_else
+from metaschedule.codegen.language.expr import Expr, Operand, as_expr, cast, const, if_then_else
 
 F32, F64 = "float32", "float64"
 Pair = tuple[Expr, Expr]  # a number of twice the precision: its rounded value, and the remainder
@@ -60,15 +60,32 @@ def exp_by(x: Expr, ln2: tuple[float, float], series: Sequence[float]) -> Expr:
     """
     limits = np.finfo(x.dtype)
     digits, bias = int(limits.nmant), int(limits.maxexp) - 1
-    magic = (
-        1.5 * 2**digits + 2 * bias
-    )  # adding it rounds to an integer, with two biases in its bits
+    # Adding this rounds to an integer, and leaves that integer plus two biases in the low bits.
+    magic = 1.5 * 2**digits + 2 * bias
     shifted = fma(x, math.log2(math.e), magic)
     n = shifted - magic
     r = fma(n, -ln2[1], fma(n, -ln2[0], x))
     half = shift("shr", bits_of(shifted), 1)
     first, second = (bits_of(shift("shl", e, digits)) for e in (half, bits_of(shifted) - half))
     return polynomial(series, r) * first * second
+
+
+def exponent_and_fraction(x: Expr) -> tuple[Expr, Expr]:
+    """Returns n and f such that x = 2^n (1 + f), where 1 + f is between sqrt(1/2) and sqrt(2)."""
+    limits, scale = np.finfo(x.dtype), 54 if x.dtype == F64 else 23  # it makes a denormal normal
+    denormal = x < float(limits.tiny)
+    bits = bits_of(if_then_else(denormal, x * 2.0**scale, x))
+    least = int(np.array(math.sqrt(0.5), x.dtype).view(bits.dtype))
+    exponent = shift("shr", bits - least, limits.nmant)
+    f = bits_of(bits - shift("shl", exponent, limits.nmant)) - 1.0
+    n = cast(cast(exponent, "int32"), x.dtype)
+    return n - if_then_else(denormal, const(scale, x.dtype), 0.0), f
+
+
+def with_special_logs(value: Expr, x: Expr) -> Expr:
+    """Returns `value` where `x` is positive and finite, and NumPy's `log(x)` elsewhere."""
+    special = if_then_else(x == 0.0, -math.inf, if_then_else(x < 0.0, math.nan, x))
+    return if_then_else((x > 0.0) & (x < math.inf), value, special)
 
 
 def exact_sum(a: Expr, b: Expr) -> Pair:

@@ -10,23 +10,21 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 
-import numpy as np
-
 from metaschedule.codegen.language.expr import Expr, cast, if_then_else
 from metaschedule.codegen.lowering.floats import (
     F64,
     Pair,
     at_most,
-    bits_of,
     double,
     exact_product,
     exact_sum,
     exp_by,
+    exponent_and_fraction,
     fma,
     polynomial,
     rint,
-    shift,
     with_sign,
+    with_special_logs,
 )
 
 _LN2 = sum(Fraction(1, n * 2**n) for n in range(1, 128))
@@ -40,26 +38,12 @@ def exp64(x: Expr, terms: int = 14) -> Expr:
     return exp_by(x, (LN2_HIGH, LN2_LOW), [1 / math.factorial(k) for k in range(terms)])
 
 
-def _exponent_and_fraction(x: Expr) -> tuple[Expr, Expr]:
-    """n and f such that x is 2^n (1 + f), with 1 + f between the square roots of 1/2 and 2."""
-    denormal = x < 2.0**-1022
-    bits = bits_of(if_then_else(denormal, x * 2.0**54, x))
-    exponent = shift("shr", bits - int(np.float64(math.sqrt(0.5)).view(np.int64)), 52)
-    f = bits_of(bits - shift("shl", exponent, 52)) - 1.0
-    return cast(cast(exponent, "int32"), F64) - if_then_else(denormal, double(54.0), 0.0), f
-
-
-def _with_special_logs(value: Expr, x: Expr) -> Expr:
-    special = if_then_else(x == 0.0, double(-math.inf), if_then_else(x < 0.0, math.nan, x))
-    return if_then_else((x > 0.0) & (x < math.inf), value, special)
-
-
 def log64(x: Expr, terms: int = 11) -> Expr:
     """log(1 + f) is 2 atanh(s), with s = f / (2 + f), and 2s is f - f * s."""
-    n, f = _exponent_and_fraction(x)
+    n, f = exponent_and_fraction(x)
     s = f / (f + 2.0)
     rest = polynomial(_ATANH[:terms], s * s) * (s * s)
-    return _with_special_logs(fma(n, LN2_HIGH, fma(s, rest - f, n * LN2_LOW) + f), x)
+    return with_special_logs(fma(n, LN2_HIGH, fma(s, rest - f, n * LN2_LOW) + f), x)
 
 
 def _times(a: Pair, b: Pair) -> Pair:
@@ -69,20 +53,19 @@ def _times(a: Pair, b: Pair) -> Pair:
 
 def _log_as_pair(x: Expr) -> Pair:
     """As `log64`, with the first two terms of the series in twice the precision."""
-    n, f = _exponent_and_fraction(x)
+    n, f = exponent_and_fraction(x)
     divisor, divisor_low = exact_sum(f, double(2.0))
     quotient = f / divisor
     s = quotient, fma(-quotient, divisor_low, fma(-quotient, divisor, f)) / divisor
     square = _times(s, s)
-    later = fma(
-        polynomial(_ATANH[1:], square[0]), square[0], float(Fraction(2, 3) - Fraction(2 / 3))
-    )
+    third_low = float(Fraction(2, 3) - Fraction(2 / 3))
+    later = fma(polynomial(_ATANH[1:], square[0]), square[0], third_low)
     rest = _times(_times(square, s), exact_sum(double(2 / 3), later))
     high, low = n * LN2_HIGH, fma(s[1], 2.0, rest[1])
     for term in (2.0 * s[0], rest[0], n * LN2_LOW):
         high, lost = exact_sum(high, term)
         low += lost
-    return _with_special_logs(high, x), low
+    return with_special_logs(high, x), low
 
 
 def _power_of_magnitude(x: Expr, y: Expr) -> Expr:

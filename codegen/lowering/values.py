@@ -20,6 +20,7 @@ from metaschedule.codegen.language.expr import (
     joined,
     merged,
     parts,
+    rewrite,
     start_of,
 )
 from metaschedule.codegen.lowering.tree import Buffer
@@ -70,6 +71,11 @@ class Accumulator(NamedTuple):
             return writes(self.buffers, self.slot, value)
         first = writes(self.spares, self.aside, value)
         return first + writes(self.buffers, self.slot, load_from(self.spares, self.aside))
+
+
+def lowered(term: Expr, convert: Callable[[Expr], Expr]) -> Expr:
+    """Rewrites `term` with a back end's `convert`, and picks each field out of its record."""
+    return rewrite(term, lambda e: parts(e.args[0])[e.value] if e.op == "field" else convert(e))
 
 
 def flat_load(

@@ -1,18 +1,19 @@
 """Bounds inference: the one analysis behind features, masks, printing and lowering.
 
-Reading guide. Each stage computes a box of its tensor, whose size is constant and whose corner is
-a form in the loops around it.
+Reading guide. Each stage computes a `Box` of its tensor. The box has a constant size, and its
+corner is an affine form in the loops around the stage. A `Nest` is one stage with its box and its
+loops' extents. A `LoopNest` holds the nests of a whole graph; start at its `__getitem__`.
 
-- A root computes everything.
-- An attached producer computes a box that holds all that its consumers read in one iteration
-  (`needed`). The box may be too large, which costs time alone. In shared memory it holds what
-  all the threads of a block read. A `rolling` one skips what an earlier iteration has computed.
-- An attached consumer must compute each of its points exactly once (`_finished`). It runs over
-  the box around its host's tile. Where that tile is not a box, as under a fused loop that was split
-  across rows, a condition keeps the points whose input this very iteration produced.
+- A root computes its whole tensor.
+- An attached producer computes a box that covers what its consumers read in one iteration
+  (`needed`). The box may be too large, which only costs time. In shared memory it covers the reads
+  of all the threads of a block. A `rolling` producer skips what earlier iterations computed.
+- A follower must compute each of its points exactly once (`_consumer_region`). It runs over the box
+  around its host's tile. If that tile is not a box, as under a fused loop that was split across
+  rows, a condition keeps only the points whose input this iteration produced.
 
-Whatever may fall outside a tensor or a split gets a guard. A stage's result is cached under all
-that it depends on, so schedules that differ in one stage share the work on the others.
+An iteration that may fall outside a tensor or a split gets a *guard*. Each nest is cached by all
+that it depends on, so schedules that differ in one stage share the work on the other stages.
 """
 
 from __future__ import annotations
@@ -42,12 +43,12 @@ from metaschedule.codegen.schedule.stage import (
     Stage,
 )
 
-LINE = 64  # bytes
+LINE = 64  # bytes in a CPU's cache line
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Box:
-    """Only `_box` makes them, so they compare by identity."""
+    """A rectangular part of a tensor. `_box` interns them, so they compare by identity."""
 
     base: tuple[Affine, ...]
     extents: tuple[int, ...]
@@ -86,13 +87,13 @@ def _clipped(spans: Sequence[tuple[Affine, int]], shape: tuple[int, ...]) -> Box
 
 @lru_cache(maxsize=8192)
 def _variable(stage: str, loop: str, extent: int) -> tuple[Var, Affine]:
-    """Schedules share their loops' variables, and so the work of simplifying forms in them."""
+    """Interns a loop's variable, so that schedules share the work of simplifying its forms."""
     var = Var(loop, extent)
     return var, affine.of(var) if extent > 1 else affine.ZERO
 
 
 class _Frame(NamedTuple):
-    """What follows from a stage's splits and fusions, wherever it is and whatever it reads."""
+    """The result of a stage's splits and fusions, which is independent of its attachment."""
 
     extents: dict[str, int]
     variables: dict[str, Var]
@@ -118,11 +119,14 @@ def _frame(
 
 
 class Nest:
-    """One stage's loops, with their extents, in their place.
+    """One stage with its inferred bounds.
 
-    `vars` has a variable for each loop, and `outer` the loops of other stages around them. `point`
-    gives each axis as a form in those variables, `reads` each load's indices, and `guards` the
-    conditions under which an iteration runs.
+    Attributes:
+        region: The box of its tensor that it computes.
+        vars: A variable, with its extent, for each of the stage's loops.
+        outer: The loops of other stages that enclose it, outermost first.
+        depth: How many of those loops belong to its `host`.
+        point: The value of each axis, as a form in `outer` and `vars`.
     """
 
     __slots__ = (
@@ -162,6 +166,7 @@ class Nest:
 
     @property
     def guards(self) -> tuple[Affine, ...]:
+        """The conditions under which an iteration runs."""
         if self._guards is None:
             definition, guards = self.stage.definition, list(self.overflows.values())
             for axis, base in zip(definition.axes, self.region.base, strict=True):
@@ -186,7 +191,7 @@ class Nest:
         return self._reads
 
     def rolling_window(self) -> rolling.Window:
-        """What its stage would keep as a rolling buffer. Raises `Illegal` if it cannot be one."""
+        """Plans the stage as a rolling buffer. Raises `Illegal` if it cannot be one."""
         guards, host = list[Affine](), self.host
         while host:
             guards, host = [*guards, *host.guards], host.host
@@ -197,7 +202,7 @@ class Nest:
         return legality.is_legal(self.rolling_window)
 
     def lineage(self) -> dict[str, Stage]:
-        """Its stage and those that it is inside."""
+        """Returns the stage and all the stages that enclose it, by name."""
         return {self.stage.name: self.stage, **(self.host.lineage() if self.host else {})}
 
     @property
@@ -206,15 +211,17 @@ class Nest:
 
     @property
     def stored_at(self) -> list[Affine]:
-        """The indices that it writes."""
+        """The indices of the element that an iteration writes."""
         definition = self.stage.definition
         if definition.scatter:
             return [index.substitute(self.point) for index in definition.scatter.indices]
         return [self.point[axis] for axis in definition.axes]
 
     def moving(self, depth: int, in_block: bool) -> set[Var]:
-        """The variables that run during one iteration of the `depth` outermost loops of all:
-        in one thread, or `in_block` in all that run it side by side."""
+        """Returns the variables that vary within one iteration of the `depth` outermost loops.
+
+        `depth` counts the `outer` loops too. With `in_block`, all thread indices are included.
+        """
         found = {
             *[var for var, _ in self.outer[depth:]],
             *self.vars[max(depth - len(self.outer), 0) :],
@@ -225,7 +232,7 @@ class Nest:
         return found
 
     def tile(self, depth: int) -> list[tuple[Affine, int]]:
-        """(start, extent) on each axis, of what one iteration of its first `depth` loops writes."""
+        """Returns each axis's (start, extent) in one iteration of the first `depth` loops."""
         moving = set(self.vars[depth:])
         return [self.point[axis].sweep(moving) for axis in self.stage.definition.axes]
 
@@ -233,7 +240,7 @@ class Nest:
         return _clipped(self.tile(depth), self.stage.definition.shape)
 
     def init_depth(self) -> int:
-        """How many of its loops stand outside a reduction's initialisation."""
+        """Returns how many of the stage's loops enclose its reduction's initialisation."""
         if self.stage.init_before is not None:
             return self.stage.position(self.stage.init_before)
         loops = self.stage.loops
@@ -248,8 +255,10 @@ class Storage(NamedTuple):
 
 
 def pitches(extents: Sequence[int], stage: Stage | None = None, line: int = LINE) -> list[int]:
-    """The size of a row-major buffer, and then the stride of each dimension, padded as `stage`
-    asks. A separate row is whole lines of `line` bytes, with one to spare."""
+    """Returns the size of a row-major buffer, followed by the stride of each dimension.
+
+    The padding is what `stage` asks for. A separated row takes whole cache lines, plus a spare one.
+    """
     settings = stage.settings if stage else PLAIN
     found, rules = [1], {dim: (factor, offset) for dim, factor, offset in settings.alignments}
     for dim in reversed(range(len(extents))):
@@ -263,7 +272,7 @@ def pitches(extents: Sequence[int], stage: Stage | None = None, line: int = LINE
 
 
 def hull(reads: Sequence[tuple[Affine | None, set[Var]]], extent: int) -> tuple[Affine, int]:
-    """One interval for several indices, each with the variables that run."""
+    """Returns one (start, extent) that covers several indices, each with its moving variables."""
     spans = []
     for index, moving in reads:
         if index is None:
@@ -286,7 +295,7 @@ def needed(
     consumers: tuple[Nest, ...],
     in_block: bool,
 ) -> Box:
-    """What `consumers` read of a tensor in one iteration of the `depth` outermost loops."""
+    """Returns the box that `consumers` read in one iteration of the `depth` outermost loops."""
     reads = [
         (read.indices, moving)
         for nest in consumers
@@ -304,8 +313,8 @@ def needed(
     return _clipped(spans, shape)
 
 
-def _is_box(host: Nest, depth: int, tile: Sequence[tuple[Affine, int]]) -> bool:
-    """Distinct iterations write distinct points, so as many of them as the box holds fill it."""
+def _tile_is_box(host: Nest, depth: int, tile: Sequence[tuple[Affine, int]]) -> bool:
+    """Whether the inner loops fill `tile`. Each iteration writes a new point, so counting tells."""
     inner = list(zip(host.vars[depth:], host.stage.loops[depth:], strict=True))
     spatial = {var for var, loop in inner if loop.spatial}
     axes = {axis.name for axis in host.stage.definition.axes}
@@ -317,8 +326,8 @@ def _is_box(host: Nest, depth: int, tile: Sequence[tuple[Affine, int]]) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _finished(consumer: Definition, host: Nest, depth: int) -> tuple[Box, list[Affine]]:
-    """The box that a consumer runs over, and the conditions that leave exactly its points."""
+def _consumer_region(consumer: Definition, host: Nest, depth: int) -> tuple[Box, list[Affine]]:
+    """Returns the box that a follower runs over, and the conditions that select its points."""
     axes = host.stage.definition.axes
     tile = host.tile(depth)
     tiled = legality.tiled_axes(host.lineage(), host.stage, depth)
@@ -333,7 +342,7 @@ def _finished(consumer: Definition, host: Nest, depth: int) -> tuple[Box, list[A
             conditions += [offset, affine.below(offset, extent)]
             if own := (index - index.const).as_var():
                 spans[own] = (start - index.const, extent)
-    if not _is_box(host, depth, tile):
+    if not _tile_is_box(host, depth, tile):
         point = {axis.name: affine.ZERO for axis in host.stage.definition.reduce_axes}
         for axis, base in zip(axes, host.region.base, strict=True):
             point[axis.name] = affine.of(axis) - base
@@ -347,20 +356,20 @@ def _finished(consumer: Definition, host: Nest, depth: int) -> tuple[Box, list[A
 
 @lru_cache(maxsize=1024)
 def _placed(stage: Stage, host: Nest | None, region: Box | None) -> Nest:
-    """`region` is that of an attached producer."""
+    """Builds a stage's nest. `region` is given only for an attached producer."""
     if host is None or stage.attachment is None:
         return Nest(stage, whole(stage.definition.shape))
     if region:
         return Nest(stage, region, host)
     depth = host.stage.position(stage.attachment.loop) + 1
-    region, domain = _finished(stage.definition, host, depth)
+    region, domain = _consumer_region(stage.definition, host, depth)
     return Nest(stage, region, host, domain)
 
 
 class LoopNest:
-    """The bounds of a whole graph, worked out stage by stage as they are asked for.
+    """The bounds of a whole graph. Each stage's `Nest` is inferred when it is first asked for.
 
-    Equal graphs share one, through `nests_of`, and so share whatever else is noted in its `memo`.
+    Equal graphs share one instance through `nests_of`, and with it the results stored in `memo`.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -378,19 +387,19 @@ class LoopNest:
                 depth = len(host.outer) + host.stage.loops.positions[place.loop] + 1
                 shape, readers = stage.definition.shape, self.consumers(name)
                 region = needed(name, shape, depth, readers, stage.scope == SHARED)
-        # If another thread was quicker, its guests already use that one's variables.
+        # If another thread stored a nest first, keep it: attached stages already refer to it.
         return self._nests.setdefault(name, _placed(stage, host, region))
 
     def consumers(self, name: str) -> tuple[Nest, ...]:
-        """The last first, which keeps recursion shallow."""
+        """Returns the nests that read a tensor, last first, which keeps recursion shallow."""
         return tuple(map(self.__getitem__, reversed(self.graph.wiring.readers[name])))
 
     def all(self) -> list[Nest]:
-        """In the graph's order. Consumers are worked out first, which keeps recursion shallow."""
+        """Returns all nests in order. Inferring consumers first keeps the recursion shallow."""
         return [self[name] for name in reversed(self.graph.stages)][::-1]
 
     def storage(self, name: str) -> Storage:
-        """A buffer holds no more than is alive at once."""
+        """Returns a stage's buffer, which holds only the values that are live at one time."""
         nest = self[name]
         stage = nest.stage
         if window := nest.window:
@@ -400,7 +409,7 @@ class LoopNest:
                 base[window.ring], extents[window.ring] = affine.ZERO, window.size
                 box = _box(tuple(base), tuple(extents), window.ring)
             return Storage(box, nest.outer[: window.depth])
-        if stage.attachment and not stage.attachment.after:
+        if stage.computed_at:
             return Storage(nest.region, nest.outer)
         places = [consumer.attachment for consumer in self.graph.consumers(name)]
         followers = [place for place in places if place and place.after and place.host == name]

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 
-from metaschedule.codegen.schedule.stage import Graph, Loop, Stage, Wiring
+from metaschedule.codegen.schedule.stage import Graph, Stage, Wiring
 
 MAX_LOOPS = 96  # of one stage
 MAX_NESTING = 256  # loops and stages, one inside another; whatever walks a nest recurses
@@ -30,6 +30,11 @@ class Illegal(Exception):
         self.reason = reason
         self.stage = stage
         self.loop = loop
+
+
+def refusal(prefix: str, stage: str, loop: str | None = None) -> Callable[[str], Illegal]:
+    """Returns a function that makes the error "`prefix`: reason" from a reason."""
+    return lambda reason: Illegal(f"{prefix}: {reason}", stage, loop)
 
 
 def is_legal(primitive: Callable[..., object], *args: object) -> bool:
@@ -57,24 +62,6 @@ def require_own_axes(stage: Stage, action: str) -> None:
         raise Illegal(f"cannot {action}: {reason}", stage.name)
 
 
-def require_producer(graph: Graph, stage: Stage, host: str) -> None:
-    """One that nothing reads, since a condition was decided, could end up inside its own source."""
-    action = f"compute {stage.name} at a consumer"
-    require_own_axes(stage, action)
-    unread = not graph.wiring.readers[stage.name] and stage.name not in graph.outputs
-    if unread and not graph.stages[host].definition.states:
-        raise Illegal(f"cannot {action}: nothing reads it", stage.name)
-
-
-def independent(loop: Loop) -> bool:
-    """Whether the loop's iterations may run side by side, on threads or in vector lanes.
-
-    It is enough that it feeds no reduction axis: a stage writes each point once, attached
-    consumers follow those writes, and a buffer attached under the loop is private to an iteration.
-    """
-    return not loop.reduces
-
-
 def enclosing(graph: Graph, stage: Stage) -> dict[str, int]:
     """For each stage whose loops stand around `stage`, innermost first, how many of them do."""
     depths: dict[str, int] = {}
@@ -94,7 +81,10 @@ def enclosing(graph: Graph, stage: Stage) -> dict[str, int]:
 
 
 def check_nesting(graph: Graph) -> None:
-    levels: dict[str, int] = {}  # around each stage, with itself
+    attached = [len(stage.loops) + 1 for stage in graph.stages.values() if stage.attachment]
+    if MAX_LOOPS + sum(attached) < MAX_NESTING:  # even if all of them were inside one another
+        return
+    levels: dict[str, int] = {}  # the loops and stages around each stage, itself included
     for name, stage in graph.stages.items():
         path: dict[str, Stage] = {}
         while stage.attachment and stage.name not in levels and stage.name not in path:
@@ -125,19 +115,15 @@ def tiled_axes(stages: dict[str, Stage], stage: Stage, depth: int) -> set[str]:
 
 
 def _check_follower(graph: Graph, stage: Stage, host: Stage, depth: int) -> None:
-    def refuse(reason: str) -> Illegal:
-        loop = host.loops[depth - 1].name
-        return Illegal(
-            f"{stage.name} cannot follow {host.name} at {loop}: {reason}", host.name, loop
-        )
-
+    at = host.loops[depth - 1].name
+    refuse = refusal(f"{stage.name} cannot follow {host.name} at {at}", host.name, at)
     reads = [read.indices for read in stage.definition.reads if read.tensor == host.name]
     if not reads:
         raise refuse(f"it does not read {host.name}")
     if host.definition.scatter:
         raise refuse(f"{host.name} has been reindexed")
-    if host.attachment and not host.attachment.after:
-        raise refuse(f"{host.name} is computed only as far as {host.attachment.host} needs it")
+    if place := host.computed_at:
+        raise refuse(f"{host.name} is computed only as far as {place.host} needs it")
     for loop in host.loops[:depth]:
         if loop.reduces:
             raise refuse(f"inside the reduction loop {loop.name}, the result is not finished")
@@ -221,21 +207,18 @@ def check(graph: Graph, *changed: str) -> None:
     """
     stages, moved, follows = graph.stages, list(changed), False
     guests: dict[str, list[str]] = {}
-    levels = MAX_LOOPS + 1  # no nest has more
     for name, stage in stages.items():
         if place := stage.attachment:
             guests.setdefault(place.host, []).append(name)
             follows |= place.after
-            levels += len(stage.loops) + 1
     if not guests and not any(stage.init_before for stage in stages.values()):
         return
-    if levels > MAX_NESTING:
-        check_nesting(graph)
-    doubtful = set(moved)
+    check_nesting(graph)
+    affected = set(moved)
     for name in moved:
         moved += guests.pop(name, ())
-        doubtful.update([name], graph.wiring.readers.get(name, ()))
-    around = {name: enclosing(graph, stage) for name, stage in stages.items() if name in doubtful}
+        affected.update([name], graph.wiring.readers.get(name, ()))
+    around = {name: enclosing(graph, stage) for name, stage in stages.items() if name in affected}
     for name in around:
         stage = stages[name]
         if stage.init_before is not None:
@@ -251,8 +234,7 @@ def check(graph: Graph, *changed: str) -> None:
         for source in stage.definition.sources:
             if source not in stages:
                 continue
-            at = stages[source].attachment
-            if at and not at.after:
+            if at := stages[source].computed_at:
                 depth = position_of(stages[at.host], at.loop) + 1
                 if name != at.host and around[name].get(at.host, 0) < depth:
                     raise Illegal(

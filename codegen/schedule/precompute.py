@@ -12,7 +12,7 @@ from metaschedule.codegen.schedule.stage import Graph
 _NONE: frozenset[str] = frozenset()
 
 
-def known_ahead(graph: Graph) -> frozenset[str]:
+def precomputed(graph: Graph) -> frozenset[str]:
     """The constant inputs, and the stages that run ahead of time."""
     workload = graph.workload
     if not workload.constants:
@@ -32,6 +32,6 @@ def known_ahead(graph: Graph) -> frozenset[str]:
 
 def packed(graph: Graph) -> list[str]:
     """The stages, and then the constants, that the packed block holds."""
-    known, readers = known_ahead(graph), graph.wiring.readers
+    known, readers = precomputed(graph), graph.wiring.readers
     names = [name for name in (*graph.stages, *graph.inputs) if name in known]
     return [name for name in names if not known.issuperset(readers.get(name, ()))]

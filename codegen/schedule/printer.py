@@ -11,7 +11,7 @@ from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.expr import POSITION, Expr, start_of, walk
 from metaschedule.codegen.schedule import legality
 from metaschedule.codegen.schedule.bounds import LoopNest, Nest
-from metaschedule.codegen.schedule.precompute import known_ahead
+from metaschedule.codegen.schedule.precompute import precomputed
 from metaschedule.codegen.schedule.stage import SERIAL, TAGS
 
 _INFIX = {
@@ -93,7 +93,7 @@ class _Printer:
         self.graph = graph = nests.graph
         self.mark = mark
         on_gpu = any(loop.kind in TAGS for stage in graph.stages.values() for loop in stage.loops)
-        self.ahead = frozenset() if on_gpu else known_ahead(graph)
+        self.precomputed = frozenset() if on_gpu else precomputed(graph)
         outputs = (graph.workload.names[tensor] for tensor in graph.workload.outputs)
         self.labels = dict(zip(graph.outputs, outputs, strict=True))
         for name, stage in graph.stages.items():
@@ -109,7 +109,7 @@ class _Printer:
             size = " × ".join(str(n) for n in extents if n > 1) if math.prod(extents) > 1 else "1"
             heading += f": {nest.stage.scope} buffer of {size} {nest.stage.definition.dtype}"
         heading += "".join(f", {each}" for each in _settings(nest))
-        heading += ", ahead of time" * (name in self.ahead and not nest.host)
+        heading += ", ahead of time" * (name in self.precomputed and not nest.host)
         yield heading + ("  <<<" if self.mark == (name, None) else "")
         yield from self.loops(nest, 0)
 
@@ -130,9 +130,9 @@ class _Printer:
         for tensor, offset in loop.prefetches:
             yield f"  prefetch({self.labels.get(tensor, tensor)}, {loop.name} + {offset})"
         guests = [g for g in self.graph.guests(stage.name) if self.nests[g.name].depth == depth + 1]
-        body = [self.stage(g.name) for g in guests if g.attachment and not g.attachment.after]
+        body = [self.stage(g.name) for g in guests if g.computed_at]
         body.append(self.loops(nest, depth + 1))
-        body += [self.stage(g.name) for g in guests if g.attachment and g.attachment.after]
+        body += [self.stage(g.name) for g in guests if not g.computed_at]
         yield from ("  " + line for lines in body for line in lines)
 
     def statement(self, nest: Nest) -> Iterator[str]:
@@ -140,10 +140,8 @@ class _Printer:
         shared, value = _expression(normal.substitute(definition.term, nest.point), self.labels)
         at = ", ".join(map(str, nest.stored_at))
         sign = "+=" if definition.reducer == "add" else f"{definition.reducer or ''}="
-        lines = [
-            *shared,
-            f"{self.labels.get(nest.stage.name, nest.stage.name)}[{at}] {sign} {value}",
-        ]
+        label = self.labels.get(nest.stage.name, nest.stage.name)
+        lines = [*shared, f"{label}[{at}] {sign} {value}"]
         if nest.guards:
             yield f"if {' and '.join(_condition(guard) for guard in nest.guards)}:"
         yield from ("  " * bool(nest.guards) + line for line in lines)
@@ -153,5 +151,5 @@ def render(nests: LoopNest, stage: str | None = None, loop: str | None = None) -
     """The nest as text, with a stage or one of its loops marked."""
     printer = _Printer(nests, (stage, loop))
     nests.all()
-    roots = sorted(legality.root_order(nests.graph), key=lambda root: root not in printer.ahead)
+    roots = sorted(legality.root_order(nests.graph), key=lambda e: e not in printer.precomputed)
     return "\n".join(line for root in roots for line in printer.stage(root))

@@ -52,11 +52,9 @@ def axis_values(
             if relation.children[0] in overflowing or stride != extents[relation.parent]:
                 overflowing.pop(relation.children[0], None)
                 overflowing[relation.parent] = None
-        elif relation.parts:
-            rest = values[relation.fused]
-            for part in relation.parts[:0:-1]:
-                rest, values[part] = rest.divmod(extents[part])
-            values[relation.parts[0]] = rest
+        else:
+            parts = {part: extents[part] for part in relation.parts}
+            values |= affine.unflatten(values[relation.fused], parts)
     return {name: affine.below(values[name], extents[name]) for name in overflowing}
 
 
@@ -67,13 +65,9 @@ def loop_values(
     values = dict(values)
     for relation in stage.relations:
         if isinstance(relation, Split):
-            rest = values[relation.parent]
-            for child in relation.children[:0:-1]:
-                rest, values[child] = rest.divmod(extents[child])
-            values[relation.children[0]] = rest
+            children = {child: extents[child] for child in relation.children}
+            values |= affine.unflatten(values[relation.parent], children)
         else:
-            parts = relation.parts
-            values[relation.fused] = affine.flatten(
-                [values[part] for part in parts], [extents[part] for part in parts]
-            )
+            sizes = [extents[part] for part in relation.parts]
+            values[relation.fused] = affine.flatten(map(values.__getitem__, relation.parts), sizes)
     return values

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
-from metaschedule.codegen.schedule.legality import Illegal
+from metaschedule.codegen.schedule.legality import refusal
 from metaschedule.codegen.schedule.stage import FRAGMENT, SERIAL, UNROLL, Loop, Stage
 
 
@@ -30,13 +30,9 @@ class Window(NamedTuple):
     share: float  # of the points that are
 
 
-def _position(chain: Sequence[Var]) -> Affine:
-    return affine.flatten(map(affine.of, chain), [var.extent for var in chain])
-
-
 def _runs_from_start(chain: Sequence[Var], guards: Sequence[Affine]) -> bool:
     """Whether each guard that lets a step of the chain run lets all earlier ones run too."""
-    position = _position(chain)
+    position = affine.position(chain)
     for guard in guards:
         step = guard.stride(chain[-1])
         if step is None or step > 0:
@@ -56,7 +52,7 @@ def _chain(
     if not step or not 0 < step < extent:
         return []
     for chain in (movers[start:] for start in range(len(movers))):
-        even = all(base.stride(var) == step * _position(chain).terms[var] for var in chain)
+        even = all(base.stride(var) == step * affine.position(chain).terms[var] for var in chain)
         if even and others.isdisjoint(chain) and _runs_from_start(chain, guards):
             return chain
     return []
@@ -70,11 +66,8 @@ def window(
     guards: Sequence[Affine],
 ) -> Window:
     """For a stage that computes the box at `bases`, under the `outer` loops and their `guards`."""
-
-    def refuse(reason: str) -> Illegal:
-        return Illegal(f"{stage.name} cannot be a rolling buffer: {reason}", stage.name)
-
-    if not stage.attachment or stage.attachment.after:
+    refuse = refusal(f"{stage.name} cannot be a rolling buffer", stage.name)
+    if not stage.computed_at:
         raise refuse("it must be computed at a loop of its consumer")
     if stage.settings.buffers > 1 or stage.scope == FRAGMENT:
         raise refuse("it is double-buffered, or a fragment")
@@ -95,7 +88,7 @@ def window(
     for dim, chain in chains.items():
         count, extent = math.prod([var.extent for var in chain]), extents[dim]
         kept = extent - bases[dim].terms[chain[-1]]
-        is_first = (-_position(chain) + count) // count
+        is_first = (-affine.position(chain) + count) // count
         fresh.append(affine.of(stage.definition.axes[dim]) - bases[dim] + (is_first - 1) * kept)
         share *= 1 - kept * (count - 1) / (extent * count)
     for var in loops:

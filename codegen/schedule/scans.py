@@ -24,8 +24,7 @@ def coupled_axes(graph: Graph, scan: Stage) -> list[str]:
 
 
 def time_loops(scan: Stage) -> list[int]:
-    time = scan.definition.axes[0].name
-    return [n for n, loop in enumerate(scan.loops) if time in loop.feeds]
+    return [n for n, loop in enumerate(scan.loops) if loop.is_time]
 
 
 def each_step(scan: Stage) -> Attachment:
@@ -47,7 +46,7 @@ def _check_loops(graph: Graph, nest: Nest) -> None:
     if scan.attachment:
         raise Illegal(f"{name} is a scan, so it is computed whole, at the top level", name)
     for position, loop in enumerate(scan.loops):
-        if position in steps and (loop.kind not in (SERIAL, UNROLL) or len(loop.feeds) > 1):
+        if loop.is_time and (loop.kind not in (SERIAL, UNROLL) or len(loop.feeds) > 1):
             raise Illegal(
                 f"{loop.name} runs over the steps of the scan {name}, and each needs the last: "
                 "it may be split and unrolled, and no more", name, loop.name

@@ -14,7 +14,7 @@ from metaschedule.codegen.schedule.stage import SCOPES, Stage
 from metaschedule.codegen.schedule.state import Done, ScheduleState
 from metaschedule.codegen.schedule.trace import Step, Trace
 from metaschedule.common.errors import InputError, ScheduleError, fresh_name, whole_number
-from metaschedule.common.printing import printable
+from metaschedule.common.formatting import printable
 
 SPARE_STAGES, STAGES_PER_TENSOR, MAX_GROUPS = 500, 12, 1000
 T = TypeVar("T")

@@ -38,6 +38,16 @@ class Loop(NamedTuple):
     unroll_factor: int | None = None  # on a serial loop, it is for LLVM to unroll
     pragmas: tuple[Pragma, ...] = ()
     prefetches: tuple[Prefetch, ...] = ()
+    is_time: bool = False  # it feeds the time axis of a scan
+
+    @property
+    def is_parallelizable(self) -> bool:
+        """Whether the loop is still serial, and no iteration of it depends on another.
+
+        Only a reduction and a scan carry a dependence: a stage writes each point once, attached
+        consumers follow those writes, and a buffer under the loop is private to an iteration.
+        """
+        return self.kind == SERIAL and not (self.reduces or self.is_time)
 
 
 class Loops(tuple[Loop, ...]):
@@ -116,6 +126,16 @@ class Stage(NamedTuple):
         name, definition, _, relations, attachment, scope, init_before, settings = self
         return Stage(name, definition, loops, relations, attachment, scope, init_before, settings)
 
+    def redefined(self, definition: Definition) -> Stage:
+        """Returns the stage with another definition, and one plain loop for each of its axes."""
+        plain = new_stage(self.name, definition, self.attachment, self.scope)
+        return plain._replace(settings=self.settings)
+
+    @property
+    def computed_at(self) -> Attachment | None:
+        """The stage's attachment, if it is a producer inside a loop of its consumer."""
+        return self.attachment if self.attachment and not self.attachment.after else None
+
     @property
     def is_untouched(self) -> bool:
         """Whether its loops are still one serial loop for each axis."""
@@ -130,6 +150,8 @@ def new_stage(
     """A stage with one serial loop for each axis."""
     loops = [Loop(a.name, frozenset([a.name]), True, False) for a in definition.axes]
     loops += [Loop(a.name, frozenset([a.name]), False, True) for a in definition.reduce_axes]
+    if definition.states:
+        loops[0] = loops[0]._replace(is_time=True)
     return Stage(name, definition, loops_of(tuple(loops), frozenset()), (), attachment, scope)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TypeVar
 
 from metaschedule.codegen.backends import BACKENDS
-from metaschedule.codegen.schedule.precompute import known_ahead
+from metaschedule.codegen.schedule.precompute import precomputed
 from metaschedule.envs.space.draft import Asking, Draft
 from metaschedule.envs.space.memory import per_graph
 
@@ -16,7 +16,7 @@ _NONE: frozenset[str] = frozenset()
 @per_graph
 def _known(draft: Draft) -> frozenset[str]:
     precomputes = BACKENDS[draft.target.backend].precomputes
-    return known_ahead(draft.schedule.graph) if precomputes else _NONE
+    return precomputed(draft.schedule.graph) if precomputes else _NONE
 
 
 def ahead(draft: Draft) -> frozenset[str]:

@@ -10,16 +10,8 @@ from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.language.expr import Expr
 from metaschedule.codegen.schedule import legality
 from metaschedule.codegen.schedule.legality import Illegal
-from metaschedule.codegen.schedule.primitives.loops import plain_loop, with_kind
-from metaschedule.codegen.schedule.stage import (
-    LDMATRIX,
-    MMA,
-    SERIAL,
-    THREADS,
-    VTHREAD,
-    Graph,
-    Stage,
-)
+from metaschedule.codegen.schedule.primitives.loops import plain_loop, tensorized, with_kind
+from metaschedule.codegen.schedule.stage import LDMATRIX, MMA, THREADS, VTHREAD, Graph, Stage
 
 MAX_BUFFERS = 8
 
@@ -27,12 +19,9 @@ MAX_BUFFERS = 8
 def bind(graph: Graph, stage: Stage, name: str, tag: str) -> Graph:
     position = plain_loop(stage, name, "bind")
     loop = stage.loops[position]
-
-    def refuse(reason: str) -> Illegal:
-        return Illegal(f"cannot bind {name} of {stage.name} to {tag}: {reason}", stage.name, name)
-
-    if not legality.independent(loop) and (loop.spatial or tag not in THREADS):
-        legal = [e.name for e in stage.loops if legality.independent(e) and e.kind == SERIAL]
+    refuse = legality.refusal(f"cannot bind {name} of {stage.name} to {tag}", stage.name, name)
+    if loop.reduces and (loop.spatial or tag not in THREADS):
+        legal = [each.name for each in stage.loops if each.is_parallelizable]
         others = f"Loops that can be: {', '.join(legal) or 'none'}"
         if loop.spatial:
             raise refuse(f"it fuses a reduction loop with a data-parallel one. {others}")
@@ -61,7 +50,7 @@ def set_store_predicate(graph: Graph, stage: Stage, tag: str, index: int) -> Gra
 
 
 def double_buffer(graph: Graph, stage: Stage, buffers: int) -> Graph:
-    if not stage.attachment or stage.attachment.after:
+    if not stage.computed_at:
         reason = "it must first be computed at a loop of its consumer"
         raise Illegal(f"cannot double-buffer {stage.name}: {reason}", stage.name)
     if buffers > MAX_BUFFERS:
@@ -83,10 +72,8 @@ def half_factors(definition: Definition) -> list[Expr]:
 
 
 def tensorize(graph: Graph, stage: Stage, name: str, intrinsic: str) -> Graph:
-    def refuse(reason: str) -> Illegal:
-        action = f"tensorize {name} of {stage.name} with {intrinsic}"
-        return Illegal(f"cannot {action}: {reason}", stage.name, name)
-
+    action = f"tensorize {name} of {stage.name} with {intrinsic}"
+    refuse = legality.refusal(f"cannot {action}", stage.name, name)
     definition, start = stage.definition, legality.position_of(stage, name)
     inner = stage.loops[start:]
     kinds = sorted((loop.spatial, loop.reduces) for loop in inner)
@@ -99,7 +86,4 @@ def tensorize(graph: Graph, stage: Stage, name: str, intrinsic: str) -> Graph:
         raise refuse("that takes the two innermost loops of a stage that is no reduction")
     elif intrinsic == LDMATRIX and (definition.term.op, definition.dtype) != ("load", "float16"):
         raise refuse("it is not a copy of a float16 tensor")
-    loops = stage.loops
-    for loop in inner:
-        loops = with_kind(loops, plain_loop(stage, loop.name, "tensorize"), intrinsic, None)
-    return graph.with_stage(stage.with_loops(loops))
+    return graph.with_stage(tensorized(stage, name, intrinsic))

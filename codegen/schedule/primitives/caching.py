@@ -17,7 +17,6 @@ from metaschedule.codegen.schedule.primitives.placement import reading
 from metaschedule.codegen.schedule.stage import (
     INTRINSICS,
     REPLACED,
-    Attachment,
     Fuse,
     Graph,
     Split,
@@ -34,11 +33,6 @@ def load_at(tensor: str, dtype: str, axes: Sequence[Var]) -> Expr:
 
 def unused_name(graph: Graph, name: str) -> str:
     return fresh_name(name, [*graph.workload.names.values(), *graph.stages])
-
-
-def _leading(stage: Stage) -> Attachment | None:
-    """Where a stage made from `stage` must be, if that is a producer inside a consumer."""
-    return stage.attachment if stage.attachment and not stage.attachment.after else None
 
 
 def _inserted(graph: Graph, new: Stage, changed: dict[str, Stage]) -> Graph:
@@ -74,7 +68,9 @@ def cache_read(graph: Graph, tensor: str, scope: str, readers: list[Stage]) -> t
             raise Illegal(f"cannot cache {tensor!r}: {reader.name} reads {reads}", reader.name)
     name = unused_name(graph, f"{tensor}.{scope}")
     if (source := graph.stages.get(tensor)) and not source.definition.scatter:
-        cache = new_stage(name, _copy_of_stage(tensor, source.definition), _leading(source), scope)
+        cache = new_stage(
+            name, _copy_of_stage(tensor, source.definition), source.computed_at, scope
+        )
     else:
         place = scans.each_step(scan) if not source and (scan := graph.scan_of(tensor)) else None
         cache = new_stage(name, _copy_of_input(tensor, *graph.tensor_type(tensor)), place, scope)
@@ -87,9 +83,8 @@ def cache_write(graph: Graph, stage: Stage, scope: str) -> tuple[Graph, str]:
     legality.require_own_axes(stage, f"cache the writes of {stage.name}")
     name = unused_name(graph, f"{stage.name}.{scope}")
     cache = stage._replace(name=name, scope=scope)
-    copy = new_stage(
-        stage.name, _copy_of_stage(name, stage.definition), _leading(stage), stage.scope
-    )
+    definition = _copy_of_stage(name, stage.definition)
+    copy = new_stage(stage.name, definition, stage.computed_at, stage.scope)
     for guest in graph.guests(stage.name):
         assert guest.attachment
         graph = graph.with_stage(guest._replace(attachment=guest.attachment._replace(host=name)))
@@ -142,7 +137,7 @@ def _factored(stage: Stage, name: str, factor_axis: int, partial_name: str) -> t
         definition=combined,
         loops=loops_of(loops, stage.loops.taken),
         relations=_spatial_relations(stage),
-        attachment=_leading(stage),
+        attachment=stage.computed_at,
         init_before=None,
     )
     return new_stage(partial_name, partial, stage.attachment), final
@@ -150,13 +145,9 @@ def _factored(stage: Stage, name: str, factor_axis: int, partial_name: str) -> t
 
 def rfactor(graph: Graph, stage: Stage, name: str, factor_axis: int) -> tuple[Graph, str]:
     """A new stage reduces over the other reduction loops, with one result for each step of this."""
-    definition = stage.definition
     position = legality.position_of(stage, name)
-    rank = len(definition.axes)
-
-    def refuse(reason: str) -> Illegal:
-        return Illegal(f"cannot rfactor {name} of {stage.name}: {reason}", stage.name, name)
-
+    rank = len(stage.definition.axes)
+    refuse = legality.refusal(f"cannot rfactor {name} of {stage.name}", stage.name, name)
     reducing = [loop for loop in stage.loops if loop.reduces]
     if not stage.loops[position].reduces:
         legal = ", ".join(loop.name for loop in reducing) or "none"

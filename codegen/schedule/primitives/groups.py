@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from metaschedule.codegen.schedule import legality
 from metaschedule.codegen.schedule.legality import Illegal
+from metaschedule.codegen.schedule.primitives import placement
 from metaschedule.codegen.schedule.stage import Attachment, Graph
 
 
@@ -37,15 +38,10 @@ class Group(NamedTuple):
         return found
 
     def attach(self, graph: Graph, place: Attachment | None) -> Graph:
-        members = self.members(graph)
-        if place:
-            legality.position_of(graph.stages[place.host], place.loop)
-        moved = []
-        for stage in map(graph.stages.__getitem__, members):
-            if not (stage.attachment and stage.attachment.host in members):
-                if place:
-                    legality.require_producer(graph, stage, place.host)
-                graph = graph.with_stage(stage._replace(attachment=place))
-                moved.append(stage.name)
-        legality.check(graph, *moved)
+        """Moves the members to `place`. A member that is attached to another one stays there."""
+        members = {name: graph.stages[name] for name in self.members(graph)}
+        roots = [e for e in members.values() if not (e.attachment and e.attachment.host in members)]
+        for stage in roots:
+            graph = placement.moved(graph, stage, place)
+        legality.check(graph, *[stage.name for stage in roots])
         return graph

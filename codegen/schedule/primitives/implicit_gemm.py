@@ -41,11 +41,18 @@ class Contraction(NamedTuple):
         return math.prod([axis.extent for axis in self.axes[kind]])
 
 
-def _where(condition: Expr, value: Expr) -> Expr:
+def _zero_unless(condition: Expr, value: Expr) -> Expr:
     return normal.fold(Expr("select", value.dtype, (condition, value, const(0, value.dtype))))
 
 
-def _cut(axis: Var, factors: Sequence[Expr]) -> tuple[dict[Var, Affine], Affine] | None:
+def _widens(node: Expr) -> bool:
+    source = node.args[0].dtype if node.op == "cast" else node.dtype
+    return source != "bool" and BYTES[source] < BYTES[node.dtype]
+
+
+def _split_grouped_axis(
+    axis: Var, factors: Sequence[Expr]
+) -> tuple[dict[Var, Affine], Affine] | None:
     """An axis that is read as `(axis + c) // n`, as for groups, is two: (their values, its own)."""
     forms = [node.value for each in factors for node in walk(each) if node.op == "index"]
     for part in (atom for form in forms for atom in form.terms if isinstance(atom, Part)):
@@ -81,17 +88,16 @@ def _contraction(definition: Definition, shapes: tuple[tuple[int, ...], ...]) ->
         else:
             conditions.insert(0, term.args[0])
         term = term.args[term.op == "select"]
-    factors = [
-        each.args[0] if each.op == "cast" and BYTES[each.args[0].dtype] < BYTES[each.dtype]
-        and each.args[0].dtype != "bool" else each
-        for each in term.args
-    ]  # fmt: skip
+    factors = [each.args[0] if _widens(each) else each for each in term.args]
     for condition in conditions:
-        factors = [_where(condition, each) for each in factors]
+        factors = [_zero_unless(condition, each) for each in factors]
 
     spatial, values = list[Var](), dict[Var, Affine]()
     for axis in definition.axes:
-        parts, whole = _cut(axis, factors) or ({axis: affine.of(axis)}, affine.of(axis))
+        parts, whole = _split_grouped_axis(axis, factors) or (
+            {axis: affine.of(axis)},
+            affine.of(axis),
+        )
         spatial += parts
         values |= parts
         factors = [normal.substitute(each, {axis: whole}) for each in factors]
@@ -99,7 +105,7 @@ def _contraction(definition: Definition, shapes: tuple[tuple[int, ...], ...]) ->
             # Each value of one part goes with some real point; a pair of values may not.
             both = [normal.vars_in(each).issuperset(parts) for each in factors]
             pairs = zip(factors, both, strict=True)
-            factors = [_where(normal.test(test), e) if tested else e for e, tested in pairs]
+            factors = [_zero_unless(normal.test(test), e) if tested else e for e, tested in pairs]
 
     spatial = [axis for axis in spatial if axis.hi]
     uses = [normal.vars_in(each) for each in factors]
@@ -130,10 +136,7 @@ def _operand(found: Contraction, which: int, extents: dict[str, int]) -> Definit
     term = found.factors[which]
     point = dict.fromkeys(normal.vars_in(term), affine.ZERO)
     for kind, var in axes.items():
-        rest = affine.of(var)
-        for axis in found.axes[kind][:0:-1]:
-            rest, point[axis] = rest.divmod(axis.extent)
-        point |= dict.fromkeys(found.axes[kind][:1], rest)
+        point |= affine.unflatten(affine.of(var), {axis: axis.extent for axis in found.axes[kind]})
     term = normal.substitute(term, point)
     for kind, var in axes.items():
         real = normal.test(affine.below(affine.of(var), found.size(kind)))
@@ -141,7 +144,7 @@ def _operand(found: Contraction, which: int, extents: dict[str, int]) -> Definit
         # Tests alone may be joined: a condition that reads would read past its tensor.
         if padded and all(node.op != "load" for node in walk(term.args[0])):
             real, term = normal.fold(Expr("and", "bool", (real, term.args[0]))), term.args[1]
-        term = _where(real, term)
+        term = _zero_unless(real, term)
     return Definition(tuple(axes.values()), term.dtype, term)
 
 
@@ -203,7 +206,7 @@ def to_gemm(
     for name, each in graph.stages.items():
         if name == stage.name:
             stages |= {n: new_stage(n, d) for n, d in zip((a, b, c), added, strict=True)}
-            each = new_stage(name, copy, None, stage.scope)._replace(settings=stage.settings)
+            each = stage.redefined(copy)
         stages[name] = each
     graph = graph.with_stages(stages)
     legality.check(graph, a, b, c, stage.name)
@@ -234,7 +237,6 @@ def reindex(graph: Graph, stage: Stage, tensor: str) -> Graph:
         definition = _reindexed(stage.definition, tensor, graph.stages[tensor].definition)
     except Illegal as error:
         raise Illegal(f"cannot {action}: {error.reason}", stage.name) from None
-    changed = new_stage(stage.name, definition, None, stage.scope)._replace(settings=stage.settings)
-    graph = graph.with_stages({**graph.stages, stage.name: changed})
+    graph = graph.with_stages({**graph.stages, stage.name: stage.redefined(definition)})
     legality.check(graph, stage.name)
     return graph

@@ -6,6 +6,7 @@ inverse of the map; its readers go through the map itself. Bounds inference need
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
@@ -20,7 +21,7 @@ from metaschedule.codegen.schedule import legality
 from metaschedule.codegen.schedule.index_map import IndexMap
 from metaschedule.codegen.schedule.legality import Illegal
 from metaschedule.codegen.schedule.primitives.placement import with_loads
-from metaschedule.codegen.schedule.stage import Graph, Stage, new_stage
+from metaschedule.codegen.schedule.stage import Graph, Stage
 from metaschedule.common.errors import fresh_name
 
 _MAX_SIZE = 16 * affine.MAX_SIZE  # each change of layout can double an index
@@ -83,13 +84,9 @@ def _transformed(old: Definition, index_map: IndexMap) -> tuple[Definition, tupl
     if any(each.op != "index" or each.value.lo < 0 for each in forward):
         raise Illegal("the index map must be made of splits, permutations and fusions from 0 up")
     forms: list[Affine] = [each.value for each in forward]
-    size = 1
-    axes: list[Var] = []
-    for dim, form in enumerate(forms):
-        name = fresh_name(f"ax{dim}", (axis.name for axis in old.reduce_axes))
-        axes.append(Var(name, form.hi + 1))
-        size *= form.hi + 1
-    if len(axes) > 2 * MAX_RANK or size > MAX_ELEMENTS:
+    taken = [axis.name for axis in old.reduce_axes]
+    axes = [Var(fresh_name(f"ax{dim}", taken), form.hi + 1) for dim, form in enumerate(forms)]
+    if len(axes) > 2 * MAX_RANK or math.prod(axis.extent for axis in axes) > MAX_ELEMENTS:
         raise Illegal(f"the layout is too large: over {2 * MAX_RANK} dimensions or 2^40 elements")
     point, where = inverted(old, forms, axes)
     term = normal.substitute(old.term, point)
@@ -111,12 +108,9 @@ def _redirected(reader: Definition, name: str, old: Definition, index_map: Index
     return with_loads(reader, name, through_map)
 
 
-def _refusal(graph: Graph, stage: Stage, action: str) -> Callable[[str], Illegal]:
+def _require_own_layout(graph: Graph, stage: Stage, action: str) -> Callable[[str], Illegal]:
     """Refuses a stage whose layout is not its own. Returns the maker of further refusals."""
-
-    def refuse(reason: str) -> Illegal:
-        return Illegal(f"cannot {action} {stage.name}: {reason}", stage.name)
-
+    refuse = legality.refusal(f"cannot {action} {stage.name}", stage.name)
     if stage.name in graph.outputs:
         raise refuse("it is an output, whose layout is the caller's; do that to its cache_write")
     legality.require_own_axes(stage, f"{action} {stage.name}")
@@ -124,16 +118,14 @@ def _refusal(graph: Graph, stage: Stage, action: str) -> Callable[[str], Illegal
 
 
 def transform_layout(graph: Graph, stage: Stage, index_map: IndexMap) -> Graph:
-    refuse = _refusal(graph, stage, "change the layout of")
+    refuse = _require_own_layout(graph, stage, "change the layout of")
     if not stage.is_untouched or graph.guests(stage.name) or stage.settings.is_padded:
         raise refuse("that replaces its loops, so do it before scheduling them")
     try:
         definition = _transformed(stage.definition, index_map)[0]
     except Illegal as error:
         raise refuse(error.reason) from None
-    stages = dict(graph.stages)
-    fresh = new_stage(stage.name, definition, stage.attachment, stage.scope)
-    stages[stage.name] = fresh._replace(settings=stage.settings)
+    stages = {**graph.stages, stage.name: stage.redefined(definition)}
     for reader in graph.consumers(stage.name):
         redirected = _redirected(reader.definition, stage.name, stage.definition, index_map)
         stages[reader.name] = reader._replace(definition=redirected)
@@ -143,7 +135,7 @@ def transform_layout(graph: Graph, stage: Stage, index_map: IndexMap) -> Graph:
 
 
 def storage_align(graph: Graph, stage: Stage, axis: str, factor: int, offset: int) -> Graph:
-    refuse = _refusal(graph, stage, "align")
+    refuse = _require_own_layout(graph, stage, "align")
     names = [each.name for each in stage.definition.axes]
     if axis not in names:
         raise refuse(f"it has no axis {axis!r}; its axes are: {', '.join(names) or 'none'}")
@@ -155,7 +147,7 @@ def storage_align(graph: Graph, stage: Stage, axis: str, factor: int, offset: in
 
 
 def set_axis_separators(graph: Graph, stage: Stage, given: Sequence[int | str]) -> Graph:
-    refuse = _refusal(graph, stage, "separate the axes of")
+    refuse = _require_own_layout(graph, stage, "separate the axes of")
     names = [each.name for each in stage.definition.axes]
     dims: list[int] = []
     for each in given:

@@ -26,17 +26,16 @@ from metaschedule.codegen.schedule.stage import (
 from metaschedule.common.errors import fresh_name
 
 MAX_RELATIONS = 256
-_DONE = {PARALLEL: "parallel", VECTOR: "vectorized", UNROLL: "unrolled"}
-_DONE |= {tag: f"bound to {tag}" for tag in TAGS} | dict.fromkeys(
-    (*INTRINSICS, REPLACED), "tensorized"
-)
+_KIND_WORDS = {PARALLEL: "parallel", VECTOR: "vectorized", UNROLL: "unrolled"}
+_KIND_WORDS |= {tag: f"bound to {tag}" for tag in TAGS}
+_KIND_WORDS |= dict.fromkeys((*INTRINSICS, REPLACED), "tensorized")
 
 
 def plain_loop(stage: Stage, name: str, action: str) -> int:
     position = position_of(stage, name)
     kind = stage.loops[position].kind
     if kind != SERIAL:
-        reason = f"cannot {action} {name} of {stage.name}: it is already {_DONE[kind]}"
+        reason = f"cannot {action} {name} of {stage.name}: it is already {_KIND_WORDS[kind]}"
         raise Illegal(reason, stage.name, name)
     return position
 
@@ -56,16 +55,13 @@ def _replace_loops(
     graph = graph.with_stage(
         Stage(name, definition, loops, relations, attachment, scope, init_before, settings)
     )
-    moved, levels = False, 0
+    moved = False
     for guest in graph.stages.values():
         place = guest.attachment
-        if place:
-            levels += len(guest.loops) + 1
         if place and place.host == name and place.loop in old:
             graph = graph.with_stage(guest._replace(attachment=place._replace(loop=new[-1])))
             moved = True
-    if levels + MAX_LOOPS >= legality.MAX_NESTING:
-        legality.check_nesting(graph)
+    legality.check_nesting(graph)
     if moved and len(old) > 1:
         legality.check(graph, name)
     return graph
@@ -77,7 +73,7 @@ def _split(loops: Loops, position: int, count: int) -> tuple[Loops, tuple[str, .
     names = tuple([f"{loop.name}_{n}" for n in range(count)])
     while not loops.taken.isdisjoint(names):
         names = tuple(f"{each}_" for each in names)
-    pieces = [Loop(each, loop.feeds, loop.spatial, loop.reduces) for each in names]
+    pieces = [Loop(e, loop.feeds, loop.spatial, loop.reduces, is_time=loop.is_time) for e in names]
     pieces[0] = pieces[0]._replace(pragmas=loop.pragmas)
     pieces[-1] = pieces[-1]._replace(prefetches=loop.prefetches)
     return loops_of((*loops[:position], *pieces, *loops[position + 1 :]), loops.taken), names
@@ -100,6 +96,7 @@ def _fused(loops: Loops, start: int, count: int) -> Loops:
         any(part.reduces for part in parts),
         pragmas=tuple({each.key: each for part in parts for each in part.pragmas}.values()),
         prefetches=tuple(dict.fromkeys(each for part in parts for each in part.prefetches)),
+        is_time=any(part.is_time for part in parts),
     )
     return loops_of((*loops[:start], fused, *loops[start + count :]), loops.taken)
 
@@ -146,12 +143,19 @@ def with_loop(graph: Graph, stage: Stage, changed: Loop) -> Graph:
     return graph.with_stage(stage.with_loops(loops_of(loops, stage.loops.taken)))
 
 
+def tensorized(stage: Stage, name: str, kind: str) -> Stage:
+    """Returns `stage` with `kind` on the loop `name` and on all the loops inside it."""
+    loops = stage.loops
+    for loop in stage.loops[position_of(stage, name) :]:
+        loops = with_kind(loops, plain_loop(stage, loop.name, "tensorize"), kind, None)
+    return stage.with_loops(loops)
+
+
 def set_kind(graph: Graph, stage: Stage, name: str, kind: str, factor: int | None = None) -> Graph:
     action = "parallelize" if kind == PARALLEL else kind
     position = plain_loop(stage, name, action)
-    loop = stage.loops[position]
-    if kind != UNROLL and not legality.independent(loop):
-        legal = [e.name for e in stage.loops if legality.independent(e) and e.kind == SERIAL]
+    if kind != UNROLL and stage.loops[position].reduces:
+        legal = [loop.name for loop in stage.loops if loop.is_parallelizable]
         raise Illegal(
             f"cannot {action} {name} of {stage.name}: it is a reduction loop, so its iterations "
             f"write the same element. Loops that can: {', '.join(legal) or 'none'}; "

@@ -18,16 +18,26 @@ from metaschedule.codegen.schedule.stage import Attachment, Graph, Stage
 MAX_INLINED_NODES = 20_000
 
 
-def attach(graph: Graph, stage: Stage, place: Attachment | None) -> Graph:
+def moved(graph: Graph, stage: Stage, place: Attachment | None) -> Graph:
+    """Returns the graph with `stage` at `place`. The caller must then run `legality.check`."""
+    name, definition, loops, relations, _, scope, init_before, settings = stage
     if place:
         legality.position_of(graph.stages[place.host], place.loop)
-        if not place.after:
-            legality.require_producer(graph, stage, place.host)
-    name, definition, loops, relations, _, scope, init_before, settings = stage
-    graph = graph.with_stage(
+    if place and not place.after:
+        action = f"compute {name} at a consumer"
+        legality.require_own_axes(stage, action)
+        # Folding a condition can leave a stage unread. It could then end up inside its own source.
+        unread = not graph.wiring.readers[name] and name not in graph.outputs
+        if unread and not graph.stages[place.host].definition.states:
+            raise Illegal(f"cannot {action}: nothing reads it", name)
+    return graph.with_stage(
         Stage(name, definition, loops, relations, place, scope, init_before, settings)
     )
-    legality.check(graph, name)
+
+
+def attach(graph: Graph, stage: Stage, place: Attachment | None) -> Graph:
+    graph = moved(graph, stage, place)
+    legality.check(graph, stage.name)
     return graph
 
 
@@ -62,7 +72,9 @@ def _inlined(consumer: Definition, name: str, producer: Definition) -> Definitio
         return values[key]
 
     result = with_loads(consumer, name, value_at)
-    if not all(node.value.is_tame() for node in result.nodes if node.op in ("index", "test")):
+    if not all(
+        node.value.is_within_limits() for node in result.nodes if node.op in ("index", "test")
+    ):
         raise Illegal(f"cannot inline {name}: its indices would grow too complex", name)
     return result
 
@@ -90,10 +102,7 @@ def inline(graph: Graph, stage: Stage) -> Graph:
 def reverse_inline(graph: Graph, stage: Stage) -> Graph:
     """The producer keeps its name and its loops, and takes the consumer's values and shape."""
     action = f"inline {stage.name} into its producer"
-
-    def refuse(reason: str) -> Illegal:
-        return Illegal(f"cannot {action}: {reason}", stage.name)
-
+    refuse = legality.refusal(f"cannot {action}", stage.name)
     own = stage.definition
     producers = [graph.stages[name] for name in own.sources if name in graph.stages]
     if len(producers) != 1:
@@ -115,10 +124,9 @@ def reverse_inline(graph: Graph, stage: Stage) -> Graph:
     term = substitute(_inlined(own, producer.name, producer.definition).term, renamed)
     where = tuple(condition.substitute(renamed) for condition in own.where)
     follows = producer.attachment is not None and producer.attachment.after
-    leads = stage.attachment is not None and not stage.attachment.after
     merged = producer._replace(
         definition=Definition(tuple(axes), own.dtype, term, where=where),
-        attachment=producer.attachment if follows else stage.attachment if leads else None,
+        attachment=producer.attachment if follows else stage.computed_at,
         scope=stage.scope,
         settings=producer.settings._replace(
             alignments=stage.settings.alignments,

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from metaschedule.codegen import affine
 from metaschedule.codegen.schedule import legality
 from metaschedule.codegen.schedule.bounds import Box, LoopNest, Nest, needed
-from metaschedule.codegen.schedule.legality import Illegal
 from metaschedule.codegen.schedule.primitives import loops
 from metaschedule.codegen.schedule.stage import REPLACED, VECTOR, Graph, Prefetch, Stage
 
@@ -28,10 +27,7 @@ def prefetch(graph: Graph, stage: Stage, name: str, note: Prefetch) -> Graph:
 def _fetch(nests: LoopNest, nest: Nest, position: int, note: Prefetch) -> Fetch:
     graph, name, (tensor, offset) = nests.graph, nest.stage.name, note
     var, depth = nest.vars[position], len(nest.outer) + position + 1
-
-    def refuse(reason: str) -> Illegal:
-        return Illegal(f"{var} of {name} cannot prefetch {tensor}: {reason}", name, var.name)
-
+    refuse = legality.refusal(f"{var} of {name} cannot prefetch {tensor}", name, var.name)
     under = [nest] + [
         nests[each.name]
         for each in graph.stages.values()

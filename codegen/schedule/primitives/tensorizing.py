@@ -20,8 +20,7 @@ from metaschedule.codegen.language.expr import Expr
 from metaschedule.codegen.schedule import legality
 from metaschedule.codegen.schedule.bounds import LoopNest, Nest, pitches, whole
 from metaschedule.codegen.schedule.intrinsic import Intrinsic
-from metaschedule.codegen.schedule.legality import Illegal
-from metaschedule.codegen.schedule.primitives.loops import plain_loop, with_kind
+from metaschedule.codegen.schedule.primitives.loops import tensorized
 from metaschedule.codegen.schedule.stage import REPLACED, VECTOR, Graph, Stage
 
 MAX_PAIRINGS = 1024
@@ -30,10 +29,7 @@ Offsets: TypeAlias = Callable[[str, Sequence[Affine]], Affine]  # of a tensor's 
 
 
 def tensorize(graph: Graph, stage: Stage, name: str, intrinsic: Intrinsic) -> Graph:
-    loops = stage.loops
-    for loop in stage.loops[legality.position_of(stage, name) :]:
-        loops = with_kind(loops, plain_loop(stage, loop.name, "tensorize"), REPLACED, None)
-    return graph.with_settings(stage.with_loops(loops), intrinsic=intrinsic)
+    return graph.with_settings(tensorized(stage, name, REPLACED), intrinsic=intrinsic)
 
 
 class Operand(NamedTuple):
@@ -90,17 +86,17 @@ def _operand(
     return Operand(tensor, found, tuple(strides[:-1])) if agree and fixed else None
 
 
+def _indices(load: Expr) -> list[Affine]:
+    return [arg.value for arg in load.args]
+
+
 def _operands(
     nest: Nest, intrinsic: Intrinsic, values: dict[Var, Affine], pairs: Pairs, offset_of: Offsets
 ) -> Iterator[tuple[str, Operand | None]]:
     workload, inner = intrinsic.workload, [var for each in values.values() for var in each.vars]
     for tensor in workload.inputs:
         uses = [
-            (
-                load.value,
-                [e.value for e in own.args],
-                offset_of(load.value, [e.value for e in load.args]),
-            )
+            (load.value, _indices(own), offset_of(load.value, _indices(load)))
             for own, load in pairs
             if own.value == workload.names[tensor]
         ]
@@ -127,11 +123,8 @@ def match(nests: LoopNest, name: str, offset_of: Offsets) -> Match:
     assert intrinsic
     kinds = [loop.kind for loop in stage.loops]
     pattern, own, depth = intrinsic.definition, stage.definition, kinds.index(REPLACED)
-
-    def refuse(reason: str) -> Illegal:
-        loop = stage.loops[depth].name
-        return Illegal(f"{intrinsic.name} cannot replace {loop} of {name}: {reason}", name, loop)
-
+    first = stage.loops[depth].name
+    refuse = legality.refusal(f"{intrinsic.name} cannot replace {first} of {name}", name, first)
     if set(kinds[depth:]) != {REPLACED}:
         raise refuse("the tensorized loops must be the innermost")
     if any(loop.kind == VECTOR for _, loop in (*nest.outer, *nest.loops)):
@@ -145,10 +138,8 @@ def match(nests: LoopNest, name: str, offset_of: Offsets) -> Match:
     cuts = [guard.sweep(inner)[0] for guard in nest.guards if not inner.isdisjoint(guard.vars)]
     extents = ", ".join(f"{var} = {var.extent}" for var in nest.vars[depth:])
     axes = ", ".join(f"{a} = {a.extent}" for a in pattern.axes + pattern.reduce_axes)
-    reason, term = (
-        f"its axes are {axes}, and the loops {extents}",
-        normal.substitute(own.term, nest.point),
-    )
+    reason = f"its axes are {axes}, and the loops {extents}"
+    term = normal.substitute(own.term, nest.point)
     for values in _pairings(nest, depth, pattern):
         if any(cut.hi < 0 for cut in cuts):
             raise refuse("every tile is cut short by a guard")

@@ -7,11 +7,10 @@ from functools import lru_cache
 
 from metaschedule.codegen.language.definition import main_stage
 from metaschedule.codegen.language.dtypes import BYTES
-from metaschedule.codegen.schedule.bounds import LoopNest, whole
-from metaschedule.codegen.schedule.precompute import known_ahead
+from metaschedule.codegen.schedule.bounds import LINE, LoopNest, whole
+from metaschedule.codegen.schedule.precompute import precomputed
 from metaschedule.codegen.schedule.stage import Wiring
 from metaschedule.codegen.target import CpuTarget
-from metaschedule.cost_model.features.cpu.footprint import LINE
 from metaschedule.cost_model.features.cpu.profile import (
     TRANSFER_CYCLES,
     Buffer,
@@ -91,7 +90,7 @@ def _main_stage(wiring: Wiring, free: frozenset[str]) -> str:
 
 def describe(nests: LoopNest, target: CpuTarget) -> tuple[float, list[float]]:
     """The estimated seconds, and the row of features."""
-    graph, free = nests.graph, known_ahead(nests.graph)  # to a call, those are as inputs are
+    graph, free = nests.graph, precomputed(nests.graph)  # to a call, those are as inputs are
     stages = {nest.stage.name: nest for nest in nests.all() if nest.stage.name not in free}
     stored = {name: nests.storage(name) for name in graph.stages}
     buffers: dict[str, Buffer] = {}

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
-LINE, PAGE, WAYS = 64, 4096, 8
+from metaschedule.codegen.schedule.bounds import LINE
+
+PAGE, WAYS = 4096, 8
 
 
 class Stream(NamedTuple):

@@ -15,16 +15,10 @@ from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.language.dtypes import BOOL, BYTES, INDEX
 from metaschedule.codegen.language.expr import Reducer, walk
 from metaschedule.codegen.lowering import unrolling
-from metaschedule.codegen.schedule.bounds import Box, Nest
+from metaschedule.codegen.schedule.bounds import LINE, Box, Nest
 from metaschedule.codegen.schedule.stage import PARALLEL, SERIAL, UNROLL, VECTOR
 from metaschedule.codegen.target import CpuTarget
-from metaschedule.cost_model.features.cpu.footprint import (
-    LINE,
-    Footprint,
-    Stream,
-    footprints,
-    traffic,
-)
+from metaschedule.cost_model.features.cpu.footprint import Footprint, Stream, footprints, traffic
 from metaschedule.cost_model.features.cpu.sharing import Portion, portion
 
 _INSTRUCTIONS = {

@@ -10,7 +10,8 @@ from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from metaschedule.codegen.affine import Affine, Part, Var
-from metaschedule.cost_model.features.cpu.footprint import LINE, Footprint, Stream, footprint
+from metaschedule.codegen.schedule.bounds import LINE
+from metaschedule.cost_model.features.cpu.footprint import Footprint, Stream, footprint
 
 ALIKE = 1.5  # two cuts whose spans are within this ratio leave the same part to each core
 

@@ -5,16 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from metaschedule.codegen.schedule import legality
-from metaschedule.codegen.schedule.stage import (
-    SERIAL,
-    THREADS,
-    UNROLL,
-    VECTOR,
-    VTHREAD,
-    Loop,
-    Stage,
-)
+from metaschedule.codegen.schedule.stage import SERIAL, THREADS, UNROLL, VECTOR, VTHREAD
 from metaschedule.envs.space.analysis import accesses, contiguous
 from metaschedule.envs.space.draft import Draft, Plan
 
@@ -25,12 +16,6 @@ def _hosting(draft: Draft, name: str) -> set[str]:
     }
 
 
-def _is_free(stage: Stage, loop: Loop) -> bool:
-    """Whether it is serial, and its iterations could run side by side."""
-    steps = stage.definition.states and stage.definition.axes[0].name in loop.feeds
-    return legality.independent(loop) and loop.kind == SERIAL and not steps
-
-
 def _vector_run(draft: Draft, name: str, limit: int) -> list[str]:
     """The innermost loops, as far out as they are independent, contiguous and within `limit`."""
     extents, hosting = draft.schedule[name].extents, _hosting(draft, name)
@@ -38,7 +23,7 @@ def _vector_run(draft: Draft, name: str, limit: int) -> list[str]:
     stage = draft.schedule.graph.stages[name]
     for loop in reversed(stage.loops):
         extent = extents[loop.name]
-        if not _is_free(stage, loop) or loop.name in hosting:
+        if not loop.is_parallelizable or loop.name in hosting:
             break
         if extent > 1:
             if last is None:
@@ -57,7 +42,7 @@ def parallel_run(draft: Draft, name: str, jobs: float = math.inf) -> list[str]:
     extents, hosting = draft.schedule[name].extents, _hosting(draft, name)
     run, total, stage = [], 1, draft.schedule.graph.stages[name]
     for loop in stage.loops:
-        if not _is_free(stage, loop) or total >= jobs:
+        if not loop.is_parallelizable or total >= jobs:
             break
         run.append(loop.name)
         total *= extents[loop.name]
