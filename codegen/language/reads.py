@@ -53,15 +53,9 @@ class _Prover:
         self.safe: set[tuple[int, int, int]] = set()
 
     def spend(self, steps: int) -> None:
-<<<<<<< HEAD
-        self.left.steps -= steps
-        if self.left.steps < 0:
-            raise LimitError(
-=======
         self.budget.steps -= steps
         if self.budget.steps < 0:
-            raise InputError(
->>>>>>> dafe476 (Write the primitives' shared steps once, and document the language)
+            raise LimitError(
                 f"at {self.tensor.name}, the workload has too many operations, counting each "
                 f"branch; the limit is {MAX_STEPS:,}"
             )

@@ -317,13 +317,8 @@ def stage_of_each(name: str, axes: tuple[Axis, ...], value: Expr) -> tuple[Tenso
 
 def stage(name: str, axes: tuple[Axis, ...], body: Expr) -> Tensor:
     tensor = Tensor(name, tuple(axis.extent for axis in axes), body.dtype, axes, body)
-<<<<<<< HEAD
-    if math.prod(axis.extent for axis in axes + tensor.reduce_axes) > MAX_ITERATIONS:
-        raise LimitError(f"{name} has too many iterations; the limit is 2^62")
-=======
     if tensor.iterations > MAX_ITERATIONS:
-        raise InputError(f"{name} has too many iterations; the limit is 2^62")
->>>>>>> dafe476 (Write the primitives' shared steps once, and document the language)
+        raise LimitError(f"{name} has too many iterations; the limit is 2^62")
     for axis in axes_in(body):
         if axis not in axes and axis not in tensor.reduce_axes:
             why = "no reduction runs over it" if axis.reduces else "it belongs to another compute"
