@@ -1,4 +1,4 @@
-"""From an ONNX model to tasks. Only a call needs the `onnx` package.
+"""From an ONNX model to tasks. The `onnx` package is imported only when a model is read.
 
 | module | job |
 | --- | --- |
@@ -8,7 +8,7 @@
 | `operators` | says what each node computes, in `views` |
 | `fusion` | chooses the values that lie in memory; each is the output of one step |
 | `building` | makes a step's workload |
-| `finding` | runs those, and merges equal steps into tasks |
+| `finding` | runs all of the above, and merges equal steps into tasks |
 """
 
 from __future__ import annotations
@@ -24,12 +24,21 @@ from metaschedule.workloads.onnx.model_tasks import ModelTasks
 def tasks_from_onnx(
     path: PathLike, dims: Mapping[str, int] | None = None, channels_last: bool = True
 ) -> ModelTasks:
-    """The distinct fused subgraphs of a model, each with its `workload` and its `count`.
+    """Splits an ONNX model into tuning tasks: its distinct fused subgraphs.
 
     Args:
-        dims: the extent of each symbolic dimension of the model's inputs.
-        channels_last: whether images that pass from one task to another have their channels
-            last, which is faster. The model's own inputs and outputs are always as ONNX has them.
+        path: The model's file.
+        dims: The extent of each symbolic dimension of the model's inputs, by name.
+        channels_last: Whether images that pass from one task to another have their channels
+            last, which is faster. The model's own inputs and outputs keep ONNX's layout.
+
+    Returns:
+        A sequence of tasks, each with its `workload` and the `count` of its runs in a forward pass.
+            Nodes that no task can hold are listed in its `uncovered`.
+
+    Raises:
+        InputError: If the `onnx` package is missing, the model is unreadable or invalid, or a
+            symbolic dimension is left unset.
     """
     if find_spec("onnx") is None:
         raise InputError("reading an ONNX model needs: pip install 'metaschedule-gym[onnx]'")

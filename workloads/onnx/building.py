@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from metaschedule.codegen.language.dtypes import BOOL, FLOATS, INTEGERS
 from metaschedule.codegen.language.expr import const
 from metaschedule.codegen.language.tensor import Tensor, placeholder
 from metaschedule.codegen.language.workload import Workload
@@ -17,17 +16,12 @@ from metaschedule.workloads.onnx.operators import Kind, Operator, operator_of
 from metaschedule.workloads.onnx.views import View, memory_order
 
 
-def _element_type(value: Value) -> str:
-    if value.dtype not in (*FLOATS, *INTEGERS, BOOL):
-        raise Unsupported(f"its type, {value.dtype}, is not supported")
-    return value.dtype.replace(BOOL, "uint8")
-
-
 class Builder:
-    """`memory_of` gives the stored value that one is a reshape of, or None if it is to be computed.
+    """Lowers the nodes behind one value, as far back as the values that are stored in memory.
 
-    The numbers that elementwise nodes take are counted, as `scalars`. Those whose positions are in
-    `literal` become part of the code, and the others are inputs.
+    `memory_of` returns the stored value that holds a given one, or None if it must be computed.
+    The scalar constants of elementwise nodes are collected in `scalars`. Those whose positions are
+    in `literal` become part of the code, and the others are inputs of the workload.
     """
 
     def __init__(
@@ -45,7 +39,7 @@ class Builder:
         self.scalars: dict[tuple[int, int], Value] = {}  # by position, and the inputs before
 
     def _input(self, value: Value, memory: Value) -> View:
-        dtype, letter = _element_type(value), "w" if value.fetch else "x"
+        dtype, letter = value.element_type, "w" if value.fetch else "x"
         if not value.size:
             return View(value.shape, lambda at: const(0, dtype), plain=True)
         last = memory.channels_last
@@ -60,7 +54,7 @@ class Builder:
             if value.size == 1 and self._operators[node].kind is Kind.ELEMENTWISE:
                 self.scalars[len(self.scalars), len(self.inputs)] = value
                 if len(self.scalars) - 1 in self._literal:
-                    number = const(value.fetch().item(), _element_type(value))
+                    number = const(value.fetch().item(), value.element_type)
                     return View(value.shape, lambda at: number, plain=True)
             return self._input(value, value)
         if value not in self._views:
@@ -83,7 +77,7 @@ class Builder:
             raise Unsupported("an output after its first is used")
         for result, view in zip(node.outputs, views, strict=False):
             if result and (result is value or not self._memory_of(result)):
-                _element_type(result)
+                _ = result.element_type  # raises if it is unsupported
                 if view.shape != result.shape:
                     raise Unsupported(f"its shape is {result.shape}, where {view.shape} is due")
                 if view.tensor is None:
@@ -94,7 +88,7 @@ class Builder:
         self.nodes.append(node)
 
     def workload(self, output: Value, frame: Sequence[int], name: str | None = None) -> Workload:
-        """Its one output holds `output`, in the shape `frame`."""
+        """Builds a workload whose only output holds `output`, in the shape `frame`."""
         self._output = output
         self._lower(output)
         view = self._views[output].reshaped(frame)
@@ -106,7 +100,7 @@ class Builder:
 
 
 def built_alone(node: Node, output: Value) -> tuple[Builder, Workload]:
-    """Raises `Unsupported`, with the reason, if no task can hold the node.
+    """Builds the workload of one node, or raises `Unsupported` if no task can hold the node.
 
     Any other failure is an error, since a fault in a lowering must not pass for a lack of coverage.
     """
@@ -124,7 +118,7 @@ def built_alone(node: Node, output: Value) -> tuple[Builder, Workload]:
             f"{list(node.output.shape)}; the model may be fixed to other dimensions"
         )
     for value in (*operands, output):
-        _element_type(value)
+        _ = value.element_type  # raises if it is unsupported
     builder = Builder({node: operator}, lambda value: value)
     try:
         return builder, builder.workload(output, output.shape)

@@ -10,8 +10,8 @@ from metaschedule.codegen.language.tensor import MAX_ELEMENTS
 from metaschedule.common.errors import InputError, one_of, whole_number
 
 
-def _open(value: onnx.ValueInfoProto) -> dict[int, str]:
-    """The dimensions with no extent, by position. One with no name is `input:position`."""
+def _symbolic(value: onnx.ValueInfoProto) -> dict[int, str]:
+    """The names of the dimensions that have no extent. An unnamed one is `input:position`."""
     return {
         n: str(dim.dim_param).strip("?") or f"{value.name}:{n}"
         for n, dim in enumerate(value.type.tensor_type.shape.dim)
@@ -20,10 +20,10 @@ def _open(value: onnx.ValueInfoProto) -> dict[int, str]:
 
 
 def checked_extents(inputs: Sequence[onnx.ValueInfoProto], dims: object) -> dict[str, int]:
-    """The user's, under the names that the model has for them."""
+    """Checks the user's `dims`, and returns them under the names that the model uses."""
     if not isinstance(dims, Mapping):
         raise InputError(f'dims must be a mapping, as in {{"batch": 1}}, got {dims!r}')
-    owners = {name: value.name for value in reversed(inputs) for name in _open(value).values()}
+    owners = {name: value.name for value in reversed(inputs) for name in _symbolic(value).values()}
     spellings = {"".join(name.split()): name for name in owners}
     extents: dict[str, int] = {}
     for given, extent in dims.items():
@@ -48,10 +48,10 @@ def checked_extents(inputs: Sequence[onnx.ValueInfoProto], dims: object) -> dict
 
 
 def fixed(value: onnx.ValueInfoProto, extents: Mapping[str, int]) -> onnx.TypeProto:
-    """Its type, with the extents that are set."""
+    """The type of `value`, with its symbolic dimensions replaced by `extents`."""
     result = onnx.TypeProto()
     result.CopyFrom(value.type)
-    for n, name in _open(value).items():
+    for n, name in _symbolic(value).items():
         dim = result.tensor_type.shape.dim[n]
         dim.Clear()
         if name in extents:

@@ -1,8 +1,8 @@
 """Operators that ONNX defines as a function of other operators, such as `Attention`.
 
 A function body is a definition, and need not be a sound way to compute. One that would cancel or
-overflow in float32 has a lowering of its own in `operators`, and never comes here. What is left to
-mend is the precision of the values inside a body.
+overflow in float32 has a lowering of its own in `operators`, and never comes here. This module only
+raises the precision of the values inside a body.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _SOUND_IN_FLOAT16 = ("CenterCropPad", "GroupedMatMul", "RMSNormalization", "GeGL
 
 
 def body_of(node: Node, imports: Sequence[onnx.OperatorSetIdProto]) -> onnx.GraphProto | None:
-    """None if ONNX gives no body for it, or one with a loop."""
+    """The function body that defines a node. None if there is none, or if it has a loop."""
     model = helper.make_model(graph_of(node), opset_imports=imports)
     if node.op == "RMSNormalization" and node.sources[0].dtype == "float64":
         settings = model.graph.node[0].attribute  # by default, its statistics would be float32
@@ -39,7 +39,7 @@ def body_of(node: Node, imports: Sequence[onnx.OperatorSetIdProto]) -> onnx.Grap
 
 
 def needs_float32(node: Node) -> bool:
-    """Whether its body would hold sums, scores or the like in float16."""
+    """Whether the node's body would hold sums, scores or the like in float16."""
     typed = any(subgraphs(node.proto))  # a subgraph is written for the node's own types
     halves = any(each.dtype == "float16" for each in node.sources)
     return halves and not typed and node.op not in _SOUND_IN_FLOAT16

@@ -1,4 +1,4 @@
-"""Where ONNX's inference gives other extents than PyTorch and ONNX Runtime do."""
+"""Corrects the extents on which ONNX's shape inference differs from PyTorch and ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import numpy as np
 import onnx
 
 from metaschedule.workloads.onnx.graph import Node
+from metaschedule.workloads.onnx.operators.resizing import given_scales
 
 
 def correct(node: Node, result: onnx.TypeProto) -> None:
-    """Mends the inferred type of an output of `node`, in place."""
+    """Corrects the inferred type of an output of `node`, in place."""
     dims = list(result.tensor_type.shape.dim)
     if not node.sources or not all(each.HasField("dim_value") for each in dims):
         return
@@ -18,8 +19,7 @@ def correct(node: Node, result: onnx.TypeProto) -> None:
         return
     if node.op in ("Resize", "Upsample"):  # they multiply in float32
         fixed = all(each.fetch for each in node.sources[1:])
-        scales = node.get("scales", [], 1 if node.opset < 11 else 2) if fixed else []
-        for dim, scale in zip(node.get("axes", range(rank)), scales, strict=False):
+        for dim, scale in given_scales(node).items() if fixed else ():
             dims[dim].dim_value = int(np.float32(given[dim]) * np.float32(scale))
     elif node.op == "ConvTranspose" and node.get("auto_pad", "").startswith("SAME"):
         strides = [] if node.get("output_shape") else node.get("strides", [1] * rank)

@@ -9,12 +9,13 @@ from functools import partial
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.errors import InputError
 from metaschedule.common.files import PathLike
+from metaschedule.common.formatting import visible
 from metaschedule.workloads.onnx.building import Builder, built_alone
 from metaschedule.workloads.onnx.extracting import extracted
 from metaschedule.workloads.onnx.fusion import Fusion
 from metaschedule.workloads.onnx.graph import Graph, Node, Unsupported, Value
 from metaschedule.workloads.onnx.loading import ModelFile
-from metaschedule.workloads.onnx.model_tasks import ModelTasks, Port, Step, Uncovered, printable
+from metaschedule.workloads.onnx.model_tasks import ModelTasks, Port, Step, Uncovered
 from metaschedule.workloads.onnx.operators import Kind, Operator, operator_of
 from metaschedule.workloads.onnx.resolving import resolve
 from metaschedule.workloads.onnx.work import work_of
@@ -24,7 +25,7 @@ MAX_NAMED_OPS, MAX_NODE_NAME = 5, 80
 
 
 def _flops(node: Node) -> int:
-    """Builds the node alone, which also shows that it can be."""
+    """Counts a node's operations by building it alone, which raises if it is unsupported."""
     return sum(built_alone(node, each)[1].flops for each in node.results)
 
 
@@ -34,17 +35,19 @@ def _port(value: Value, shape: tuple[int, ...] | None = None) -> Port:
 
 
 def _name(nodes: list[Node], output: Value, kinds: Mapping[Node, Kind]) -> str:
-    """Its operators, its output's shape, and the name of the node that does most."""
+    """Names a task by its operators, its output's shape and its heaviest node."""
     ops = list(dict.fromkeys(e.op for e in nodes if kinds[e] is not Kind.RESHAPE))
     main = max(nodes, key=lambda node: kinds[node].value)
     if len(ops) > MAX_NAMED_OPS:
         start = min(ops.index(main.op), len(ops) - MAX_NAMED_OPS + 1)
         ops = [*ops[start : start + MAX_NAMED_OPS - 1], f"{len(ops) - MAX_NAMED_OPS + 1} more"]
     shape = "x".join(map(str, output.shape)) or "scalar"
-    return f"{'+'.join(ops)} {shape} ({printable(main.name)[-MAX_NODE_NAME:]})"
+    return f"{'+'.join(ops)} {shape} ({visible(main.name[-MAX_NODE_NAME:])[-MAX_NODE_NAME:]})"
 
 
 class _Steps:
+    """Builds the workload of each step that `fusion` has chosen."""
+
     def __init__(self, graph: Graph, fusion: Fusion) -> None:
         self.graph, self.fusion = graph, fusion
 
@@ -70,13 +73,13 @@ class _Steps:
             left += [each for each in new if each not in self.fusion.stored]
             self.fusion.stored.update(new)
 
-    def alike(self) -> list[dict[Value, Builder]]:
+    def groups(self) -> list[dict[Value, Builder]]:
         """The steps, in groups that differ only in their constants."""
         outputs, built = self.outputs(), {}
         for output in outputs:
             try:
                 built[output] = self.build(output)
-            except InputError:  # together they are past a limit of the language
+            except InputError:  # the fused nodes exceed a limit of the language
                 self.split(output)
         if len(built) < len(outputs):  # a split may store what other steps had computed too
             built = {output: self.build(output) for output in self.outputs()}
@@ -85,9 +88,10 @@ class _Steps:
             groups[workload, tuple(builder.scalars)][output] = builder
         return list(groups.values())
 
-    def found(self) -> list[Step]:
+    def steps(self) -> list[Step]:
+        """A scalar that is the same throughout a group becomes a literal in the group's code."""
         built = {}
-        for group in self.alike():
+        for group in self.groups():
             scalars = zip(*(builder.scalars.values() for builder in group.values()), strict=True)
             values = [{e.fetch().tobytes() for e in each if e.fetch} for each in scalars]
             literal = {n for n, each in enumerate(values) if len(each) == 1}
@@ -107,6 +111,7 @@ class _Steps:
 
 
 def find_tasks(path: PathLike, dims: Mapping[str, int], channels_last: bool) -> ModelTasks:
+    """Does the work of `tasks_from_onnx`."""
     file = ModelFile(path)
     graph = resolve(file, dims)
     covered, left_out, flops = dict[Node, Operator](), dict[Node, str](), 0
@@ -121,7 +126,7 @@ def find_tasks(path: PathLike, dims: Mapping[str, int], channels_last: bool) -> 
     fusion = Fusion(graph, covered, channels_last)
     return ModelTasks(
         name=file.path.stem,
-        steps=_Steps(graph, fusion).found(),
+        steps=_Steps(graph, fusion).steps(),
         uncovered=[
             Uncovered(node.name, node.op, left_out[node], count, count / max(flops, 1), counted)
             for node, (count, counted) in work.items()

@@ -1,4 +1,4 @@
-"""Nodes whose inputs are all constant. Each is computed when it is first read; few weights are."""
+"""Constant folding. It is lazy: a value is computed only when it is first read."""
 
 from __future__ import annotations
 
@@ -22,24 +22,25 @@ _CHANGED = {
     "Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "BatchNormalization": 14, "Resize": 11,
     "Upsample": 11,
 }  # fmt: skip
-# It computes as NumPy would, in the tensor's own type: a float16 sum overflows, and a power of e
-# does too. So of the arithmetic that tasks can hold, it gets only these single steps.
+# The evaluator computes in the tensor's own type, where a float16 sum or a power of e overflows.
+# So of the arithmetic that tasks can hold, it gets only these single steps.
 _ONE_STEP = {
     "Add", "Sub", "Mul", "Neg", "Abs", "Sqrt", "Reciprocal", "Min", "Max", "Cast", "Where", "Floor",
     "Ceil", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "And", "Or", "Xor", "Not",
     "QuantizeLinear", "DequantizeLinear",
 }  # fmt: skip
 _ARITHMETIC = (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.CONTRACTION)
-# It lacks their older versions, which the later ones only extend.
+# The evaluator lacks the older versions of these, which the later ones only extend.
 _EXTENDED = {"QuantizeLinear": 19, "DequantizeLinear": 19}
 
 
-def known(name: str, array: Array) -> Value:
+def as_constant(name: str, array: Array) -> Value:
     code = helper.np_dtype_to_tensor_dtype(array.dtype)
     return Value(name, helper.make_tensor_type_proto(code, array.shape), lambda: array)
 
 
 def graph_of(node: Node) -> onnx.GraphProto:
+    """A graph that holds only this node."""
     given = {name: e for name, e in zip(node.proto.input, node.inputs, strict=True) if e}
     inputs = [helper.make_value_info(name, value.type) for name, value in given.items()]
     outputs = [helper.make_empty_tensor_value_info(name) for name in node.proto.output if name]
@@ -70,8 +71,8 @@ def _by_workload(node: Node, value: Value) -> Value:
 
 
 def fold(node: Node, opsets: dict[str, int]) -> list[Value | None]:
-    """Its outputs. Raises `Unsupported` if there is no trusted way to compute them."""
-    if node.op in ("Squeeze", "Unsqueeze") and node.output.is_static:  # it misorders their axes
+    """A node's outputs as constants. Raises `Unsupported` if they cannot be computed reliably."""
+    if node.op in ("Squeeze", "Unsqueeze") and node.output.is_static:  # ONNX misorders their axes
         out, source = node.output, node.sources[0].fetch
         assert source
         return [Value(out.name, out.type, lambda: source().reshape(out.shape))]
@@ -92,7 +93,7 @@ def fold(node: Node, opsets: dict[str, int]) -> list[Value | None]:
 
     def folded(name: str, value: Value) -> Value:
         if not value.is_static:
-            return known(value.name, arrays()[name])
+            return as_constant(value.name, arrays()[name])
         return Value(value.name, value.type, partial(fetch, name, value))
 
     pairs = zip(node.proto.output, node.outputs, strict=True)

@@ -42,13 +42,15 @@ def _source_point(node: Node, operator: Operator, value: Value, at: Point) -> Po
 
 
 class Fusion:
+    """The result of those rules: the `stored` values, and the `channels_last` of each value."""
+
     def __init__(self, graph: Graph, covered: Mapping[Node, Operator], channels_last: bool) -> None:
         self.covered = covered
         self.kinds = {node: operator.kind for node, operator in covered.items()}
         self.positions = {node: n for n, node in enumerate(graph.nodes)}
         outside = [node for node in graph.nodes if node not in covered]
         shared = [value for node in outside for value in node.sources + node.results]
-        # What others see is in ONNX's layout.
+        # Values that the caller or an uncovered node sees keep ONNX's layout.
         self.public = set(map(self.memory_of, [*graph.inputs, *graph.outputs.values(), *shared]))
         self.stored = set(self.public)
         self.frames: dict[Value, tuple[int, ...]] = {}  # the shape that a value is computed in
@@ -64,8 +66,8 @@ class Fusion:
                 self._grow(node)
         for node in heavy:
             for value in self.operands(node):
-                self._keep_affine(value)
-        self._place_the_rest()
+                self._store_if_not_affine(value)
+        self._place_remaining_nodes()
         if channels_last:
             self._choose_layouts()
 
@@ -73,7 +75,7 @@ class Fusion:
         return [e for e in node.inputs[: self.covered[node].operands] if e and not e.fetch]
 
     def memory_of(self, value: Value) -> Value:
-        """The value that this one is a reshape of."""
+        """Follows reshapes back to the value whose memory `value` shares."""
         while value.producer and self.kinds.get(value.producer) is Kind.RESHAPE:
             value = value.producer.sources[0]
         return value
@@ -96,6 +98,7 @@ class Fusion:
         return kind is Kind.ELEMENTWISE and node.output.size <= anchor.sources[0].size
 
     def _grow(self, anchor: Node) -> None:
+        """Fuses with `anchor` the longest run of following nodes that has a single output."""
         region, best, reductions = list[Node](), 1, 0
         frames: dict[Value, tuple[int, ...]] = {}
         waiting: dict[Value, set[Node | None]] = {}  # the users that the region lacks
@@ -122,7 +125,7 @@ class Fusion:
         self.stored.add(last)
         self.frames[last] = frames[last]
 
-    def _keep_affine(self, value: Value) -> None:
+    def _store_if_not_affine(self, value: Value) -> None:
         at, last_good = any_point(value.shape), value
         while value not in self.stored and (node := value.producer) and node not in self._taken:
             kind, operands = self.kinds[node], self.operands(node)
@@ -136,7 +139,7 @@ class Fusion:
         if last_good is not value:
             self.stored.add(self.memory_of(last_good))
 
-    def _place_the_rest(self) -> None:
+    def _place_remaining_nodes(self) -> None:
         steps: dict[Value, set[Value]] = {}  # the outputs of the steps that compute each value
         sizes: dict[Value, int] = {}
         for node in reversed(list(self.covered)):

@@ -10,9 +10,9 @@ from typing import Any
 
 import onnx
 
-from metaschedule.codegen.language.dtypes import Array
+from metaschedule.codegen.language.dtypes import BOOL, FLOATS, INTEGERS, Array
 
-UNKNOWN = -1  # an extent
+UNKNOWN = -1  # stands for an extent that is known only at run time
 
 
 class Unsupported(Exception):
@@ -21,13 +21,15 @@ class Unsupported(Exception):
 
 @dataclass(eq=False)
 class Value:
+    """A tensor of the model: an input, a constant, or the output of a node."""
+
     name: str
     type: onnx.TypeProto
-    fetch: Callable[[], Array] | None = None  # only a constant has one
+    fetch: Callable[[], Array] | None = None  # reads a constant; None for any other value
     producer: Node | None = field(default=None, repr=False)
-    users: list[Node] = field(default_factory=list, repr=False)  # each once
-    needed: bool = False  # for an output of the model
-    channels_last: bool = False  # in memory
+    users: list[Node] = field(default_factory=list, repr=False)  # with no repeats
+    needed: bool = False  # whether an output of the model depends on it
+    channels_last: bool = False  # its layout in memory
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -43,18 +45,26 @@ class Value:
         return onnx.helper.tensor_dtype_to_np_dtype(code).name if known else "unknown"
 
     @property
+    def element_type(self) -> str:
+        """The type in which a workload holds the value: `dtype`, except that a bool is a uint8."""
+        if self.dtype not in (*FLOATS, *INTEGERS, BOOL):
+            raise Unsupported(f"its type, {self.dtype}, is not supported")
+        return "uint8" if self.dtype == BOOL else self.dtype
+
+    @property
     def is_static(self) -> bool:
+        """Whether its type and every extent are known before the model runs."""
         return min(self.shape, default=0) >= 0 and self.dtype != "unknown"
 
     @property
     def size(self) -> int:
-        """An unknown extent counts as 1."""
+        """The number of elements, with an unknown extent counted as 1."""
         return abs(math.prod(self.shape))
 
 
 @dataclass(eq=False)
 class Node:
-    """An optional input or output that is left out is None."""
+    """One use of an operator. An optional input or output that is left out is None."""
 
     name: str
     proto: onnx.NodeProto = field(repr=False)
@@ -70,11 +80,12 @@ class Node:
 
     @property
     def sources(self) -> list[Value]:
+        """Every value that the node reads."""
         return [each for each in self.inputs if each] + self.captured
 
     @property
     def results(self) -> list[Value]:
-        """The outputs that something needs."""
+        """The outputs on which the model's outputs depend."""
         return [each for each in self.outputs if each and each.needed]
 
     @property
@@ -84,7 +95,7 @@ class Node:
         return self.outputs[0]
 
     def get(self, name: str, default: Any = None, position: int | None = None) -> Any:
-        """An attribute, or the constant input at `position` that later opsets have for it."""
+        """Reads an attribute, or the constant input at `position` that later opsets use for it."""
         for attribute in self.proto.attribute:
             if attribute.name == name:
                 value = onnx.helper.get_attribute_value(attribute)
@@ -99,7 +110,9 @@ class Node:
 
 @dataclass
 class Graph:
-    nodes: list[Node]  # each after those that it reads
+    """A model after shape inference and constant folding."""
+
+    nodes: list[Node]  # in topological order
     inputs: list[Value]
     outputs: dict[str, Value]
     opsets: dict[str, int]

@@ -13,28 +13,38 @@ import numpy as np
 
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.tensor import Tensor
+from metaschedule.common.formatting import visible
 from metaschedule.workloads.onnx.views import memory_order
 from metaschedule.workloads.tasks import Task
 
-NAMED_NODES = 3  # of those that are left out for one reason
+NAMED_NODES = 3  # how many uncovered nodes a listing names for each reason
 
 
 @dataclass(frozen=True)
 class Port:
-    """A value of the model that lies in memory. `shape` and `dtype` are ONNX's."""
+    """A tensor of the model that is stored in memory, as the input or the output of a step.
+
+    Attributes:
+        name: Its name in the model.
+        shape: Its shape in the model, whatever its layout in memory.
+        dtype: Its element type in the model.
+        channels_last: Whether kernels read and write it with dimension 1 moved to the end.
+        weights: For a constant, a function that reads its values.
+    """
 
     name: str
     shape: tuple[int, ...]
     dtype: str
     channels_last: bool = False
-    weights: Callable[[], Array] | None = field(default=None, repr=False)  # reads a constant
+    weights: Callable[[], Array] | None = field(default=None, repr=False)
 
     def to_kernel(self, array: Array, tensor: Tensor) -> Array:
-        """The model's value, as the `tensor` of a step's workload has it."""
+        """Converts an array from the model's layout to that of a workload's input `tensor`."""
         moved = np.transpose(array, memory_order(len(self.shape), self.channels_last))
         return np.ascontiguousarray(moved, tensor.dtype).reshape(tensor.shape)
 
     def to_model(self, array: Array) -> Array:
+        """Converts a kernel's output to the model's layout and type."""
         order = memory_order(len(self.shape), self.channels_last)
         stored = np.reshape(array, [self.shape[dim] for dim in order])
         return stored.transpose(np.argsort(order)).astype(self.dtype)
@@ -42,17 +52,25 @@ class Port:
 
 @dataclass(frozen=True)
 class Step:
-    """One run of a task. Its `inputs` are in the order of the workload's."""
+    """One call of a task's kernel in a forward pass of the model.
+
+    Attributes:
+        task: The task whose kernel is called.
+        nodes: The names of the ONNX nodes that the step computes.
+        inputs: The tensors that it reads, in the order of the workload's inputs.
+        output: The tensor that it writes.
+        to_onnx: A function that returns the step's nodes as an `onnx.ModelProto`.
+    """
 
     task: Task
     nodes: tuple[str, ...]
     inputs: tuple[Port, ...]
     output: Port
-    to_onnx: Callable[[], Any] = field(repr=False)  # these nodes, as an `onnx.ModelProto`
+    to_onnx: Callable[[], Any] = field(repr=False)
 
 
 class Uncovered(NamedTuple):
-    """A node that is in no task. Unless its work is `counted`, `flops` is a floor."""
+    """A node that no task covers. Unless its work is `counted`, `flops` is only a lower bound."""
 
     node: str
     op: str
@@ -62,19 +80,25 @@ class Uncovered(NamedTuple):
     counted: bool
 
 
-def printable(text: str) -> str:
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
 @dataclass(frozen=True, repr=False)
 class ModelTasks(Sequence[Task]):
-    """A list of tasks, in the order in which they first run."""
+    """The tasks of an ONNX model, as a sequence in the order in which they first run.
+
+    Attributes:
+        name: The name of the model's file, without its suffix.
+        steps: The kernel calls of one forward pass, in order.
+        uncovered: The nodes that no task covers, each with the reason.
+        flops: The floating-point operations of all nodes in one forward pass.
+        folded: The number of nodes that were folded to constants, or that no output needs.
+        inputs: The model's inputs.
+        outputs: The model's outputs, by name.
+    """
 
     name: str
     steps: list[Step]
     uncovered: list[Uncovered]
-    flops: int  # of all nodes, in one pass
-    folded: int  # nodes that were worked out ahead of time, or that no output needs
+    flops: int
+    folded: int
     inputs: list[Port]
     outputs: dict[str, Port]
 
@@ -94,7 +118,7 @@ class ModelTasks(Sequence[Task]):
 
     @property
     def coverage(self) -> float:
-        """The tasks' share of the work. It is a ceiling if any that is left out is not counted."""
+        """The tasks' share of the FLOPs; an upper bound if an uncovered node was not counted."""
         return max(1 - sum(each.share for each in self.uncovered), 0.0)
 
     def _left_out(self) -> Iterator[str]:
@@ -103,9 +127,8 @@ class ModelTasks(Sequence[Task]):
             groups[each.op, each.reason].append(each)
         for (op, reason), nodes in groups.items():
             share = f"{sum(e.share for e in nodes):.2%}" + "+" * (not all(e.counted for e in nodes))
-            names = [each.node for each in nodes[:NAMED_NODES]] + ["..."] * (
-                len(nodes) > NAMED_NODES
-            )
+            names = [each.node for each in nodes[:NAMED_NODES]]
+            names += ["..."] * (len(nodes) > NAMED_NODES)
             yield f"{len(nodes):5}  {share:>8}  {op}: {reason} ({', '.join(names)})"
 
     def __str__(self) -> str:
@@ -127,7 +150,7 @@ class ModelTasks(Sequence[Task]):
         if self.uncovered:
             lines += ["", "nodes   of work  not covered", *self._left_out()]
             lines += ["+ marks work that could not be counted, and may be far more"] * (not counted)
-        return "\n".join(map(printable, lines))
+        return "\n".join(map(visible, lines))
 
     def __repr__(self) -> str:
         return f"<{len(self)} tasks of {self.name!r}, with {len(self.uncovered)} nodes not covered>"

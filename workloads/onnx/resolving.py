@@ -20,7 +20,7 @@ from metaschedule.codegen.language.dtypes import FLOATS
 from metaschedule.common.errors import InputError
 from metaschedule.workloads.onnx import dimensions, extents
 from metaschedule.workloads.onnx.expanding import INVALID, body_of, in_float32, needs_float32
-from metaschedule.workloads.onnx.folding import fold, known
+from metaschedule.workloads.onnx.folding import as_constant, fold
 from metaschedule.workloads.onnx.graph import Graph, Node, Unsupported, Value
 from metaschedule.workloads.onnx.loading import ModelFile, subgraphs
 from metaschedule.workloads.onnx.operators import OPERATORS
@@ -34,7 +34,7 @@ Scope = ChainMap[str, Value]
 
 
 def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    """Its inputs, and then what its subgraphs read from outside."""
+    """The names of a node's inputs, and then of what its subgraphs read from outside."""
     yield from filter(None, node.input)
     for graph in subgraphs(node):
         own = {each.name for each in graph.input} | {each.name for each in graph.initializer}
@@ -44,7 +44,7 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
 
 
 def _in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    """Some converters do not sort them."""
+    """Sorts nodes topologically, which some converters fail to do."""
     makers = {name: n for n, node in enumerate(nodes) for name in node.output}
     needs = {n: [makers[e] for e in _reads(node) if e in makers] for n, node in enumerate(nodes)}
     if all(before < n for n, each in needs.items() for before in each):
@@ -56,7 +56,7 @@ def _in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
 
 
 def _as_cast(node: onnx.NodeProto, read: Sequence[Value]) -> onnx.NodeProto:
-    """`CastLike` needs only the type of its second input, so that of a constant folds."""
+    """Rewrites `CastLike` as `Cast`, which can fold even if the second input is no constant."""
     if len(read) != 2 or read[1].dtype == "unknown":
         return node
     code = read[1].type.tensor_type.elem_type
@@ -78,14 +78,14 @@ class _Resolver:
         return Value(name, kind, partial(self.file.array, tensor))
 
     def run(self, graph: onnx.GraphProto, scope: Scope, prefix: str = "") -> list[Value]:
-        """Returns its outputs. `prefix` keeps the names of an inner graph apart."""
+        """Resolves a graph's nodes, and returns its outputs. `prefix` keeps inner names unique."""
         if graph.sparse_initializer:
             raise InputError("the model has sparse weights, which are not read")
         scope.update({e.name: self.stored(f"{prefix}{e.name}", e) for e in graph.initializer})
         declared = {each.name: each for each in (*graph.value_info, *graph.output)}
         for proto in _in_order(graph.node):
             name = f"{prefix}{proto.name or next(filter(None, proto.output), proto.op_type)}"
-            read = [self.found(scope, each, f"the node {name!r}") for each in _reads(proto)]
+            read = [self.look_up(scope, each, f"the node {name!r}") for each in _reads(proto)]
             proto = _as_cast(proto, read) if proto.op_type == "CastLike" else proto
             inputs = [scope[each] if each else None for each in proto.input]
             captured = read[len(inputs) - inputs.count(None) :] if any(subgraphs(proto)) else []
@@ -98,10 +98,10 @@ class _Resolver:
             ]
             results = self.resolve(node, scope, declared)
             scope.update({k: v for k, v in zip(proto.output, results, strict=False) if k and v})
-        return [self.found(scope, each.name, "the model's output") for each in graph.output]
+        return [self.look_up(scope, each.name, "the model's output") for each in graph.output]
 
     @staticmethod
-    def found(scope: Scope, name: str, reader: str) -> Value:
+    def look_up(scope: Scope, name: str, reader: str) -> Value:
         if name not in scope:
             raise InputError(f"the model is damaged: {reader} needs {name!r}, which nothing makes")
         return scope[name]
@@ -111,7 +111,7 @@ class _Resolver:
     ) -> Sequence[Value | None]:
         if inner := self.replacement(node, scope):
             return self.inline(node, inner, scope)
-        if constant := self.at_once(node):
+        if constant := self.immediate_constant(node):
             self.folded += 1
             return [constant]
         schema = self.schema(node)
@@ -133,8 +133,9 @@ class _Resolver:
                 self.folded += 1
                 return constants
         self.nodes.append(node)  # it is dropped as unused if all its outputs are empty
+        empty = {each for each in made if each.is_static and not each.size}
         return [
-            known(e.name, np.empty(e.shape, e.dtype)) if e and e.is_static and not e.size else e
+            as_constant(e.name, np.empty(e.shape, e.dtype)) if e and e in empty else e
             for e in node.outputs
         ]
 
@@ -181,7 +182,7 @@ class _Resolver:
             extents.correct(node, each)
         return found
 
-    def at_once(self, node: Node) -> Value | None:
+    def immediate_constant(self, node: Node) -> Value | None:
         """A constant that needs no evaluator, or no more of its input than the shape."""
         if len(node.outputs) != 1 or not node.outputs[0]:
             return None
@@ -190,7 +191,7 @@ class _Resolver:
         if node.op in ("Shape", "Size") and node.sources and node.sources[0].is_static:
             x = node.sources[0]
             part = x.size if node.op == "Size" else x.shape[node.get("start") : node.get("end")]
-            return known(node.output.name, np.array(part, np.int64))
+            return as_constant(node.output.name, np.array(part, np.int64))
         return None
 
     def replacement(self, node: Node, scope: Scope) -> onnx.GraphProto | None:
@@ -225,6 +226,7 @@ class _Resolver:
 
 
 def resolve(file: ModelFile, dims: Mapping[str, int]) -> Graph:
+    """Infers every shape, folds the constants, and drops the nodes that no output needs."""
     graph = file.model.graph
     weights = {each.name for each in graph.initializer}  # old exporters list them as inputs too
     fed = [each for each in graph.input if each.name not in weights]

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Part, Var
 from metaschedule.codegen.language import reducers
-from metaschedule.codegen.language.dtypes import BOOL, INDEX, accumulator_type
+from metaschedule.codegen.language.dtypes import BOOL, INDEX
 from metaschedule.codegen.language.expr import Axis, Expr, const
 from metaschedule.codegen.language.tensor import Tensor, reduction, stage
 
@@ -39,11 +39,13 @@ def any_point(shape: Sequence[int]) -> list[Affine]:
     return _point([_Loop("i", extent) for extent in shape])
 
 
-def number(form: Affine) -> Expr:
+def index_expr(form: Affine) -> Expr:
+    """Converts an affine form to an index expression."""
     terms = []
     for atom, k in form.terms.items():
         if isinstance(atom, Part):
-            term = number(atom.arg) // atom.by if atom.is_quotient else number(atom.arg) % atom.by
+            whole = index_expr(atom.arg)
+            term = whole // atom.by if atom.is_quotient else whole % atom.by
         else:
             assert isinstance(atom, _Loop)
             term = atom.expr
@@ -54,18 +56,14 @@ def number(form: Affine) -> Expr:
 
 
 def all_hold(forms: Sequence[Affine]) -> Expr | None:
-    """That each is at least 0. None if that is always so."""
-    tests = [number(form) >= 0 for form in affine.undecided(forms)]
+    """The condition that every form is at least 0, or None if that always holds."""
+    tests = [index_expr(form) >= 0 for form in affine.undecided(forms)]
     return functools.reduce(operator.and_, tests) if tests else None
 
 
 def truth(x: Expr) -> Expr:
+    """The condition that `x` is not zero."""
     return x.args[0] if x.op == "cast" and x.args[0].dtype == BOOL else x != 0
-
-
-def wide(x: Expr) -> Expr:
-    """float16 as float32, so that a node rounds only its result."""
-    return x.astype(accumulator_type(x.dtype))
 
 
 def memory_order(rank: int, channels_last: bool) -> list[int]:
@@ -73,7 +71,7 @@ def memory_order(rank: int, channels_last: bool) -> list[int]:
 
 
 def reshaped_point(at: Point, shape: Sequence[int], source: Sequence[int]) -> list[Affine]:
-    """The point of `source` that is as far from its start as `at` is in `shape`."""
+    """The point in the shape `source` with the same row-major offset as `at` in `shape`."""
     offset, found = affine.flatten(at, shape), []
     for extent in reversed(source[1:]):
         offset, index = offset.divmod(extent)
@@ -82,7 +80,10 @@ def reshaped_point(at: Point, shape: Sequence[int], source: Sequence[int]) -> li
 
 
 class View:
-    """It is `plain` if reading an element costs no more than a load."""
+    """A lazy tensor: `view[point]` is the expression of the element at `point`.
+
+    A view is `plain` if reading an element costs no more than a load.
+    """
 
     def __init__(
         self, shape: Sequence[int], read: Callable[[Point], Expr], plain: bool = False
@@ -97,7 +98,7 @@ class View:
     def of(tensor: Tensor, channels_last: bool = False) -> View:
         order = memory_order(len(tensor.shape), channels_last)
         shape = [tensor.shape[order.index(dim)] for dim in range(len(order))]
-        view = View(shape, lambda at: tensor[tuple(number(at[dim]) for dim in order)], plain=True)
+        view = View(shape, lambda at: tensor[tuple(index_expr(at[d]) for d in order)], plain=True)
         view.tensor, view.channels_last = tensor, channels_last
         return view
 
@@ -105,7 +106,7 @@ class View:
         return self._read(tuple(at))
 
     def store(self) -> Tensor:
-        """Makes it a stage, which every later read loads."""
+        """Turns the view into a stage, from which every later read loads."""
         if self.tensor is None:
             loops = [_Loop(f"i{dim}", extent) for dim, extent in enumerate(self.shape)]
             axes = [loops[dim].axis for dim in memory_order(len(loops), self.channels_last)]
@@ -114,7 +115,7 @@ class View:
         return self.tensor
 
     def shared(self) -> View:
-        """Itself, made fit to be read many times."""
+        """Stores the view unless it is plain, so that reading it many times repeats no work."""
         if not self.plain:
             self.store()
         return self
@@ -122,7 +123,7 @@ class View:
     def gathered(self, at: Sequence[Affine | Expr]) -> Expr:
         """An element whose indices need not be affine."""
         order = [at[dim] for dim in memory_order(len(at), self.channels_last)]
-        return self.store()[tuple(e if isinstance(e, Expr) else number(e) for e in order)]
+        return self.store()[tuple(e if isinstance(e, Expr) else index_expr(e) for e in order)]
 
     def moved(self, shape: Sequence[int], source: Callable[[Point], Point]) -> View:
         """The view whose element at a point is this one's at `source(point)`."""
@@ -150,7 +151,7 @@ class View:
         return mapped("cast", lambda each: each.astype(dtype), self)
 
     def per_channel(self, rank: int) -> View:
-        """A vector, ready to be broadcast along dimension 1."""
+        """Reshapes a vector so that it broadcasts along dimension 1 of a tensor of `rank`."""
         return self.reshaped([*self.shape, *[1] * (rank - 1 - len(self.shape))])
 
 

@@ -1,4 +1,4 @@
-"""The arithmetic of a node that no task holds."""
+"""Estimates the operations of a node that no task covers."""
 
 from __future__ import annotations
 
@@ -30,8 +30,10 @@ def _multiply_adds(node: Node) -> int | None:
 
 
 def work_of(node: Node) -> tuple[int, bool]:
-    """Its operations, and whether that is a count. Otherwise it is one for each element that the
-    node writes, with an unknown extent taken as 1, and the truth may be far more."""
+    """Returns a node's operations, and whether the figure is exact.
+
+    An inexact figure is a lower bound: one for each output element, with unknown extents as 1.
+    """
     if (count := _multiply_adds(node)) is None:
         return max(sum(each.size for each in node.results), 1), False
     return 2 * count, all(each.is_static for each in node.sources + node.results)

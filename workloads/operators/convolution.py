@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from metaschedule.codegen.language.expr import Expr, if_then_else, maximum
 from metaschedule.codegen.language.tensor import compute, placeholder, reduce_axis, reduce_sum
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.errors import InputError
 from metaschedule.workloads.operators.elementwise import mapped
-from metaschedule.workloads.operators.precision import unrounded
-from metaschedule.workloads.operators.registry import Ints, each_dimension, flag, operator, positive
+from metaschedule.workloads.operators.precision import multiply
+from metaschedule.workloads.operators.registry import (
+    Ints,
+    checked_flag,
+    each_dimension,
+    operator,
+    require_positive,
+)
 from metaschedule.workloads.operators.windows import Window, padded
 
 
@@ -23,25 +30,23 @@ def _convolution(
     groups: int,
     first: bool,
     dtype: str,
-    rounded: bool = True,
+    unrounded: bool = False,
 ) -> Workload:
-    """With channels `first`, the image is (n, c, ...) and the filter (out, in, ...). Unless it is
-    `rounded`, a float16 convolution gives its float32 sums."""
-    positive(n=n, ci=ci, co=co, groups=groups)
+    """With channels `first`, the image is (n, c, ...) and the filter (out, in, ...). With
+    `unrounded`, a float16 convolution gives its float32 sums."""
+    require_positive(n=n, ci=ci, co=co, groups=groups)
     if ci % groups or co % groups:
         raise InputError(f"groups={groups} must divide both ci={ci} and co={co}")
     depth = ci // groups
     c = reduce_axis(depth, "c")
-    if flag("channels_first", first):
+    if checked_flag("channels_first", first):
         x = placeholder((n, ci, *size), dtype, "X")
         w = placeholder((co, depth, *window.kernel), dtype, "W")
     else:
         x = placeholder((n, *size, ci), dtype, "X")
         w = placeholder((*window.kernel, depth, co), dtype, "W")
     image = window.pad(x, 2 if first else 1)
-
-    def times(pixel: Expr, weight: Expr) -> Expr:
-        return pixel * weight if rounded else unrounded(pixel) * unrounded(weight)
+    times = partial(multiply, unrounded=unrounded)
 
     def body(b: Expr, *rest: Expr) -> Expr:
         o, at = (rest[0], window.under(rest[1:])) if first else (rest[-1], window.under(rest[:-1]))
@@ -63,7 +68,7 @@ def conv1d(
     dtype: str = "float32",
 ) -> Workload:  # fmt: skip
     """A 1-D convolution of `n` signals, from `ci` channels to `co`."""
-    positive(w=w)
+    require_positive(w=w)
     window = Window([w], kernel, stride, padding, dilation)
     return _convolution([w], window, n, ci, co, groups, channels_first, dtype)
 
@@ -75,7 +80,7 @@ def conv2d(
     dtype: str = "float32",
 ) -> Workload:  # fmt: skip
     """A 2-D convolution of `n` images, from `ci` channels to `co`."""
-    positive(h=h, w=w)
+    require_positive(h=h, w=w)
     window = Window([h, w], kernel, stride, padding, dilation)
     return _convolution([h, w], window, n, ci, co, groups, channels_first, dtype)
 
@@ -87,7 +92,7 @@ def conv3d(
     dtype: str = "float32",
 ) -> Workload:  # fmt: skip
     """A 3-D convolution of `n` volumes, from `ci` channels to `co`."""
-    positive(d=d, h=h, w=w)
+    require_positive(d=d, h=h, w=w)
     window = Window([d, h, w], kernel, stride, padding, dilation)
     return _convolution([d, h, w], window, n, ci, co, groups, channels_first, dtype)
 
@@ -98,9 +103,9 @@ def conv_bn_relu(
     n: int = 1, dtype: str = "float32",
 ) -> Workload:  # fmt: skip
     """relu((conv2d + bias) * scale + offset). The inputs are X, W, bias, offset and scale."""
-    positive(h=h, w=w)
+    require_positive(h=h, w=w)
     window = Window([h, w], kernel, stride, padding)
-    base = _convolution([h, w], window, n, ci, co, 1, False, dtype, rounded=False)
+    base = _convolution([h, w], window, n, ci, co, 1, False, dtype, unrounded=True)
     conv = base.outputs[0]
     bias, offset, scale = (placeholder(co, dtype, name) for name in ("bias", "offset", "scale"))
     bn = compute(
@@ -115,8 +120,8 @@ def depthwise_conv2d(
     h: int, w: int, c: int, kernel: Ints = 3, stride: Ints = 1, padding: Ints = 0,
     dilation: Ints = 1, multiplier: int = 1, n: int = 1, dtype: str = "float32",
 ) -> Workload:  # fmt: skip
-    """Each channel on its own. The filter is (multiplier, kernel height, kernel width, c)."""
-    positive(h=h, w=w, c=c, multiplier=multiplier, n=n)
+    """Convolves each channel separately. The filter is (multiplier, kernel rows, columns, c)."""
+    require_positive(h=h, w=w, c=c, multiplier=multiplier, n=n)
     window = Window([h, w], kernel, stride, padding, dilation)
     x = placeholder((n, h, w, c), dtype, "X")
     weights = placeholder((multiplier, *window.kernel, c), dtype, "W")
@@ -136,7 +141,7 @@ def capsule_conv2d(
     capsule: int = 4, n: int = 1, dtype: str = "float32",
 ) -> Workload:  # fmt: skip
     """conv[n, h, w, i, j, o] = sum of X[n, .., .., i, k, c] * W[rh, rw, k, j, c, o]."""
-    positive(h=h, w=w, ci=ci, co=co, capsule=capsule, n=n)
+    require_positive(h=h, w=w, ci=ci, co=co, capsule=capsule, n=n)
     window = Window([h, w], kernel, stride, padding)
     x = placeholder((n, h, w, capsule, capsule, ci), dtype, "X")
     weights = placeholder((*window.kernel, capsule, capsule, ci, co), dtype, "W")
@@ -163,7 +168,7 @@ def _transposed(
 
     So an output sees every `stride`-th tap, and the sum runs over those: no zeros are inserted.
     """
-    positive(n=n, ci=ci, co=co)
+    require_positive(n=n, ci=ci, co=co)
     kernels = each_dimension("kernel", kernel, len(size))
     strides = each_dimension("stride", stride, len(size))
     paddings = each_dimension("padding", padding, len(size), least=0)
@@ -185,8 +190,7 @@ def _transposed(
         through = [shifted[d] % strides[d] + tap * strides[d] for d, tap in enumerate(taps)]
         pixel, weight = image[b, *at, c], w[*through, c, rest[-1]]
         guards = [r < k for r, k, s in zip(through, kernels, strides, strict=True) if k % s]
-        # A float16 sum keeps a product in float32 only if that product is its whole term.
-        product = unrounded(pixel) * unrounded(weight) if guards else pixel * weight
+        product = multiply(pixel, weight, unrounded=bool(guards))
         for guard in guards:
             product = if_then_else(guard, product, 0)
         return reduce_sum(product, [*taps, c]).astype(x.dtype)
@@ -200,7 +204,7 @@ def conv1d_transpose(
     dtype: str = "float32",
 ) -> Workload:  # fmt: skip
     """A transposed 1-D convolution."""
-    positive(w=w)
+    require_positive(w=w)
     return _transposed([w], n, ci, co, kernel, stride, padding, dtype)
 
 
@@ -210,7 +214,7 @@ def conv2d_transpose(
     n: int = 1, dtype: str = "float32",
 ) -> Workload:  # fmt: skip
     """A transposed 2-D convolution."""
-    positive(h=h, w=w)
+    require_positive(h=h, w=w)
     return _transposed([h, w], n, ci, co, kernel, stride, padding, dtype)
 
 
@@ -220,5 +224,5 @@ def conv3d_transpose(
     n: int = 1, dtype: str = "float32",
 ) -> Workload:  # fmt: skip
     """A transposed 3-D convolution."""
-    positive(d=d, h=h, w=w)
+    require_positive(d=d, h=h, w=w)
     return _transposed([d, h, w], n, ci, co, kernel, stride, padding, dtype)

@@ -10,18 +10,18 @@ from metaschedule.codegen.language.expr import Expr
 from metaschedule.codegen.language.tensor import Tensor, compute, placeholder
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.errors import InputError, one_of
-from metaschedule.workloads.operators.precision import float_type, unrounded
+from metaschedule.workloads.operators.precision import float_type, wide
 from metaschedule.workloads.operators.registry import Ints, operator
 
 Function = Callable[[Expr], Expr]
 
 
 def _rounded_once(formula: Function) -> Function:
-    """In float16 a formula's steps would overflow or cancel, and an integer's negative may wrap."""
+    """Evaluates `formula` in at least float32, since narrower steps overflow, cancel or wrap."""
 
     def function(x: Expr) -> Expr:
         dtype = float_type(x.dtype)
-        return formula(unrounded(x.astype(dtype))).astype(dtype)
+        return formula(wide(x.astype(dtype))).astype(dtype)
 
     return function
 
@@ -78,7 +78,7 @@ def elementwise(
 
 @operator
 def transpose(shape: Ints, axes: Sequence[int] | None = None, dtype: str = "float32") -> Workload:
-    """As `numpy.transpose`."""
+    """Permutes the dimensions of X, as `numpy.transpose` does."""
     x = placeholder(shape, dtype, "X")
     dims = list(range(len(x.shape)))
     order = dims[::-1] if axes is None else axes

@@ -1,8 +1,7 @@
-"""Matrix products and their kin."""
+"""Matrix products and other tensor contractions."""
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Sequence
 
@@ -11,13 +10,25 @@ from metaschedule.codegen.language.tensor import compute, placeholder, reduce_ax
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.errors import InputError, one_of
 from metaschedule.workloads.operators.elementwise import ACTIVATIONS, CLIPS, Function, mapped
-from metaschedule.workloads.operators.precision import float_type, unrounded, widened
-from metaschedule.workloads.operators.registry import flag, operator, positive
+from metaschedule.workloads.operators.precision import as_float, float_type, multiply, wide
+from metaschedule.workloads.operators.registry import checked_flag, operator, require_positive
 
 
 @operator
 def einsum(subscripts: str, *shapes: Sequence[int], dtype: str = "float32") -> Workload:
-    """As `numpy.einsum`, given shapes, and with no `...`. Inputs are A, B and so on."""
+    """Defines a tensor contraction in the notation of `numpy.einsum`.
+
+    Args:
+        subscripts: The operands' and the result's indices, such as `"ij,jk->ik"`, with no `...`.
+        *shapes: The shape of each operand.
+        dtype: The element type of the operands and of the result.
+
+    Returns:
+        A workload whose inputs are named A, B and so on.
+
+    Raises:
+        InputError: If the subscripts are malformed, or do not agree with the shapes.
+    """
     text = "".join(subscripts.split()) if isinstance(subscripts, str) else ""
     if not re.fullmatch(r"[a-zA-Z]*(,[a-zA-Z]*){0,15}(->[a-zA-Z]*)?", text) or not text:
         raise InputError(
@@ -46,9 +57,7 @@ def einsum(subscripts: str, *shapes: Sequence[int], dtype: str = "float32") -> W
     def body(*point: Expr) -> Expr:
         axes = dict(zip(result, point, strict=True)) | summed
         reads = [t[tuple(axes[x] for x in term)] for t, term in zip(inputs, terms, strict=True)]
-        # A float16 sum keeps the product of two factors in float32, but not that of more.
-        factors = map(unrounded, reads) if len(reads) > 2 else reads
-        product = functools.reduce(lambda a, b: a * b, factors)
+        product = multiply(*reads, unrounded=len(reads) > 2)
         total = reduce_sum(product, list(summed.values())) if summed else product
         return total.astype(inputs[0].dtype)
 
@@ -69,23 +78,23 @@ def matmul(
     dtype: str = "float32",
 ) -> Workload:
     """C[i, j] = sum of A[i, k] * B[k, j]."""
-    positive(m=m, n=n, k=k)
-    a, a_shape = ("ki", (k, m)) if flag("transpose_a", transpose_a) else ("ik", (m, k))
-    b, b_shape = ("jk", (n, k)) if flag("transpose_b", transpose_b) else ("kj", (k, n))
+    require_positive(m=m, n=n, k=k)
+    a, a_shape = ("ki", (k, m)) if checked_flag("transpose_a", transpose_a) else ("ik", (m, k))
+    b, b_shape = ("jk", (n, k)) if checked_flag("transpose_b", transpose_b) else ("kj", (k, n))
     return einsum(f"{a},{b}->ij", a_shape, b_shape, dtype=dtype)
 
 
 @operator
 def batch_matmul(b: int, m: int, n: int, k: int, dtype: str = "float32") -> Workload:
     """C[b, i, j] = sum of A[b, i, k] * B[b, k, j]."""
-    positive(b=b, m=m, n=n, k=k)
+    require_positive(b=b, m=m, n=n, k=k)
     return einsum("bik,bkj->bij", (b, m, k), (b, k, n), dtype=dtype)
 
 
 @operator
 def attention_scores(b: int, length: int, heads: int, d: int, dtype: str = "float32") -> Workload:
     """C[b, h, i, j] = sum of A[b, i, h, d] * B[b, j, h, d]."""
-    positive(b=b, length=length, heads=heads, d=d)
+    require_positive(b=b, length=length, heads=heads, d=d)
     shape = (b, length, heads, d)
     return einsum("bihd,bjhd->bhij", shape, shape, dtype=dtype)
 
@@ -104,16 +113,16 @@ def dense(
     Only the result is rounded to float16. Integers give float32, unless the activation is relu,
     relu6 or none.
     """
-    positive(m=m, n=n, k=k)
+    require_positive(m=m, n=n, k=k)
     kind = one_of(
         "activation",
         "none" if activation is None or activation is False else activation,
         ["none", *ACTIVATIONS],
     )
     a, b = inputs = [placeholder((m, k), dtype, "A"), placeholder((k, n), dtype, "B")]
-    fractional, bias = kind not in ("none", *CLIPS), flag("bias", bias)
+    fractional, bias = kind not in ("none", *CLIPS), checked_flag("bias", bias)
     result_type, depth = float_type(a.dtype) if fractional else a.dtype, reduce_axis(k, "k")
-    factor: Function = widened if fractional else unrounded if bias else lambda x: x
+    factor: Function = as_float if fractional else wide if bias else lambda x: x
 
     value = product = compute(
         (m, n), lambda i, j: reduce_sum(factor(a[i, depth]) * factor(b[depth, j]), depth), "C"

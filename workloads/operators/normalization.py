@@ -13,17 +13,17 @@ from metaschedule.codegen.language.tensor import (
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.errors import InputError
 from metaschedule.workloads.operators.elementwise import mapped
-from metaschedule.workloads.operators.precision import float_type, widened
-from metaschedule.workloads.operators.registry import operator, positive
+from metaschedule.workloads.operators.precision import as_float, float_type
+from metaschedule.workloads.operators.registry import operator, require_positive
 
 
 @operator
 def softmax(m: int, n: int, dtype: str = "float32") -> Workload:
-    """Over each of `m` rows. Integers give float32."""
-    positive(m=m, n=n)
+    """The softmax of each of `m` rows. Integers give float32."""
+    require_positive(m=m, n=n)
     x, k = placeholder((m, n), dtype, "X"), reduce_axis(n, "k")
     top = compute(m, lambda i: reduce_max(x[i, k], k), "max")
-    powers = compute((m, n), lambda i, j: exp(widened(x[i, j]) - top[i]), "exp")
+    powers = compute((m, n), lambda i, j: exp(as_float(x[i, j]) - top[i]), "exp")
     total = compute(m, lambda i: reduce_sum(powers[i, k], k), "sum")
     y = compute((m, n), lambda i, j: (powers[i, j] / total[i]).astype(float_type(x.dtype)), "Y")
     return Workload(x, y)
@@ -31,13 +31,13 @@ def softmax(m: int, n: int, dtype: str = "float32") -> Workload:
 
 @operator
 def layer_norm(m: int, n: int, epsilon: float = 1e-5, dtype: str = "float32") -> Workload:
-    """Over each of `m` rows. The inputs are X, gamma and beta. Integers give float32."""
-    positive(m=m, n=n)
+    """Normalises each of `m` rows. The inputs are X, gamma and beta. Integers give float32."""
+    require_positive(m=m, n=n)
     if isinstance(epsilon, bool) or not isinstance(epsilon, int | float) or not 0 <= epsilon < 1e30:
         raise InputError(f"epsilon must be a number that is not negative, got {epsilon!r}")
     x, k = placeholder((m, n), dtype, "X"), reduce_axis(n, "k")
     gamma, beta = placeholder(n, dtype, "gamma"), placeholder(n, dtype, "beta")
-    total = compute(m, lambda i: reduce_sum(widened(x[i, k]), k), "sum")
+    total = compute(m, lambda i: reduce_sum(as_float(x[i, k]), k), "sum")
     mean = mapped("mean", lambda s: s / n, total)
     squares = compute(m, lambda i: reduce_sum((x[i, k] - mean[i]) ** 2, k), "squares")
     scale = mapped("scale", lambda s: 1.0 / sqrt(s / n + epsilon), squares)
@@ -51,9 +51,9 @@ def layer_norm(m: int, n: int, epsilon: float = 1e-5, dtype: str = "float32") ->
 @operator
 def norm(m: int, n: int, b: int = 1, dtype: str = "float32") -> Workload:
     """The Frobenius norm of each of `b` matrices. Integers give float32."""
-    positive(m=m, n=n, b=b)
+    require_positive(m=m, n=n, b=b)
     x, i, j = placeholder((b, m, n), dtype, "X"), reduce_axis(m, "i"), reduce_axis(n, "j")
     squares = compute(
-        b, lambda b: reduce_sum(widened(x[b, i, j]) * widened(x[b, i, j]), [i, j]), "squares"
+        b, lambda b: reduce_sum(as_float(x[b, i, j]) * as_float(x[b, i, j]), [i, j]), "squares"
     )
     return Workload(x, mapped("Y", lambda s: sqrt(s).astype(float_type(x.dtype)), squares))

@@ -11,7 +11,7 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.errors import one_of
 from metaschedule.workloads.operators.elementwise import mapped
 from metaschedule.workloads.operators.precision import float_type
-from metaschedule.workloads.operators.registry import Ints, operator, positive
+from metaschedule.workloads.operators.registry import Ints, operator, require_positive
 from metaschedule.workloads.operators.windows import Window
 
 
@@ -35,11 +35,11 @@ def pool2d(
     h: int, w: int, c: int, kernel: Ints = 2, stride: Ints | None = None, padding: Ints = 0,
     kind: str = "max", n: int = 1, dtype: str = "float32",
 ) -> Workload:  # fmt: skip
-    """`kind` is max, sum or avg; an average counts the padding. The default stride is `kernel`.
+    """Pools 2-D windows by `kind`: max, sum or avg. The default stride is `kernel`.
 
-    An average of integers is float32, and a sum of int8 or uint8 is int32.
+    An average counts the padding, and that of integers is float32. A sum of 8-bit types is int32.
     """
-    positive(h=h, w=w, c=c, n=n)
+    require_positive(h=h, w=w, c=c, n=n)
     kind = one_of("kind of pooling", kind, ("max", "sum", "avg"))
     reducer = "max" if kind == "max" else "add"
     window = Window([h, w], kernel, kernel if stride is None else stride, padding)

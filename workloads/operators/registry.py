@@ -15,17 +15,24 @@ OPERATORS: dict[str, Callable[..., Workload]] = {}
 
 
 def operator(function: F) -> F:
-    """Makes `function` available to `ms.workload`, under its own name."""
+    """Registers a workload's constructor, so that workload strings can call it. Use as a decorator.
+
+    Args:
+        function: A function that returns a `Workload`. Its name becomes the operator's name.
+
+    Returns:
+        `function`, unchanged.
+    """
     OPERATORS[function.__name__.lower()] = function
     return function
 
 
-def positive(**extents: int) -> None:
+def require_positive(**extents: int) -> None:
     for name, extent in extents.items():
         whole_number(name, extent)
 
 
-def flag(name: str, value: object) -> bool:
+def checked_flag(name: str, value: object) -> bool:
     if isinstance(value, float) or value not in (True, False):
         raise InputError(f"{name} must be true or false, got {value!r}")
     return bool(value)

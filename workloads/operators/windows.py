@@ -34,6 +34,8 @@ def padded(
 
 
 class Window:
+    """A sliding window: its settings, its reduction axes (`taps`) and its `outputs`' extents."""
+
     def __init__(
         self, size: Sequence[int], kernel: Ints, stride: Ints, padding: Ints, dilation: Ints = 1
     ) -> None:
@@ -45,10 +47,8 @@ class Window:
         self.taps = [reduce_axis(k, f"r{a}") for k, a in zip(self.kernel, self.axes, strict=True)]
         self.outputs: list[int] = []
         for dim, extent in enumerate(size):
-            span, room = (
-                (self.kernel[dim] - 1) * self.dilation[dim] + 1,
-                extent + 2 * self.padding[dim],
-            )
+            span = (self.kernel[dim] - 1) * self.dilation[dim] + 1
+            room = extent + 2 * self.padding[dim]
             if span > room:
                 raise InputError(f"the kernel spans {span}, but the padded input has only {room}")
             self.outputs.append((room - span) // self.stride[dim] + 1)

@@ -219,6 +219,20 @@ def test_a_bias_that_cancels_a_float16_sum_leaves_its_digits(op, check):
     check(m, getattr(m, op)(name, weights, bias), (x.sum(1, keepdim=True) - 3200).expand(x.shape))
 
 
+def test_a_gemm_does_not_wrap_an_integer_sum_that_it_then_halves(check):
+    m = Model()
+    a, b = (m.input(dtype="int32", values=e) for e in ([[2**30 + 2, 2**30]], [[1], [1]]))
+    check(m, m.Gemm(a, b, alpha=0.5), [[2**30 + 1]])
+
+
+@pytest.mark.parametrize("kernel", [3, 4])
+def test_a_transposed_convolution_does_not_round_its_float16_products(kernel, check):
+    m, weights = Model(), np.array([[[300] * kernel], [[-299] * kernel]], "float16")
+    name, x = given(m, np.full((1, 2, 4), 300), "float16")
+    want = functional.conv_transpose1d(x, torch.from_numpy(weights).double(), stride=2)
+    check(m, m.ConvTranspose(name, weights, strides=[2]), want)
+
+
 @pytest.mark.parametrize("shape", [(8,), (5, 8), (2, 3, 5, 8)])
 @pytest.mark.parametrize("transposed", [0, 1])
 def test_a_gemm_takes_a_vector_or_a_batch(shape, transposed, check):

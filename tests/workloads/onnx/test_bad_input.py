@@ -143,6 +143,13 @@ def test_a_graph_that_makes_no_sense_is_refused(tmp_path):
     assert "too large for memory" in refusal(m.save(m.Add(m.input(2), huge), tmp_path))
 
 
+@pytest.mark.parametrize("index", [4, -5])
+def test_a_constant_index_out_of_range_is_named(index, tmp_path):
+    m = Model()
+    with pytest.raises(ms.InputError, match=f"its index is {index}, and must be from -4 to 3"):
+        ms.tasks_from_onnx(m.save(m.Gather(m.input(3, 4), index, axis=1), tmp_path))
+
+
 def test_a_missing_package_is_named(monkeypatch):
     monkeypatch.setattr(importing, "find_spec", lambda name: None)
     assert "metaschedule-gym[onnx]" in refusal("model.onnx")

@@ -1,27 +1,31 @@
-"""Matrix products and their kin."""
+"""Matrix products and other tensor contractions."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.language.dtypes import FLOATS
 from metaschedule.codegen.language.expr import Expr
 from metaschedule.workloads.onnx.graph import Node, Unsupported
 from metaschedule.workloads.onnx.operators.registry import Kind, register
-from metaschedule.workloads.onnx.views import Point, View, mapped, reduced, wide
+from metaschedule.workloads.onnx.views import Point, View, mapped, reduced
+from metaschedule.workloads.operators.precision import wide
 
 Labels = Sequence[Hashable]
 
 
 def _contracted(
-    operands: Sequence[View], labels: Sequence[Labels], result: Labels, unrounded: bool = False
+    operands: Sequence[View],
+    labels: Sequence[Labels],
+    result: Labels,
+    factor: Callable[[Expr], Expr] = lambda x: x,
 ) -> View:
     """As `numpy.einsum`, with a label for each dimension. An extent of 1 is broadcast.
 
-    If `unrounded`, the result of float16 operands is the float32 in which it was summed.
+    `factor` casts each element to the type in which the products are summed.
     """
     dims = [
         list(zip(own, x.shared().shape, strict=True))
@@ -37,8 +41,7 @@ def _contracted(
     def term(at: Point, inner: Point) -> Expr:
         index = dict(zip([*result, *summed], [*at, *inner], strict=True))
         points = ([index[label] if n > 1 else affine.ZERO for label, n in own] for own in dims)
-        factors = map(View.__getitem__, operands, points)
-        return functools.reduce(operator.mul, map(wide, factors) if unrounded else factors)
+        return functools.reduce(operator.mul, map(factor, map(View.__getitem__, operands, points)))
 
     return reduced("product", [extents[e] for e in result], [extents[e] for e in summed], term)
 
@@ -56,7 +59,7 @@ def _gemm(node: Node, a: View, b: View, c: View | None = None) -> View:
     """From opset 29, `a` may be a vector or a batch of matrices."""
     dtype, alpha, beta = node.output.dtype, node.get("alpha", 1.0), node.get("beta", 1.0)
     c = c if beta else None
-    # Integers stay exact under whole factors. Other factors give a fraction, which is cut off last.
+    # Integers stay exact under whole factors. Under others, the sum must not wrap before scaling.
     exact = dtype not in FLOATS and alpha % 1 == 0 and (c is None or beta % 1 == 0)
 
     def times(factor: float, x: Expr) -> Expr:
@@ -71,9 +74,11 @@ def _gemm(node: Node, a: View, b: View, c: View | None = None) -> View:
     batch, rows = list(range(len(a.shape) - 2)), "i" * (len(a.shape) > 1)
     left = [*batch, *(f"k{rows}" if node.get("transA") else f"{rows}k")]
     labels: list[Labels] = [left, "jk" if node.get("transB") else "kj"]
-    bare = alpha == 1 and c is None
-    product = _contracted([a, b], labels, [*batch, *rows, "j"], unrounded=not bare)
-    return product if bare else mapped("biased", finished, product, *[c] if c else [])
+    if alpha == 1 and c is None:
+        return _contracted([a, b], labels, [*batch, *rows, "j"])
+    factor = wide if exact or dtype in FLOATS else lambda x: x.astype("int64")
+    product = _contracted([a, b], labels, [*batch, *rows, "j"], factor)
+    return mapped("biased", finished, product, *[c] if c else [])
 
 
 @register("Einsum", Kind.CONTRACTION, None)

@@ -28,7 +28,8 @@ from metaschedule.codegen.language.expr import (
 from metaschedule.workloads.onnx.graph import Node, Unsupported
 from metaschedule.workloads.onnx.operators import functions
 from metaschedule.workloads.onnx.operators.registry import CONSTANT_POWER, Kind, register
-from metaschedule.workloads.onnx.views import View, mapped, truth, wide
+from metaschedule.workloads.onnx.views import View, mapped, truth
+from metaschedule.workloads.operators.precision import wide
 
 
 def _gelu(node: Node, x: Expr) -> Expr:
@@ -113,7 +114,7 @@ _WITH_SETTINGS: dict[str, tuple[int, Callable[..., Expr]]] = {
 
 def _each(node: Node, *operands: View) -> View:
     function = _FUNCTIONS.get(node.op) or functools.partial(_WITH_SETTINGS[node.op][1], node)
-    dtype = node.output.dtype.replace(BOOL, "uint8")
+    dtype = node.output.element_type
     return mapped(
         node.op.lower(), lambda *each: function(*map(wide, each)).astype(dtype), *operands
     )

@@ -10,11 +10,10 @@ import numpy as np
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine
-from metaschedule.codegen.language.dtypes import BOOL
 from metaschedule.codegen.language.expr import Expr, const, if_then_else
 from metaschedule.workloads.onnx.graph import Node, Unsupported
 from metaschedule.workloads.onnx.operators.registry import SELECT, Kind, register
-from metaschedule.workloads.onnx.views import Point, View, all_hold, number
+from metaschedule.workloads.onnx.views import Point, View, all_hold, index_expr
 
 
 def _with(at: Point, dim: int, index: Affine) -> list[Affine]:
@@ -22,6 +21,7 @@ def _with(at: Point, dim: int, index: Affine) -> list[Affine]:
 
 
 def strip(x: View, dim: int, start: int, extent: int, step: int = 1) -> View:
+    """A strided slice of `x` along one dimension."""
     shape = [*x.shape[:dim], extent, *x.shape[dim + 1 :]]
     return x.moved(shape, lambda at: _with(at, dim, at[dim] * step + start))
 
@@ -35,7 +35,7 @@ def _joined(parts: Sequence[View], dim: int) -> View:
             return parts[first][_with(at, dim, at[dim] - starts[first])]
         middle = (first + last + 1) // 2
         sides = read(at, first, middle - 1), read(at, middle, last)
-        return if_then_else(number(at[dim]) < starts[middle], *sides)
+        return if_then_else(index_expr(at[dim]) < starts[middle], *sides)
 
     def part_of(index: int) -> int:
         return max(bisect.bisect(starts, index) - 1, 0)
@@ -45,7 +45,7 @@ def _joined(parts: Sequence[View], dim: int) -> View:
 
 
 def bordered(x: View, before: Sequence[int], shape: Sequence[int], fill: Expr) -> View:
-    """`x` within `shape`, starting at `before`, with `fill` around it."""
+    """Pads `x` to `shape` with `fill`, of which `before` elements come first in each dimension."""
 
     def read(at: Point) -> Expr:
         inner = [index - low for index, low in zip(at, before, strict=True)]
@@ -119,7 +119,7 @@ def _space_to_depth(node: Node, x: View) -> View:
 @register(SELECT, Kind.VIEW)
 def _select(node: Node, x: View) -> View:
     dim, index = node.get("axis", 0) % len(x.shape), node.get("indices", position=1)
-    return strip(x, dim, range(x.shape[dim])[index], 1).reshaped(node.output.shape)
+    return strip(x, dim, index % x.shape[dim], 1).reshaped(node.output.shape)
 
 
 @register("Concat", Kind.COPY, None)
@@ -148,19 +148,19 @@ def _pad(node: Node, x: View) -> View:
     if mode != "constant":
         return x
     fill = [*np.ravel(node.get("value", 0, 2)).tolist(), 0][0]
-    dtype = node.output.dtype.replace(BOOL, "uint8")
+    dtype = node.output.element_type
     return bordered(x, before, node.output.shape, const(fill, dtype))
 
 
 @register("OneHot", Kind.COPY)
 def _one_hot(node: Node, indices: View) -> View:
-    shape, dtype = node.output.shape, node.output.dtype.replace(BOOL, "uint8")
+    shape, dtype = node.output.shape, node.output.element_type
     dim = node.get("axis", -1) % len(shape)
     off, on = (const(each, dtype) for each in node.get("values", position=2))
 
     def read(at: Point) -> Expr:
         index = indices.shared()[[*at[:dim], *at[dim + 1 :]]].astype("int64")
-        hot = (index == number(at[dim])) | (index == number(at[dim] - shape[dim]))
+        hot = (index == index_expr(at[dim])) | (index == index_expr(at[dim] - shape[dim]))
         return if_then_else(hot, on, off)
 
     return View(shape, read)

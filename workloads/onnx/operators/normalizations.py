@@ -12,7 +12,8 @@ from metaschedule.workloads.onnx.operators.functions import constant_power
 from metaschedule.workloads.onnx.operators.movement import bordered
 from metaschedule.workloads.onnx.operators.reductions import along, log_sum_exp, mean, square
 from metaschedule.workloads.onnx.operators.registry import Kind, register
-from metaschedule.workloads.onnx.views import Point, View, mapped, reduced, wide
+from metaschedule.workloads.onnx.views import Point, View, mapped, reduced
+from metaschedule.workloads.operators.precision import wide
 
 
 @register("Softmax, LogSoftmax", Kind.REDUCTION)

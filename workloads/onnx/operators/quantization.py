@@ -12,7 +12,8 @@ from metaschedule.codegen.language.expr import Expr, maximum, minimum
 from metaschedule.workloads.onnx.graph import Node, Unsupported
 from metaschedule.workloads.onnx.operators.functions import round_to_even
 from metaschedule.workloads.onnx.operators.registry import Kind, register
-from metaschedule.workloads.onnx.views import View, mapped, wide
+from metaschedule.workloads.onnx.views import View, mapped
+from metaschedule.workloads.operators.precision import wide
 
 
 def _spread(node: Node, x: View, *parameters: View | None) -> list[View]:

@@ -7,26 +7,19 @@ import operator
 from collections.abc import Callable, Iterable
 
 from metaschedule.codegen import affine
-from metaschedule.codegen.language.dtypes import BOOL, FLOATS
+from metaschedule.codegen.language.dtypes import FLOATS
 from metaschedule.codegen.language.expr import Expr, const, exp, if_then_else, log, log1p, sqrt
 from metaschedule.workloads.onnx.graph import Node
 from metaschedule.workloads.onnx.operators.functions import divide
 from metaschedule.workloads.onnx.operators.registry import Kind, register
-from metaschedule.workloads.onnx.views import (
-    Point,
-    View,
-    mapped,
-    memory_order,
-    number,
-    reduced,
-    wide,
-)
+from metaschedule.workloads.onnx.views import Point, View, index_expr, mapped, memory_order, reduced
+from metaschedule.workloads.operators.precision import wide
 
 Reduction = Callable[[View, Iterable[int]], View]
 
 
 def along(name: str, x: View, axes: Iterable[int], reducer: str = "add") -> View:
-    """The reduced dimensions stay, with an extent of 1. float16 gives float32."""
+    """Reduces `x` along `axes`, which stay with an extent of 1. float16 gives float32."""
     rank = len(x.shape)
     gone = {axis % rank for axis in axes}
     order = memory_order(rank, x.channels_last)
@@ -64,12 +57,12 @@ def log_sum_exp(shifted: View, axes: Iterable[int]) -> View:
     return mapped("log", lambda count, total: log1p(count - 1 + total), *totals)
 
 
-def _same(x: Expr) -> Expr:
+def _identity(x: Expr) -> Expr:
     return x
 
 
 def _real(x: Expr) -> Expr:
-    """A float in which an integer loses as little as it can."""
+    """Casts integers to float64, and float16 to float32."""
     return wide(x) if x.dtype in FLOATS else x.astype("float64")
 
 
@@ -78,7 +71,7 @@ def _widest(x: Expr) -> Expr:
 
 
 def _simple(
-    term: Callable[[Expr], Expr], reducer: str = "add", finish: Callable[[Expr], Expr] = _same
+    term: Callable[[Expr], Expr], reducer: str = "add", finish: Callable[[Expr], Expr] = _identity
 ) -> Reduction:
     """`finish` of the reduction of each element's `term`."""
     return lambda x, axes: mapped(
@@ -99,12 +92,10 @@ def _stable_log_sum_exp(x: View, axes: Iterable[int]) -> View:
 
 
 _REDUCTIONS: dict[str, Reduction] = {
-    "ReduceSum": _simple(_same),
-    "ReduceMax": _simple(_same, "max"),
-    "ReduceMin": _simple(_same, "min"),
-    "ReduceProd": _simple(
-        _widest, "mul"
-    ),  # a partial product may overflow where the whole does not
+    "ReduceSum": _simple(_identity),
+    "ReduceMax": _simple(_identity, "max"),
+    "ReduceMin": _simple(_identity, "min"),
+    "ReduceProd": _simple(_widest, "mul"),  # a partial product may overflow, though the whole fits
     "ReduceL1": _simple(abs),
     "ReduceL2": _simple(lambda e: square(_real(e)), finish=sqrt),
     "ReduceSumSquare": _simple(square),
@@ -118,7 +109,7 @@ _REDUCTIONS: dict[str, Reduction] = {
 def _reduce(node: Node, x: View) -> View:
     every = () if node.get("noop_with_empty_axes") else range(len(x.shape))
     result = _REDUCTIONS[node.op](x, node.get("axes", position=1) or every)
-    result = mapped("result", lambda e: e.astype(node.output.dtype.replace(BOOL, "uint8")), result)
+    result = mapped("result", lambda e: e.astype(node.output.element_type), result)
     return result.reshaped(node.output.shape)
 
 
@@ -133,7 +124,7 @@ def _position(node: Node, x: View) -> View:
         wins = (e == extreme) | (e != e) if e.dtype in FLOATS else e == extreme
         return if_then_else(wins, place, 0 if last else extent - 1)
 
-    places = View(x.shape, lambda at: number(at[axis]).astype(dtype), plain=True)
+    places = View(x.shape, lambda at: index_expr(at[axis]).astype(dtype), plain=True)
     candidates = mapped("candidate", candidate, x, best, places)
     found = along("place", candidates, [axis], "max" if last else "min")
     return found.astype("int64").reshaped(node.output.shape)

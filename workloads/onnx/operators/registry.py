@@ -1,4 +1,4 @@
-"""The table of operators, and the kinds by which they fuse."""
+"""The table of ONNX operators, and the kinds that decide how they fuse."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple, TypeVar
 
+from metaschedule.common.errors import InputError
 from metaschedule.workloads.onnx.graph import Node, Unsupported
 from metaschedule.workloads.onnx.views import View
 
@@ -24,8 +25,11 @@ class Kind(Enum):
 
 
 class Operator(NamedTuple):
-    """`lower(node, *views)` gives the outputs' views. The first `operands` inputs are data, and the
-    rest are settings, which it reads from the node. With None, all are data."""
+    """How an ONNX operator is lowered: `lower(node, *views)` returns the views of its outputs.
+
+    The first `operands` inputs are data (all of them, if it is None). The others are settings,
+    which `lower` reads from the node.
+    """
 
     kind: Kind
     operands: int | None
@@ -38,6 +42,8 @@ CONSTANT_POWER = "Pow of one constant exponent"
 
 
 def register(names: str, kind: Kind, operands: int | None = 1) -> Callable[[L], L]:
+    """Registers the decorated lowering for each of the comma-separated operator `names`."""
+
     def add(lower: L) -> L:
         OPERATORS.update(dict.fromkeys(names.split(", "), Operator(kind, operands, lower)))
         return lower
@@ -49,6 +55,13 @@ def operator_of(node: Node) -> Operator:
     if node.op not in OPERATORS:
         raise Unsupported("the operator is not supported")
     if node.op == "Gather" and node.sources[1].fetch and not node.sources[1].shape:
+        data, index = node.sources[0], node.get("indices", position=1)
+        extent = data.shape[node.get("axis", 0)] if data.is_static else 0
+        if extent and not -extent <= index < extent:
+            raise InputError(
+                f"the node {node.name!r} (Gather) is out of bounds: its index is {index}, "
+                f"and must be from {-extent} to {extent - 1}"
+            )
         return OPERATORS[SELECT]
     if node.op == "Pow" and node.sources[1].fetch and node.sources[1].size == 1:
         return OPERATORS[CONSTANT_POWER]

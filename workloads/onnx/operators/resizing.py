@@ -1,4 +1,4 @@
-"""Resizing, by the nearest element or linearly. Positions are fractions, and so affine."""
+"""Nearest-neighbour and linear resizing. Scales are exact fractions, so indices stay affine."""
 
 from __future__ import annotations
 
@@ -6,20 +6,27 @@ import math
 from fractions import Fraction
 
 from metaschedule.codegen.affine import Affine
-from metaschedule.codegen.language.dtypes import BOOL, FLOATS
+from metaschedule.codegen.language.dtypes import FLOATS
 from metaschedule.codegen.language.expr import Expr, maximum, minimum
 from metaschedule.workloads.onnx.graph import Node, Unsupported
 from metaschedule.workloads.onnx.operators.registry import Kind, register
-from metaschedule.workloads.onnx.views import Point, View, number, wide
+from metaschedule.workloads.onnx.views import Point, View, index_expr
+from metaschedule.workloads.operators.precision import wide
 
 HALF = Fraction(1, 2)
 MAX_DENOMINATOR = 10_000  # of a scale that the model gives as a float
 
 
+def given_scales(node: Node) -> dict[int, float]:
+    """The scale that a `Resize` states for each dimension. Empty if it states sizes instead."""
+    scales = node.get("scales", [], 1 if node.opset < 11 else 2)
+    axes = node.get("axes", range(len(node.sources[0].shape)))
+    return dict(zip(axes, scales, strict=False))
+
+
 def _scales(node: Node, x: View) -> list[Fraction]:
     scales = [Fraction(new, old) for new, old in zip(node.output.shape, x.shape, strict=True)]
-    given = node.get("scales", [], 1 if node.opset < 11 else 2)
-    for dim, scale in zip(node.get("axes", range(len(scales))), given, strict=False):
+    for dim, scale in given_scales(node).items():
         scales[dim] = Fraction(scale).limit_denominator(MAX_DENOMINATOR)
     return scales
 
@@ -39,7 +46,7 @@ def _line(mode: str, scale: Fraction, old: int, new: int) -> tuple[Fraction, Fra
 
 def _clamped(index: Affine, extent: int) -> Affine | Expr:
     inside = index.lo >= 0 and index.hi < extent
-    return index if inside else minimum(maximum(number(index), 0), extent - 1)
+    return index if inside else minimum(maximum(index_expr(index), 0), extent - 1)
 
 
 def _rounding(node: Node, scale: Fraction, unit: int) -> int:
@@ -79,7 +86,7 @@ def _resize(node: Node, x: View) -> View:
             return low
         high = read(at, (*found, _clamped(index + 1, x.shape[dim])))
         low, high = wide(low), wide(high)
-        share = number(rest).astype(low.dtype) / unit
+        share = index_expr(rest).astype(low.dtype) / unit
         return low * (1 - share) + high * share
 
-    return View(shape, lambda at: read(at).astype(dtype.replace(BOOL, "uint8")))
+    return View(shape, lambda at: read(at).astype(node.output.element_type))

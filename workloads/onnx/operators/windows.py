@@ -16,7 +16,8 @@ from metaschedule.workloads.onnx.graph import Node, Unsupported
 from metaschedule.workloads.onnx.operators.functions import constant_power
 from metaschedule.workloads.onnx.operators.movement import bordered
 from metaschedule.workloads.onnx.operators.registry import Kind, register
-from metaschedule.workloads.onnx.views import Point, View, all_hold, mapped, number, reduced, wide
+from metaschedule.workloads.onnx.views import Point, View, all_hold, index_expr, mapped, reduced
+from metaschedule.workloads.operators.precision import multiply, wide
 
 
 class _Side(NamedTuple):
@@ -67,12 +68,8 @@ def _under(sides: Sequence[_Side], at: Point, taps: Point) -> list[Affine]:
     return [i * e.stride + tap * e.dilation for e, i, tap in zip(sides, at, taps, strict=True)]
 
 
-def _product(pixel: Expr, weight: Expr, bias: View | None) -> Expr:
-    """With a bias to come, which may cancel most of the sum, float16 is summed into float32."""
-    return wide(pixel) * wide(weight) if bias else pixel * weight
-
-
 def _with_bias(result: View, bias: View | None) -> View:
+    """A bias may cancel most of a sum, so a float16 `result` that has one must still be float32."""
     if bias is None:
         return result
     spread = bias.per_channel(len(result.shape))
@@ -91,7 +88,7 @@ def _convolution(node: Node, x: View, w: View, bias: View | None = None) -> View
         c, *taps = [inner[-1], *inner[:-1]] if x.channels_last else inner
         channel = at[1] // (count // groups) * depth + c
         pixel = image[[at[0], channel, *_under(sides, at[2:], taps)]]
-        return _product(pixel, w[[at[1], c, *taps]], bias)
+        return multiply(pixel, w[[at[1], c, *taps]], unrounded=bool(bias))
 
     summed = [*kernel, depth] if x.channels_last else [depth, *kernel]
     return _with_bias(reduced("conv", out.shape, summed, term, "add", out.channels_last), bias)
@@ -122,12 +119,14 @@ def _transposed(node: Node, x: View, w: View, bias: View | None = None) -> View:
             where.append(source - step * side.dilation + low)
             taps.append(phase + step * side.stride)
         channel = group * depth + inner[-1]
-        product = _product(image[[at[0], channel, *where]], w[[channel, o, *taps]], bias)
         real = all_hold(list(map(affine.below, taps, kernel)))
+        pixel, weight = image[[at[0], channel, *where]], w[[channel, o, *taps]]
+        product = multiply(pixel, weight, unrounded=bool(bias) or real is not None)
         return product if real is None else if_then_else(real, product, 0)
 
     result = reduced("conv", out.shape, [*steps, depth], term, "add", out.channels_last)
-    return _with_bias(result, bias)
+    is_wide = not bias and result.store().dtype != out.dtype
+    return result.astype(out.dtype) if is_wide else _with_bias(result, bias)
 
 
 def _counted(side: _Side, index: Affine, with_border: bool) -> Expr | int:
@@ -136,7 +135,7 @@ def _counted(side: _Side, index: Affine, with_border: bool) -> Expr | int:
     high = side.before + side.extent + side.after * with_border
     if not low and side.reach <= high:
         return side.kernel
-    first = number(index * side.stride)
+    first = index_expr(index * side.stride)
     start = (maximum(low - first, 0) + side.dilation - 1) // side.dilation
     return minimum((high - 1 - first) // side.dilation + 1, side.kernel) - start
 
@@ -165,7 +164,6 @@ def _pool(node: Node, x: View) -> View:
 
     pool = reduced("pool", out.shape, kernel, term, reducer, out.channels_last)
     if "Lp" in node.op:
-        return mapped("root", lambda e: constant_power(e, 1 / node.get("p", 2)), pool).astype(
-            out.dtype
-        )
+        root = mapped("root", lambda e: constant_power(e, 1 / node.get("p", 2)), pool)
+        return root.astype(out.dtype)
     return pool if reducer == "max" else View(out.shape, mean)
