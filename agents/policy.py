@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec import Struct, structs
 
 from metaschedule.codegen.language.dtypes import Array
-from metaschedule.common.documents import members
-from metaschedule.common.files import Kind, PathLike, packed, shape_of, unpacked
+from metaschedule.common.documents import Document
+from metaschedule.common.files import Kind, Packed, PathLike
 from metaschedule.envs.episode import ACTIONS, Episode
 from metaschedule.envs.observation import CHOICE_COLUMNS, SIZES, Observer
 from metaschedule.envs.space.candidate import Candidate
@@ -28,8 +29,23 @@ CONTEXT = ("computation", "decision", "schedule", "target")
 CONTEXT_WIDTH, ROW_WIDTH = sum(SIZES[key] for key in CONTEXT), len(CHOICE_COLUMNS) + 1
 LEGAL, PRIOR = CHOICE_COLUMNS.index("legal"), CHOICE_COLUMNS.index("prior")
 PRIOR_FLOOR, PRIOR_WEIGHT = 1e-3, 0.5
-LAYERS = ("context_1", "context_2", "join", "row_1", "row_2", "score")
 MAX_WIDTH = 2048  # of a layer in a file
+
+
+class _Layers(Document):
+    context_1: Packed
+    context_2: Packed
+    join: Packed
+    row_1: Packed
+    row_2: Packed
+    score: Packed
+
+
+class _StoredPolicy(Struct):
+    layers: _Layers
+
+
+LAYERS = _Layers.__struct_fields__
 
 
 class Policy:
@@ -94,15 +110,16 @@ class Policy:
         return episode.candidate
 
     def save(self, path: PathLike, **more: Any) -> None:
-        POLICY.write(path, {"layers": {name: packed(w) for name, w in self.layers.items()}, **more})
+        layers = {name: Packed.of(each) for name, each in self.layers.items()}
+        POLICY.write(path, {"layers": layers, **more})
 
     @staticmethod
     def load(path: PathLike) -> Policy:
         """From a policy file, or a checkpoint of `metaschedule train`."""
-        with POLICY.read(path) as data:
-            parts = dict(zip(LAYERS, members("`layers`", data["layers"], *LAYERS), strict=True))
-            _check_shapes({name: shape_of(each) for name, each in parts.items()})
-            policy = Policy({name: unpacked(each, "float32") for name, each in parts.items()})
+        with POLICY.read(path, _StoredPolicy) as stored:
+            layers = structs.asdict(stored.layers)
+            _check_shapes({name: each.shape for name, each in layers.items()})
+            policy = Policy({name: each.unpack("float32") for name, each in layers.items()})
             _check_magnitude(policy)
         return policy
 

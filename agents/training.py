@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode
+from msgspec import Meta, Struct
 from sb3_contrib import MaskablePPO
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.vec_env import VecEnv
@@ -19,9 +20,9 @@ from metaschedule.agents.policy import POLICY, Policy
 from metaschedule.codegen.backends import as_target
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.target import Target
-from metaschedule.common.documents import number
+from metaschedule.common.documents import Count
 from metaschedule.common.errors import InputError, whole_number
-from metaschedule.common.files import PathLike, output_folder, packed, unpacked
+from metaschedule.common.files import Packed, PathLike, output_folder
 from metaschedule.cost_model.model import ModelSource, model_digest
 from metaschedule.envs.reward import DOUBLINGS
 from metaschedule.envs.space.presets import Rules
@@ -42,6 +43,18 @@ class Training:
     entropy: float = 0.02
     gae_lambda: float = 0.9
     checkpoint_every: int = 4  # updates
+
+
+class _TrainingState(Struct):
+    steps: Count
+    network: dict[str, Packed]
+    optimizer: list[dict[str, Packed]]
+    task: dict[str, Any]  # what a run must share with this one, to resume from it
+    usual: dict[str, Annotated[float, Meta(ge=0, le=1e6)]]  # each workload's usual reward
+
+
+class _Checkpoint(Struct):
+    training: _TrainingState
 
 
 class _Games(VecEnv):
@@ -117,7 +130,7 @@ def _save(path: Path, learner: MaskablePPO, policy: ChoicePolicy, **more: Any) -
     """A checkpoint is a policy file with the learner's state beside it, so it holds no pickle."""
 
     def tensors(state: dict[str, torch.Tensor]) -> dict[str, Any]:
-        return {name: packed(each.numpy()) for name, each in state.items()}
+        return {name: Packed.of(each.numpy()) for name, each in state.items()}
 
     state = {
         "steps": learner.num_timesteps,
@@ -129,21 +142,21 @@ def _save(path: Path, learner: MaskablePPO, policy: ChoicePolicy, **more: Any) -
     policy.export().save(path, training=state | more)
 
 
-def _restore(state: dict[str, Any], learner: MaskablePPO, policy: ChoicePolicy) -> None:
-    def tensors(data: dict[str, Any]) -> dict[str, torch.Tensor]:
-        return {name: torch.from_numpy(unpacked(each, "float32")) for name, each in data.items()}
+def _restore(state: _TrainingState, learner: MaskablePPO, policy: ChoicePolicy) -> None:
+    def tensors(data: dict[str, Packed]) -> dict[str, torch.Tensor]:
+        return {name: torch.from_numpy(each.unpack("float32")) for name, each in data.items()}
 
     try:
-        policy.network.load_state_dict(tensors(state["network"]))
+        policy.network.load_state_dict(tensors(state.network))
     except RuntimeError as error:
         raise ValueError(error) from None
-    moments = dict(enumerate(map(tensors, state["optimizer"])))
+    moments = dict(enumerate(map(tensors, state.optimizer)))
     shapes = [each.shape for each in policy.parameters()] if moments else []
     wanted = [{"step": (), "exp_avg": shape, "exp_avg_sq": shape} for shape in shapes]
     if [{key: e.shape for key, e in each.items()} for each in moments.values()] != wanted:
         raise ValueError("its optimizer's state does not fit the network")
     policy.optimizer.load_state_dict(policy.optimizer.state_dict() | {"state": moments})
-    learner.num_timesteps = whole_number("its count of steps", state["steps"], least=0)
+    learner.num_timesteps = state.steps
 
 
 def train(
@@ -191,15 +204,12 @@ def train(
         checkpoint = path / "checkpoint.json"
         POLICY.require_writable(path / "policy.json")
         if checkpoint.exists():
-            with POLICY.read(checkpoint) as data:
-                state = data["training"]
-                if other := [key for key in task if state["task"][key] != task[key]]:
+            with POLICY.read(checkpoint, _Checkpoint) as stored:
+                state = stored.training
+                if other := [key for key in task if state.task[key] != task[key]]:
                     raise InputError(f"its run differs in {', '.join(other)}; use another folder")
                 _restore(state, learner, policy)
-                games.usual = {
-                    key: number("a usual reward", value, 0, 1e6)
-                    for key, value in state["usual"].items()
-                }
+                games.usual = state.usual
             learner.set_random_seed((seed + learner.num_timesteps) % 2**31)
         else:
             policy.calibrate(_typical_observations(games, seed))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import json
 import lzma
 import math
@@ -15,19 +14,29 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeAlias
+from typing import Annotated, Any, BinaryIO, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from filelock import FileLock, Timeout
+from msgspec import Meta
 from numpy.typing import NDArray
 
-from metaschedule.common.documents import Size, integer, items, members, require_known, string
+from metaschedule.common.documents import (
+    Document,
+    Size,
+    convert,
+    dumps,
+    plain,
+    require_known_format,
+)
 from metaschedule.common.errors import Error, InputError
 
+T = TypeVar("T")
 PathLike: TypeAlias = str | os.PathLike[str]
 SIZE = Size(mebibytes=2048, values=2**26)  # of a file or an array, once it is decompressed
 MAX_DICTIONARY = 2**27  # bytes that xz may use; its highest preset needs half
 _CHUNK = 2**22
+_PIECE = 2**12  # of an array's compressed bytes; each piece grows at most a thousandfold
 _LARGE = 2**26  # a file past this is measured before more of it is held
 _XZ = b"\xfd7zXZ\x00"
 _DAMAGE = (
@@ -37,7 +46,7 @@ _DAMAGE = (
 
 
 def _decompressed(file: BinaryIO) -> Iterator[bytes]:
-    """`lzma.open` takes no limit on memory, and ignores junk at the end."""
+    """Decompresses xz. Unlike `lzma.open`, it limits memory and refuses junk at the end."""
     stream = lzma.LZMADecompressor(lzma.FORMAT_XZ, MAX_DICTIONARY)
     while not stream.eof:
         more = file.read(_CHUNK) if stream.needs_input else b""
@@ -74,7 +83,7 @@ def _json_text(path: PathLike) -> str:
 
 
 def why_unwritable(path: Path) -> str | None:
-    """What is in the way of changing a file safely, which takes another file beside it."""
+    """Why a file cannot be changed safely, or None. That needs a second file in its folder."""
     path = Path(os.path.realpath(path))
     if not os.path.isdir(path.parent):
         return f"there is no folder {path.parent}"
@@ -93,7 +102,7 @@ def _writable(path: PathLike) -> Path:
 
 
 def write_whole(path: PathLike, data: bytes) -> None:
-    """The file is either as it was or complete, whenever the process or the machine stops."""
+    """Writes a file atomically: after a crash it is either complete or as it was."""
     real = Path(os.path.realpath(_writable(path)))
     try:
         with tempfile.TemporaryDirectory(dir=real.parent, prefix=".writing-") as folder:
@@ -124,6 +133,8 @@ def output_folder(path: PathLike) -> Iterator[Path]:
 
 
 class Kind(NamedTuple):
+    """A kind of JSON file, which begins with the keys `kind` and `format`."""
+
     noun: str
     format: int  # the one that this release writes
 
@@ -131,24 +142,24 @@ class Kind(NamedTuple):
     def label(self) -> str:
         return f"metaschedule {self.noun}"
 
-    def write(self, path: PathLike, data: dict[str, Any]) -> None:
-        """A name that ends in `.xz` gets compressed."""
-        whole = {"kind": self.label, "format": self.format, **data}
+    def write(self, path: PathLike, contents: object) -> None:
+        """Writes a struct or a dict. The file is compressed if its name ends in `.xz`."""
+        whole = {"kind": self.label, "format": self.format, **plain(contents)}
         try:
-            text = SIZE.checked(json.dumps(whole, separators=(",", ":"))).encode()
+            text = SIZE.checked(dumps(whole)).encode()
         except InputError as error:
             raise InputError(f"cannot write {path}: {error}") from None
         write_whole(path, lzma.compress(text) if Path(path).suffix.lower() == ".xz" else text)
 
     @contextmanager
-    def read(self, path: PathLike) -> Iterator[dict[str, Any]]:
-        """Whatever goes wrong in making sense of the data is put down to the file."""
+    def read(self, path: PathLike, declared: type[T]) -> Iterator[T]:
+        """Yields the file's contents. An error in the block is reported as the file's fault."""
         try:
             data = SIZE.parsed(_json_text(path))
             if (kind := data.get("kind")) != self.label:
                 raise InputError("it is a file of another kind" + f", {kind!r:.60}" * bool(kind))
-            require_known("its format", data["format"], self.format)
-            yield data
+            require_known_format(data, self.format)
+            yield convert(data, declared)
         except _DAMAGE as error:
             cause = getattr(error, "strerror", None) or str(error)
             if isinstance(error, KeyError):
@@ -158,41 +169,41 @@ class Kind(NamedTuple):
             raise InputError(f"cannot load the {self.noun} {path}: {cause}") from None
 
     def require_writable(self, path: PathLike) -> None:
-        """Before long work: it must be writable, and no file of another kind be in the way."""
+        """Raises if the path is not writable, or if a file of another kind is there."""
         path = _writable(path)
         with suppress(*_DAMAGE):
             if not path.exists() or f'"{self.label}"' in _start(next(_chunks(path), b""))[:200]:
                 return
-        with suppress(InputError), self.read(path):  # its keys may have been sorted
+        with suppress(InputError), self.read(path, object):  # its keys may have been sorted
             return
         raise InputError(f"{path} exists, and is no {self.noun}; it is left as it is")
 
 
-def packed(array: NDArray[Any]) -> dict[str, Any]:
-    """Compact, and with zlib's checksum."""
-    data = zlib.compress(array.astype(array.dtype.newbyteorder("<")).tobytes())
-    return {"shape": list(array.shape), "zlib": base64.b64encode(data).decode()}
+class Packed(Document):
+    """A stored array: its little-endian bytes, compressed by zlib, which adds a checksum."""
 
+    shape: Annotated[list[Annotated[int, Meta(ge=1, le=2**63 - 1)]], Meta(max_length=8)]
+    zlib: bytes
 
-def shape_of(data: Any) -> list[int]:
-    """Of a packed array."""
-    shape = items("an array's shape", members("an array", data, "shape", "zlib")[0], 8)
-    return [integer("an array's extent", each, 1, 2**63) for each in shape]
+    @staticmethod
+    def of(array: NDArray[Any]) -> Packed:
+        raw = array.astype(array.dtype.newbyteorder("<")).tobytes()
+        return Packed(list(array.shape), zlib.compress(raw))
 
-
-def unpacked(data: Any, dtype: str) -> NDArray[Any]:
-    shape, stored = shape_of(data), np.dtype(dtype).newbyteorder("<")
-    size, stream = math.prod(shape) * stored.itemsize, zlib.decompressobj()
-    if size > SIZE.nbytes:
-        raise ValueError(f"an array has the shape {shape}; the limit is {SIZE.mebibytes} MiB")
-    rest, raw = base64.b64decode(string("`zlib`", data["zlib"]), validate=True), bytearray()
-    for start in range(0, len(rest), 2**12):  # each piece grows at most a thousandfold
-        raw += stream.decompress(rest[start : start + 2**12])
-        if len(raw) > size or stream.unused_data:
-            raise ValueError(f"an array holds more than its shape, {shape}")
-    if not stream.eof or len(raw) < size:
-        raise ValueError("an array is cut short")
-    array: NDArray[Any] = np.frombuffer(raw, stored).astype(dtype, copy=False).reshape(shape)
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
-        raise ValueError("an array is not finite")
-    return array
+    def unpack(self, dtype: str) -> NDArray[Any]:
+        """Raises `ValueError` unless the bytes are a finite array of exactly the stored shape."""
+        shape, stored = self.shape, np.dtype(dtype).newbyteorder("<")
+        size = math.prod(shape) * stored.itemsize
+        if size > SIZE.nbytes:
+            raise ValueError(f"an array has the shape {shape}; the limit is {SIZE.mebibytes} MiB")
+        stream, raw = zlib.decompressobj(), bytearray()
+        for start in range(0, len(self.zlib), _PIECE):
+            raw += stream.decompress(self.zlib[start : start + _PIECE])
+            if len(raw) > size or stream.unused_data:
+                raise ValueError(f"an array holds more than its shape, {shape}")
+        if not stream.eof or len(raw) < size:
+            raise ValueError("an array is cut short")
+        array: NDArray[Any] = np.frombuffer(raw, stored).astype(dtype, copy=False).reshape(shape)
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            raise ValueError("an array is not finite")
+        return array

@@ -24,8 +24,8 @@ from metaschedule.codegen.language.tensor import (
     reduce_sum,
 )
 from metaschedule.codegen.language.workload import Workload
-from metaschedule.common.documents import members
-from metaschedule.common.files import packed, shape_of, unpacked
+from metaschedule.common.documents import Document
+from metaschedule.common.files import Packed
 from metaschedule.workloads.compiling import build
 
 UNIT = 2.0**-16  # of a leaf
@@ -56,6 +56,13 @@ def _walker(trees: int, depth: int, width: int) -> Kernel:
     t = reduce_axis(trees, "t")
     total = compute(1, lambda i: reduce_sum(leaves[nodes[t] - 2**depth, t], t), "total")
     return build(Workload([row, columns, thresholds, leaves], total))
+
+
+class StoredForest(Document):
+    base: Packed
+    columns: Packed
+    thresholds: Packed
+    leaves: Packed
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,24 +114,25 @@ class Forest:
             walk(rows[n], self.columns, self.thresholds, self.leaves, out=sums[n])
         return sums[:, 0] * UNIT + self.base
 
-    def to_data(self) -> dict[str, Any]:
-        arrays = {name: packed(getattr(self, name)) for name in _ARRAYS}
-        return {"base": packed(np.array([self.base])), **arrays}
+    def to_stored(self) -> StoredForest:
+        arrays = np.array([self.base]), self.columns, self.thresholds, self.leaves
+        return StoredForest(*map(Packed.of, arrays))
 
     @staticmethod
-    def from_data(data: Any, width: int) -> Forest:
-        """For rows of `width` features."""
-        base, *parts = members("a forest", data, "base", *_ARRAYS)
-        shape, *others = map(shape_of, parts)
+    def from_stored(stored: StoredForest, width: int) -> Forest:
+        """Raises `ValueError` unless the trees are safe to walk with rows of `width` features."""
+        parts = stored.columns, stored.thresholds, stored.leaves
+        shape, *others = (each.shape for each in parts)
         depths = [2**depth for depth in range(1, MAX_DEPTH + 1)]
-        if others != [shape, shape] or len(shape) != 2 or shape_of(base) != [1]:
+        if others != [shape, shape] or len(shape) != 2 or stored.base.shape != [1]:
             raise ValueError("its trees are misshapen")
         if shape[0] not in depths or shape[1] > MAX_TREES:
             raise ValueError(
                 f"its trees are misshapen: {shape[1]:,} with {shape[0]:,} leaves; the limit is "
                 f"{MAX_TREES:,} full trees of depth {MAX_DEPTH}"
             )
-        forest = Forest(unpacked(base, "float64").item(), *map(unpacked, parts, _ARRAYS.values()))
+        base = stored.base.unpack("float64").item()
+        forest = Forest(base, *map(Packed.unpack, parts, _ARRAYS.values()))
         if forest.columns.max() >= width:
             raise ValueError(f"a tree asks for feature {forest.columns.max()}; there are {width}")
         ends = np.array([forest.leaves.min(0), forest.leaves.max(0)], float)

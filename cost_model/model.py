@@ -9,22 +9,24 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
+from msgspec import UNSET, Meta, UnsetType
 
 from metaschedule.codegen.backends import as_target
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
-from metaschedule.common.documents import entry, items
+from metaschedule.common.documents import entry, plain
 from metaschedule.common.errors import InputError, ScheduleError
 from metaschedule.common.files import Kind, PathLike
 from metaschedule.cost_model.features.rows import CPU, Layout, extract, layout_of
 from metaschedule.cost_model.forest import Forest
-from metaschedule.cost_model.prior import Prior
-from metaschedule.cost_model.records.archive import records_from_data, records_to_data
-from metaschedule.cost_model.records.record import Measurable, Record, target_from_json
+from metaschedule.cost_model.prior import Prior, StoredPrior
+from metaschedule.cost_model.records.archive import Archive
+from metaschedule.cost_model.records.record import Measurable, Record
+from metaschedule.cost_model.records.stored import target_from_json
 from metaschedule.cost_model.usage import querying
 from metaschedule.workloads.compiling import Schedule
 
@@ -43,10 +45,17 @@ COLD_UNCERTAINTY, LEAST_UNCERTAINTY = 0.3, 0.01
 Scorable: TypeAlias = Measurable | Schedule
 
 
+class _StoredModel(Archive):
+    """The first of its targets is the model's own. Loading replays each record, so they are few."""
+
+    records: Annotated[list[Any], Meta(max_length=16 * MAX_RECORDS)]
+    prior: StoredPrior | UnsetType = UNSET
+
+
 @cache
 def _shipped(layout: Layout) -> Prior:
-    with MODEL.read(SHIPPED if layout == CPU else SHIPPED_GPU) as data:
-        if prior := Prior.from_data(data["prior"]):
+    with MODEL.read(SHIPPED if layout == CPU else SHIPPED_GPU, _StoredModel) as stored:
+        if stored.prior is not UNSET and (prior := Prior.from_stored(stored.prior)):
             return prior
         raise InputError("it was not fitted again when the features changed")
 
@@ -173,17 +182,16 @@ class CostModel:
 
     def save(self, path: PathLike) -> None:
         """Writes JSON, which holds the records, so that the file outlives a change of features."""
-        prior = {"prior": self.prior.to_data()} if self.prior else {}
-        MODEL.write(path, prior | records_to_data(self.records, self.target))
+        prior = {"prior": self.prior.to_stored()} if self.prior else {}
+        MODEL.write(path, prior | plain(Archive.of(self.records, self.target)))
 
     @staticmethod
     def load(path: PathLike) -> CostModel:
-        with MODEL.read(path) as data:
-            items("`records`", data["records"], 16 * MAX_RECORDS)  # each is replayed
-            records = records_from_data(data)
-            target, prior = target_from_json(entry("its target", data["targets"], 0)), None
-            if "prior" in data:
-                prior = Prior.from_data(data["prior"]) or _shipped(layout_of(target))
+        with MODEL.read(path, _StoredModel) as stored:
+            records = stored.unpack()
+            target, prior = target_from_json(entry("its target", stored.targets, 0)), None
+            if stored.prior is not UNSET:
+                prior = Prior.from_stored(stored.prior) or _shipped(layout_of(target))
             model = CostModel(target, prior)
             model.update(records)
         if model._fitted < model._seen:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated
 
 import numpy as np
+from msgspec import UNSET, Meta, UnsetType
 
 from metaschedule.codegen.language.dtypes import Array
-from metaschedule.common.documents import integer, members
+from metaschedule.common.documents import Document, convert, dumps, prefixed
 from metaschedule.common.errors import InputError
-from metaschedule.common.files import SIZE, packed, unpacked
+from metaschedule.common.files import SIZE, Packed
 from metaschedule.cost_model.features import rows as features
-from metaschedule.cost_model.forest import Forest
-from metaschedule.cost_model.records.archive import records_from_data, records_to_data
+from metaschedule.cost_model.forest import Forest, StoredForest
+from metaschedule.cost_model.records.archive import Archive
 from metaschedule.cost_model.records.record import Record
 
 ROUNDS, SPREAD_ROUNDS, RECORDS_PER_ROUND = 800, 60, 10
@@ -28,6 +28,7 @@ RUN, SHARED = (
     16,
     0.9,
 )  # records of a workload in a row, and the share of their common error that is let off
+_Version = Annotated[int, Meta(ge=0, le=2**31)]
 HELD_OUT = 4  # one workload in this many shows how large the errors are on new ones
 
 
@@ -92,11 +93,25 @@ def training_set(
     return np.array(rows), np.log(times / estimates), groups, weights / weights.mean()
 
 
+class StoredPrior(Document, kw_only=True):
+    """It has one of the first two keys, which gives the version of a CPU's or a GPU's features."""
+
+    features: _Version | UnsetType = UNSET
+    gpu_features: _Version | UnsetType = UNSET
+    errors: StoredForest
+    spread: StoredForest
+    records: Packed | None  # the JSON of an `Archive`
+
+
+def _unpacked_records(text: Array) -> list[Record]:
+    return convert(SIZE.parsed(str(text.data, "utf-8")), Archive).unpack()
+
+
 @dataclass(frozen=True, eq=False)
 class Prior:
     errors: Forest  # the logarithm of the true time over the analytic estimate
     spread: Forest  # by how much that is expected to miss, on a new workload
-    records: dict[str, Any] | None  # packed; None in the shipped one, which each release refits
+    records: Packed | None  # None in the shipped one, which each release refits
     layout: features.Layout = features.CPU
 
     @staticmethod
@@ -113,44 +128,41 @@ class Prior:
         layout, *others = {features.layout_of(record.target) for record in records}
         if others:
             raise InputError("the records are of both CPUs and GPUs; fit a model to each kind")
-        try:
-            text = SIZE.checked(
-                json.dumps(records_to_data(records), separators=(",", ":"))
-            ).encode()
-        except InputError as error:
-            raise InputError(f"a model cannot hold these records: {error}") from None
+        with prefixed("a model cannot hold these records:"):
+            text = SIZE.checked(dumps(Archive.of(records))).encode()
         data = training_set(records, on_progress)
-        kept = packed(np.frombuffer(text, np.uint8))
+        kept = Packed.of(np.frombuffer(text, np.uint8))
         return Prior(fit_errors(*data), fit_spread(*data), kept, layout)
 
-    def to_data(self) -> dict[str, Any]:
-        return {
-            self.layout.key: self.layout.version,
-            "errors": self.errors.to_data(),
-            "spread": self.spread.to_data(),
-            "records": self.records,
-        }
+    def training_records(self) -> list[Record]:
+        """The records that it was fitted to. The shipped priors do not keep theirs."""
+        return _unpacked_records(self.records.unpack("uint8")) if self.records else []
+
+    def to_stored(self) -> StoredPrior:
+        return StoredPrior(
+            **{self.layout.key: self.layout.version},
+            errors=self.errors.to_stored(),
+            spread=self.spread.to_stored(),
+            records=self.records,
+        )
 
     @staticmethod
-    def from_data(data: dict[str, Any]) -> Prior | None:
-        """Trees over other features are never used: they are fitted anew, from their records.
+    def from_stored(stored: StoredPrior) -> Prior | None:
+        """Restores a prior. Trees over older features are fitted again, from their records.
 
-        None if those are the shipped ones.
+        Returns None if such trees have no records, as in a copy of a shipped prior.
         """
-        is_gpu = isinstance(data, dict) and features.GPU.key in data
-        layout = features.GPU if is_gpu else features.CPU
-        version, records, *trees = members(
-            "`prior`", data, layout.key, "records", "errors", "spread"
-        )
-        if integer("the version of its features", version, 0, 2**31) > layout.version:
+        if (stored.features is UNSET) == (stored.gpu_features is UNSET):
+            raise InputError("`prior` must have either `features` or `gpu_features`")
+        layout = features.GPU if stored.features is UNSET else features.CPU
+        if (version := getattr(stored, layout.key)) > layout.version:
             raise InputError(f"its features, version {version}, are from a newer release")
-        text = None if records is None else unpacked(records, "uint8")
-        if version == layout.version:
-            errors, spread = (Forest.from_data(each, layout.width) for each in trees)
-            return Prior(errors, spread, records, layout)
-        if text is None:
-            return None
-        return Prior.fit(records_from_data(SIZE.parsed(str(text.data, "utf-8"))))
+        text = stored.records.unpack("uint8") if stored.records else None  # finds any damage now
+        if version < layout.version:
+            return None if text is None else Prior.fit(_unpacked_records(text))
+        errors = Forest.from_stored(stored.errors, layout.width)
+        spread = Forest.from_stored(stored.spread, layout.width)
+        return Prior(errors, spread, stored.records, layout)
 
     def __deepcopy__(self, memo: object) -> Prior:
         return self

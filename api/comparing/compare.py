@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,12 +14,12 @@ from metaschedule.codegen.backends import as_target, machine_for
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
 from metaschedule.common.errors import InputError, whole_number
-from metaschedule.common.files import Kind, PathLike, output_folder
+from metaschedule.common.files import PathLike, output_folder
 from metaschedule.comparing import entrants
 from metaschedule.comparing.entrant_digests import entrant_digest
 from metaschedule.comparing.entrants import NO_KERNEL, Entrant, Run
-from metaschedule.comparing.leaderboard import FILES, Leaderboard
-from metaschedule.comparing.saved_runs import load_runs, save_runs
+from metaschedule.comparing.leaderboard import Budget, Leaderboard, Settings
+from metaschedule.comparing.saved_runs import RunKey, load_runs, save_runs, save_settings
 from metaschedule.cost_model.measuring.machines import Local
 from metaschedule.cost_model.measuring.measure import measurer, require_measurable
 from metaschedule.cost_model.model import ModelSource, as_cost_model
@@ -29,10 +28,8 @@ from metaschedule.envs.space.space import Space
 from metaschedule.workloads.compiling import Schedule
 from metaschedule.workloads.names import Workloads, dataset
 
-SETTINGS = Kind("comparison's settings", 1)
 WINNER_SECONDS = 0.04  # of timing for each winner, in turns with the others
 MOST_FAILED_REPEATS = 2  # of disturbed runs, in a row, after which the machine counts as busy
-RunKey = tuple[str, str, int]  # an agent's label, its digest, and a seed
 
 
 def _labelled(agents: Sequence[Any] | Mapping[str, Any]) -> dict[str, Entrant]:
@@ -54,26 +51,6 @@ def _labelled(agents: Sequence[Any] | Mapping[str, Any]) -> dict[str, Entrant]:
         else Entrant.parse(each) if isinstance(each, str) else Entrant(each)
         for name, each in agents.items()
     }  # fmt: skip
-
-
-def _agree(path: Path, settings: dict[str, Any], budgets: dict[str, Any]) -> None:
-    """A folder may gain agents, seeds and workloads, but unlike runs are never mixed in it."""
-    if path.exists():
-        with SETTINGS.read(path) as earlier:
-            known = earlier["agents"]
-            other = [key for key in settings if earlier[key] != settings[key]]
-            other += [
-                f"the {key} of {label}"
-                for label, own in budgets.items()
-                for key in own
-                if label in known and known[label][key] != own[key]
-            ]
-            budgets = known | budgets
-        if other:
-            raise InputError(f"the runs in {path.parent} differ in {other[0]}; use another folder")
-    elif in_the_way := [name for name in FILES if path.with_name(name).exists()]:
-        raise InputError(f"{path.with_name(in_the_way[0])} is no comparison's; use another folder")
-    SETTINGS.write(path, settings | {"agents": budgets})
 
 
 def _time_winners(runs: Sequence[Run], workload: Workload, target: Target) -> None:
@@ -153,7 +130,7 @@ def compare(
     field, members, target = _labelled(agents), dataset(workloads), as_target(target)
     members = list(dict.fromkeys(members))
     makers = {label: each.maker() for label, each in field.items()}
-    budgets: dict[str, dict[str, Any]] = {}
+    budgets: dict[str, Budget] = {}
     models = {}
     for label, each in field.items():
         source = cost_model if each.cost_model is None else each.cost_model
@@ -167,11 +144,7 @@ def compare(
             else type(source).__name__,
         }
     seeds, rules = whole_number("seeds", seeds), as_rule_set(rules, target)
-    settings = {
-        "target": target.key,
-        "machine": machine_for(target).key,
-        "rules": rules.name,
-    }
+    settings = Settings(target=target.key, machine=machine_for(target).key, rules=rules.name)
     for workload in members:
         require_measurable(workload, target)
 
@@ -179,7 +152,7 @@ def compare(
         path = stack.enter_context(
             output_folder(stack.enter_context(TemporaryDirectory()) if folder is None else folder)
         )
-        _agree(path / "settings.json", settings, budgets)
+        save_settings(path / "settings.json", settings, budgets)
         runs_folder = stack.enter_context(output_folder(path / "runs"))
         measurer().hold(stack)
         stack.callback(measurer().release, stack)
@@ -192,11 +165,9 @@ def compare(
         wanted = [(label, digests[label], seed) for seed in range(seeds) for label in field]
 
         def make(space: Space, key: RunKey) -> Run:
-            (label, digest, seed), own = key, budgets[key[0]]
-            run = entrants.run(
-                label, makers[label], space, models[label], own["trials"], own["queries"], seed
-            )
-            return replace(run, digest=digest)
+            label, digest, seed = key
+            limits = budgets[label]["trials"], budgets[label]["queries"]
+            return entrants.run(label, makers[label], space, models[label], *limits, seed, digest)
 
         contests = []
         for n, workload in enumerate(members):

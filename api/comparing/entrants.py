@@ -9,21 +9,27 @@ import runpy
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal, get_args
+
+from msgspec import Meta
 
 from metaschedule.agents import Agent, Search, as_agent
+from metaschedule.common.documents import Count, Document, Text
 from metaschedule.common.errors import InputError
 from metaschedule.cost_model import usage
 from metaschedule.cost_model.measuring.machines import Local
 from metaschedule.cost_model.measuring.measure import MeasurementError, NoKernelError, measurer
 from metaschedule.cost_model.model import CostModel, ModelSource
-from metaschedule.cost_model.records.record import Measurable
+from metaschedule.cost_model.records.record import MAX_SECONDS, Measurable
+from metaschedule.cost_model.records.stored import Seconds, SecondsOrZero
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.space import Space
 from metaschedule.tuning.tune import run_trials, winner_of
 
-FINISHED, RAISED, OVERSPENT, NO_KERNEL = "ok", "raised", "overspent", "no_kernel"
+Status = Literal["ok", "raised", "overspent", "no_kernel"]
+FINISHED, RAISED, OVERSPENT, NO_KERNEL = get_args(Status)
 FINALISTS, FINALIST_SECONDS = 4, 0.02
+_Prediction = float | Annotated[int, Meta(ge=1, le=int(MAX_SECONDS))]  # a user's model may give NaN
 
 
 @dataclass(frozen=True)
@@ -60,23 +66,23 @@ class Entrant:
         return lambda: agent
 
 
-@dataclass
-class Run:
-    """One entrant's search on one workload, with one seed."""
+class Run(Document):
+    """One entrant's search on one workload, with one seed. A comparison's folder stores these."""
 
-    agent: str
-    seed: int
-    status: str
-    detail: str
-    trials: list[float | None]  # each one's seconds; None where it failed, or was the agent's own
-    predicted: list[float | None]  # the same, by the model that the run began with
-    queries: int
-    wall_seconds: float
-    trace: str | None = None  # of the winner
-    seconds: float | None = None  # the winner's, when it was timed in turns with the other runs'
-    digest: str = ""  # of the agent, its model and the rules
-    search_disturbed: bool = False  # other work disturbed a timing, which may have misled it
-    seconds_disturbed: bool = False  # or it disturbed the timing that gave `seconds`
+    agent: Text
+    seed: Count
+    status: Status
+    detail: Text  # the cause of a failure
+    # Each trial's time. It is None if the trial failed, or if the agent measured it by itself.
+    trials: Annotated[list[Seconds | None], Meta(max_length=1_000_000)]
+    predicted: list[_Prediction | None]  # for each trial, by the model that the run began with
+    queries: Count
+    wall_seconds: SecondsOrZero
+    trace: Text | None  # of the winner
+    seconds: Seconds | None  # the winner's time, interleaved with the other runs' winners
+    digest: Text  # of the agent, its cost model and the rules
+    search_disturbed: bool = False  # other work disturbed a timing, which may have misled the agent
+    seconds_disturbed: bool = False  # other work disturbed the timing that gave `seconds`
 
     @property
     def disturbed(self) -> bool:
@@ -94,7 +100,7 @@ class _Trials(Local):
 
 def run(
     label: str, make: Callable[[], Agent], space: Space, model: CostModel, trials: int,
-    queries: int | None, seed: int,
+    queries: int | None, seed: int, digest: str = "",
 ) -> Run:  # fmt: skip
     """Whatever the agent does wrong is the run's status."""
     # Workloads that ask alike must not get the same luck.
@@ -144,5 +150,5 @@ def run(
             predicted[n + own] = guesses.pop(0) if guesses else None
     return Run(
         label, seed, status, detail, seconds, predicted, search.queries, wall, trace,
-        search_disturbed=measurer().disturbances > disturbances,
+        seconds=None, digest=digest, search_disturbed=measurer().disturbances > disturbances,
     )  # fmt: skip

@@ -8,12 +8,13 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
+from msgspec.structs import asdict
 
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.files import Kind, write_whole
@@ -24,6 +25,22 @@ from metaschedule.cost_model.records.record import MAX_SECONDS
 COMPARISON = Kind("comparison", 1)
 FILES = ("results.json", "results.csv", "table.md", "curves.png")
 RESAMPLES = 4000
+
+
+class Settings(TypedDict):
+    """What all the runs of a comparison share."""
+
+    target: str  # its key
+    machine: str  # the key of the hardware that took the times
+    rules: str  # the rule set's name
+
+
+class Budget(TypedDict):
+    """What each run of one agent is given."""
+
+    trials: int
+    queries: int | None  # None for no limit
+    model: str  # the cost model's name, path or class
 
 
 class Estimate(NamedTuple):
@@ -89,8 +106,8 @@ def _field(value: object) -> object:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Leaderboard:
-    settings: dict[str, Any]
-    budgets: dict[str, dict[str, Any]]  # by agent
+    settings: Settings
+    budgets: dict[str, Budget]  # by agent
     runs: dict[Workload, list[Run]]
 
     def _values(self, agent: str, of: Callable[[Run], float | None]) -> list[list[float]]:

@@ -14,9 +14,7 @@ import numpy as np
 
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.errors import Error, InputError
-from metaschedule.common.files import SIZE, unpacked
 from metaschedule.cost_model.model import CostModel, ModelSource, as_cost_model
-from metaschedule.cost_model.records.archive import records_from_data
 from metaschedule.cost_model.records.record import MAX_SECONDS, Record
 from metaschedule.report.summary import Section
 
@@ -62,9 +60,8 @@ def _lessons(model: object) -> set[tuple[Workload, str]]:
     if not isinstance(model, CostModel):
         return set()
     records = list(model.records)
-    if model.prior and model.prior.records:
-        text = str(unpacked(model.prior.records, "uint8").data, "utf-8")
-        records += records_from_data(SIZE.parsed(text))
+    if model.prior:
+        records += model.prior.training_records()
     return {(record.workload, record.trace) for record in records}
 
 

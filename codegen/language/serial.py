@@ -1,4 +1,4 @@
-"""A workload's definition as plain data, which is how records and workers receive it.
+"""A workload's definition as JSON, which is how records and workers receive it.
 
 Format 2 adds scans and users' reducers, format 3 constant inputs, and format 4 `sin`, `cos`,
 `log1p`, `expm1` and `pow`. A workload is written in the first format that can hold it, since its
@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from metaschedule.codegen.language import expr
 from metaschedule.codegen.language.dtypes import BOOL, FLOATS, INDEX, INTEGERS, fields
@@ -31,13 +33,15 @@ from metaschedule.codegen.language.tensor import (
     stored,
 )
 from metaschedule.common.documents import (
+    Document,
+    Row,
     Size,
+    convert,
+    dumps,
     entry,
-    integer,
-    items,
-    members,
-    require_known,
-    string,
+    plain,
+    prefixed,
+    require_known_format,
     word,
 )
 from metaschedule.common.errors import InputError, LimitError
@@ -46,7 +50,57 @@ FORMAT = 4
 _OPS_OF_FORMAT_4 = frozenset(("sin", "cos", "log1p", "expm1", "pow"))
 MAX_STAGES, MAX_INPUTS, MAX_NODES = 1000, 4000, 200_000
 SIZE = Size(mebibytes=16, values=2_000_000)
-Nodes = tuple[tuple[Any, ...], ...]
+_Extent = Annotated[int, Meta(ge=1, le=MAX_ELEMENTS)]
+_Number = bool | int | str  # a float is stored as its `repr`, since JSON has no infinity
+_Names = Annotated[list[str], Meta(max_length=MAX_FIELDS)]
+
+
+class _Node(Row, frozen=True):
+    """One operation of an expression. The last node of a list is the expression's root."""
+
+    op: str
+    dtype: str
+    operands: Annotated[tuple[int, ...], Meta(max_length=max(MAX_RANK, MAX_FIELDS))]  # positions
+    value: _Number | _Reducer | None  # a constant, a position, or a tensor's or a reducer's name
+
+
+class _Reducer(Row, frozen=True):
+    name: str
+    identity: tuple[_Number, ...]
+    combine: Annotated[tuple[_Node, ...], Meta(min_length=1)]
+
+
+class _ReduceAxis(Row, frozen=True):
+    name: str
+    start: Annotated[int, Meta(ge=-MAX_ELEMENTS, le=MAX_ELEMENTS)]
+    extent: _Extent
+
+
+class _Tensor(Document):
+    name: str
+    shape: Annotated[tuple[_Extent, ...], Meta(max_length=MAX_RANK)]
+    dtype: str
+
+
+class _Placeholder(_Tensor, omit_defaults=True):
+    constant: bool = False
+
+
+class _Scan(_Tensor):
+    scan: Annotated[list[_Names], Meta(min_length=3, max_length=3)]  # the parts of a `Recurrence`
+
+
+class _Stage(_Tensor):
+    axes: list[str]
+    reduce: Annotated[list[_ReduceAxis], Meta(max_length=MAX_REDUCE_AXES)]
+    body: Annotated[tuple[_Node, ...], Meta(min_length=1)]
+
+
+class _Definition(Document):
+    format: int
+    # A tensor has no tag, so its keys decide which kind of `_Tensor` it is checked as.
+    tensors: Annotated[list[dict[str, Any]], Meta(max_length=MAX_INPUTS + MAX_STAGES)]
+    outputs: Annotated[list[str], Meta(max_length=MAX_STAGES)]
 
 
 def _ops(root: Expr) -> Iterator[str]:
@@ -57,25 +111,26 @@ def _ops(root: Expr) -> Iterator[str]:
             yield from _ops(node.value[0].combine)
 
 
-def format_of(inputs: Sequence[Tensor], stages: Sequence[Tensor]) -> int:
-    bodies = (each.body for each in stages if each.body is not None)
+def _lowest_format(tensors: Sequence[Tensor]) -> int:
+    bodies = [each.body for each in tensors if each.body is not None]
     if any(not _OPS_OF_FORMAT_4.isdisjoint(_ops(body)) for body in bodies):
         return 4
-    if any(each.constant for each in inputs):
+    if any(each.constant for each in tensors):
         return 3
-    reducers = (each.body.value[0] for each in stages if each.body is not None and each.reduce_axes)
-    plain = all(isinstance(each, str) for each in reducers)
-    return 1 if plain and not any(each.recurrence for each in stages) else 2
+    has_reducer = any(e.op == "reduce" and isinstance(e.value[0], Reducer) for e in bodies)
+    return 2 if has_reducer or any(each.recurrence for each in tensors) else 1
 
 
-def _number(node: Expr) -> Any:
-    return repr(node.value) if node.dtype in FLOATS else node.value  # JSON has no infinity
+def _stored_number(node: Expr) -> Any:
+    return repr(node.value) if node.dtype in FLOATS else node.value
 
 
-def _nodes_to_data(root: Expr, axes: Sequence[Axis], names: Mapping[Tensor, str]) -> Nodes:
-    """A list of `[op, dtype, operands, value]`, each operand an earlier position."""
+def _stored_nodes(
+    root: Expr, axes: Sequence[Axis], names: Mapping[Tensor, str]
+) -> tuple[_Node, ...]:
+    """Flattens an expression, with operands before their uses. Equal nodes are stored once."""
     positions: dict[int, int] = {}
-    nodes: dict[tuple[Any, ...], int] = {}
+    nodes: dict[_Node, int] = {}
     for node in expr.walk(root):
         value = node.value
         if node.op == "axis":
@@ -83,87 +138,93 @@ def _nodes_to_data(root: Expr, axes: Sequence[Axis], names: Mapping[Tensor, str]
         elif node.op == "load":
             value = names[value]
         elif node.op == "reduce" and isinstance(value := value[0], Reducer):
-            start = tuple(map(_number, expr.parts(value.identity)))
-            value = value.name, start, _nodes_to_data(value.combine, (), {})
+            identity = tuple(map(_stored_number, expr.parts(value.identity)))
+            value = _Reducer(value.name, identity, _stored_nodes(value.combine, (), {}))
         elif node.op == "const":
-            value = _number(node)
-        row = (node.op, node.dtype, tuple(positions[id(arg)] for arg in node.args), value)
+            value = _stored_number(node)
+        row = _Node(node.op, node.dtype, tuple(positions[id(arg)] for arg in node.args), value)
         positions[id(node)] = nodes.setdefault(row, len(nodes))
     return tuple(nodes)
 
 
-def tensor_to_data(tensor: Tensor, names: Mapping[Tensor, str]) -> dict[str, Any]:
-    data: dict[str, Any] = {"name": names[tensor], "shape": tensor.shape, "dtype": tensor.dtype}
+def _stored_tensor(tensor: Tensor, names: Mapping[Tensor, str]) -> _Tensor:
+    head = names[tensor], tensor.shape, tensor.dtype
     if tensor.body is None:
-        return data | {"constant": True} if tensor.constant else data
+        return _Placeholder(*head, tensor.constant)
     if tensor.recurrence:
-        return data | {"scan": [[names[each] for each in part] for part in tensor.recurrence]}
-    return data | {
-        "axes": [axis.name for axis in tensor.axes],
-        "reduce": [[axis.name, axis.start, axis.extent] for axis in tensor.reduce_axes],
-        "body": _nodes_to_data(tensor.body, tensor.axes + tensor.reduce_axes, names),
-    }
+        return _Scan(*head, [[names[each] for each in part] for part in tensor.recurrence])
+    return _Stage(
+        *head,
+        [axis.name for axis in tensor.axes],
+        [_ReduceAxis(axis.name, axis.start, axis.extent) for axis in tensor.reduce_axes],
+        _stored_nodes(tensor.body, tensor.axes + tensor.reduce_axes, names),
+    )
 
 
-def _number_from_data(data: Any, dtype: str) -> Any:
+def to_json(names: Mapping[Tensor, str], outputs: Sequence[Tensor]) -> str:
+    """The definition of the tensors in `names`, each of which comes after those that it reads."""
+    tensors = plain([_stored_tensor(tensor, names) for tensor in names])
+    definition = _Definition(_lowest_format(list(names)), tensors, [names[e] for e in outputs])
+    return SIZE.checked(dumps(definition))
+
+
+def _number(data: object, dtype: str) -> Any:
     if type(data) is not (str if dtype in FLOATS else bool if dtype == BOOL else int):
         raise InputError(f"{reprlib.repr(data)} is no constant of {dtype}; a float's is a string")
-    return float(data) if dtype in FLOATS else data
+    return float(data) if isinstance(data, str) else data
 
 
-def _reducer_from_data(data: Any, term: Expr) -> Reducer:
-    name, start, nodes = items("a reducer", data, 3, 3)
-    types = fields(term.dtype)
-
+def _reducer(data: _Reducer, term: Expr) -> Reducer:
     def combine(*operands: Expr) -> Sequence[Expr]:
-        return expr.parts(_expression(nodes, {}, operands=operands))
+        return expr.parts(_expression(data.combine, {}, operands=operands))
 
-    numbers = map(_number_from_data, items("an identity", start, len(types), len(types)), types)
-    reducer = traced(checked_name(name), combine, list(numbers), term.dtype)
+    if len(data.identity) != len(types := fields(term.dtype)):
+        raise InputError(f"a reducer's identity must be a list of {len(types)}")
+    identity = list(map(_number, data.identity, types))
+    reducer = traced(checked_name(data.name), combine, identity, term.dtype)
     check_laws(reducer, term)
     return reducer
 
 
-def _tensor(name: object, known: Mapping[str, Tensor]) -> Tensor:
+def _defined(name: object, known: Mapping[str, Tensor]) -> Tensor:
     if not isinstance(name, str) or name not in known:
         raise InputError(f"no tensor called {reprlib.repr(name)} is defined before its use")
     return known[name]
 
 
 def _expression(
-    data: Any,
+    data: Sequence[_Node],
     known: Mapping[str, Tensor],
     point: Sequence[Expr] = (),
     summed: Sequence[Expr] = (),
     operands: Sequence[Expr] = (),
 ) -> Expr:
-    """Rebuilt through the language's own constructors, so all their checks apply."""
+    """Rebuilds an expression with the language's constructors, so that all their checks apply."""
     nodes: list[Expr] = []
     axes = [*point, *summed]
-    for each in items("an expression", data, MAX_NODES, 1):
-        op, dtype, positions, value = items("a node", each, 4, 4)
-        op, dtype, value = word(op), word(dtype), value if word(op) == "load" else word(value)
-        positions = items("a node's list of operands", positions, max(MAX_RANK, MAX_FIELDS))
-        args = [entry("an operand", nodes, n) for n in positions]
+    for each in data:
+        op, dtype = word(each.op), word(each.dtype)
+        value = each.value if op == "load" else word(each.value)
+        args = [entry("an operand", nodes, n) for n in each.operands]
         is_root, is_plain = len(nodes) == len(data) - 1, dtype in (*FLOATS, *INTEGERS, BOOL, INDEX)
         match op, args, value:
             case "const", [], _ if is_plain:
-                node = expr.const(_number_from_data(value, dtype), dtype)
+                node = expr.const(_number(value, dtype), dtype)
             case "axis", [], _:
                 node = entry("an axis", axes, value)
             case "operand", [], _:
                 node = entry("a reducer's operand", operands, value)
             case "load", _, _:
-                node = _tensor(value, known)[tuple(args)]
+                node = _defined(value, known)[tuple(args)]
             case "tuple", [_, _, *_], None:
                 node = expr.joined(list(map(stored, args)))
             case "field", [record], _:
                 node = entry("a field", expr.parts(record), value)
             case "reduce", [term], "add" | "max" | "min" if is_root and summed:
                 node = reduction(value, term, summed)
-            case "reduce", [term], list() if is_root and summed:
+            case "reduce", [term], _Reducer() if is_root and summed:
                 term = expr.joined(list(map(stored, expr.parts(term))))
-                node = reduction(_reducer_from_data(value, term), term, summed)
+                node = reduction(_reducer(value, term), term, summed)
             case "cast", [source], None if dtype in FLOATS + INTEGERS or (source.dtype, dtype) == (
                 BOOL,
                 INDEX,
@@ -176,7 +237,8 @@ def _expression(
             case _, [left, right], None if op in expr.ARITHMETIC + expr.COMPARISONS + expr.LOGIC:
                 node = expr.binary(op, left, right)
             case _:
-                raise InputError(f"node {len(nodes)}, {reprlib.repr(each)}, is no operation here")
+                shown = reprlib.repr(plain(each))
+                raise InputError(f"node {len(nodes)}, {shown}, is no operation here")
         if node.dtype != dtype:
             raise InputError(f"node {len(nodes)} is {node.dtype}, not {reprlib.repr(dtype)}")
         nodes.append(node)
@@ -185,44 +247,39 @@ def _expression(
     return nodes[-1]
 
 
-def _reduce_axis_from_data(data: Any) -> Expr:
-    name, start, extent = items("a reduction axis", data, 3, 3)
-    start = integer("an axis's start", start, -MAX_ELEMENTS, MAX_ELEMENTS)
-    stop = start + integer("an axis's extent", extent, 1, MAX_ELEMENTS)
-    return reduce_axis((start, stop), checked_name(name))
-
-
-def _tensor_from_data(data: dict[str, Any], known: Mapping[str, Tensor]) -> Tensor:
-    own = ["scan"] if "scan" in data else ["axes", "reduce", "body"] if "body" in data else []
-    marks = ["constant"] if "constant" in data and not own else []
-    name, shape, dtype, *_ = members("a tensor", data, "name", "shape", "dtype", *own, *marks)
-    shape = [integer("an extent", n, 1, MAX_ELEMENTS) for n in items("a shape", shape, MAX_RANK)]
-    if not own:
-        return placeholder(shape, string("a dtype", dtype), name, data.get("constant", False))
-    if "scan" in data:
-        lists = (
-            items("a scan's list", part, MAX_FIELDS) for part in items("a scan", data["scan"], 3, 3)
+def _tensor(data: _Tensor, known: Mapping[str, Tensor]) -> Tensor:
+    if isinstance(data, _Placeholder):
+        return placeholder(data.shape, data.dtype, data.name, data.constant)
+    if isinstance(data, _Scan):
+        parts = (tuple(_defined(name, known) for name in part) for part in data.scan)
+        tensor = scan_stage(Recurrence(*parts), data.name)
+    elif isinstance(data, _Stage):
+        if len(data.axes) != len(data.shape):
+            raise InputError(f"`axes` must be a list of {len(data.shape)}")
+        summed = [
+            reduce_axis((axis.start, axis.start + axis.extent), checked_name(axis.name))
+            for axis in data.reduce
+        ]
+        tensor = compute(
+            data.shape, lambda *i: _expression(data.body, known, i, summed), data.name, data.axes
         )
-        tensor = scan_stage(Recurrence(*(tuple(_tensor(n, known) for n in e) for e in lists)), name)
-    else:
-        axes = items("`axes`", data["axes"], len(shape), len(shape))
-        summed = [*map(_reduce_axis_from_data, items("`reduce`", data["reduce"], MAX_REDUCE_AXES))]
-        tensor = compute(shape, lambda *i: _expression(data["body"], known, i, summed), name, axes)
-    if (list(tensor.shape), tensor.dtype) != (shape, word(dtype)):
+    if (tensor.shape, tensor.dtype) != (data.shape, word(data.dtype)):
         raise InputError(
             f"it computes {tensor.dtype} of shape {list(tensor.shape)}, "
-            f"not {reprlib.repr(dtype)} of shape {shape}"
+            f"not {reprlib.repr(data.dtype)} of shape {list(data.shape)}"
         )
     return tensor
 
 
-def _count_nodes(tensor: Any) -> int:
-    match tensor:
-        case {"body": [*nodes, ["reduce", _, _, [_, _, list(combine)]]]}:
-            return len(nodes) + 1 + len(combine)
-        case {"body": list(nodes)}:
-            return len(nodes)
-    return 0
+def _checked_tensor(data: dict[str, Any]) -> _Tensor:
+    declared = _Scan if "scan" in data else _Stage if "body" in data else _Placeholder
+    with prefixed(f"in {checked_name(data.get('name'))}:"):
+        return convert(data, declared)
+
+
+def _count_nodes(stage: _Stage) -> int:
+    reducer = stage.body[-1].value
+    return len(stage.body) + (len(reducer.combine) if isinstance(reducer, _Reducer) else 0)
 
 
 def require_few(what: str, count: int, limit: int) -> None:
@@ -231,21 +288,15 @@ def require_few(what: str, count: int, limit: int) -> None:
 
 
 def from_json(text: str | bytes) -> tuple[list[Tensor], list[Tensor]]:
-    """All the tensors, and the outputs."""
-    data = SIZE.parsed(text)
-    if isinstance(data, dict) and "format" in data:
-        require_known("its format", data["format"], FORMAT)
-    _, tensors, outputs = members("it", data, "format", "tensors", "outputs")
-    items("`tensors`", tensors, MAX_INPUTS + MAX_STAGES)
-    require_few("nodes", sum(map(_count_nodes, tensors)), MAX_NODES)
+    """Returns all the tensors of a definition, and those that are its outputs."""
+    require_known_format(data := SIZE.parsed(text), FORMAT)
+    definition = convert(data, _Definition)
+    tensors = list(map(_checked_tensor, definition.tensors))
+    require_few("nodes", sum(_count_nodes(e) for e in tensors if isinstance(e, _Stage)), MAX_NODES)
     known: dict[str, Tensor] = {}
     for each in tensors:
-        name = checked_name(each.get("name") if isinstance(each, dict) else None)
-        if name in known:
-            raise InputError(f"two tensors are called {name}")
-        try:
-            known[name] = _tensor_from_data(each, known)
-        except ValueError as error:
-            raise InputError(f"in {name}: {error}") from None
-    outputs = [_tensor(name, known) for name in items("`outputs`", outputs, MAX_STAGES)]
-    return list(known.values()), outputs
+        if each.name in known:
+            raise InputError(f"two tensors are called {each.name}")
+        with prefixed(f"in {each.name}:"):
+            known[each.name] = _tensor(each, known)
+    return list(known.values()), [_defined(name, known) for name in definition.outputs]

@@ -267,12 +267,7 @@ class Workload:
 
     @cached_property
     def _definition(self) -> str:
-        data = {
-            "format": serial.format_of(self.inputs, self.stages),
-            "tensors": [serial.tensor_to_data(tensor, self.names) for tensor in self.names],
-            "outputs": [self.names[tensor] for tensor in self.outputs],
-        }
-        return serial.SIZE.checked(json.dumps(data, separators=(",", ":")))
+        return serial.to_json(self.names, self.outputs)
 
     @cached_property
     def key(self) -> str:

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-import json
 import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from msgspec import Meta
 
 from metaschedule.codegen.language.expr import MAX_DEPTH
 from metaschedule.codegen.language.tensor import checked_name
-from metaschedule.codegen.schedule.index_map import IndexMap
+from metaschedule.codegen.schedule.index_map import Index, IndexMap
 from metaschedule.common.documents import (
+    Document,
+    Int64,
+    Row,
     Size,
+    Text,
+    convert,
+    dumps,
     entry,
-    integer,
-    items,
-    members,
-    require_known,
-    string,
+    prefixed,
+    require_known_format,
     word,
 )
 from metaschedule.common.errors import InputError
@@ -35,9 +39,39 @@ STAGE_PRIMITIVES = (
     "rolling_buffer", "pragma",
 )  # fmt: skip
 SCHEDULE_PRIMITIVES = ("cache_read", "cache_write", "rfactor", "to_gemm", "create_group")
+_Name = Annotated[str, Meta(max_length=MAX_WORD)]
+_Scalar = bool | Int64 | _Name | None
+# An object is an `_IndexMap` or an `_Intrinsic`. The primitive checks what its arguments mean.
+_Argument = _Scalar | Annotated[list[_Scalar], Meta(max_length=MAX_ENTRIES)] | dict[str, Any]
+
+
+class _IndexMap(Document):
+    rank: Annotated[int, Meta(ge=0, le=MAX_ENTRIES)]
+    indices: Annotated[list[Any], Meta(max_length=MAX_ENTRIES)]
+
+
+class _Intrinsic(Document):
+    name: Text
+    workload: Text
+    code: Text
+    requires: Annotated[list[Text], Meta(max_length=MAX_ENTRIES)]
+
+
+class _Step(Row, frozen=True):
+    primitive: str
+    stage: _Name | None
+    args: Annotated[list[_Argument], Meta(max_length=MAX_ENTRIES)]
+    keywords: dict[str, _Argument]
+
+
+class _Trace(Document):
+    format: int
+    steps: Annotated[list[Any], Meta(max_length=MAX_STEPS)]  # each is checked as a `_Step`
 
 
 class Step(NamedTuple):
+    """One call of a primitive. It prints as the Python statement that repeats it."""
+
     primitive: str
     stage: str | None  # None for a primitive of the schedule itself
     args: tuple[Any, ...] = ()
@@ -49,63 +83,40 @@ class Step(NamedTuple):
         return f"{receiver}.{self.primitive}({', '.join(args)})"
 
 
-def _index_from_data(data: Any, rank: int, depth: int = 0) -> Any:
+def _index(data: Any, rank: int, depth: int = 0) -> Index:
     if depth > MAX_DEPTH:
         raise InputError(f"an index is nested too deeply; the limit is {MAX_DEPTH}")
     match data:
         case ["axis", position]:
             return ("axis", entry("an axis", range(rank), position))
         case ["add" | "sub" | "mul" | "floordiv" | "mod" as op, *sides] if len(sides) == 2:
-            return (op, *[_index_from_data(each, rank, depth + 1) for each in sides])
-        case list():
-            raise InputError(f"{reprlib.repr(data)} is no index")
-    return integer("a constant of an index", data, -(2**63), 2**63 - 1)
+            return (op, *[_index(each, rank, depth + 1) for each in sides])
+        case int() if type(data) is int and -(2**63) <= data < 2**63:
+            return data
+    raise InputError(f"{reprlib.repr(data)} is no index, and no integer of 64 bits")
 
 
-def _index_map_from_data(data: Any) -> IndexMap:
-    rank, indices = members("an index map", data, "rank", "indices")
-    rank = integer("an index map's rank", rank, 0, MAX_ENTRIES)
-    indices = items("an index map", indices, MAX_ENTRIES)
-    return IndexMap(rank, tuple(_index_from_data(each, rank) for each in indices))
-
-
-def _check_intrinsic(data: Any) -> None:
-    *texts, requires = members("an intrinsic", data, "name", "workload", "code", "requires")
-    for each in (*texts, *items("`requires`", requires, MAX_ENTRIES)):
-        string("each part of an intrinsic", each)
-    checked_name(texts[0])
-
-
-def _check_argument(data: Any) -> None:
-    """The primitive checks what it means."""
-    for each in items("a list", data, MAX_ENTRIES) if type(data) is list else [data]:
-        if type(each) is str:
-            if len(each) > MAX_WORD:
-                raise InputError(f"a name has {len(each):,} characters; the limit is {MAX_WORD:,}")
-        elif each is not None and type(each) is not bool:
-            integer("an argument that is no name", each, -(2**63), 2**63 - 1)
-
-
-def _step_from_data(data: Any) -> Step:
-    match data:
-        case [str(primitive), str() | None as stage, list(args), dict(keywords)]:
-            primitive = word(primitive)
-        case _:
-            raise InputError(f"{reprlib.repr(data)} is no primitive with its arguments")
-    if primitive not in (SCHEDULE_PRIMITIVES if stage is None else STAGE_PRIMITIVES):
+def _step(data: object) -> Step:
+    step = convert(data, _Step)
+    primitive = word(step.primitive)
+    if primitive not in (SCHEDULE_PRIMITIVES if step.stage is None else STAGE_PRIMITIVES):
         raise InputError(f"{reprlib.repr(data)} is no primitive")
-    if primitive == "transform_layout" and len(args) == 1 and not keywords:
-        return Step(primitive, stage, (_index_map_from_data(args[0]),))
-    for each in (stage, *items("its list of arguments", args, MAX_ENTRIES), *keywords.values()):
-        if primitive == "tensorize" and type(each) is dict:
-            _check_intrinsic(each)
-        else:
-            _check_argument(each)
-    return Step(primitive, stage, tuple(args), tuple(keywords.items()))
+    if primitive == "transform_layout" and len(step.args) == 1 and not step.keywords:
+        layout = convert(step.args[0], _IndexMap, "its index map")
+        indices = tuple(_index(each, layout.rank) for each in layout.indices)
+        return Step(primitive, step.stage, (IndexMap(layout.rank, indices),))
+    for each in (*step.args, *step.keywords.values()):
+        if type(each) is dict:
+            if primitive != "tensorize":
+                raise InputError(f"an argument cannot be the object {reprlib.repr(each)}")
+            checked_name(convert(each, _Intrinsic, "its intrinsic").name)
+    return Step(primitive, step.stage, tuple(step.args), tuple(step.keywords.items()))
 
 
 @dataclass(frozen=True)
 class Trace:
+    """The steps that made a schedule. It can be iterated, printed as Python and stored as JSON."""
+
     steps: tuple[Step, ...] = ()
 
     def as_python(self) -> str:
@@ -113,25 +124,23 @@ class Trace:
         return "\n".join(map(str, self.steps))
 
     def to_json(self) -> str:
+        """The text that `Schedule.from_json` replays. Raises `InputError` if it is past a limit."""
+        if len(self) > MAX_STEPS:
+            raise InputError(f"the trace has {len(self):,} steps; the limit is {MAX_STEPS:,}")
         steps = [[s.primitive, s.stage, s.args, dict(s.keywords)] for s in self.steps]
-        data = {"format": FORMAT, "steps": items("the trace", steps, MAX_STEPS)}
-        return SIZE.checked(json.dumps(data, default=vars, separators=(",", ":")))
+        return SIZE.checked(dumps({"format": FORMAT, "steps": steps}))
 
     @staticmethod
     def from_json(text: str | bytes) -> Trace:
+        """Reads what `to_json` wrote. Raises `InputError` if the text is malformed."""
         steps: list[Step] = []
-        where = ""
-        try:
-            match data := SIZE.parsed(text):
-                case {"format": version}:
-                    require_known("its format", version, FORMAT)
-                case _:
-                    raise InputError("it has no `format` and `steps`")
-            for each in items("`steps`", members("it", data, "format", "steps")[1], MAX_STEPS):
-                where = f"in step {len(steps) + 1}, "
-                steps.append(_step_from_data(each))
-        except ValueError as error:
-            raise InputError(f"cannot read the trace: {where}{error}") from None
+        with prefixed("cannot read the trace:"):
+            require_known_format(data := SIZE.parsed(text), FORMAT)
+            for each in convert(data, _Trace).steps:
+                try:
+                    steps.append(_step(each))
+                except InputError as error:
+                    raise InputError(f"in step {len(steps) + 1}, {error}") from None
         return Trace(tuple(steps))
 
     def __len__(self) -> int:

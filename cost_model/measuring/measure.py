@@ -39,8 +39,8 @@ from metaschedule.cost_model.records.record import (
     Measurable,
     Measurement,
     Plain,
-    target_to_json,
 )
+from metaschedule.cost_model.records.stored import target_to_json
 from metaschedule.cost_model.usage import count_kernels
 from metaschedule.workloads.compiling import Schedule
 

@@ -33,7 +33,8 @@ from metaschedule.cost_model.measuring import timing
 from metaschedule.cost_model.measuring.backends import BACKENDS
 from metaschedule.cost_model.measuring.checks.host import Bench, Checker
 from metaschedule.cost_model.measuring.disturbance import Patience, SiblingWatch, ThreadWatch
-from metaschedule.cost_model.records.record import COMPILE_ERROR, CRASH, OK, WRONG, target_from_json
+from metaschedule.cost_model.records.record import COMPILE_ERROR, CRASH, OK, WRONG
+from metaschedule.cost_model.records.stored import target_from_json
 from metaschedule.workloads.compiling import Schedule
 
 HOPELESS = 3  # times the rival's time, past which the one checked run is timing enough

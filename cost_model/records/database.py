@@ -21,12 +21,13 @@ from metaschedule.codegen.backends import machine_for
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
 from metaschedule.common import locks
-from metaschedule.common.documents import integer, number
+from metaschedule.common.documents import convert, plain
 from metaschedule.common.errors import InputError, whole_number
 from metaschedule.common.files import why_unwritable
 from metaschedule.cost_model.records import tables
 from metaschedule.cost_model.records.history import History
-from metaschedule.cost_model.records.record import MAX_SECONDS, Record, checked_seconds
+from metaschedule.cost_model.records.record import Record
+from metaschedule.cost_model.records.stored import Seconds, SecondsOrZero
 from metaschedule.cost_model.records.tables import ROW_SIZE, Model
 from metaschedule.workloads.names import as_workload
 
@@ -197,12 +198,12 @@ class Database:
 
     def save_retimed(self, record: Record) -> None:
         if record.retimed is not None:
-            number("a record's second time", record.retimed, 0, MAX_SECONDS)
+            convert(plain(record.retimed), SecondsOrZero, "a record's second time")
         self._change([record], partial(tables.update_retimed, record))
 
     def save_corrected(self, record: Record) -> None:
         """Stores the time that has replaced a record's disturbed one. A clean one stays."""
-        checked_seconds("a record's time", record.seconds)
+        convert(plain(record.seconds), Seconds, "a record's time")
         self._change([record], partial(tables.update_corrected, record))
 
     def save_winner(self, winner: Record | None, rivals: Sequence[Record]) -> None:
@@ -231,7 +232,7 @@ class Database:
         for given, count in tasks:
             workload = as_workload(given)
             total = counts.get(workload, 0) + whole_number("a task's count", count)
-            counts[workload] = integer("a task's count", total, 1, tables.MAX_COUNT)
+            counts[workload] = convert(total, tables.TaskCount, "a task's count")
         if not counts:
             raise InputError("a model needs at least one task")
         name = name.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8

@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Annotated, Any, NamedTuple
+
+from msgspec import Meta
 
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
-from metaschedule.common.documents import Size, integer, string
+from metaschedule.common.documents import Size, convert, prefixed, string
 from metaschedule.common.errors import InputError
 from metaschedule.cost_model.records.history import History
-from metaschedule.cost_model.records.record import (
-    OK,
-    Record,
-    stored_fields,
-    stored_record,
+from metaschedule.cost_model.records.record import OK, Record
+from metaschedule.cost_model.records.stored import (
+    record_from_row,
+    record_to_row,
     target_from_json,
     target_to_json,
 )
 
 ROW_SIZE = Size(mebibytes=64, values=1_000_000)
-MAX_COUNT = 2**63 - 1
+TaskCount = Annotated[int, Meta(ge=1, le=2**63 - 1)]
 SCHEMA = (
     "CREATE TABLE workloads (key TEXT PRIMARY KEY, name TEXT NOT NULL, definition TEXT NOT NULL)",
     "CREATE TABLE targets (key TEXT PRIMARY KEY, description TEXT NOT NULL)",
@@ -69,12 +70,8 @@ def _rows(db: sqlite3.Connection, table: str, query: str, *values: object) -> li
     return db.execute(query, values).fetchall() if exists else []
 
 
-@contextmanager
-def _within(row: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise sqlite3.DataError(f"in {row}, {error}") from None
+def _within(row: str) -> AbstractContextManager[None]:
+    return prefixed(f"in {row},", sqlite3.DataError)
 
 
 def _workload(key: str, name: str, definition: str) -> Workload:
@@ -94,7 +91,7 @@ def _insert_workload(db: sqlite3.Connection, workload: Workload) -> None:
 def insert_record(db: sqlite3.Connection, record: Record, key: str) -> int | None:
     _insert_workload(db, record.workload)
     db.execute("INSERT OR IGNORE INTO targets VALUES (?, ?)", (key, target_to_json(record.target)))
-    trace, seconds, status, rules, decisions, detail, *disturbed = stored_fields(record)
+    trace, seconds, status, rules, decisions, detail, *disturbed = record_to_row(record)
     text = ROW_SIZE.checked(json.dumps(decisions))
     row = db.execute(
         "INSERT INTO records (workload, target, trace, seconds, status, rules, decisions, "
@@ -158,11 +155,9 @@ def history(workload: Workload, target: Target, key: str, db: sqlite3.Connection
     records = []
     for row, trace, seconds, status, rules, text, detail, retimed in rows:
         try:
-            decisions = ROW_SIZE.parsed(text)
-            record = stored_record(
-                workload, target, trace, seconds, status, rules, decisions, detail,
-                row in disturbed and status == OK, retimed,
-            )  # fmt: skip
+            decisions, is_disturbed = ROW_SIZE.parsed(text), row in disturbed and status == OK
+            trial = [trace, seconds, status, rules, decisions, detail, is_disturbed, retimed]
+            record = record_from_row(workload, target, trial)
         except ValueError as error:
             raise sqlite3.DataError(f"in the record whose id is {row}, {error}") from None
         record.id = row
@@ -254,6 +249,6 @@ def models(rows: Sequence[Any]) -> list[Model]:
         with _within(f"the model whose id is {row}"):
             if definition is None:
                 raise InputError("a task's workload is missing")
-            task = _workload(key, title, definition), integer("a task's count", count, 1, MAX_COUNT)
+            task = _workload(key, title, definition), convert(count, TaskCount, "a task's count")
             found.setdefault(row, Model(string("its name", name), [])).tasks.append(task)
     return list(found.values())

@@ -13,8 +13,7 @@ from metaschedule.agents import Policy, as_agent
 from metaschedule.agents.network import ChoicePolicy
 from metaschedule.agents.policy import SHIPPED
 from metaschedule.agents.training import Training, train
-from metaschedule.common.files import packed
-from support import command
+from support import command, packed
 
 TARGET = "x86-avx2"
 SHAPES = ["matmul(m=96, n=128, k=256)", "matmul(m=300, n=64, k=100)"]

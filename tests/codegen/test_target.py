@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import metaschedule as ms
-from metaschedule.cost_model.records.record import target_from_json, target_to_json
+from metaschedule.cost_model.records.stored import target_from_json, target_to_json
 
 STORED_H100 = {
     "arch": "nvptx64", "bytes_per_second": 3.35e12, "caches": [233472, 232448, 52428800],

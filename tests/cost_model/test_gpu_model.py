@@ -14,12 +14,11 @@ import pytest
 
 import metaschedule as ms
 from metaschedule.cli import app as cli
-from metaschedule.common.files import packed
 from metaschedule.cost_model.features import rows as features
 from metaschedule.cost_model.features.cuda import warp
 from metaschedule.cost_model.features.cuda.features import VERSION, WIDTH, estimates, summary
 from metaschedule.cost_model.model import model_digest
-from support import ROOT, made_up
+from support import ROOT, made_up, packed
 from support.on_gpu import on_tensor_cores, threaded, with_shared_memory
 from support.scramble import scrambled_for_gpu
 from support.shapes import EVERY_SHAPE, HALVES, shape

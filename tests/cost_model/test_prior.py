@@ -12,11 +12,10 @@ import pytest
 import xgboost
 
 import metaschedule as ms
-from metaschedule.common.files import packed
 from metaschedule.cost_model.features import rows as features
 from metaschedule.cost_model.forest import Forest
 from metaschedule.cost_model.model import SHIPPED
-from support import ROOT
+from support import ROOT, packed
 from support.made_up import TARGET, records, samples, true_seconds
 
 SHAPES = [f"matmul(m={m}, n={n}, k=256)" for m in (96, 200, 320) for n in (128, 250, 384)]

@@ -9,7 +9,7 @@ import numpy as np
 
 import metaschedule as ms
 from metaschedule.agents import Policy
-from metaschedule.cost_model.records.record import target_from_json, target_to_json
+from metaschedule.cost_model.records.stored import target_from_json, target_to_json
 from metaschedule.envs.observation import SIZES
 from parsers import samples
 from support import random_inputs

@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 
 import metaschedule as ms
+from metaschedule.common.documents import dumps
 from metaschedule.cost_model.features import rows as features
 from metaschedule.cost_model.forest import Forest
 from metaschedule.cost_model.prior import Prior
-from metaschedule.cost_model.records.record import target_to_json
+from metaschedule.cost_model.records.stored import target_to_json
 from metaschedule.workloads.operators.registry import OPERATORS
 from support import programs
 
@@ -108,7 +109,7 @@ def forest(trees=3, depth=2):
 
 
 def model():
-    prior = json.loads(json.dumps(Prior(forest(), forest(), None).to_data()))
+    prior = json.loads(dumps(Prior(forest(), forest(), None).to_stored()))
     return archive() | {"kind": "metaschedule cost model", "prior": prior}
 
 

@@ -49,12 +49,12 @@ def test_the_sampled_traces_have_every_primitive():
     [
         ('"format":1', '"format":-1', "its format must be an integer from 1 to 4"),
         ('"format":1', '"format":99,"new":0', "newer release"),
-        ('"name":"B"', '"name":"B","constant":1', "in B: constant must be True or False"),
-        ('"name":"C"', '"name":"C","constant":true', "in C: a tensor must be an object with just"),
+        ('"name":"B"', '"name":"B","constant":1', "in B: `constant` must be a boolean"),
+        ('"name":"C"', '"name":"C","constant":true', "in C: it has the unknown key `constant`"),
         ('"format":1', '"format":1,"format":1', "the key 'format' twice"),
         ('"name":"B"', '"name":"A"', "two tensors are called A"),
         ('"name":"A"', '"name":"\\ud800"', "a name must be text"),
-        ('"body"', '"bdoy"', "in C: a tensor must be an object with just"),
+        ('"body"', '"bdoy"', "in C: it has the unknown key `axes`"),
         ('["axis","index",[],0]', '["axis","index",[],-3]', "an axis must be one of 3 positions"),
         ('[2,4],null', '[2,-1],null', "an operand must be one of 5 positions"),
         ('[2,4],null', '[2,4,4],null', "node 5, .* is no operation"),
@@ -62,7 +62,7 @@ def test_the_sampled_traces_have_every_primitive():
         ('[2,3],"dtype":"float32"', '[2,3],"dtype":"int32"', "it computes float32 .* not 'int32'"),
         (',["reduce","float32",[5],"add"]', "", "its last node is no reduction"),
         ('"axes":["i","j"]', '"axes":"ij"', "`axes` must be a list"),
-        ('["k",0,4]', f'["k",{2**70},4]', "an axis's start must be"),
+        ('["k",0,4]', f'["k",{2**70},4]', r"`reduce\[0\]\[1\]` must be an integer <="),
         ('"outputs":["C"]', '"outputs":"C"', "`outputs` must be a list"),
         ('["C"]}', '["C"]} {}', "Extra data"),
     ],
@@ -115,12 +115,12 @@ def test_a_wrong_string_is_refused(text, message):
 @pytest.mark.parametrize(
     ("step", "message"),
     [
-        (["split", "exp", ["i0"], {"factor": 10**400}], "in step 2, an argument"),
-        (["reorder", "exp", [[["i0"]]], {}], "in step 2, an argument"),
+        (["split", "exp", ["i0"], {"factor": 10**400}], "in step 2, `keywords.* an integer <="),
+        (["reorder", "exp", [[["i0"]]], {}], r"in step 2, `args\[0\]\[0\]` must be"),
         (["transform_layout", "exp", [{"rank": 1, "indices": [["axis", -1]]}], {}], "an axis must"),
         (["transform_layout", "exp", [{"rank": 1, "indices": [0]}], {"x": 1}], "an argument"),
         (["tensorize", "exp", ["i0", {"name": "f", "workload": "", "code": "", "requires": [1]}],
-          {}], "each part of an intrinsic must be text"),
+          {}], r"`requires\[0\]` must be text"),
     ],
 )  # fmt: skip
 def test_a_wrong_step_is_refused(step, message):

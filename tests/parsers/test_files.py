@@ -12,11 +12,11 @@ import pytest
 
 import metaschedule as ms
 from metaschedule.agents import Policy
-from metaschedule.common.files import packed, unpacked
 from metaschedule.cost_model.features import rows as features
 from metaschedule.cost_model.records.archive import ARCHIVE
-from metaschedule.cost_model.records.record import target_from_json
+from metaschedule.cost_model.records.stored import target_from_json
 from parsers import samples
+from support import packed
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"]
 
@@ -68,13 +68,13 @@ def test_joined_archives_are_not_taken_for_the_first(tmp_path):
     [
         (0, -1, "its workload must be one of"),
         (1, False, "its target must be one of"),
-        (2, None, "its trace must be text"),
-        (3, True, "its time must be a number"),
-        (3, math.nan, "its time must be a number"),
-        (3, 1e-320, "its time must be a number"),
+        (2, None, "`trace` must be text"),
+        (3, True, "`seconds` must be a number"),
+        (3, math.nan, "`seconds` must be a number"),
+        (3, 1e-320, "`seconds` must be a number"),
         (4, "OK", "it has a time, but its status is 'OK'"),
-        (6, [1], "its decisions must be an object"),
-        (6, {"tile": {}}, "its decisions must be numbers or words"),
+        (6, [1], "`decisions` must be an object"),
+        (6, {"tile": {}}, "`decisions.* must be .*, got `object`"),
     ],
 )
 def test_a_wrong_record_is_refused(field, value, message, tmp_path):
@@ -87,10 +87,10 @@ def test_a_wrong_record_is_refused(field, value, message, tmp_path):
 @pytest.mark.parametrize(
     ("statement", "message"),
     [
-        ("UPDATE records SET seconds = NULL WHERE id = 3", "id is 3, its time must be a number"),
-        ("UPDATE records SET seconds = '1,5' WHERE id = 3", "id is 3, its time must be a number"),
-        ("UPDATE records SET retimed = -1 WHERE id = 3", "id is 3, its second time must be"),
-        ("UPDATE records SET decisions = '7' WHERE id = 3", "id is 3, its decisions must be"),
+        ("UPDATE records SET seconds = NULL WHERE id = 3", "id is 3, `seconds` must be a number"),
+        ("UPDATE records SET seconds = '1,5' WHERE id = 3", "id is 3, `seconds` must be a number"),
+        ("UPDATE records SET retimed = -1 WHERE id = 3", "id is 3, `retimed` must be"),
+        ("UPDATE records SET decisions = '7' WHERE id = 3", "id is 3, `decisions` must be"),
         ("UPDATE records SET target = 'other' WHERE id = 3", "id is 3, .* its target is missing"),
         ("UPDATE workloads SET definition = replace(definition, '101', '99')", "match its key"),
         ("UPDATE records SET workload = 'other' WHERE id = 3", "id is 3, its workload or"),
@@ -107,6 +107,16 @@ def test_a_tuple_among_the_decisions_comes_back_as_one(tmp_path):
     )
     ms.save_records(tmp_path / "file", [record])
     assert ms.load_records(tmp_path / "file")[0].decisions == {"t": (1, 2)}
+
+
+def test_a_record_may_hold_numpys_floats(tmp_path):
+    record = ms.load_records(saved(tmp_path, samples.archive()))[0]
+    record = replace(record, seconds=np.float64(0.5), decisions={"share": np.float64(0.25)})
+    ms.save_records(tmp_path / "file", [record])
+    ms.Database(tmp_path / "db").add(record)
+    for name in ("file", "db"):
+        (again,) = ms.load_records(tmp_path / name)
+        assert (again.seconds, again.decisions) == (0.5, {"share": 0.25})
 
 
 def test_a_damaged_index_hides_no_record(tmp_path):
@@ -140,12 +150,12 @@ def test_a_record_that_could_not_be_read_is_not_stored(tmp_path):
     [
         ({"cores": True}, "`cores` must be an integer"),
         ({"features": "avx2"}, "`features` must be a list"),
-        ({"caches": [1, 2]}, "`caches` must be a list of 3"),
-        ({"caches": [1, 2, 0]}, "a cache's size must be"),
-        ({"vector_bytes": 24}, "a power of two"),
+        ({"caches": [1, 2]}, "`caches` must be a list of length 3"),
+        ({"caches": [1, 2, 0]}, r"`caches\[2\]` must be an integer >= 1"),
+        ({"vector_bytes": 24}, "`vector_bytes` must be one of: 8, 16, 32"),
         ({"hertz": math.nan}, "`hertz` must be a number"),
         ({"arch": "riscv64"}, "`arch` must be one of"),
-        ({"device": "A100"}, "unknown key, 'device'"),
+        ({"device": "A100"}, "unknown key `device`"),
     ],
 )
 def test_a_wrong_target_is_refused(change, message):
@@ -181,6 +191,6 @@ def test_a_wrong_forest_is_refused(key, array, message, tmp_path):
 )
 def test_a_wrong_layer_is_refused(name, change, message, tmp_path):
     data = samples.policy()
-    data["layers"][name] = packed(change(unpacked(data["layers"][name], "float32")))
+    data["layers"][name] = packed(change(Policy.load(samples.DATA / "policy-1.json").layers[name]))
     with pytest.raises(ms.InputError, match=message):
         Policy.load(saved(tmp_path, data))

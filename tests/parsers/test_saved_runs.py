@@ -1,10 +1,10 @@
 """What a comparison resumes from."""
 
 import json
-from dataclasses import asdict
 
 import pytest
 from hypothesis import event, given
+from msgspec.structs import asdict
 
 import metaschedule as ms
 from metaschedule.comparing.entrants import Run
@@ -17,7 +17,7 @@ TRACE = '{"format":1,"steps":[]}'
 RUNS = [
     Run("a", 0, "ok", "", [2e-6, None], [1e-6, None], 8, 1.5, TRACE, 2e-6, "d"),
     Run("a", 1, "ok", "", [3e-6], [float("inf")], 8, 1.5, TRACE, 4e-6, "d"),
-    Run("b", 0, "raised", "ValueError: no", [], [], 0, 0.1),
+    Run("b", 0, "raised", "ValueError: no", [], [], 0, 0.1, None, None, ""),
 ]
 SAMPLE = {"kind": "metaschedule list of runs", "format": 1, "runs": list(map(asdict, RUNS))}
 
@@ -42,7 +42,8 @@ def test_runs_that_are_read_make_a_leaderboard(path, text):
     runs = list((attempt(load_runs, path) or {}).values())
     event("accepted" if runs else "refused")
     if runs:
-        assert same(list(map(asdict, runs)), json.loads(text)["runs"])
+        unmarked = {"search_disturbed": False, "seconds_disturbed": False}  # older files lack these
+        assert same(list(map(asdict, runs)), [unmarked | run for run in json.loads(text)["runs"]])
         agents = {run.agent: {"trials": 2} for run in runs}
         board = Leaderboard({}, agents, {ms.workload("GMM:0"): runs})
         assert len(str(board).encode().splitlines()) == 2 + len(agents) and board._csv()

@@ -22,9 +22,9 @@ import psutil
 import metaschedule as ms
 from metaschedule.agents import Policy
 from metaschedule.agents.policy import CONTEXT_WIDTH, LAYERS, ROW_WIDTH
-from metaschedule.common.files import packed
-from metaschedule.cost_model.records.record import target_from_json
+from metaschedule.cost_model.records.stored import target_from_json
 from parsers import samples
+from support import packed
 
 MIB = 2**20
 CAPS = {"over": (2**30, 30), "at": (4 * 2**30, 120)}  # bytes beyond the interpreter's; CPU seconds

@@ -10,11 +10,18 @@ import numpy as np
 import pytest
 
 import metaschedule as ms
+from metaschedule.common.documents import plain
+from metaschedule.common.files import Packed
 from metaschedule.cost_model.measuring.checks.host import Checker
 
 TESTS = Path(__file__).parents[1]
 ROOT, DATA = TESTS.parent, TESTS / "data"
 checker = functools.lru_cache(maxsize=8)(Checker)
+
+
+def packed(array):
+    """An array as a file's JSON has it."""
+    return plain(Packed.of(array))
 
 
 def assert_right(schedule, target="cpu"):

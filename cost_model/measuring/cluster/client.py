@@ -22,13 +22,8 @@ from metaschedule.cost_model.measuring.cluster.node import Message, release
 from metaschedule.cost_model.measuring.disturbance import tolerance
 from metaschedule.cost_model.measuring.measure import MeasurementError, announced
 from metaschedule.cost_model.measuring.process import Process
-from metaschedule.cost_model.records.record import (
-    REJECTED,
-    Measurable,
-    Measurement,
-    target_from_json,
-    target_to_json,
-)
+from metaschedule.cost_model.records.record import REJECTED, Measurable, Measurement
+from metaschedule.cost_model.records.stored import target_from_json, target_to_json
 from metaschedule.workloads.compiling import Schedule
 
 RELAY = "from metaschedule.cost_model.measuring.cluster.relay import main; main()"

@@ -15,7 +15,7 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule import intrinsic
 from metaschedule.common.errors import Error, InputError
 from metaschedule.cost_model.measuring.measure import measurer, require_measurable
-from metaschedule.cost_model.records.record import target_from_json, target_to_json
+from metaschedule.cost_model.records.stored import target_from_json, target_to_json
 
 Message = dict[str, Any]
 _workload = lru_cache(maxsize=256)(Workload.from_json)

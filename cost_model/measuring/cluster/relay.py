@@ -22,7 +22,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from metaschedule.cost_model.measuring.cluster.node import Message
-from metaschedule.cost_model.records.record import target_from_json
+from metaschedule.cost_model.records.stored import target_from_json
 
 START_SECONDS = 60.0  # for a node to start Python and import the package
 SURVEY_SECONDS = 1.0

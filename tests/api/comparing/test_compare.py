@@ -114,7 +114,7 @@ def test_no_run_learns_from_another():
 def test_the_statistics(tmp_path):
     def run(agent, trials, predicted):
         return Run(
-            agent, 0, "ok", "", trials, predicted, 0, 1.0, "trace", min(filter(None, trials))
+            agent, 0, "ok", "", trials, predicted, 0, 1.0, "trace", min(filter(None, trials)), ""
         )
 
     runs = {

@@ -149,7 +149,7 @@ def test_a_model_is_saved_once_and_never_mixed_with_its_namesake(tmp_path):
         ("", [(WORKLOAD, 1)], "a model's name"),
         ("net", [], "at least one task"),
         ("net", [(WORKLOAD, 1), ("GMM:0", 0)], "count must be positive"),
-        ("net", [(WORKLOAD, 2**63)], "count must be an integer from"),
+        ("net", [(WORKLOAD, 2**63)], "count must be an integer <= 9223372036854775807"),
     ],
 )
 def test_a_bad_model_saves_nothing(tmp_path, name, tasks, message):
