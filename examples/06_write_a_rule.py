@@ -1,4 +1,4 @@
-"""Tunes a computation of your own, in a space of your own, with an agent of your own."""
+"""Defines a computation and a rule that schedules it, and tunes it in that rule's space."""
 
 import metaschedule as ms
 
@@ -20,16 +20,4 @@ def tile(draft):
     stage.vectorize(ji)
 
 
-class HillClimber:
-    """An agent: it yields candidates, and finds each one's result in `search.history`."""
-
-    def propose(self, search):
-        for start in search.fresh_samples():
-            yield start
-            for best, _seconds in search.fastest(1):
-                neighbour = search.space.mutate(best, search.rng)
-                if search.is_new(neighbour):
-                    yield neighbour
-
-
-print(ms.tune(distances, trials=10, agent=HillClimber(), rules=[tile]))
+print(ms.tune(distances, trials=10, rules=[tile]))
