@@ -1,4 +1,8 @@
-"""Calls machine code from Python, with as little in between as can be."""
+"""Calls machine code from Python with as little overhead as possible.
+
+The fast path is the native stub in `call.ll`, which checks the arrays and runs the kernel. If it
+refuses them, `Calling._converted` tries again on views, and then on copies.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ from metaschedule.codegen.language.tensor import Tensor
 from metaschedule.codegen.language.workload import Workload
 
 _CONTIGUOUS_ALIGNED, _WRITEABLE = 0x101, 0x400  # NumPy's flag bits
-_SCRATCH_IN_USE = 2  # its place in an entry's header
+_SCRATCH_IN_USE = 2  # the position of this flag in an entry's header
 _Function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 
 
@@ -30,7 +34,7 @@ def run(address: int, arrays: Sequence[Array], scratch: Array) -> int:
 
 
 class Entry:
-    """A way into code that is loaded, with its scratch, described as `call.ll` wants it."""
+    """A loaded entry point and its scratch memory, described in the layout that `call.ll` reads."""
 
     def __init__(self, address: int, tensors: Sequence[Tensor], scratch_bytes: int) -> None:
         self.address = address
@@ -57,7 +61,7 @@ class Entry:
 
 
 def _free_all_scratch() -> None:
-    """In the child of a fork, where the threads that were using it are gone."""
+    """Runs in the child of a fork, where the threads that were using the scratch are gone."""
     for entry in _all_entries:
         entry.header[_SCRATCH_IN_USE] = 0
 
@@ -67,13 +71,13 @@ os.register_at_fork(after_in_child=_free_all_scratch)
 
 
 class Calling(ABC):
-    """The call of a kernel or of a binding. It releases the GIL, and threads may share it."""
+    """Makes a kernel or a binding callable. A call releases the GIL, and is thread-safe."""
 
     workload: Workload
 
     def _takes(self, inputs: Sequence[Tensor]) -> None:
         self._inputs, self._arity = inputs, len(inputs)
-        self._first: tuple[Array, ...] = ()  # what the entry gets in front of the caller's arrays
+        self._first: tuple[Array, ...] = ()  # arrays that are passed before the caller's
         self._single = len(self.workload.outputs) == 1
 
     @abstractmethod
@@ -100,7 +104,7 @@ class Calling(ABC):
         raise gathers.error_of(status, self.workload.names)
 
     def _converted(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
-        """Runs on views of what the entry has refused, or else on copies. Returns the status."""
+        """Runs on views of arrays that the stub refused, or on copies. Returns the status."""
         workload, entry = self.workload, self._entry
         inputs, outputs = workload.views(inputs, self._inputs), workload.views(outputs)
         if (status := entry.status((*self._first, *inputs, *outputs))) is not None:

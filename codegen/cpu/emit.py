@@ -1,9 +1,13 @@
-"""Prints a lowered program as LLVM IR. What the tree says is what the code does.
+"""Prints a lowered program as LLVM IR, statement by statement.
 
-The entry point is `kernel(arguments, scratch, launch)`; `entries` adds those for constants.
-`arguments` lists the buffers, and `scratch` holds the temporaries. A parallel loop becomes a
-function `task(context, begin, end, thread)`, handed to the runtime's `launch`. An entry returns the
-status of its gathers, which its tasks report to a word on its stack.
+Reading guide. `emit` writes the module, and an `_Emitter` writes each function. The entry point is
+`kernel(arguments, scratch, launch)`; `entries` adds those for constants. `arguments` lists the
+buffers, and `scratch` holds the temporaries.
+
+Accumulators are SSA values in `registers`, joined by phis at branches and loops. A vector loop sets
+`lanes`, and `memory` turns its accesses into vector loads and stores. A parallel loop becomes a
+function `task(context, begin, end, thread)`, which is handed to the runtime's `launch`. An entry
+returns the status of its gathers, which its tasks report to a word on its stack.
 """
 
 from __future__ import annotations
@@ -17,13 +21,7 @@ from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.cpu import entries, foreign
 from metaschedule.codegen.cpu.entries import Scratch
-from metaschedule.codegen.cpu.memory import (
-    NOWHERE,
-    Lanes,
-    Memory,
-    can_transpose,
-    padded_bytes,
-)
+from metaschedule.codegen.cpu.memory import NOWHERE, Lanes, Memory, can_transpose, padded_bytes
 from metaschedule.codegen.ir.arithmetic import Arithmetic, Value, literal
 from metaschedule.codegen.ir.function import Function
 from metaschedule.codegen.ir.positions import position
@@ -134,8 +132,8 @@ class _Emitter:
         if op == POSITION:
             status, where = f"ptr {self.memory.bases[STATUS]}", partial(self.memory.where, lanes)
             return position(self.a, args[0], node.value, status, where)
-        if spelled := expansion(op, node.dtype):
-            return self.evaluate(spelled.value, lanes, spelled.given(args))
+        if expanded := expansion(op, node.dtype):
+            return self.evaluate(expanded.value, lanes, expanded.given(args))
         if op == "cast":
             return self.a.cast(args[0], node.dtype)
         if op in ("and", "or"):
@@ -143,7 +141,7 @@ class _Emitter:
         return self.a.apply(op, *args)
 
     def _select(self, node: Expr, lanes: Lanes, done: MutableMapping[int, Value]) -> Value:
-        """Both sides are computed, each with its loads masked, so there is no branch."""
+        """Evaluates both sides, each with its loads masked, so that there is no branch."""
         test = self.evaluate(node.args[0], lanes, done)
         if test.text in ("true", "false"):
             return self.evaluate(node.args[1 if test.text == "true" else 2], lanes, done)
@@ -280,11 +278,8 @@ class _Emitter:
             self._conditional(tests, loop.body)
         f.line(f"{following} = add nuw nsw i64 {counter}, 1")
         f.line(f"{again} = icmp ne i64 {following}, {stop.text}")
-        note = (
-            f.unrolling(var.extent if loop.kind == tree.HINTED else 1)
-            if self.module.has_hints
-            else ""
-        )
+        copies = var.extent if loop.kind == tree.HINTED else 1
+        note = f.unrolling(copies) if self.module.has_hints else ""
         f.line(f"br i1 {again}, label %{head}, label %{done}{note}")
         phis.append(f"{counter} = phi i64 [{first.text}, %{entry}], [{following}, %{f.block}]")
         for key, value in carried.items():
@@ -315,14 +310,12 @@ class _Emitter:
             task.f.define(var, passed("i64", text))
         own = task.f.top(f"mul i64 %thread, {self.frame.scratch.own}")
         start = task.f.top(f"add i64 {own}, {self.frame.scratch.shared}")
-        task.allocate(
-            task.f.top(f"getelementptr i8, ptr {passed('ptr', '%scratch')}, i64 {start}"), True
-        )
+        scratch = task.f.top(f"getelementptr i8, ptr {passed('ptr', '%scratch')}, i64 {start}")
+        task.allocate(scratch, private=True)
         task._serial(loop, "%begin", "%end")
         name = f"@task{len(module.tasks)}"
-        module.tasks.append(
-            task.f.text(f"internal void {name}(ptr %context, i64 %begin, i64 %end, i64 %thread)")
-        )
+        signature = f"internal void {name}(ptr %context, i64 %begin, i64 %end, i64 %thread)"
+        module.tasks.append(task.f.text(signature))
         self.f.line(
             f"call void %launch(ptr {name}, ptr {context}, i64 {loop.var.extent}, "
             f"i64 {module.target.cores})"
@@ -357,9 +350,9 @@ def emit(program: Program, target: CpuTarget) -> Code:
         arguments = program.arguments + packing.results
         ahead, for_ahead = _function(module, entries.AHEAD, arguments, packing)
         rest, for_rest = _function(module, entries.REST, arguments, program)
-        ways = entries.Entries(program.arguments, packing, module.declarations)
-        functions = [*ways.functions(), ahead, rest]
-        scratch, packed_bytes = ways.scratch(for_ahead, for_rest), ways.packed_bytes
+        entry_points = entries.Entries(program.arguments, packing, module.declarations)
+        functions = [*entry_points.functions(), ahead, rest]
+        scratch, packed_bytes = entry_points.scratch(for_ahead, for_rest), entry_points.packed_bytes
     else:
         kernel, needed = _function(module, entries.WHOLE, program.arguments, program)
         functions, scratch, packed_bytes = [kernel], {entries.WHOLE: needed}, 0

@@ -1,14 +1,15 @@
-"""The ways into a kernel's code. Each takes `(arguments, scratch, launch)`, and returns the
-status of its gathers, which is 0 unless an index was out of range.
+"""The entry points of a kernel's code.
+
+Each takes `(arguments, scratch, launch)`, and returns the status of its gathers (see `gathers`).
 
 | entry    | `arguments` lists                                |
 | `kernel` | the inputs, and the outputs                      |
 | `pack`   | the constants, and the packed block, to fill     |
 | `bound`  | the packed block, the other inputs, the outputs  |
 
-A workload with no constant has only the first. Otherwise all three are made of two functions:
-`@ahead` for the stages that run ahead of time, and `@rest`. `kernel` copies no constant, and has
-the results of those stages at the start of its scratch. The block holds no address, so it can move.
+A workload without constants has only `kernel`. Otherwise all three call two internal functions:
+`@ahead` for the precomputed stages, and `@rest`. `kernel` copies no constant, and keeps the
+precomputed results at the start of its scratch. The packed block holds no address, so it can move.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ def rounded_up(nbytes: int, unit: int) -> int:
 
 
 class Scratch(NamedTuple):
-    """The bytes that threads share come first, and then each one's own."""
+    """The bytes of scratch that all threads share, and the bytes that each thread adds."""
 
     shared: int
     own: int
@@ -43,8 +44,11 @@ class Scratch(NamedTuple):
 
 
 class Entries:
-    """`arguments` are the inputs and the outputs. Both functions take those, and then the
-    results of `packing`; where one has no use for a buffer, it may get a null."""
+    """Writes the three entry points of a kernel with constants.
+
+    `@ahead` and `@rest` both take `arguments`, which are the inputs and the outputs, followed by
+    the results of `packing`. A buffer that a function does not use may be null.
+    """
 
     def __init__(
         self, arguments: Sequence[Buffer], packing: Packing, declarations: dict[str, None]

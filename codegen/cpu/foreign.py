@@ -16,7 +16,7 @@ from metaschedule.common.errors import InputError, ScheduleError
 
 _FAMILIES = {"llvm.x86.": "x86_64", "llvm.aarch64.": "aarch64"}
 _WITH_AVX = ("sse", "sse2", "sse3", "ssse3", "sse4.1", "sse4.2")
-# A tile may start at any element, and a load that names no alignment is taken to have its size's.
+# A tile may start at any element, so every access is rewritten to assume no alignment.
 _ALIGNED = re.compile(r"^(\s*(?:%\S+ = load|store) (?!atomic).*, align) \d+", re.MULTILINE)
 _ALIGNED_POINTER = re.compile(r"(\bptr[^,()%@\n]*? align) \d+")
 
@@ -36,7 +36,7 @@ def _parameters(intrinsic: Intrinsic) -> list[tuple[str, str]]:
 
 
 def _rename(module: Any, intrinsic: Intrinsic) -> None:
-    """Gives all that it defines a name that nothing else has."""
+    """Renames every symbol that the module defines, so that none can clash when it is linked."""
     name, symbol = intrinsic.name, symbol_of(intrinsic)
     values = (*module.functions, *module.global_variables)
     defined = {each.name: each for each in values if not each.is_declaration}
@@ -53,7 +53,7 @@ def _rename(module: Any, intrinsic: Intrinsic) -> None:
 
 @contextmanager
 def _parsed(intrinsic: Intrinsic, context: Any) -> Iterator[Any]:
-    """A module must be closed before its context is."""
+    """Parses and checks an intrinsic's code. The module is closed before its context is."""
     with ExitStack() as stack:
         try:
             text = text_of(intrinsic.code)
@@ -62,16 +62,14 @@ def _parsed(intrinsic: Intrinsic, context: Any) -> Iterator[Any]:
                 text = _ALIGNED_POINTER.sub(r"\1 1", _ALIGNED.sub(r"\1 1", str(given)))
             module = stack.enter_context(llvm.parse_assembly(text_of(text), context))
         except RuntimeError as error:
-            cause = str(error).strip()
-            raise InputError(
-                f"the code of {intrinsic.name} is not valid LLVM IR: {cause}"
-            ) from None
+            reason = f"the code of {intrinsic.name} is not valid LLVM IR: {str(error).strip()}"
+            raise InputError(reason) from None
         _rename(module, intrinsic)
         yield module
 
 
-def lacking(intrinsic: Intrinsic, target: CpuTarget) -> list[str]:
-    """What it needs that `target` does not have. LLVM would end the process over that."""
+def missing_features(intrinsic: Intrinsic, target: CpuTarget) -> list[str]:
+    """Returns the instruction sets that `target` lacks. LLVM would abort the process over one."""
     with llvm.create_context() as context, _parsed(intrinsic, context) as module:
         called = [each.name for each in module.functions]
     archs = {arch for start, arch in _FAMILIES.items() if any(e.startswith(start) for e in called)}
@@ -84,7 +82,7 @@ def lacking(intrinsic: Intrinsic, target: CpuTarget) -> list[str]:
     return [*(archs - {target.arch}), *[e for e in intrinsic.requires if e not in present]]
 
 
-def standing_alone(intrinsic: Intrinsic) -> str:
+def standalone_ir(intrinsic: Intrinsic) -> str:
     with llvm.create_context() as context, _parsed(intrinsic, context) as module:
         return text_of(module)
 
@@ -98,7 +96,7 @@ def linked(ir: str, intrinsics: Sequence[Intrinsic], target: CpuTarget) -> str:
                 f"the code of the intrinsic {each.name} comes from a trace, and no file may bring "
                 "code to run. If you trust it, first make the same ms.TensorIntrinsic yourself"
             )
-        if missing := lacking(each, target):
+        if missing := missing_features(each, target):
             raise ScheduleError(f"{each.name} needs {', '.join(missing)}, which {target} lacks")
     with llvm.create_context() as context, llvm.parse_assembly(ir, context) as module:
         for each in intrinsics:

@@ -1,4 +1,4 @@
-"""A schedule as machine code."""
+"""The CPU's kernel: a schedule compiled to machine code, and loaded into this process."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from metaschedule.common.resources import require_memory
 
 
 class CpuKernel(Calling, Kernel):
-    """A call releases the GIL, and threads may share a kernel."""
+    """A kernel for a CPU. A call releases the GIL, and threads may share the kernel."""
 
     target: CpuTarget
     _machine = staticmethod(host)
@@ -45,7 +45,7 @@ class CpuKernel(Calling, Kernel):
         self._takes(self.workload.inputs)
 
     def scratch_of(self, entry: str) -> int:
-        """The bytes that an entry needs on this machine."""
+        """Returns the bytes of scratch memory that an entry point needs on this machine."""
         return self._code.scratch[entry].total(host().cores)
 
     @cached_property
@@ -55,7 +55,7 @@ class CpuKernel(Calling, Kernel):
 
     @cached_property
     def _mapped(self) -> Any:
-        """Threads that come at once get the same one: a second would free the first as it ran."""
+        """The loaded code. It is loaded under a lock: a second copy would free the first in use."""
         require_runnable(self.target)
         outputs = sum(tensor.nbytes for tensor in self.workload.outputs)
         require_memory(self.workload.name, self.scratch_bytes + outputs)
@@ -67,7 +67,7 @@ class CpuKernel(Calling, Kernel):
             return self._mapped
 
     def _entry_to(self, name: str, inputs: Sequence[Tensor]) -> Entry:
-        """Made once, so that all the bindings of a kernel share one scratch."""
+        """Returns an entry point. It is cached, so that all bindings share one scratch."""
         address, tensors = self._mapped[name], (*inputs, *self.workload.outputs)
         with LLVM_LOCK:
             if name not in self._entries:
@@ -104,15 +104,12 @@ class CpuKernel(Calling, Kernel):
         return CpuBinding(self, constants)
 
     def run_unchecked(self, arrays: Sequence[Array], scratch: Array, entry: str = WHOLE) -> int:
-        """Runs on an entry's arguments, contiguous, and scratch of its size, as they are.
-
-        Returns the status of its gathers.
-        """
+        """Runs an entry on contiguous arrays, with no checks. Returns its gathers' status."""
         return calling.run(self._mapped[entry], arrays, scratch)
 
 
 class CpuBinding(Calling, Binding):
-    """It holds the packed block, and nothing else of the constants."""
+    """A CPU kernel bound to its constants. It keeps only the packed block, not the constants."""
 
     kernel: CpuKernel
 
@@ -134,7 +131,7 @@ class CpuBinding(Calling, Binding):
 
 
 class TimedBinding(CpuBinding):
-    """For timing on made-up inputs, where a gather that is out of range is no fault."""
+    """A binding for timing on random inputs, which ignores gathers that are out of range."""
 
     def _report(self, status: int) -> None:
         pass

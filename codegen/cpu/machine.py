@@ -36,7 +36,7 @@ def _machine(target: CpuTarget, level: int) -> Any:
 
 
 def compile_ir(ir: str, target: CpuTarget, assembly: bool = False, quickly: bool = False) -> Any:
-    """An object file's bytes, or its assembly text. Code that is made `quickly` is slow."""
+    """Returns an object file's bytes, or assembly text. `quickly` turns LLVM's optimisation off."""
     return compiled(ir, _machine(target, 0 if quickly else 2), assembly)
 
 

@@ -1,4 +1,9 @@
-"""Loads, stores and index values across the lanes of a vector, never outside a buffer."""
+"""Emits loads, stores and indices across the lanes of a vector, never touching outside a buffer.
+
+Reading guide. `Memory.load` picks the cheapest access that the stride between lanes allows: a
+scalar for stride 0, a plain or masked vector for stride 1, two shuffled vectors for stride 2, and
+otherwise a gather or a load for each lane.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +30,7 @@ NOWHERE = "@nowhere = internal constant [1024 x i8] zeroinitializer, align 64"
 
 
 class Lanes(NamedTuple):
-    """Which lanes are at work: the first `active`, where `mask` holds. Outside vectors, one."""
+    """The active lanes: the first `active` ones, where `mask` holds. Scalar code has one lane."""
 
     var: Var | None = None
     active: int = 1
@@ -33,7 +38,7 @@ class Lanes(NamedTuple):
 
     @property
     def width(self) -> int:
-        """A power of two, since processors have no others."""
+        """The lane count, rounded up to a power of two."""
         return 1 << self.var.hi.bit_length() if self.var else 1
 
     def stride(self, form: Affine) -> int | None:
@@ -50,7 +55,7 @@ class Lanes(NamedTuple):
 
 
 def _all_readable(buffer: Buffer, form: Affine, lanes: Lanes) -> bool:
-    """Whether no lane can fall outside the buffer and its slack, at work or not."""
+    """Whether every lane, active or not, stays inside the buffer and its padding."""
     stride = lanes.stride(form)
     if stride not in (0, 1):
         return False
@@ -59,7 +64,7 @@ def _all_readable(buffer: Buffer, form: Affine, lanes: Lanes) -> bool:
 
 
 def padded_bytes(buffer: Buffer) -> int:
-    """A temporary is whole cache lines, with one to spare for a vector that overhangs."""
+    """Returns a buffer's size. A temporary gets a spare cache line, for a vector that overhangs."""
     return buffer.nbytes if buffer.space == ARGUMENT else (-(-buffer.nbytes // LINE) + 1) * LINE
 
 
@@ -89,9 +94,8 @@ class Memory:
         if any(each.terms != forms[0].terms for each in forms):
             return self.a.pack([scalar(each) for each in forms], lanes.width)
         steps = vector_literal([each.const for each in forms], dtype)
-        return (
-            self.a.apply("add", scalar(Affine(forms[0].terms)), steps) if forms[0].terms else steps
-        )
+        shared = forms[0].terms
+        return self.a.apply("add", scalar(Affine(shared)), steps) if shared else steps
 
     def test(self, form: Affine, lanes: Lanes) -> Value:
         if form.lo >= 0 or form.hi < 0:
@@ -137,7 +141,7 @@ class Memory:
         return Value(self.f.value(f"icmp ne i{lanes.width} {bits}, 0"), BOOL)
 
     def where(self, lanes: Lanes, test: Value) -> tuple[Value, Value]:
-        """The lanes at work in which `test` holds, and whether there are any."""
+        """Returns the active lanes in which `test` holds, and whether there are any."""
         lanes = self.masked(lanes, test)
         assert lanes.mask
         return self._full_mask(lanes) if lanes.mask.lanes > 1 else lanes.mask, self._any(lanes)
@@ -183,9 +187,8 @@ class Memory:
             name = f"llvm.masked.load.{suffix}.p0"
         elif lanes.mask or extra:
             offsets = self.a.widen(self.index(form, lanes), width)
-            source = self._addresses(
-                buffer, self.a.apply("add", offsets, extra) if extra else offsets
-            )
+            offsets = self.a.apply("add", offsets, extra) if extra else offsets
+            source = self._addresses(buffer, offsets)
             name = f"llvm.masked.gather.{suffix}.v{width}p0"
         elif stride == 2 and lanes.active == width:  # two loads that overlap by one element
             low, high = (
@@ -195,11 +198,8 @@ class Memory:
         else:
             addresses = [self.address(buffer, lanes.at(form, n)) for n in range(lanes.active)]
             return self.a.pack([self._read(buffer, each, 1) for each in addresses], width)
-        args = (
-            source,
-            self._mask_for(buffer, lanes, writes=False).typed,
-            (vector, "zeroinitializer"),
-        )
+        mask = self._mask_for(buffer, lanes, writes=False)
+        args = source, mask.typed, (vector, "zeroinitializer")
         return Value(self.f.call(vector, name, *args, version=self._version(buffer)), dtype, width)
 
     def load_transposed(self, buffer: Buffer, form: Affine, column: int, lanes: Lanes) -> Value:
@@ -226,12 +226,12 @@ class Memory:
         return in_fours(low, high, (pair, pair + 1, width + pair, width + pair + 1))
 
     def prefetch(self, buffer: Buffer, form: Affine, writes: bool) -> None:
-        """Into all levels of the data caches. It never faults, wherever it points."""
+        """Prefetches into all levels of the data cache. No address can make it fault."""
         options = [("i32", str(each)) for each in (int(writes), 3, 1)]
         self.f.call("void", "llvm.prefetch.p0", ("ptr", self.address(buffer, form)), *options)
 
     def forget(self, buffer: Buffer) -> None:
-        """No earlier load of it is used again."""
+        """Prevents earlier loads of `buffer` from being reused."""
         self._stores[buffer] = self._stores.get(buffer, 0) + 1
 
     def store(self, buffer: Buffer, form: Affine, value: Value, lanes: Lanes) -> None:
@@ -250,11 +250,8 @@ class Memory:
             mask = self._mask_for(buffer, lanes, writes=True)
             self.f.call("void", name, value.typed, place, mask.typed)
             return
-        runs = (
-            [range(lanes.active)] if contiguous else [range(n, n + 1) for n in range(lanes.active)]
-        )
-        for run in runs:
+        active = range(lanes.active)
+        for run in [active] if contiguous else [range(n, n + 1) for n in active]:
             part = value if len(run) == width else self.a.shuffle(value, run)
-            self.f.line(
-                f"store {part}, ptr {self.address(buffer, lanes.at(form, run[0]))}, {align}"
-            )
+            address = self.address(buffer, lanes.at(form, run[0]))
+            self.f.line(f"store {part}, ptr {address}, {align}")

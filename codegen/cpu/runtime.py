@@ -1,4 +1,4 @@
-"""Loads the native runtime, the thread pool and the call stub, and sees them through a fork."""
+"""Loads the native runtime (the thread pool and the call stub), and keeps it safe to fork."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ _RELAX = {  # (declaration, call): a hint that the thread is spinning
     "aarch64": ("declare void @llvm.aarch64.isb(i32)", "call void @llvm.aarch64.isb(i32 15)"),
 }
 
-# llvmlite's own, which every call into LLVM takes. A fork waits for it: in the child, the thread
-# that held it would be gone. Whoever loads code holds it throughout, so that it is loaded once.
+# The lock that llvmlite takes for every call into LLVM. A fork waits for it, since its holder would
+# not exist in the child. It is also held while code is loaded, so that code is loaded only once.
 LLVM_LOCK = ffi.lib._lock._lock
 
 
@@ -70,7 +70,7 @@ class Runtime(NamedTuple):
     library: object  # kept for good: its threads run until the process ends
 
     def caller(self, description: int) -> Callable[[tuple[object, ...]], bool]:
-        """The function of `call.ll`, for the kernel that is described at this address."""
+        """Returns `call.ll` as a Python built-in, for the `Entry` header at this address."""
         function = _new_builtin(ctypes.addressof(self.method), description, None)
         return cast(Callable[[tuple[object, ...]], bool], function)
 
@@ -100,7 +100,7 @@ def source(target: CpuTarget) -> str:
 
 @cache
 def runtime() -> Runtime:
-    """The first call must hold `LLVM_LOCK`."""
+    """Compiles and loads the runtime, once. The first caller must hold `LLVM_LOCK`."""
     library = machine.load(
         machine.compile_ir(source(host()), host()), "call", "launch", "forget_threads"
     )
@@ -111,7 +111,7 @@ def runtime() -> Runtime:
 
 
 def aligned_bytes(nbytes: int, alignment: int = 4096) -> Array:
-    """Memory that is not initialised."""
+    """Allocates aligned memory, without initialising it."""
     raw = np.empty(nbytes + alignment, np.uint8)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % alignment
     return raw[start : start + nbytes]

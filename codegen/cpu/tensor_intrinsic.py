@@ -19,8 +19,8 @@ MARGIN = 64  # elements before and after each array
 _COMBINE: dict[object, Any] = {"add": np.add, "max": np.maximum, "min": np.minimum}
 
 
-def _spaced(tensor: Tensor, rng: np.random.Generator, signed: bool) -> tuple[Array, Array]:
-    """Random values, and a tile among them whose rows are not neighbours."""
+def _strided_tile(tensor: Tensor, rng: np.random.Generator, signed: bool) -> tuple[Array, Array]:
+    """Returns random memory, and a tile inside it that has gaps between its rows."""
     wider = [extent + int(rng.integers(1, 4)) for extent in tensor.shape]
     values = rng.integers(1, 9, int(np.prod(wider)) + 2 * MARGIN)
     if signed and tensor.dtype in ("int8", "uint8"):
@@ -36,12 +36,12 @@ def _try_out(intrinsic: Intrinsic) -> None:
     workload, symbol, name = intrinsic.workload, foreign.symbol_of(intrinsic), intrinsic.name
     require_memory(name, 16 * workload.nbytes)
     try:
-        code = machine.load(machine.compile_ir(foreign.standing_alone(intrinsic), host()), symbol)
+        code = machine.load(machine.compile_ir(foreign.standalone_ir(intrinsic), host()), symbol)
     except RuntimeError as error:
         raise InputError(f"the code of {name} calls what this process lacks: {error}") from None
     rng = np.random.default_rng(0)
     for signed in (False, True):
-        pairs = [_spaced(each, rng, signed) for each in workload.inputs + workload.outputs]
+        pairs = [_strided_tile(each, rng, signed) for each in workload.inputs + workload.outputs]
         *inputs, result = tiles = [tile for _, tile in pairs]
         before, old = [memory.copy() for memory, _ in pairs], result.copy()
         wanted = workload.reference(*inputs)
@@ -64,6 +64,6 @@ def _try_out(intrinsic: Intrinsic) -> None:
 
 def admit(intrinsic: Intrinsic) -> None:
     """Lets kernels call the intrinsic's code. If this machine can run it, it must first agree."""
-    if not foreign.lacking(intrinsic, host()):
+    if not foreign.missing_features(intrinsic, host()):
         _try_out(intrinsic)
     trusted.add(intrinsic.digest)

@@ -41,7 +41,7 @@ def all_reduce(
         """Every lane shuffles, so no `select` may stand around that: one evaluates only the side
         taken. A user's reducer may hold one, so it is given its operand in the spares."""
         other = joined([Expr("shuffle", e.dtype, (e,), (mode, by)) for e in parts(total)])
-        fetch = writes(place.spares, place.aside + 1, other) if place.spares else []
+        fetch = writes(place.spares, place.aside + 1, other) if place.spares else ()
         value = merged(reducer, total, load_from(place.spares, place.aside + 1) if fetch else other)
         if where is not None:
             sides = zip(parts(value), parts(total), strict=True)

@@ -62,7 +62,7 @@ class Totals(NamedTuple):
             for part in (*others, running.value)
             for write in total.set_to(summation.with_block(self.reducer, total.value, part))
         ]
-        return tree.stores(steps + writes(running.buffers, running.slot, total.value))
+        return tree.stores([*steps, *writes(running.buffers, running.slot, total.value)])
 
 
 def of(

@@ -26,7 +26,7 @@ _UNSIGNED_OPS = _INTEGER_OPS | {"lt": "icmp ult", "le": "icmp ule"}
 
 
 class Value(NamedTuple):
-    """`lanes` is 1 for a scalar, and for a value that is the same in every lane."""
+    """An LLVM value. `lanes` is 1 for a scalar, and for a value that is the same in every lane."""
 
     text: str
     dtype: str
@@ -49,7 +49,7 @@ def type_of(dtype: str, lanes: int) -> str:
 
 
 def suffix_of(dtype: str, lanes: int) -> str:
-    """How the name of an intrinsic spells a type."""
+    """Returns a type as the name of an LLVM intrinsic spells it, such as `v8f32`."""
     return _SUFFIXES[dtype] if lanes == 1 else f"v{lanes}{_SUFFIXES[dtype]}"
 
 
@@ -81,7 +81,7 @@ class Arithmetic:
         return Value(self.f.value(spread), x.dtype, lanes)
 
     def shuffle(self, x: Value, picks: Sequence[int], y: Value | None = None) -> Value:
-        """Lanes of `x`, then of `y`, which is zeros if it is not given."""
+        """Picks lanes from the concatenation of `x` and `y`. `y` defaults to zeros."""
         if len(picks) == 1:
             return Value(self.f.value(f"extractelement {x}, i32 {picks[0]}"), x.dtype)
         second = y or f"{x.type} zeroinitializer"
@@ -92,9 +92,8 @@ class Arithmetic:
         """A vector that starts with `scalars`, and is 0 after them."""
         vector = Value("zeroinitializer", scalars[0].dtype, lanes)
         for lane, scalar in enumerate(scalars):
-            vector = vector._replace(
-                text=self.f.value(f"insertelement {vector}, {scalar}, i32 {lane}")
-            )
+            text = self.f.value(f"insertelement {vector}, {scalar}, i32 {lane}")
+            vector = vector._replace(text=text)
         return vector
 
     def logic(self, op: str, a: Value, b: Value) -> Value:
@@ -113,9 +112,10 @@ class Arithmetic:
         dtype = args[0].dtype
         if dtype == "float16" and op not in ("lt", "le", "eq", "ne"):
             return self.cast(self.apply(op, *(self.cast(a, "float32") for a in args)), dtype)
-        table = (
-            _FLOAT_OPS if dtype in FLOATS else _UNSIGNED_OPS if dtype == "uint8" else _INTEGER_OPS
-        )
+        integer_ops = _UNSIGNED_OPS if dtype == "uint8" else _INTEGER_OPS
+        table = _FLOAT_OPS if dtype in FLOATS else integer_ops
+        if op == "bits":
+            return self.convert("bitcast", args[0], SAME_BITS[dtype])
         if op in table:
             text = self.f.value(f"{table[op]} {args[0]}, {args[1].text}")
             return Value(text, BOOL if "cmp" in table[op] else dtype, lanes)
@@ -132,8 +132,6 @@ class Arithmetic:
                 return self.intrinsic({"fma": "fmuladd", "abs": "fabs"}.get(op, op), x, *rest)
             case "neg":
                 return x._replace(text=self.f.value(f"fneg {x}"))
-            case "bits":
-                return self.convert("bitcast", x, SAME_BITS[x.dtype])
             case "max" | "min":
                 return self._extreme(op, x, rest[0])
             case "floordiv" | "mod":
@@ -155,12 +153,10 @@ class Arithmetic:
         return self.apply("select", self.apply("ne", x, x), x, best)  # folded away for a constant
 
     def _wraps(self, remainder: Value, divisor: Value) -> Value:
-        """Where a truncated remainder is not the floored one."""
+        """Tests whether a truncated remainder differs from the floored one."""
         zero = literal(0, divisor.dtype)
-        differ = self.apply(
-            "ne", self.apply("lt", remainder, zero), self.apply("lt", divisor, zero)
-        )
-        return self.apply("and", differ, self.apply("ne", remainder, zero))
+        signs = self.apply("lt", remainder, zero), self.apply("lt", divisor, zero)
+        return self.apply("and", self.apply("ne", *signs), self.apply("ne", remainder, zero))
 
     def remainder(self, x: Value, y: Value) -> Value:
         """C's `fmod`."""
@@ -171,9 +167,8 @@ class Arithmetic:
         remainder = self.remainder(x, y)
         wraps = self._wraps(remainder, y)
         if op == "mod":
-            return self.intrinsic(
-                "copysign", apply("select", wraps, apply("add", remainder, y), remainder), y
-            )
+            floored = apply("select", wraps, apply("add", remainder, y), remainder)
+            return self.intrinsic("copysign", floored, y)
         near = apply("div", apply("sub", x, remainder), y)
         near = apply("select", wraps, apply("sub", near, one), near)
         floor = self.intrinsic("floor", near)
@@ -193,8 +188,6 @@ class Arithmetic:
                 return apply("sub", zero, x)
             case "abs":
                 return apply("max", x, apply("neg", x)) if signed else x
-            case "bits":
-                return self.convert("bitcast", x, SAME_BITS[x.dtype])
             case "max" | "min":
                 return self.intrinsic(("s" if signed else "u") + op, x, *rest)
         # Dividing by 0 gives 0, and the least integer by -1 wraps. The processor would trap.
@@ -211,16 +204,14 @@ class Arithmetic:
         return apply("select", by_zero, zero, apply("select", flips, apply("neg", x), quotient))
 
     def convert(self, instruction: str, x: Value, dtype: str) -> Value:
-        return Value(
-            self.f.value(f"{instruction} {x} to {type_of(dtype, x.lanes)}"), dtype, x.lanes
-        )
+        text = self.f.value(f"{instruction} {x} to {type_of(dtype, x.lanes)}")
+        return Value(text, dtype, x.lanes)
 
     def _rounded_to_odd(self, x: Value) -> Value:
-        """A float64 as a float32 that notes any bits lost, so that it rounds rightly again."""
+        """Narrows float64 to float32 with a sticky bit, so that rounding again is correct."""
         low, bits = 2**29 - 1, self.convert("bitcast", x, "int64")
-        lost = self.apply(
-            "add", self.apply("and", bits, literal(low, "int64")), literal(low, "int64")
-        )
+        mask = literal(low, "int64")
+        lost = self.apply("add", self.apply("and", bits, mask), mask)
         kept = self.apply("and", self.apply("or", bits, lost), literal(~low, "int64"))
         return self.cast(self.convert("bitcast", kept, "float64"), "float32")
 

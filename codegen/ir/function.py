@@ -1,7 +1,8 @@
 """Writes one LLVM function as text.
 
-No optimisation pass runs on it, so what a pass would do is done here: an instruction is written
-once where an earlier copy dominates, and index arithmetic goes to the outermost loop that it can.
+No optimisation pass runs on the result, so this class does the work of two. `value` eliminates
+common subexpressions: it reuses an equal instruction that dominates the current block. `hoist` and
+`index` move index arithmetic to the top of the outermost loop in which it is invariant.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ class Function:
         self.integer = integer  # the type of an index
         self.declarations = declarations
         self.block = "entry"
-        self.stretch = "entry"  # the block's name, which `rarely` leaves as it is
+        self.stretch = "entry"  # as `block`, but `rarely` keeps it, so loads are still reused
         self._count = 0
         self._chunks: list[list[str]] = [["entry:"], []]
         self._heads: list[tuple[list[str], dict[str, str]]] = [(self._chunks[0], {})]
@@ -45,7 +46,7 @@ class Function:
         self._chunks[-1].append(text)
 
     def value(self, instruction: str, version: str = "") -> str:
-        """The result of `instruction`. Loads give a `version`, so that stores keep them apart."""
+        """Emits or reuses `instruction`. A load's `version` prevents its reuse after a store."""
         key = instruction + version
         for known in self._known:
             if key in known:
@@ -71,7 +72,7 @@ class Function:
 
     @contextmanager
     def branch(self) -> Iterator[None]:
-        """Code that does not dominate what follows it."""
+        """Encloses code that does not dominate what follows, so its values are not reused later."""
         self._known.append({})
         yield
         self._known.pop()
@@ -84,7 +85,7 @@ class Function:
 
     @contextmanager
     def rarely(self, condition: str) -> Iterator[None]:
-        """Code that runs only where `condition` holds, which is seldom, and changes no tensor."""
+        """Encloses code that runs only if the unlikely `condition` holds, and writes no tensor."""
         stretch, then, end = self.stretch, self.fresh("rare"), self.fresh("usual")
         weights = '!prof !{!"branch_weights", i32 1, i32 1000000}'
         self.line(f"br i1 {condition}, label %{then}, label %{end}, {weights}")
@@ -97,7 +98,7 @@ class Function:
 
     @contextmanager
     def loop(self, var: Var, counter: str) -> Iterator[None]:
-        """The body of a loop, at whose top whatever depends on `var` will be computed."""
+        """Encloses a loop's body. Index arithmetic that depends on `var` goes to its top."""
         self._chunks += [[], []]
         self._heads.append((self._chunks[-2], {}))
         self._vars[var] = Hoisted(counter, len(self._heads) - 1)
@@ -107,7 +108,7 @@ class Function:
         self._heads.pop()
 
     def unrolling(self, count: int) -> str:
-        """What follows a loop's last branch, to have LLVM unroll it that many times."""
+        """Returns the metadata for a loop's back edge that asks LLVM to unroll `count` times."""
         hint = f'!"{UNROLL_HINT}", i32 {count}' if count > 1 else '!"llvm.loop.unroll.disable"'
         self.declarations[f"!{count} = distinct !{{!{count}, !{{{hint}}}}}"] = None
         return f", !llvm.loop !{count}"
@@ -119,7 +120,7 @@ class Function:
         return {var: value.text for var, value in self._vars.items()}
 
     def top(self, instruction: str) -> str:
-        """A value of its own, at the function's start."""
+        """Emits `instruction` at the start of the function, and never reuses an earlier copy."""
         self._heads[0][1].pop(instruction, None)
         return self.hoist(instruction, 0).text
 
@@ -141,15 +142,13 @@ class Function:
         terms = []
         for atom, k in form.terms.items():
             value = self._atom(atom)
-            terms.append(
-                value
-                if k == 1
-                else self.hoist(f"mul nsw {self.integer} {value.text}, {k}", value.depth)
-            )
+            if k != 1:
+                value = self.hoist(f"mul nsw {self.integer} {value.text}, {k}", value.depth)
+            terms.append(value)
         return sorted(terms, key=lambda term: term.depth)
 
     def index(self, form: Affine) -> Hoisted:
-        """`form` as an integer."""
+        """Emits the value of an affine form."""
         if not form.terms:
             return Hoisted(str(form.const), 0)
         total, *rest = self._terms(form)
@@ -164,7 +163,7 @@ class Function:
         return self.value(f"icmp sge {self.integer} {text}, {-test.const}")
 
     def address(self, element: str, base: str, form: Affine) -> str:
-        """Each loop adds its own part to the pointer; the constant is left for the instruction."""
+        """Emits a pointer to `base[form]`. Each loop adds its term, and the constant comes last."""
         for text, depth in self._terms(form):
             base = self.hoist(f"getelementptr {element}, ptr {base}, i64 {text}", depth).text
         if form.const:

@@ -1,4 +1,4 @@
-"""Hands a module's text to LLVM."""
+"""Compiles a module's IR text with LLVM."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def text_of(module: Any) -> str:
 
 
 def _run_passes(module: Any, machine: Any, ir: str) -> None:
-    """Only those that the text asks for, by an intrinsic of a user's or by a hint on a loop."""
+    """Runs only the passes that the IR asks for: inlining of intrinsics, and hinted unrolling."""
     inlines, unrolls = "alwaysinline" in ir, UNROLL_HINT in ir
     if not inlines and not unrolls:
         return

@@ -16,9 +16,9 @@ def position(
     status: str,
     at_work: Callable[[Value], tuple[Value, Value]] = lambda test: (test, test),
 ) -> Value:
-    """`index` counted from the start. One that is out of range is reported at the pointer `status`.
+    """Returns `index` counted from the start, and reports a bad one at the pointer `status`.
 
-    `at_work` gives, of a condition, the lanes at work in which it holds, and whether there are any.
+    `at_work` maps a condition to the active lanes in which it holds, and to whether there are any.
     """
 
     def number(n: int) -> Value:

@@ -1,4 +1,4 @@
-"""Sees any contraction, a convolution too, as C = A × B by sorting its axes."""
+"""Views any contraction, including a convolution, as C = A × B by classifying its axes."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from metaschedule.codegen.language.normal import vars_in
 
 
 class GemmView(NamedTuple):
-    """`kinds` sorts each axis: B is in all three tensors, M in A and C, N in B and C, K is summed.
+    """The operands of a contraction, and the kind of each of its axes.
 
-    An axis that neither factor uses has no kind.
+    A B axis indexes all three tensors, M indexes A and C, N indexes B and C, and K is summed over.
+    An axis that neither factor uses has the kind None.
     """
 
     a: tuple[str, ...]  # the tensors that the left factor reads
@@ -29,7 +30,7 @@ def _tensors(factor: Expr) -> tuple[str, ...]:
 
 @lru_cache(maxsize=4096)
 def gemm_view(definition: Definition) -> GemmView | None:
-    """None unless the stage is a sum of products of two things that it reads."""
+    """Returns the view, or None unless the stage sums products of two factors that read tensors."""
     term = definition.term
     while term.op == "cast" or (term.op == "select" and term.args[2].op == "const"):
         term = term.args[term.op == "select"]

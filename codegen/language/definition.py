@@ -43,7 +43,7 @@ class Definition:
     reduce_axes: tuple[Var, ...] = ()
     where: tuple[Affine, ...] = ()  # points that fail these are padding: never written or read
     scatter: Scatter | None = None
-    states: tuple[str, ...] = ()  # of a scan: the names by which each field's past is read
+    states: tuple[str, ...] = ()  # for a scan, the names by which its earlier steps are read
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -87,7 +87,9 @@ class Definition:
         return frozenset(node.op for node in self.nodes)
 
 
-def _defined(tensor: Tensor, names: Mapping[Tensor, str], first_step: int | None) -> Definition:
+def _definition_of(
+    tensor: Tensor, names: Mapping[Tensor, str], first_step: int | None
+) -> Definition:
     assert tensor.body is not None
     axes: dict[Axis, Var] = {}
     for axis in tensor.axes + tensor.reduce_axes:
@@ -113,7 +115,7 @@ def _defined(tensor: Tensor, names: Mapping[Tensor, str], first_step: int | None
 def definitions_of(workload: Workload) -> dict[str, Definition]:
     """The definition of each of a workload's stages, by name, each after those that it reads."""
     names, starts = workload.names, workload.first_steps
-    return {names[each]: _defined(each, names, starts.get(each)) for each in workload.stages}
+    return {names[each]: _definition_of(each, names, starts.get(each)) for each in workload.stages}
 
 
 def main_stage(

@@ -1,11 +1,13 @@
 """Builds the tree of loops, guards and stores from the inferred bounds.
 
-Reading guide. A stage's loops become `Level`s: a loop of extent 1 has none, and one that is wider
-than a vector, or unrolled by a factor, has two. Each guard limits the deepest level that it
-mentions, and in a weaker form the levels outside, so that a tail costs no empty iterations.
+Reading guide. `build_tree` lowers each root with a `_Stage`, which lowers its guests in turn. A
+stage's loops become `Level`s: a loop of extent 1 has none, and one that is wider than a vector, or
+unrolled by a factor, has two. Each guard limits the deepest level that it mentions, and in a weaker
+form the levels outside, so that a tail costs no empty iterations.
 
-A reduction always goes through registers. They are loaded as far out as the loops inside allow,
-which is while those are reduction loops, or unrolled or vectorized:
+A reduction always accumulates in registers. They are loaded as far out as possible, which is for as
+long as the loops inside are reduction loops, or unrolled or vectorized. A *pass* is one iteration
+of the reduction loops that remain outside:
 
     acc[tile] = identity if this is the first pass else C[tile]
     for k: acc[tile] += term
@@ -31,16 +33,8 @@ from metaschedule.codegen.language.dtypes import fields
 from metaschedule.codegen.language.expr import POSITION, Expr, Reducer, start_of
 from metaschedule.codegen.lowering import prefetch, size, summation, tree, unrolling
 from metaschedule.codegen.lowering.storage import Storage, View
-from metaschedule.codegen.lowering.tree import Block, Buffer, For, If, Program, Registers, Store
-from metaschedule.codegen.lowering.values import (
-    Accumulator,
-    Buffers,
-    Write,
-    combined,
-    load_from,
-    lowered,
-    writes,
-)
+from metaschedule.codegen.lowering.tree import Block, Buffer, For, If, Program, Registers
+from metaschedule.codegen.lowering.values import Accumulator, combined, load_from, lowered, writes
 from metaschedule.codegen.schedule import legality, precompute
 from metaschedule.codegen.schedule.bounds import LoopNest, Nest
 from metaschedule.codegen.schedule.primitives import prefetching, tensorizing
@@ -78,12 +72,8 @@ def _without_quotient(test: Affine, var: Var) -> Affine:
     return test
 
 
-def _stores(buffers: Buffers, offset: Affine, value: Expr) -> Block:
-    return tuple(map(Store._make, writes(buffers, offset, value)))
-
-
 def _spares(dtype: str) -> list[Buffer]:
-    """The registers in which all the fields of a record are worked out before any is written."""
+    """Returns registers that hold all the new fields of a record before any is overwritten."""
     return [Buffer(each, 1, tree.REGISTER) for each in fields(dtype) if "," in dtype]
 
 
@@ -95,7 +85,7 @@ class _Stage:
         self.outer = [var for var, _ in nest.outer]
         self.lane = next((program.lanes[var] for var in self.outer if var in program.lanes), None)
         self.levels: list[Level] = []
-        self.block_levels: list[Level] = []  # they stand around the registers, whatever their depth
+        self.block_levels: list[Level] = []  # these enclose the registers, whatever their depth
         tails = self._make_levels()
         self.register_depth = 0
         self.total_type: str | None = None  # of a sum that is added up in blocks
@@ -111,7 +101,7 @@ class _Stage:
         return _without_quotient(test, self.lane) if self.lane else test
 
     def _make_levels(self) -> list[Affine]:
-        """Returns the guards that splitting loops in two has made necessary."""
+        """Fills `levels`, and returns the guards for the loops that became two levels."""
         program, nest = self.program, self.nest
         loops = [(n, v, nest.stage.loops[n]) for n, v in enumerate(nest.vars) if v.extent > 1]
         vectors = [var for _, var, loop in loops if loop.kind == VECTOR]
@@ -161,7 +151,7 @@ class _Stage:
         return affine.undecided(limits)
 
     def _each_point(self, depth: int, body: Block) -> Block:
-        """`body` under the data-parallel loops from `depth` on."""
+        """Wraps `body` in the data-parallel loops from `depth` inward."""
         inside = [level for level in self.levels if level.depth >= depth]
         absent = {level.var for level in inside if not level.loop.spatial}
         levels = [level for level in inside if level.loop.spatial]
@@ -171,7 +161,7 @@ class _Stage:
         return body
 
     def _loops(self, start: int, stop: int, core: Callable[[], Block]) -> Block:
-        """Loops `start` to `stop` around `core`, with the stages attached to them."""
+        """Wraps `core()` in the loops from `start` to `stop`, with their guests and prefetches."""
         if start == stop:
             return core()
         before: Block = ()
@@ -214,7 +204,7 @@ class _Stage:
         elif self.definition.reducer:
             body = self._reduction(self.definition.reducer, view)
         else:
-            stores = _stores(view.buffers, view.offset(self.indices), self._term())
+            stores = writes(view.buffers, view.offset(self.indices), self._term())
             body = self._loops(0, len(self.nest.vars), lambda: stores)
         own = {level.var for level in self.levels}
         tests = tuple(guard for guard in self.guards if own.isdisjoint(guard.vars))
@@ -228,20 +218,20 @@ class _Stage:
         inputs = [load_from(program.view(e.tensor).buffers, e.start) for e in operands[:-1]]
         callee = nest.stage.settings.intrinsic, tuple([each.strides for each in operands])
         call = Expr(tree.CALL, value.dtype, tuple(inputs), callee)
-        tile = _stores(view.buffers, operands[-1].start, call)
+        tile: Block = writes(view.buffers, operands[-1].start, call)
         if reducer:
             value = combined(reducer, load_from(view.buffers, offset), value)
         if whole:
-            plain = self._loops(depth, len(nest.vars), lambda: _stores(view.buffers, offset, value))
+            plain = self._loops(depth, len(nest.vars), lambda: writes(view.buffers, offset, value))
             tile = (If(tuple([test.substitute(program.values) for test in whole]), tile, plain),)
         if not reducer:
             return self._loops(0, depth, lambda: tile)
-        start, nothing = min(nest.init_depth(), depth), start_of(reducer, value.dtype)
-        init = self._each_point(start, _stores(view.buffers, offset, nothing))
+        start, identity = min(nest.init_depth(), depth), start_of(reducer, value.dtype)
+        init = self._each_point(start, writes(view.buffers, offset, identity))
         return self._loops(0, start, lambda: (*init, *self._loops(start, depth, lambda: tile)))
 
     def _register_depth(self, least: int) -> int:
-        """The loop in front of which the accumulators are loaded."""
+        """Returns the position of the loop in front of which the accumulators are loaded."""
         depth, count = len(self.nest.vars), 1
         for loop in reversed(range(least, depth)):
             for level in self.levels:
@@ -316,7 +306,7 @@ class _Stage:
         term = self._term()
         if isinstance(reducer, str) and self._folds(term):
             term = Expr("fold", term.dtype, (term,), (reducer, self.levels.pop().var))
-        return tuple(map(Store._make, total.set_to(combined(reducer, total.value, term))))
+        return total.set_to(combined(reducer, total.value, term))
 
     def _reduction(self, reducer: str | Reducer, result: View) -> Block:
         nest, stage = self.nest, self.nest.stage
@@ -325,7 +315,7 @@ class _Stage:
         init_depth = nest.init_depth()
         first_depth = next(n for n, loop in enumerate(stage.loops) if loop.reduces)
         depth, passes, kept = self.register_depth, self._passes(), self.total_type or wide
-        # Under a loop that is both kinds, a point's first visit is not where the others are 0.
+        # A loop that is both spatial and reducing hides the first pass, so initialise separately.
         separate = stage.init_before is not None or any(e.loop.spatial for e in passes)
         partial = result
         if kept != self.definition.dtype and (passes or separate):
@@ -336,33 +326,28 @@ class _Stage:
         tile = [
             e.var for e in self.levels if e.depth >= depth and e.loop.spatial and e.kind == UNROLL
         ]
-        extents = [var.extent for var in tile]
-        slot = affine.flatten(map(affine.of, tile), extents)
-        registers = [Buffer(each, math.prod(extents), tree.REGISTER) for each in fields(wide)]
+        slot, count = affine.position(tile), math.prod([var.extent for var in tile])
+        registers = [Buffer(each, count, tree.REGISTER) for each in fields(wide)]
         running = Accumulator(registers, slot, _spares(wide))
         total = Accumulator(partial.buffers, offset, _spares(kept) if self.total_type else [])
 
-        def by_pass(first: Sequence[Write], later: Sequence[Write]) -> Block:
-            """Under the tile's loops: `first` in the first pass, and `later` in the others."""
-            once, again = (
-                self._each_point(depth, tuple(map(Store._make, e))) for e in (first, later)
-            )
+        def by_pass(first: Block, later: Block) -> Block:
+            """Runs `first` over the tile in the first pass, and `later` in the other passes."""
+            once, again = self._each_point(depth, first), self._each_point(depth, later)
             if passes and not separate:
                 return (If((Affine({level.var: -1 for level in passes}),), once, again),)
             return again if separate else once
 
         def in_registers() -> Block:
-            fresh, stored = (
-                writes(registers, slot, start),
-                writes(total.buffers, offset, running.value),
-            )
+            fresh = writes(registers, slot, start)
+            stored = writes(total.buffers, offset, running.value)
             if self.total_type:
-                fill = self._each_point(depth, tuple(map(Store._make, fresh)))
+                fill = self._each_point(depth, fresh)
                 added = summation.with_block(reducer, total.value, running.value)
                 drain = by_pass(stored, total.set_to(added))
             else:
                 fill = by_pass(fresh, writes(registers, slot, total.value))
-                drain = self._each_point(depth, tuple(map(Store._make, stored)))
+                drain = self._each_point(depth, stored)
             update = self._update(reducer, running)
             work = self._loops(depth, len(nest.vars), lambda: update)
             held = Registers((*registers, *running.spares, *total.spares), (*fill, *work, *drain))
@@ -372,11 +357,11 @@ class _Stage:
             body = self._loops(first_depth, depth, in_registers)
             if partial is result:
                 return body
-            stores = _stores(result.buffers, result.offset(self.indices), total.value)
+            stores = writes(result.buffers, result.offset(self.indices), total.value)
             return (*body, *self._each_point(first_depth, stores))
 
         def initialised() -> Block:
-            init = self._each_point(init_depth, _stores(partial.buffers, offset, start))
+            init = self._each_point(init_depth, writes(partial.buffers, offset, start))
             return (*(init if separate else ()), *self._loops(init_depth, first_depth, reduced))
 
         return self._loops(0, init_depth, initialised)
@@ -386,15 +371,14 @@ def _require_for_cpu(stage: Stage, target: CpuTarget) -> None:
     kinds, settings = (SERIAL, PARALLEL, VECTOR, UNROLL, REPLACED), stage.settings
     uses = [loop.kind for loop in stage.loops if loop.kind not in kinds]
     uses += ["a fragment"] * (stage.scope == FRAGMENT) + ["double_buffer"] * (settings.buffers > 1)
-    uses += ["env_threads"] * len(settings.threads) + ["set_store_predicate"] * len(
-        settings.storers
-    )
+    uses += ["env_threads"] * len(settings.threads)
+    uses += ["set_store_predicate"] * len(settings.storers)
     if uses:
         raise ScheduleError(f"{stage.name} uses {uses[0]}, which needs a CUDA target, not {target}")
 
 
 def _nests(program: Storage, roots: Sequence[str]) -> tuple[tuple[Buffer, ...], Block]:
-    """Their code, after the temporaries that it adds."""
+    """Lowers `roots`. Returns the temporaries that they allocate, and their code."""
     count, body = len(program.temporaries), list[tree.Statement]()
     for root in roots:
         nest = _Stage(program, program.nests[root]).lower()

@@ -91,7 +91,7 @@ def expm1(x: Expr) -> Expr:
     return if_then_else(abs(x) < 1.0, near, far - 1.0)
 
 
-# Those from `log1p` on take float64 too, which a GPU needs because it has no C library.
+# The functions from `log1p` on also take float64, which a GPU needs because it has no C library.
 EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "exp": exp, "log": log, "tanh": tanh, "erf": erf,
     "log1p": log1p, "expm1": expm1, "sin": sin, "cos": cos, "pow": power,
@@ -105,7 +105,7 @@ class Expansion(NamedTuple):
     value: Expr
 
     def given(self, values: Sequence[T]) -> dict[int, T]:
-        """The operands' values, by the ids of their leaves."""
+        """Pairs the id of each operand's leaf with its value."""
         return dict(zip(map(id, self.operands), values, strict=True))
 
 
@@ -115,7 +115,7 @@ def operands_of(op: str, dtype: str) -> tuple[Expr, ...]:
 
 @cache
 def expansion(op: str, dtype: str) -> Expansion | None:
-    """None unless it is one of these functions, of a float32 or a float16."""
+    """Returns a function's expansion for float32 or float16, and None for any other operation."""
     if op not in EXPANSIONS or dtype == F64:
         return None
     operands = operands_of(op, dtype)

@@ -54,9 +54,9 @@ def with_sign(magnitude: Expr, of: Expr) -> Expr:
 
 
 def exp_by(x: Expr, ln2: tuple[float, float], series: Sequence[float]) -> Expr:
-    """2^n * e^r, with 2^n in two factors so that it may overflow and underflow gradually.
+    """Computes e^x as 2^n * e^r, for a clamped `x`. `series` has the coefficients of e^r.
 
-    `x` has been clamped to where that is so, and `series` gives e^r.
+    2^n is applied in two factors, so that the result overflows and underflows gradually.
     """
     limits = np.finfo(x.dtype)
     digits, bias = int(limits.nmant), int(limits.maxexp) - 1
@@ -95,6 +95,6 @@ def exact_sum(a: Expr, b: Expr) -> Pair:
 
 
 def exact_product(a: Expr, b: Operand) -> Pair:
-    """Exact only where `fma` rounds once, as it does on every GPU but not on every CPU."""
+    """Returns the rounded product and its error. It needs a fused `fma`, which some CPUs lack."""
     product = a * b
     return product, fma(a, b, -product)

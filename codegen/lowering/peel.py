@@ -1,12 +1,12 @@
-"""Takes conditions out of unrolled and vectorized tiles, by giving a tile several versions.
+"""Removes conditions from unrolled and vectorized tiles, by giving a tile several versions.
 
-A condition inside a tile is `scale * outer + inner >= 0`, where `outer` is fixed for the tile and
-`inner` runs over it. For large `outer` it always holds, and for small `outer` never. In between
-there is usually one value, the tail. So one branch in front of the tile picks the full version,
-with no condition left, or the tail's, where it is a constant and shortens the tile.
+Reading guide. A guard inside a tile is `scale * outer + inner >= 0`, where `outer` is fixed for the
+tile and `inner` varies over it. It always holds for a large `outer`, and never for a small one. In
+between there is usually one value, the *tail*. So `_tails` puts one branch in front of the tile,
+which picks the full version, with no guard, or the tail's version, which is simply shorter.
 
-The conditions of `if_then_else` get two versions: the interior, where all hold, and the border.
-Whatever is not peeled is still right: the back end turns it into branches and masks.
+`_interior` makes two versions for the conditions of `if_then_else`: the interior, where all hold,
+and the border. A condition that is not peeled is still correct, as a branch or a mask.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class Context(NamedTuple):
 
 
 def _mapped(block: Block, change: Callable[[Affine], Affine]) -> Block:
-    """`block` with every condition changed, less whatever can then not run."""
+    """Returns `block` with `change` applied to every condition, and dead code removed."""
 
     def convert(node: Expr) -> Expr:
         return normal.test(change(node.value)) if node.op == "test" else normal.fold(node)
@@ -64,7 +64,7 @@ def _mapped(block: Block, change: Callable[[Affine], Affine]) -> Block:
 
 
 def _outer_part(test: Affine, bound: frozenset[Var]) -> tuple[Affine, int]:
-    """(outer, scale): the terms that are fixed for the tile, with their common factor apart."""
+    """Returns the terms of `test` that are fixed for the tile, as a form and its common factor."""
     terms = {atom: k for atom, k in test.terms.items() if bound.issuperset(atom.vars)}
     scale = math.gcd(*terms.values())
     return Affine({atom: k // scale for atom, k in terms.items()}), scale
@@ -87,7 +87,7 @@ def _assuming(block: Block, bound: frozenset[Var], outer: Affine, lo: int, hi: i
 
 
 def _guards(block: Block, context: Context) -> Iterator[tuple[Affine, Affine, int]]:
-    """(guard, outer, scale) for those that vary over the tile through static loops alone."""
+    """Yields (guard, outer, scale) for each guard that only unrolled and vector loops vary."""
     loops = [each for each in tree.statements(block) if isinstance(each, For)]
     static = {loop.var for loop in loops if loop.kind in tree.STATIC}
     for loop in loops:
@@ -108,7 +108,7 @@ def _range(outer: Affine, context: Context) -> tuple[int, int]:
 
 
 def _rolled(block: Block, slots: frozenset[Var] | None = None) -> Block:
-    """With long unrolled reductions as loops again, which is good enough for a rare tail."""
+    """Turns long unrolled reductions back into loops, to keep the code of a rare tail small."""
     result: list[Statement] = []
     for statement in block:
         if isinstance(statement, Registers):
@@ -175,7 +175,7 @@ def _interior(block: Block, context: Context) -> Block:
 
 
 def _within(block: Block, context: Context, in_tile: bool = True) -> Block:
-    """Looks for tiles inside the statements of `block`. One starts anew under each real loop."""
+    """Peels the tiles inside the statements of `block`. Each real loop starts a new tile."""
     result: list[Statement] = []
     for statement in block:
         if isinstance(statement, For):

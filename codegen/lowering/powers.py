@@ -77,7 +77,7 @@ def _power_of_magnitude(x: Expr, y: Expr) -> Expr:
 
 
 def power(x: Expr, y: Expr) -> Expr:
-    """With the special cases of C's `pow`."""
+    """Returns `x ** y`, with the special cases of C's `pow`."""
     size = _power_of_magnitude(abs(x), y)
     size = if_then_else((y == 0.0) | (abs(x) == 1.0) & (y == y) | (x == 1.0), 1.0, size)
     whole = rint(y) == y

@@ -25,8 +25,11 @@ def _repeated(var: Var, body: Block) -> Block:
 
 
 def requests(storage: Storage, fetch: Fetch, loop: Var) -> Block:
-    """The box is rows of one run. A run may start anywhere in a line, so its last element is asked
-    for too, unless the next iteration of `loop` starts there."""
+    """Returns the prefetches for a box, which is treated as rows of contiguous elements.
+
+    A row may start anywhere in a cache line, so its last element is requested too, unless the next
+    iteration of `loop` continues from there.
+    """
     view, block = storage.view(fetch.tensor), list[tree.Statement]()
     stride = affine.strided(fetch.box.base, view.steps).stride(loop)
     for buffer in view.buffers:
@@ -40,9 +43,8 @@ def requests(storage: Storage, fetch: Fetch, loop: Var) -> Block:
                 at[dim] += affine.of(rows[-1])
         start, line = storage.offset(fetch.tensor, at), Var("line", -(-run // step))
         request = Expr(tree.PREFETCH, buffer.dtype, value=fetch.writes)
-        body = _repeated(
-            line, (Store(buffer, start + affine.of(line) * (step * bool(line.hi)), request),)
-        )
+        offset = start + affine.of(line) * (step * bool(line.hi))
+        body = _repeated(line, (Store(buffer, offset, request),))
         if (run - 1) % step and stride != run:
             body += (Store(buffer, start + (run - 1), request),)
         for row in rows:

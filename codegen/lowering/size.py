@@ -7,14 +7,13 @@ from metaschedule.common.errors import ScheduleError
 
 MAX_UNROLLED_STORES = 16384
 MAX_UNROLLED_OPERATIONS = 2**19
-_SPELLED_OUT = dict.fromkeys((*TRANSCENDENTAL, "floordiv", "mod"), 32)  # about that many
-_SPELLED_OUT |= dict.fromkeys(("sin", "cos", "pow"), 128)  # most of them in float64
-_FREE = dict.fromkeys(("const", "index"), 0)
+# Roughly how many instructions an operation expands to, where that is not 1.
+_INSTRUCTIONS = dict.fromkeys((*TRANSCENDENTAL, "floordiv", "mod"), 32)
+_INSTRUCTIONS |= {"sin": 128, "cos": 128, "pow": 128, "const": 0, "index": 0}
 
 
 def operations(value: Expr) -> int:
-    weights = _SPELLED_OUT | _FREE
-    return sum([weights.get(node.op, 1) for node in walk(value)])
+    return sum([_INSTRUCTIONS.get(node.op, 1) for node in walk(value)])
 
 
 def require_compilable(what: str, statements: int, count: int, advice: str) -> None:

@@ -1,4 +1,4 @@
-"""Where each tensor's elements are on a CPU, and what has become of the loops entered so far."""
+"""Assigns each tensor its buffers on a CPU, and maps its indices to offsets."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ MAX_STACK_BYTES = 64 * 1024  # for all of a kernel's local buffers
 
 
 class View(NamedTuple):
-    """A box of a tensor, in a buffer for each field; once for each lane, inside a vector loop."""
+    """A box of a tensor, with a buffer for each field. In a vector loop each lane has a copy."""
 
     buffers: tuple[Buffer, ...]
     box: Box
@@ -40,7 +40,7 @@ class View(NamedTuple):
 
 
 class Storage:
-    """What the stages of a program share."""
+    """The buffers and the lowered loop variables that all the stages of a program share."""
 
     def __init__(self, nests: LoopNest, target: CpuTarget) -> None:
         self.nests = nests
@@ -58,7 +58,7 @@ class Storage:
         self.arguments = tuple(view.buffers[0] for view in self.views.values())
 
     def allocate(self, dtype: str, box: Box, outer: Sequence[Var], stage: Stage | None) -> View:
-        """For a stage's results, or else for its partial ones."""
+        """Allocates buffers for a stage's results, or for partial results if `stage` is None."""
         lane = next((self.lanes[var] for var in outer if var in self.lanes), None)
         size, *strides = pitches(box.extents, stage)
         size *= lane.extent if lane else 1
@@ -83,7 +83,7 @@ class Storage:
         return self.views[name]
 
     def offset(self, tensor: str, indices: Sequence[Affine]) -> Affine:
-        """For indices in the schedule's own loops."""
+        """Returns an element's offset, for indices in the schedule's loops before lowering."""
         return self.view(tensor).offset([index.substitute(self.values) for index in indices])
 
     def flat_load(self, load: Expr) -> Expr:

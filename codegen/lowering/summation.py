@@ -69,7 +69,7 @@ def exceeded_limit(graph: Graph, definition: Definition, roundings: int) -> Limi
 
 
 def with_block(reducer: str | Reducer, total: Expr, block: Expr) -> Expr:
-    """`total` with the result of one more block, in the type of `total`."""
+    """Returns `total` combined with the result of one more block, in the type of `total`."""
     if isinstance(reducer, Reducer) and total.dtype != block.dtype:
         reducer = Reducer(reducer.name, in_float64(reducer.identity), in_float64(reducer.combine))
     return merged(reducer, total, cast(block, total.dtype))

@@ -44,7 +44,7 @@ class Store(NamedTuple):
 
 
 class For(NamedTuple):
-    """Runs the iterations that meet `limits`. A vector loop fits one vector, and none nest."""
+    """A loop over the iterations that meet `limits`. A vector loop fits one vector; none nest."""
 
     var: Var
     kind: str
@@ -59,7 +59,7 @@ class If(NamedTuple):
 
 
 class Registers(NamedTuple):
-    """The life of a tile of accumulators, whose offsets are constants once loops are unrolled."""
+    """The scope of a tile of accumulators, whose offsets are constants once loops are unrolled."""
 
     buffers: tuple[Buffer, ...]
     body: Block
@@ -70,7 +70,7 @@ Block: TypeAlias = tuple[Statement, ...]
 
 
 class Packing(NamedTuple):
-    """What runs ahead of time, and what the packed block keeps for the rest of the program."""
+    """The precomputed part of a program, and the buffers that the packed block keeps."""
 
     constants: tuple[Buffer, ...]  # among the program's arguments
     results: tuple[Buffer, ...]

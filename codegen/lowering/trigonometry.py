@@ -53,8 +53,10 @@ def _digits(skipped: int, widths: Sequence[int]) -> list[float]:
 
 
 def _window(size: Expr, step: int, widths: Sequence[int]) -> tuple[Expr, list[Expr]]:
-    """`size` / 2^s in float64, and the digits of 1/2π after the first s. Here s is the largest
-    multiple of `step` for which the quotient is sure to be a whole number, or else 0."""
+    """Returns `size` / 2^s in float64, and the bits of 1/2π after the first s.
+
+    s is the largest multiple of `step` for which that quotient is surely a whole number, or else 0.
+    """
     limits, wide = np.finfo(size.dtype), cast(size, F64)
     chosen = [double(each) for each in (1.0, *_digits(0, widths))]
     for skipped in range(step, limits.maxexp - limits.nmant, step):
@@ -69,7 +71,7 @@ def _fraction(turns: Expr) -> Expr:
 
 
 def _reduced32(size: Expr) -> tuple[Expr, Expr]:
-    """The quarter turns in `size`, and the angle that is left. 24 bits times 29 fit a float64."""
+    """Returns the quarter turns in `size` and the angle left. 24 + 29 bits are exact in float64."""
     scaled, digits = _window(size, 27, (29, 29, 53))
     first, second, third = _fraction(scaled * digits[0]), scaled * digits[1], scaled * digits[2]
     quarters = rint((first + second + third) * 4.0)

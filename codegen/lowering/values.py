@@ -23,20 +23,19 @@ from metaschedule.codegen.language.expr import (
     rewrite,
     start_of,
 )
-from metaschedule.codegen.lowering.tree import Buffer
+from metaschedule.codegen.lowering.tree import Buffer, Store
 
 Buffers: TypeAlias = Sequence[Buffer]
-Write: TypeAlias = tuple[Buffer, Affine, Expr]
 
 
 def load_from(buffers: Buffers, offset: Affine) -> Expr:
     return joined([Expr("load", each.dtype, (normal.index(offset),), each) for each in buffers])
 
 
-def writes(buffers: Buffers, offset: Affine, value: Expr) -> list[Write]:
-    """One for each field, in its buffer's type."""
+def writes(buffers: Buffers, offset: Affine, value: Expr) -> tuple[Store, ...]:
+    """Returns the stores that write `value`: one for each field, cast to its buffer's type."""
     pairs = zip(buffers, parts(value), strict=True)
-    return [(buffer, offset, cast(field, buffer.dtype)) for buffer, field in pairs]
+    return tuple([Store(buffer, offset, cast(field, buffer.dtype)) for buffer, field in pairs])
 
 
 def _is_start(reducer: str | Reducer, value: Expr) -> bool:
@@ -54,7 +53,7 @@ def combined(reducer: str | Reducer, total: Expr, term: Expr) -> Expr:
 
 
 class Accumulator(NamedTuple):
-    """One of a reduction's running results. A user's reducer works in `spares`, at `aside`."""
+    """A running result of a reduction. A record is staged in `spares`, at the offset `aside`."""
 
     buffers: Buffers
     slot: Affine
@@ -65,8 +64,8 @@ class Accumulator(NamedTuple):
     def value(self) -> Expr:
         return load_from(self.buffers, self.slot)
 
-    def set_to(self, value: Expr) -> list[Write]:
-        """`value` may read any field, so all of it is worked out before one is written."""
+    def set_to(self, value: Expr) -> tuple[Store, ...]:
+        """Returns the stores that assign `value`. All fields are computed before any is set."""
         if len(self.buffers) == 1:
             return writes(self.buffers, self.slot, value)
         first = writes(self.spares, self.aside, value)
@@ -85,7 +84,7 @@ def flat_load(
     extents: Sequence[int],
     strides: Sequence[int],
 ) -> Expr:
-    """A tensor's load as one of its buffers. An index that is not affine is clamped."""
+    """Lowers a tensor's load to loads of its buffers. An index that is not affine is clamped."""
     gathered: Expr | None = None
     for arg, extent, stride in zip(load.args, extents, strides, strict=True):
         if arg.op != "index":

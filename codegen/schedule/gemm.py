@@ -27,21 +27,21 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True)
 class GemmSchedule:
-    """The view of a stage as it is scheduled. A tile is what one step of the serial loops uses."""
+    """A scheduled contraction as C = A × B. A *tile* is what one step of its serial loops uses."""
 
     nest: Nest
     view: GemmView
 
     @property
     def kinds(self) -> dict[str, str | None]:
-        """A split keeps the kind; a fusion of mixed kinds has none."""
+        """Each loop's kind: "B", "M", "N" or "K", or None for a fusion of different kinds."""
         loops = self.nest.stage.loops
         kinds = {loop.name: {self.view.kinds[axis] for axis in loop.feeds} for loop in loops}
         return {name: found.pop() if len(found) == 1 else None for name, found in kinds.items()}
 
     @property
     def roles(self) -> dict[str, str]:
-        """Unrolled and vectorized loops count as tensorized: they leave no loop in the code."""
+        """Each loop's role: "serial", "grid", "group", or "tensorized" if it leaves no loop."""
         return {loop.name: _ROLES.get(loop.kind, TENSORIZED) for loop in self.nest.stage.loops}
 
     @property
@@ -50,11 +50,11 @@ class GemmSchedule:
         return any(e.reduces and e.kind in THREADS and var.hi for var, e in self.nest.loops)
 
     def group_tile(self, operand: str) -> Tile:
-        """Of "A", "B" or "C"."""
+        """Returns the tile of operand "A", "B" or "C" that a block of threads uses."""
         return self._tile(operand, (GROUP, TENSORIZED))
 
     def thread_tile(self, operand: str) -> Tile:
-        """That of a warp, on tensor cores."""
+        """Returns the tile of an operand that one thread uses, or one warp on tensor cores."""
         return self._tile(operand, (TENSORIZED,))
 
     def _tile(self, operand: str, inner: Sequence[str]) -> Tile:
@@ -74,7 +74,7 @@ class GemmSchedule:
         return Tile(tuple(start for start, _ in spans), tuple(size for _, size in spans))
 
     def to_bmnk(self, blocks: Blocks) -> Blocks:
-        """A layout of axes as one of kinds. Neighbours of one kind are joined."""
+        """Converts a layout of (axis, extent) to one of (kind, extent), merging neighbours."""
         joined: Blocks = []
         for axis, extent in blocks:
             kind = self.view.kinds[one_of("axis", axis, self.view.kinds)]
@@ -86,7 +86,7 @@ class GemmSchedule:
         return joined
 
     def from_bmnk(self, blocks: Blocks) -> Blocks:
-        """A layout of kinds as one of axes. Each kind uses up its axes from the last."""
+        """Converts a layout of (kind, extent) to one of (axis, extent), from the last axis."""
         definition = self.nest.stage.definition
         left = {axis.name: axis.extent for axis in definition.axes + definition.reduce_axes}
         found: Blocks = []

@@ -1,7 +1,7 @@
-"""What scans, rolling buffers, prefetches and intrinsics need of the whole schedule.
+"""Checks what scans, rolling buffers, prefetches and intrinsics require of the whole schedule.
 
-These depend on extents and on other stages, so any later primitive may break them. Once a schedule
-has one, every primitive is followed by `check`.
+These requirements depend on extents and on other stages, so any later primitive may break them.
+Once a schedule uses one of these features, `check` runs after every primitive.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ def check(graph: Graph) -> None:
         if stage.definition.states:
             scans.check(nests, name)
         if stage.settings.rolls and not nests[name].window:
-            nests[name].rolling_window()
+            nests[name].rolling_window()  # raises the reason why it cannot roll
         if stage.loops.noted:
             prefetching.fetches(nests, name)
         if stage.settings.intrinsic:

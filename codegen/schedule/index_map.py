@@ -9,7 +9,7 @@ from typing import Any
 from metaschedule.codegen.language.dtypes import INDEX
 from metaschedule.codegen.language.expr import Axis, Expr, as_expr
 from metaschedule.codegen.language.tensor import argument_names
-from metaschedule.common.errors import InputError
+from metaschedule.common.errors import InputError, as_tuple
 
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%"}
 _MAX_DEPTH = 12
@@ -41,8 +41,7 @@ class IndexMap:
                 raise InputError("an index map may use only its arguments, integers and + - * // %")
             return (node.op, *map(data, node.args))
 
-        results = result if isinstance(result, tuple | list) else (result,)
-        return IndexMap(rank, tuple(data(as_expr(each)) for each in results))
+        return IndexMap(rank, tuple(data(as_expr(each)) for each in as_tuple(result)))
 
     def __call__(self, *point: Expr) -> list[Expr]:
         def value(index: Any) -> Expr:

@@ -15,8 +15,8 @@ from metaschedule.common.errors import InputError, ScheduleError
 
 MAX_AXES, MAX_OPERATIONS = 6, 256
 
-# The digests of those that this program has made itself. A trace brings its intrinsics' code with
-# it, and a file must never be enough to have code run.
+# The digests of the intrinsics that this program has constructed itself. Only these are compiled:
+# a trace contains its intrinsics' code, and opening a file must never be enough to run code.
 trusted: set[str] = set()
 
 

@@ -1,14 +1,15 @@
-"""What makes a schedule legal. Primitives and the search space's masks both ask here.
+"""The rules that make a schedule legal. The primitives and the search space's masks share them.
 
-Stages form trees. A root stands at the top level; a producer attached to a loop runs at the start
-of each iteration, and a consumer attached to it (`after`) at the end. A graph is legal when:
+Reading guide. Attachments arrange the stages in trees (see `stage` for the terms). An attached
+producer runs at the start of each iteration of its host's loop, and a follower runs at the end.
+`check` accepts a graph when:
 
-1. every consumer of an attached producer is inside the loop that it is attached to;
-2. an attached consumer reads, in each iteration, only what its host has just finished;
-3. nothing else reads a stage from inside that stage's own tree, where it is unfinished;
-4. the trees can be put in an order.
+1. every consumer of an attached producer is inside the loop that the producer is attached to;
+2. a follower reads, in each iteration, only what its host has just finished;
+3. no other stage reads a stage from inside that stage's own tree, where it is unfinished;
+4. the trees can run one after another, with no cycle among them.
 
-Scans and a few primitives ask for more, which is in `global_checks`.
+Scans and a few primitives have further rules, which are in `global_checks`.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from graphlib import CycleError, TopologicalSorter
 from metaschedule.codegen.schedule.stage import Graph, Stage, Wiring
 
 MAX_LOOPS = 96  # of one stage
-MAX_NESTING = 256  # loops and stages, one inside another; whatever walks a nest recurses
+MAX_NESTING = 256  # loops and stages inside one another; it bounds the depth of recursion
 
 
 class Illegal(Exception):
@@ -55,6 +56,7 @@ def position_of(stage: Stage, loop: str) -> int:
 
 
 def require_own_axes(stage: Stage, action: str) -> None:
+    """Refuses a reindexed stage and a scan, whose storage no primitive may change."""
     if stage.definition.scatter:
         raise Illegal(f"cannot {action}: {stage.name} has been reindexed", stage.name)
     if stage.definition.states:
@@ -63,7 +65,7 @@ def require_own_axes(stage: Stage, action: str) -> None:
 
 
 def enclosing(graph: Graph, stage: Stage) -> dict[str, int]:
-    """For each stage whose loops stand around `stage`, innermost first, how many of them do."""
+    """Maps each stage around `stage`, innermost first, to how many of its loops enclose it."""
     depths: dict[str, int] = {}
     while stage.attachment:
         host, loop, _ = stage.attachment
@@ -73,9 +75,8 @@ def enclosing(graph: Graph, stage: Stage) -> dict[str, int]:
             raise Illegal(f"{host} would be computed inside itself", host)
         guest, stage = stage, graph.stages[host]
         if loop not in stage.loops.positions:
-            raise Illegal(
-                f"{guest.name} is attached to {host} at {loop}; move it first", host, loop
-            )
+            reason = f"{guest.name} is attached to {host} at {loop}; move it first"
+            raise Illegal(reason, host, loop)
         depths[host] = stage.loops.positions[loop] + 1
     return depths
 
@@ -101,7 +102,7 @@ def check_nesting(graph: Graph) -> None:
 
 
 def tiled_axes(stages: dict[str, Stage], stage: Stage, depth: int) -> set[str]:
-    """The axes of which one iteration of the first `depth` loops covers only a part."""
+    """Returns the axes that one iteration of the first `depth` loops covers only in part."""
     tiled = {axis for loop in stage.loops[:depth] for axis in loop.feeds}
     if stage.attachment:
         host = stages[stage.attachment.host]
@@ -151,12 +152,9 @@ def _check_follower(graph: Graph, stage: Stage, host: Stage, depth: int) -> None
 def _check_initialisation(stage: Stage, before: str) -> None:
     for loop in stage.loops[: stage.position(before)]:
         if loop.reduces:
-            raise Illegal(
-                f"{stage.name} cannot be initialised in front of {before}: that is inside the "
-                f"reduction loop {loop.name}",
-                stage.name,
-                before,
-            )
+            action = f"{stage.name} cannot be initialised in front of {before}"
+            reason = f"that is inside the reduction loop {loop.name}"
+            raise Illegal(f"{action}: {reason}", stage.name, before)
 
 
 @lru_cache(maxsize=1024)
@@ -178,8 +176,7 @@ def _root_order(wiring: Wiring, hosts: tuple[str | None, ...]) -> list[str]:
 
 
 def _nests_are_in_order(graph: Graph) -> bool:
-    """Whether no stage reads from a nest whose root comes after its own's. Then no nests can each
-    need the other, which is far cheaper to see than their order is to find."""
+    """Whether each tree reads only earlier trees. It rules out a cycle faster than sorting does."""
     stages = graph.stages
     rank = {name: n for n, name in enumerate(stages)}
     for name, stage in stages.items():
@@ -200,10 +197,10 @@ def root_order(graph: Graph) -> list[str]:
 
 
 def check(graph: Graph, *changed: str) -> None:
-    """Raises `Illegal` unless the graph keeps the rules at the top of this file.
+    """Raises `Illegal` unless the graph follows the rules at the top of this file.
 
-    It must have kept them before the `changed` stages were added, removed or altered. Only those
-    are looked at, with the stages inside them, and whatever reads any of these.
+    The check is incremental. It assumes that the graph was legal before the `changed` stages were
+    added, removed or altered, and looks only at them, the stages inside them, and their readers.
     """
     stages, moved, follows = graph.stages, list(changed), False
     guests: dict[str, list[str]] = {}
@@ -221,9 +218,9 @@ def check(graph: Graph, *changed: str) -> None:
     around = {name: enclosing(graph, stage) for name, stage in stages.items() if name in affected}
     for name in around:
         stage = stages[name]
+        place = stage.attachment
         if stage.init_before is not None:
             _check_initialisation(stage, stage.init_before)
-        place = stage.attachment
         if place and place.after:
             _check_follower(graph, stage, graph.stages[place.host], around[name][place.host])
         elif place and name in graph.outputs:

@@ -1,7 +1,8 @@
-"""Which stages run ahead of time: once, when a kernel is bound to its constants.
+"""Finds the stages that are precomputed: run once, when a kernel is bound to its constants.
 
-A nest at the top level does if nothing in it is an output, and all that it reads is constant or
-comes from another such nest. What the other nests read of all that is kept in the *packed block*.
+A top-level loop nest is precomputed if it holds no output, and reads only constants and other
+precomputed nests. The values that the remaining nests read from these are kept in the *packed
+block*.
 """
 
 from __future__ import annotations
@@ -9,14 +10,12 @@ from __future__ import annotations
 from metaschedule.codegen.schedule import legality
 from metaschedule.codegen.schedule.stage import Graph
 
-_NONE: frozenset[str] = frozenset()
-
 
 def precomputed(graph: Graph) -> frozenset[str]:
-    """The constant inputs, and the stages that run ahead of time."""
+    """Returns the names of the constant inputs and of the precomputed stages."""
     workload = graph.workload
     if not workload.constants:
-        return _NONE
+        return frozenset()
     nests: dict[str, list[str]] = {root: [] for root in legality.root_order(graph)}
     for name, stage in graph.stages.items():
         nests[[name, *legality.enclosing(graph, stage)][-1]].append(name)

@@ -30,7 +30,7 @@ def _condition(form: Affine) -> str:
 
 
 def _expression(root: Expr, labels: dict[str, str]) -> tuple[list[str], str]:
-    """The lines that name long shared values, and the expression's own text."""
+    """Returns assignments that name long shared subexpressions, and the expression's text."""
     nodes = list(walk(root))
     uses = Counter(id(arg) for node in nodes for arg in node.args)
     texts: dict[int, tuple[str, int]] = {}
@@ -52,7 +52,7 @@ def _expression(root: Expr, labels: dict[str, str]) -> tuple[list[str], str]:
             text, level = str(node.value), _ATOM if node.value.as_var() else 2
         elif node.op == "test":
             text, level = _condition(node.value), 0
-        elif node.op == POSITION:  # as it was written
+        elif node.op == POSITION:  # show a gather's index without its range check
             (index,) = node.args
             text, level = texts[id(index.args[0] if index.op == "cast" else index)]
         elif node.op == "field":

@@ -31,11 +31,11 @@ def extended(extents: dict[str, int], relations: Sequence[Split | Fuse]) -> dict
 def axis_values(
     relations: Sequence[Split | Fuse], extents: dict[str, int], values: dict[str, Affine]
 ) -> dict[str, Affine]:
-    """Extends `values` from the present loops back to the axes.
+    """Adds the values of all earlier loops and of the axes to `values`, from the present loops.
 
-    Returns the conditions under which splits that do not divide stay in range, by the name of the
-    loop that would overflow. The outermost part of a split needs none of its own: where it
-    overflows, so does what was split.
+    Returns the guards of the splits that do not divide evenly, by the name of the loop that would
+    overflow. The outermost child of a split needs no guard, since its parent overflows when it
+    does.
     """
     overflowing: dict[str, None] = {}
     for relation in reversed(relations):
@@ -61,7 +61,7 @@ def axis_values(
 def loop_values(
     stage: Stage, extents: dict[str, int], values: dict[str, Affine]
 ) -> dict[str, Affine]:
-    """The iteration that computes a point, given the point's `values` by axis name."""
+    """Returns the value of every loop in the iteration that computes the point `values`."""
     values = dict(values)
     for relation in stage.relations:
         if isinstance(relation, Split):

@@ -1,12 +1,12 @@
-"""A rolling buffer: a producer keeps what the next iterations will read, and computes the rest.
+"""Plans a rolling buffer: a producer keeps what later iterations read, and computes the rest.
 
-Reading guide. Around the producer, a *chain* is one or more serial loops that together move its
-box along one dimension, in even steps that are shorter than the box. After a chain's first step,
-only the last `step` of that dimension is new. The buffer stands outside the outermost chain, wraps
-around in that dimension, and is as wide as all iterations need in the others. A loop inside that
-chain that moves nothing computes only on its first iteration.
+Reading guide. A *chain* is one or more serial loops around the producer that together slide its box
+along one dimension, in equal steps that are shorter than the box. After the chain's first
+iteration, only the last `step` elements of that dimension are new. The buffer is allocated outside
+the outermost chain. It wraps around in that chain's dimension, and covers all iterations in the
+others. If a loop inside that chain does not move the box, only its first iteration computes.
 
-All of this counts on the earlier iterations having run, so no guard around may skip them.
+This relies on all earlier iterations having run, so no enclosing guard may skip them.
 """
 
 from __future__ import annotations
@@ -23,11 +23,11 @@ from metaschedule.codegen.schedule.stage import FRAGMENT, SERIAL, UNROLL, Loop, 
 
 class Window(NamedTuple):
     depth: int  # how many loops stand outside the buffer
-    spans: list[tuple[Affine, int]]  # of all that is computed in there
+    spans: list[tuple[Affine, int]]  # (start, extent) of all that is computed inside those loops
     ring: int  # the dimension that wraps around
-    size: int  # and its extent
+    size: int  # the extent of that dimension
     fresh: list[Affine]  # the conditions that a point is new
-    share: float  # of the points that are
+    share: float  # the fraction of the points that are new
 
 
 def _runs_from_start(chain: Sequence[Var], guards: Sequence[Affine]) -> bool:
@@ -65,7 +65,7 @@ def window(
     outer: Sequence[tuple[Var, Loop]],
     guards: Sequence[Affine],
 ) -> Window:
-    """For a stage that computes the box at `bases`, under the `outer` loops and their `guards`."""
+    """Plans the buffer of a stage whose box is at `bases`, inside `outer` loops with `guards`."""
     refuse = refusal(f"{stage.name} cannot be a rolling buffer", stage.name)
     if not stage.computed_at:
         raise refuse("it must be computed at a loop of its consumer")

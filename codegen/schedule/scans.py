@@ -18,7 +18,7 @@ def _independent(workload: Workload, name: str) -> list[int]:
 
 
 def coupled_axes(graph: Graph, scan: Stage) -> list[str]:
-    """Those after the first, along which a step reads the state in other places than its own."""
+    """Returns the axes, other than time, along which a step reads the state at other indices."""
     free = [0, *_independent(graph.workload, scan.name)]
     return [axis.name for dim, axis in enumerate(scan.definition.axes) if dim not in free]
 
@@ -28,11 +28,12 @@ def time_loops(scan: Stage) -> list[int]:
 
 
 def each_step(scan: Stage) -> Attachment:
+    """Returns the attachment at which a stage is computed once in each step of `scan`."""
     return Attachment(scan.name, scan.loops[time_loops(scan)[-1]].name, after=False)
 
 
 def cell(graph: Graph, scan: Stage) -> list[str]:
-    """The stages that depend on its states, each after those that it reads."""
+    """Returns the stages that depend on the scan's states, each after those that it reads."""
     found = dict.fromkeys(scan.definition.states)
     for name, stage in graph.stages.items():
         if name != scan.name and not found.keys().isdisjoint(stage.definition.sources):

@@ -1,4 +1,13 @@
-"""The state of a schedule. All of it is immutable, so copies share everything."""
+"""The state of a schedule. All of it is immutable, so copies share everything.
+
+Reading guide. A `Graph` holds one `Stage` for each computed tensor. A stage has a `Definition`
+(what it computes), its `Loops`, the splits and fusions that made them, and an optional
+`Attachment`. The loops have no extents; `bounds` infers those.
+
+A *root* is a stage at the top level. Any other stage is a *guest*, attached to a loop of its
+*host*. A guest is either a producer (`compute_at`), or a *follower*, which consumes the host's
+finished tiles (`reverse_compute_at`).
+"""
 
 from __future__ import annotations
 
@@ -14,8 +23,8 @@ BLOCKS = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 THREADS = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
 VTHREAD = "vthread"
 TAGS = (*BLOCKS, *THREADS, VTHREAD)  # the kinds of a bound loop
-MMA, LDMATRIX, PER_LANE = INTRINSICS = ("mma", "ldmatrix", "per_lane")  # of a tensorized one
-REPLACED = "tensorize"  # by the code of a user's intrinsic
+MMA, LDMATRIX, PER_LANE = INTRINSICS = ("mma", "ldmatrix", "per_lane")  # tensorized GPU loops
+REPLACED = "tensorize"  # the kind of a loop that a user's intrinsic replaces
 GLOBAL, SHARED, LOCAL, FRAGMENT = SCOPES = ("global", "shared", "local", "fragment")
 
 
@@ -35,7 +44,7 @@ class Loop(NamedTuple):
     spatial: bool  # it feeds a data-parallel axis
     reduces: bool  # it feeds a reduction axis
     kind: str = SERIAL
-    unroll_factor: int | None = None  # on a serial loop, it is for LLVM to unroll
+    unroll_factor: int | None = None  # on a serial loop, a hint for LLVM's unroller
     pragmas: tuple[Pragma, ...] = ()
     prefetches: tuple[Prefetch, ...] = ()
     is_time: bool = False  # it feeds the time axis of a scan
@@ -51,14 +60,14 @@ class Loop(NamedTuple):
 
 
 class Loops(tuple[Loop, ...]):
-    """A stage's loops, outermost first. Only `loops_of` makes them, so they compare by identity.
+    """A stage's loops, outermost first. `loops_of` interns them, so they compare by identity.
 
-    They hold no extent, so schedules that differ only in their sizes share all work on them.
+    They hold no extents, so schedules that differ only in tile sizes share all work on them.
     """
 
     positions: dict[str, int]
-    taken: frozenset[str]  # every name so far, so that none is used twice
-    noted: bool  # whether any has a pragma or a prefetch
+    taken: frozenset[str]  # all past and present loop names, so that none is reused
+    noted: bool  # whether any loop has a pragma or a prefetch
     __hash__, __eq__, __ne__ = object.__hash__, object.__eq__, object.__ne__
 
 
@@ -72,7 +81,7 @@ def loops_of(loops: tuple[Loop, ...], taken: frozenset[str]) -> Loops:
 
 
 class Split(NamedTuple):
-    """`children` run outermost first. One of `extents` is 0: it is whatever covers the parent."""
+    """A split into `children`, outermost first. The one extent that is 0 is left to be inferred."""
 
     parent: str
     children: tuple[str, ...]
@@ -87,17 +96,17 @@ class Fuse(NamedTuple):
 class Attachment(NamedTuple):
     host: str
     loop: str
-    after: bool  # a consumer that follows its producer, rather than a producer that goes first
+    after: bool  # true for a follower, and false for a producer
 
 
 class Settings(NamedTuple):
     """Optional settings of a stage: alignment, buffering, launch extents and the like."""
 
     alignments: tuple[tuple[int, int, int], ...] = ()  # dimension, factor, offset
-    buffers: int = 1  # more, if it is computed ahead of its loop
-    threads: tuple[tuple[str, int], ...] = ()  # the extents that its kernel is launched with
-    storers: tuple[tuple[str, int], ...] = ()  # of threads that hold one result, which stores it
-    separators: tuple[int, ...] = ()  # the dimensions that start a run
+    buffers: int = 1  # more than 1 after `double_buffer`
+    threads: tuple[tuple[str, int], ...] = ()  # launch extents by tag, from `env_threads`
+    storers: tuple[tuple[str, int], ...] = ()  # the thread index that stores a result, by tag
+    separators: tuple[int, ...] = ()  # the dimensions that start a separated row
     rolls: bool = False
     intrinsic: Intrinsic | None = None
 
@@ -156,8 +165,7 @@ def new_stage(
 
 
 class Wiring:
-    """What each stage computes, and who reads each tensor. No change of loops or places alters it.
-    Equal ones are one object."""
+    """Each stage's definition and each tensor's readers. Loops and attachments do not affect it."""
 
     def __init__(self, names: tuple[str, ...], definitions: tuple[Definition, ...]) -> None:
         self.definitions = dict(zip(names, definitions, strict=True))
@@ -184,7 +192,7 @@ class Graph(NamedTuple):
         return Graph(workload, stages, outputs, _wiring(tuple(stages), definitions))
 
     def with_stage(self, stage: Stage) -> Graph:
-        """For a stage whose definition is unchanged."""
+        """Replaces one stage. Its definition must be unchanged, since the wiring is reused."""
         workload, stages, outputs, wiring = self
         return Graph(workload, {**stages, stage.name: stage}, outputs, wiring)
 
@@ -222,7 +230,7 @@ class Graph(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def initial_graph(workload: Workload) -> Graph:
-    """The plain schedule's: every stage at the top level, except for those of a scan's cell."""
+    """Returns the graph before any primitive. Only the stages of a scan's cell are attached."""
     names, places = workload.names, dict[str, Attachment]()
     for cell in workload.cells:
         each_step = Attachment(names[cell.scan], cell.scan.axes[0].name, after=False)

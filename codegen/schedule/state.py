@@ -3,27 +3,56 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
-from typing import Any, Self, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypeVar
 
-from metaschedule.codegen.language.tensor import Tensor
+from metaschedule.codegen.language.tensor import MAX_ELEMENTS, Tensor
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule import global_checks, printer
 from metaschedule.codegen.schedule.bounds import LoopNest, nests_of
 from metaschedule.codegen.schedule.legality import Illegal
 from metaschedule.codegen.schedule.primitives import groups
 from metaschedule.codegen.schedule.stage import Graph, Stage, initial_graph
-from metaschedule.common.errors import ScheduleError
+from metaschedule.codegen.schedule.trace import Step
+from metaschedule.common.errors import InputError, ScheduleError, one_of, whole_number
 
 T = TypeVar("T")
-Done: TypeAlias = tuple[str, str | None, tuple[Any, ...], tuple[tuple[str, Any], ...]]  # a `Step`
 
 
-class Named:
-    """A handle, which stands for its name wherever a stage is asked for."""
+def checked_count(what: str, value: object, least: int = 1) -> int:
+    count = whole_number(what, value, least, ScheduleError)
+    if count > MAX_ELEMENTS:
+        raise ScheduleError(f"{what} is {count}; the limit is 2^40")
+    return count
 
-    __slots__ = ("name",)
-    name: str
+
+def checked_choice(what: str, word: object, known: Iterable[str]) -> str:
+    try:
+        return one_of(what, word, known)
+    except InputError as error:
+        raise ScheduleError(str(error)) from None
+
+
+class Handle:
+    """Applies and records the primitives of one stage. It is accepted wherever a name is."""
+
+    __slots__ = ("_schedule", "name")
+
+    def __init__(self, schedule: ScheduleState, name: str) -> None:
+        self._schedule = schedule
+        self.name = name
+
+    def _try(self, primitive: Callable[..., T], *args: Any, hint: Callable[[], str] = str) -> T:
+        return self._schedule._try(primitive, self._schedule._stage(self.name), *args, hint=hint)
+
+    def _try_with_global_checks(self, primitive: Callable[..., Graph], *args: Any) -> Graph:
+        """Tries a primitive that later ones may break, and turns `global_checks` on for those."""
+        graph = self._try(lambda *given: global_checks.checked(primitive(*given)), *args)
+        self._schedule._has_global_checks = True
+        return graph
+
+    def _commit(self, graph: Graph, primitive: str, *args: Any, **keywords: Any) -> None:
+        self._schedule._commit(graph, Step(primitive, self.name, args, tuple(keywords.items())))
 
 
 class ScheduleState:
@@ -32,7 +61,7 @@ class ScheduleState:
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
         self.graph = initial_graph(workload)
-        self._steps: list[Done] = []
+        self._steps: list[Step] = []
         self._bounds: tuple[Graph, Callable[[], LoopNest | None]] = self.graph, lambda: None
         self._has_global_checks = bool(workload.cells)
         self._groups: dict[str, groups.Group] = {}  # copies share it, so it is never changed
@@ -48,7 +77,7 @@ class ScheduleState:
         return nests
 
     def copy(self) -> Self:
-        """Returns an independent schedule in the same state. It costs next to nothing."""
+        """Returns an independent schedule in the same state. Copying is very cheap."""
         twin = object.__new__(type(self))
         twin.workload, twin.graph, twin._steps = self.workload, self.graph, list(self._steps)
         twin._bounds, twin._groups = self._bounds, self._groups
@@ -58,7 +87,7 @@ class ScheduleState:
     def _name(self, given: object) -> str:
         if isinstance(given, str):
             return given
-        if isinstance(given, Named):
+        if isinstance(given, Handle):
             return given.name
         if isinstance(given, Tensor):
             return self.workload.names.get(given, given.name)
@@ -92,6 +121,10 @@ class ScheduleState:
             return global_checks.checked(result) if self._has_global_checks else result
         except Illegal as error:
             raise self._refusal(error, hint) from None
+
+    def _commit(self, graph: Graph, step: Step) -> None:
+        self.graph = graph
+        self._steps.append(step)
 
     def _refusal(self, error: Illegal, hint: Callable[[], str]) -> ScheduleError:
         nests, stage, loop = LoopNest(self.graph), error.stage, error.loop

@@ -1,4 +1,4 @@
-"""Writes an export's files: all or none, and over nothing but an earlier export."""
+"""Writes an export's files, all or none, and overwrites nothing but an earlier export."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _require_replaceable(path: Path) -> None:
 
 
 def _put_in_place(staging: Path, paths: list[Path]) -> None:
-    """All the old ones go first, so that even a crash leaves no header beside another's object."""
+    """Moves all old files away first, so that a crash cannot pair a header with a wrong object."""
     with ExitStack() as undo:
         for path in filter(os.path.lexists, paths):
             undo.callback(path.replace(staging / f"{path.name}.old").replace, path)
@@ -43,7 +43,7 @@ def _put_in_place(staging: Path, paths: list[Path]) -> None:
 
 
 def write_all(given: str | os.PathLike[str], contents: Mapping[str, bytes]) -> list[Path]:
-    """Makes the folder, if need be."""
+    """Writes the files into the folder `given`, which is created if needed."""
     if not isinstance(given, str | os.PathLike) or "\0" in str(given):
         raise InputError(f"the folder must be a path, got {given!r}")
     folder = Path(os.path.expanduser(given))

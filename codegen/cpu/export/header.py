@@ -17,7 +17,7 @@ _ESCAPES = str.maketrans({"*": r"\x2a", "?": r"\x3f"})
 
 
 def _quoted(text: str) -> str:
-    """On one line of ASCII, which cannot end in a backslash."""
+    """Quotes text for a C comment: one line of ASCII that does not end in a backslash."""
     return ascii(text).translate(_ESCAPES)
 
 

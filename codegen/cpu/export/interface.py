@@ -57,7 +57,7 @@ class Function(NamedTuple):
         return f"int {self.name}({', '.join(map(str, self.parameters))})"
 
 
-def _why_unfit(name: object) -> str | None:
+def _problem_with_name(name: object) -> str | None:
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
         return "it is no C identifier, which is ASCII letters, digits and _, with no digit first"
     if len(name) > MAX_NAME:
@@ -72,7 +72,7 @@ def _why_unfit(name: object) -> str | None:
 
 
 def _parameters(workload: Workload) -> list[Parameter]:
-    """A prefix keeps them apart from keywords, and from the macros of other headers."""
+    """Names the parameters. Their prefix avoids keywords, and the macros of other headers."""
     found: dict[str, Parameter] = {}
     for tensor in workload.inputs + workload.outputs:
         written = tensor.body is not None
@@ -84,8 +84,8 @@ def _parameters(workload: Workload) -> list[Parameter]:
 
 
 def functions_of(workload: Workload, packed_bytes: int, name: str) -> list[Function]:
-    """The first takes all the inputs and outputs. With constants, two more follow."""
-    if cause := _why_unfit(name):
+    """Returns the function that takes all tensors and, with constants, `_pack` and `_run`."""
+    if cause := _problem_with_name(name):
         raise InputError(f"cannot export under the name {reprlib.repr(name)}: {cause}")
     parameters = _parameters(workload)
     whole = Function(name, WHOLE, parameters)

@@ -39,7 +39,7 @@ define internal i64 @cleared{PARAMETERS} {{
 
 
 def _c_function(function: Function, code: Code) -> str:
-    """Packing is rare, so it keeps no scratch."""
+    """Returns the IR of one public C function. Packing is rare, so it keeps no scratch."""
     _, entry, parameters = function
     count, read = len(parameters), sum(not each.written for each in parameters)
     callee, slots = ("cleared", 0) if entry == PACK else (entry, SPARES)
@@ -63,7 +63,7 @@ define i32 @c.{entry}({", ".join(f"ptr %given{n}" for n in range(count))}) {{
 
 
 def _common(target: CpuTarget) -> str:
-    """What is the same in every export for an architecture."""
+    """Returns the IR that is the same in every export for an architecture."""
     parts = (resources.files(__package__) / name for name in ("enter.ll", "quota.ll"))
     template = Template("\n".join(each.read_text("utf-8") for each in parts))
     enter = template.substitute(STATUSES, THREADS=MAX_THREADS, PAGE=PAGE)
@@ -71,14 +71,14 @@ def _common(target: CpuTarget) -> str:
 
 
 def object_file(code: Code, functions: Sequence[Function], target: CpuTarget) -> bytes:
-    """Its other symbols are local, and end in the kernel's name, for a profiler to show."""
+    """Links and compiles an export. Local symbols end in the kernel's name, for profilers."""
     name, common, (cpu, features) = functions[0].name, _common(target), _BASELINES[target.arch]
     parts = [common, processor.source(target), *(_c_function(each, code) for each in functions)]
     around = _SIGNATURE.sub(r"\g<0> #0", "\n".join(parts)) + (
         f'\nattributes #0 = {{ nounwind "target-cpu"="{cpu}" "target-features"="{features}" }}'
         f'\n!llvm.ident = !{{!0}}\n!0 = !{{!"{MARK} as {name}"}}\n'
     )
-    version = hashlib.sha256(common.encode()).hexdigest()[:8]  # unlike pools must stay apart
+    version = hashlib.sha256(common.encode()).hexdigest()[:8]  # different pools must not merge
     weak = {each: f"metaschedule_{each}_{version}" for each in ("pool", "cores")}
     weak |= {each: f"metaschedule_{each}" for each in ("limit", "limit_threads")}
     public = {f"c.{each.entry}": each.name for each in functions}

@@ -1,6 +1,6 @@
-"""`@processor_fits`: whether the processor has the instruction sets that a target lists.
+"""Writes `@processor_fits`, which tests that the processor has a target's instruction sets.
 
-Only those count that LLVM may use in a kernel, so a lack of cryptography, say, refuses nothing.
+It tests only the sets that LLVM may use in a kernel, and so ignores cryptography, for example.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _CPUID = {  # the leaf, its part and the register, with the bit of each set
     (0x80000001, 0, _ECX): {"lzcnt": 5, "sse4a": 6, "xop": 11, "fma4": 16, "tbm": 21},
 }  # fmt: skip
 _SAVED = {"avx": 0x06, "avx512f": 0xE6}  # the registers that the system must keep, as XCR0's bits
-_HWCAP = {  # `getauxval`'s question, with the bit of each set
+_HWCAP = {  # the argument of `getauxval`, with the bit of each set
     (16,): {
         "neon": 1, "fullfp16": 10, "rdm": 12, "sha3": 17, "dotprod": 20, "sve": 22, "fp16fml": 23,
     },

@@ -1,1 +1,1 @@
-"""The schedule primitives. Each takes a graph, and returns a new one or raises `Illegal`."""
+"""The primitives behind `StageHandle`. Each returns a new graph, or raises `Illegal`."""

@@ -63,7 +63,7 @@ def _uncast(node: Expr) -> Expr:
 
 
 def half_factors(definition: Definition) -> list[Expr]:
-    """The two loads, if the stage sums products of float16s in float32."""
+    """Returns the two loads if the stage sums float16 products in float32, and otherwise none."""
     product = _uncast(definition.term)
     factors = [_uncast(each) for each in product.args]
     halves = all(each.op == "load" and each.dtype == "float16" for each in factors)

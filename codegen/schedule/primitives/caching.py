@@ -79,7 +79,6 @@ def cache_read(graph: Graph, tensor: str, scope: str, readers: list[Stage]) -> t
 
 
 def cache_write(graph: Graph, stage: Stage, scope: str) -> tuple[Graph, str]:
-    """The cache takes over the computation, with its loops and the producers attached to them."""
     legality.require_own_axes(stage, f"cache the writes of {stage.name}")
     name = unused_name(graph, f"{stage.name}.{scope}")
     cache = stage._replace(name=name, scope=scope)
@@ -106,7 +105,7 @@ def _spatial_relations(stage: Stage) -> tuple[Split | Fuse, ...]:
 
 @lru_cache(maxsize=4096)
 def _factored(stage: Stage, name: str, factor_axis: int, partial_name: str) -> tuple[Stage, Stage]:
-    """The stage of partial results, and the one that combines them."""
+    """Returns the stage of partial results, and the stage that combines them."""
     definition = stage.definition
     assert definition.reducer
     extents = relations.loop_extents(stage, definition.shape)
@@ -115,26 +114,22 @@ def _factored(stage: Stage, name: str, factor_axis: int, partial_name: str) -> t
     values |= {each: affine.of(var) for each, var in summed.items()}
     in_range = relations.axis_values(stage.relations, extents, values)
     term = normal.substitute(definition.term, {a: values[a.name] for a in definition.reduce_axes})
-    nothing = start_of(definition.reducer, term.dtype)
+    identity = start_of(definition.reducer, term.dtype)
     for condition in affine.undecided(in_range.values()):
-        term = normal.fold(Expr("select", term.dtype, (normal.test(condition), term, nothing)))
+        term = normal.fold(Expr("select", term.dtype, (normal.test(condition), term, identity)))
 
     kept, axes = summed.pop(name), list(definition.axes)
     axes.insert(factor_axis % (len(axes) + 1), kept)
     reducer = definition.reducer if summed else None
-    partial = Definition(
-        tuple(axes), term.dtype, term, reducer, tuple(summed.values()), definition.where
-    )
-    combined = replace(
-        definition, term=load_at(partial_name, term.dtype, axes), reduce_axes=(kept,)
-    )
+    others, result = tuple(summed.values()), load_at(partial_name, term.dtype, axes)
+    partial = Definition(tuple(axes), term.dtype, term, reducer, others, definition.where)
     loops = tuple(
         loop._replace(feeds=frozenset([name])) if loop.name == name else loop
         for loop in stage.loops
         if loop.name not in summed
     )
     final = stage._replace(
-        definition=combined,
+        definition=replace(definition, term=result, reduce_axes=(kept,)),
         loops=loops_of(loops, stage.loops.taken),
         relations=_spatial_relations(stage),
         attachment=stage.computed_at,
@@ -144,7 +139,6 @@ def _factored(stage: Stage, name: str, factor_axis: int, partial_name: str) -> t
 
 
 def rfactor(graph: Graph, stage: Stage, name: str, factor_axis: int) -> tuple[Graph, str]:
-    """A new stage reduces over the other reduction loops, with one result for each step of this."""
     position = legality.position_of(stage, name)
     rank = len(stage.definition.axes)
     refuse = legality.refusal(f"cannot rfactor {name} of {stage.name}", stage.name, name)

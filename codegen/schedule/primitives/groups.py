@@ -16,7 +16,7 @@ class Group(NamedTuple):
     include_inputs: bool
 
     def members(self, graph: Graph) -> list[str]:
-        """Worked out anew each time, so that caches that were added since are among them."""
+        """Finds the stages in the current graph, so that caches added later are members too."""
         for name in self.outputs:
             if name not in graph.stages:
                 stages = ", ".join(graph.stages)

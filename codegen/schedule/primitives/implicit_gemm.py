@@ -1,7 +1,9 @@
-"""Rewrites a contraction as a padded batch of matrix products, by way of the GEMM view.
+"""`to_gemm` and `reindex`: rewrite a contraction as a padded batch of matrix products.
 
-The operands become stages that gather their matrices, so computed at a tile they are never stored
-whole. Padding is zero in both, and adds nothing to any sum, whatever the data holds.
+Reading guide. `_contraction` sorts the stage's axes into B, M, N and K. `_operand` defines a stage
+that gathers each factor's matrix (im2col); if that stage is computed at a tile, the matrix is never
+stored whole. Both matrices are padded with zeros, so padding adds nothing to a sum. The original
+stage becomes a copy out of the product, and `reindex` lets that copy follow the product's tiles.
 """
 
 from __future__ import annotations
@@ -27,15 +29,17 @@ from metaschedule.codegen.schedule.primitives.layout import inverted
 from metaschedule.codegen.schedule.primitives.placement import with_loads
 from metaschedule.codegen.schedule.stage import Graph, Stage, new_stage
 
+Shapes = tuple[tuple[int, ...], ...]  # of the tensors that a stage reads
+
 
 class Contraction(NamedTuple):
-    """N has the result's last axis, if one factor alone uses it; that factor is the second."""
+    """A contraction's factors and axes. The factors are ordered so that N has the last axis."""
 
     factors: tuple[Expr, ...]  # before any widening
-    casts: tuple[str, ...]  # the type of their product, and those that it then goes through
+    casts: tuple[str, ...]  # the type of their product, then each type that it is cast to
     axes: dict[str, list[Var]]  # of each kind
-    values: dict[Var, Affine]  # of those axes that were cut from the stage's own
-    k_last: tuple[bool, ...]  # for each factor, whether it lies in memory along K
+    values: dict[Var, Affine]  # each spatial axis, in terms of the stage's own axes
+    k_last: tuple[bool, ...]  # for each factor, whether K is its most contiguous dimension
 
     def size(self, kind: str) -> int:
         return math.prod([axis.extent for axis in self.axes[kind]])
@@ -53,7 +57,10 @@ def _widens(node: Expr) -> bool:
 def _split_grouped_axis(
     axis: Var, factors: Sequence[Expr]
 ) -> tuple[dict[Var, Affine], Affine] | None:
-    """An axis that is read as `(axis + c) // n`, as for groups, is two: (their values, its own)."""
+    """Splits an axis that is read as `(axis + c) // n`, as in a grouped convolution, in two.
+
+    Returns the two new axes in terms of `axis`, and `axis` in terms of them.
+    """
     forms = [node.value for each in factors for node in walk(each) if node.op == "index"]
     for part in (atom for form in forms for atom in form.terms if isinstance(atom, Part)):
         if part.arg.terms == {axis: 1} and part.by < axis.extent:
@@ -66,7 +73,7 @@ def _split_grouped_axis(
     return None
 
 
-def _step(factor: Expr, axes: Sequence[Var], shapes: dict[str, tuple[int, ...]]) -> float:
+def _stride(factor: Expr, axes: Sequence[Var], shapes: dict[str, tuple[int, ...]]) -> float:
     """How far the factor's reads move for a step of the last of `axes`."""
     steps = []
     for load in (node for node in walk(factor) if node.op == "load" and axes):
@@ -76,7 +83,7 @@ def _step(factor: Expr, axes: Sequence[Var], shapes: dict[str, tuple[int, ...]])
 
 
 @lru_cache(maxsize=1024)
-def _contraction(definition: Definition, shapes: tuple[tuple[int, ...], ...]) -> Contraction | None:
+def _contraction(definition: Definition, shapes: Shapes) -> Contraction | None:
     if gemm_view(definition) is None or definition.where:
         return None
     term, casts, conditions = definition.term, list[str](), list[Expr]()
@@ -119,15 +126,18 @@ def _contraction(definition: Definition, shapes: tuple[tuple[int, ...], ...]) ->
     }
     known = dict(zip(definition.sources, shapes, strict=True))
     k_last = [
-        _step(factor, axes["K"], known) < _step(factor, axes[kind], known)
+        _stride(factor, axes["K"], known) < _stride(factor, axes[kind], known)
         for factor, kind in zip(factors, "MN", strict=True)
     ]
     return Contraction(tuple(factors), (term.dtype, *casts), axes, values, tuple(k_last))
 
 
+def _source_shapes(graph: Graph, stage: Stage) -> Shapes:
+    return tuple([graph.tensor_type(source)[0] for source in stage.definition.sources])
+
+
 def contraction(graph: Graph, stage: Stage) -> Contraction | None:
-    shapes = [graph.tensor_type(source)[0] for source in stage.definition.sources]
-    return _contraction(stage.definition, tuple(shapes))
+    return _contraction(stage.definition, _source_shapes(graph, stage))
 
 
 def _operand(found: Contraction, which: int, extents: dict[str, int]) -> Definition:
@@ -150,12 +160,9 @@ def _operand(found: Contraction, which: int, extents: dict[str, int]) -> Definit
 
 @lru_cache(maxsize=2048)
 def _definitions(
-    old: Definition,
-    shapes: tuple[tuple[int, ...], ...],
-    multiples: tuple[int, ...],
-    names: tuple[str, ...],
+    old: Definition, shapes: Shapes, multiples: tuple[int, ...], names: tuple[str, ...]
 ) -> tuple[Definition, ...]:
-    """Those of the two operands, of their product, and of the stage, which now copies that."""
+    """Returns the definitions of the two operands, their product, and the copy out of it."""
     found = _contraction(old, shapes)
     assert found
     extents = {
@@ -198,8 +205,9 @@ def to_gemm(
         raise Illegal(f"cannot {action}: it is not a sum of products", stage.name)
     _require_unscheduled(graph, stage, action)
     a, b, c = (unused_name(graph, f"{stage.name}.{part}") for part in ("a", "b", "gemm"))
-    shapes = tuple([graph.tensor_type(source)[0] for source in stage.definition.sources])
-    *added, copy = _definitions(stage.definition, shapes, multiples, (a, b, c))
+    *added, copy = _definitions(
+        stage.definition, _source_shapes(graph, stage), multiples, (a, b, c)
+    )
     if any(math.prod(each.shape) > MAX_ELEMENTS for each in added):
         raise Illegal(f"cannot {action}: a matrix would have over 2^40 elements", stage.name)
     stages: dict[str, Stage] = {}

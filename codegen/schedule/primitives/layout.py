@@ -32,7 +32,7 @@ def _inverse(forms: Sequence[Affine], axes: Sequence[Var]) -> dict[Atom, Affine]
     known: dict[Atom, Affine] = {}
 
     def solve(form: Affine, value: Affine) -> None:
-        """A form whose terms do not overlap is a number in mixed radix: read off its digits."""
+        """Reads off the atoms of `form` as the digits of a mixed-radix number, if they are."""
         digits = sorted(((a, k) for a, k in form.terms.items() if a.hi), key=lambda t: -abs(t[1]))
         for n, (_, k) in enumerate(digits):
             if abs(k) <= sum(abs(lower) * atom.hi for atom, lower in digits[n + 1 :]):
@@ -61,7 +61,7 @@ def _inverse(forms: Sequence[Affine], axes: Sequence[Var]) -> dict[Atom, Affine]
 def inverted(
     old: Definition, forms: Sequence[Affine], axes: Sequence[Var]
 ) -> tuple[dict[Var, Affine], tuple[Affine, ...]]:
-    """The point of `old` at which `forms` equal `axes`, and the conditions that there is one."""
+    """Returns the point of `old` where `forms` equal `axes`, and the conditions that it exists."""
     known = _inverse(forms, axes)
     lost = [axis.name for axis in old.axes if axis.hi and axis not in known]
     if lost:
@@ -109,7 +109,7 @@ def _redirected(reader: Definition, name: str, old: Definition, index_map: Index
 
 
 def _require_own_layout(graph: Graph, stage: Stage, action: str) -> Callable[[str], Illegal]:
-    """Refuses a stage whose layout is not its own. Returns the maker of further refusals."""
+    """Refuses a stage whose layout is fixed. Returns a `refusal` for the caller's own checks."""
     refuse = legality.refusal(f"cannot {action} {stage.name}", stage.name)
     if stage.name in graph.outputs:
         raise refuse("it is an output, whose layout is the caller's; do that to its cache_write")

@@ -1,4 +1,4 @@
-"""The primitives that reshape one stage's loops. Each returns a new graph, or raises `Illegal`."""
+"""The primitives that reshape one stage's loops."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ _KIND_WORDS |= dict.fromkeys((*INTRINSICS, REPLACED), "tensorized")
 
 
 def plain_loop(stage: Stage, name: str, action: str) -> int:
+    """Returns the position of a loop. Raises `Illegal` unless the loop is still serial."""
     position = position_of(stage, name)
     kind = stage.loops[position].kind
     if kind != SERIAL:
@@ -44,7 +45,7 @@ def _replace_loops(
     graph: Graph, stage: Stage, loops: Loops, old: tuple[str, ...], new: tuple[str, ...],
     relation: Split | Fuse,
 ) -> Graph:  # fmt: skip
-    """What was attached to the old loops moves to the innermost new one."""
+    """Applies a split or a fusion. Guests of the `old` loops move to the last `new` one."""
     name, definition, _, relations, attachment, scope, init_before, settings = stage
     if len(loops) > MAX_LOOPS:
         raise Illegal(f"{name} would have {len(loops)} loops; the limit is {MAX_LOOPS}")

@@ -100,7 +100,7 @@ def inline(graph: Graph, stage: Stage) -> Graph:
 
 
 def reverse_inline(graph: Graph, stage: Stage) -> Graph:
-    """The producer keeps its name and its loops, and takes the consumer's values and shape."""
+    """Merges a consumer into its producer, which keeps its name and loops but takes its shape."""
     action = f"inline {stage.name} into its producer"
     refuse = legality.refusal(f"cannot {action}", stage.name)
     own = stage.definition

@@ -1,4 +1,4 @@
-"""Pragmas: options that hold for all that is inside a loop, and turn into kinds of loops."""
+"""Pragmas: options for everything inside a loop. `applied` turns them into unrolled loops."""
 
 from __future__ import annotations
 
@@ -25,9 +25,8 @@ DEFAULTS = {MAX_STEP: 0, EXPLICIT: 1}
 def pragma(graph: Graph, stage: Stage, name: str, note: Pragma) -> Graph:
     loop = stage.loops[legality.position_of(stage, name)]
     if note.value > KEYS[note.key]:
-        raise Illegal(
-            f"{note.key} is {note.value}; the limit is {KEYS[note.key]}", stage.name, name
-        )
+        reason = f"{note.key} is {note.value}; the limit is {KEYS[note.key]}"
+        raise Illegal(reason, stage.name, name)
     others = [each for each in loop.pragmas if each.key != note.key]
     return loops.with_loop(graph, stage, loop._replace(pragmas=(*others, note)))
 
@@ -37,7 +36,7 @@ class _Unroller:
         self.nests, self.graph = nests, nests.graph
 
     def steps(self, name: str, depth: int, options: dict[str, int]) -> float:
-        """The statements from that loop inward, or infinity if a loop stays among them."""
+        """Unrolls from `depth` inward. Returns the statement count, or infinity for a loop."""
         nest = self.nests[name]
         if depth == len(nest.vars):
             return 1
@@ -51,9 +50,8 @@ class _Unroller:
         if kind == SERIAL and extent > 1 and steps * extent <= options[MAX_STEP]:
             kind = UNROLL
         stays = kind in (SERIAL, PARALLEL, *BLOCKS) or (factor or extent) < extent
-        steps *= (
-            float("inf") if stays and extent > 1 else extent if kind in (UNROLL, VTHREAD) else 1
-        )
+        copies = extent if kind in (UNROLL, VTHREAD) else 1
+        steps *= float("inf") if stays and extent > 1 else copies
         if kind == UNROLL and not options[EXPLICIT]:
             kind, factor = SERIAL, factor or extent
         changed = loop._replace(kind=kind, unroll_factor=factor, pragmas=())
@@ -62,7 +60,7 @@ class _Unroller:
 
 
 def applied(nests: LoopNest) -> LoopNest:
-    """The schedule as it is lowered and priced, with no pragma left."""
+    """Returns the bounds of the schedule with every pragma carried out and removed."""
     stages = nests.graph.stages.values()
     if not any(loop.pragmas for stage in stages if stage.loops.noted for loop in stage.loops):
         return nests

@@ -1,7 +1,8 @@
 """Matches a user's intrinsic with a stage's inner loops.
 
-The two match if their expressions have the same operations, once the intrinsic's axes are paired
-with the loops, and if there are strides under which its reads and its write are the stage's.
+Reading guide. `match` tries each way to pair the intrinsic's axes with the loops (`_pairings`), and
+each way to pair the loads of the two expressions (`_paired_loads`). A pairing matches if every
+operand has strides under which the intrinsic's accesses are the stage's (`_operand`).
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from metaschedule.codegen.schedule.stage import REPLACED, VECTOR, Graph, Stage
 
 MAX_PAIRINGS = 1024
 _COMMUTATIVE = ("add", "mul", "max", "min", "and", "or", "eq", "ne")
-Offsets: TypeAlias = Callable[[str, Sequence[Affine]], Affine]  # of a tensor's element
+Offsets: TypeAlias = Callable[[str, Sequence[Affine]], Affine]  # a tensor's indices to an offset
 
 
 def tensorize(graph: Graph, stage: Stage, name: str, intrinsic: Intrinsic) -> Graph:
@@ -48,7 +49,7 @@ Pairs: TypeAlias = tuple[tuple[Expr, Expr], ...]
 
 
 def _paired_loads(pattern: Expr, actual: Expr) -> Iterator[Pairs]:
-    """Each way in which the two are the same but for their loads."""
+    """Yields each pairing of loads under which the two expressions are otherwise identical."""
     if (pattern.op, pattern.dtype) != (actual.op, actual.dtype):
         return
     if pattern.op == "load":
@@ -64,7 +65,10 @@ def _paired_loads(pattern: Expr, actual: Expr) -> Iterator[Pairs]:
 def _operand(
     shape: tuple[int, ...], uses: Sequence[tuple[str, Sequence[Affine], Affine]], inner: list[Var]
 ) -> Operand | None:
-    """Each use is a stage's tensor, the intrinsic's indices, and the offset that they stand for."""
+    """Solves for an operand's start and strides, or returns None if there are none that fit.
+
+    Each of `uses` is a tensor of the stage, the intrinsic's indices, and the offset they reach.
+    """
     tensor, first, origin = uses[0]
     rows, wanted = [[0] * len(shape)], [0]
     for _, indices, offset in uses:
@@ -107,7 +111,7 @@ def _operands(
 
 
 def _pairings(nest: Nest, depth: int, pattern: Definition) -> Iterator[dict[Var, Affine]]:
-    """Each way to give the intrinsic's axes the loops of their extents and kinds."""
+    """Yields each assignment of the loops to intrinsic axes of the same extent and kind."""
     axes = pattern.axes + pattern.reduce_axes
     wanted = [(a.extent, a in pattern.axes, a in pattern.reduce_axes) for a in axes if a.hi]
     loops = [(var, loop) for var, loop in nest.loops[depth:] if var.hi]
