@@ -29,7 +29,17 @@ AGENTS: dict[str, Callable[[], Agent]] = {
 
 
 def as_agent(given: Agent | str | os.PathLike[str]) -> Agent:
-    """From a name, a policy file's path, or any object with `propose`, which is used as it is."""
+    """Resolves what `tune` takes as its `agent`.
+
+    Args:
+        given: A name in `AGENTS`, a policy file's path, or an object with `propose`.
+
+    Returns:
+        A new built-in agent, a `PPO` with that policy, or the object itself.
+
+    Raises:
+        InputError: `given` is none of those, or the policy file cannot be read.
+    """
     if isinstance(given, os.PathLike) or (isinstance(given, str) and {".", os.sep} & set(given)):
         return PPO(policy=Policy.load(given))
     if isinstance(given, str):

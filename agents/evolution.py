@@ -11,22 +11,37 @@ from metaschedule.envs.search.search import Search
 
 @dataclass(frozen=True)
 class Evolution(InRounds):
-    population: int = 64  # candidates scored in a generation; a round has at least three
-    elite: int = 8  # measured candidates that breed
-    survivors: int = 16  # scored candidates that breed
+    """Evolutionary search, the default agent. It also takes the settings of `InRounds`.
 
-    def explore(self, search: Search, this: Round) -> None:
+    Each round mutates the best measured and the best predicted candidates for a few generations.
+    The final phase descends from the three fastest trials.
+
+    Attributes:
+        population: The most candidates scored in a generation. A round has at least three.
+        elite: How many measured candidates are parents.
+        survivors: How many predicted candidates are parents.
+    """
+
+    population: int = 64
+    elite: int = 8
+    survivors: int = 16
+
+    def explore(self, search: Search, round_: Round) -> None:
+        """Breeds generations until the round is full."""
+
         def breed(parents: list[Scored], count: int) -> None:
-            this.score([search.space.mutate(p, search.rng) for p in this.favour(parents, count)])
+            round_.score(
+                [search.space.mutate(p, search.rng) for p in round_.sample_ranked(parents, count)]
+            )
 
-        size = max(min(self.population, this.size // 3), 2)
-        elite = search.fastest(3 if this.final else self.elite)
-        if this.final:
-            breed(elite, this.size // 2)
+        size = max(min(self.population, round_.size // 3), 2)
+        elite = search.fastest(3 if round_.final else self.elite)
+        if round_.final:
+            breed(elite, round_.size // 2)
         else:
-            this.score(itertools.islice(search.fresh_samples(), max(size, this.size // 4)))
-        while this.left:
-            count = min(size, this.left)
+            round_.score(itertools.islice(search.fresh_samples(), max(size, round_.size // 4)))
+        while round_.left:
+            count = min(size, round_.left)
             from_elite = count // 2 * bool(elite)
             breed(elite, from_elite)
-            breed(this.best(self.survivors), count - from_elite)
+            breed(round_.best(self.survivors), count - from_elite)

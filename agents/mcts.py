@@ -1,8 +1,4 @@
-"""Monte Carlo tree search over the decisions, with the cost model's time at the leaves.
-
-Selection is PUCT, with the rules' weights as the prior. A tree lasts one round, since the model
-changes between rounds, and starts from the best that is known.
-"""
+"""Monte Carlo tree search over the decisions, with the cost model's time at the leaves."""
 
 from __future__ import annotations
 
@@ -19,9 +15,9 @@ from metaschedule.envs.space.draft import Choice, Decision
 
 @dataclass
 class _Node:
-    visits: int = 0  # those whose time is not yet known included, so that a batch spreads out
+    visits: int = 0  # includes visits that await their score, so that a batch spreads out
     results: int = 0
-    total: float = 0.0  # of the speeds below it
+    total: float = 0.0  # the sum of the speeds found below this node
     top: float = 0.0
     children: dict[Choice, _Node] = field(default_factory=dict)
 
@@ -35,10 +31,22 @@ class _Node:
 
 @dataclass(frozen=True)
 class MCTS(InRounds):
+    """Monte Carlo tree search over the decisions. It also takes the settings of `InRounds`.
+
+    Selection is by PUCT, with the rules' weights as the prior. Each round grows a new tree, since
+    the cost model changes between rounds.
+
+    Attributes:
+        exploration: PUCT's exploration constant.
+        optimism: A node's value, from its mean speed at 0 to its best speed at 1.
+        leaves: How many leaves are scored as one batch.
+        remembered: How many of the fastest trials each new tree starts with.
+    """
+
     exploration: float = 0.4
-    optimism: float = 0.8  # how far a node is valued by its best speed, rather than its mean
-    leaves: int = 4  # scored together
-    remembered: int = 16  # trials that each tree starts from
+    optimism: float = 0.8
+    leaves: int = 4
+    remembered: int = 16
 
     def _descend(self, search: Search, root: _Node) -> Candidate:
         node: _Node | None = root
@@ -53,7 +61,7 @@ class MCTS(InRounds):
                 node = None
                 return pick(decision.choices, decision.weights, search.rng)
             weights = decision.weights or [1] * len(decision.choices)
-            # The weights are softened, and shaken, so that equal choices take turns.
+            # The weights are flattened and jittered, which breaks ties between equal choices.
             priors = [w**0.5 * (0.5 + search.rng.random()) + 1e-9 for w in weights]
             reach = self.exploration * math.sqrt(node.visits) / sum(priors)
             unknown = node.total / node.results / root.top
@@ -68,7 +76,8 @@ class MCTS(InRounds):
 
         return search.space.build(choose)
 
-    def explore(self, search: Search, this: Round) -> None:
+    def explore(self, search: Search, round_: Round) -> None:
+        """Grows one tree until the round is full."""
         root = _Node()
 
         def visit(candidate: Candidate) -> Candidate:
@@ -83,9 +92,11 @@ class MCTS(InRounds):
                 node.total += speed
                 node.top = max(node.top, speed)
 
-        for candidate, seconds in search.fastest(self.remembered) + this.best(self.remembered):
+        for candidate, seconds in search.fastest(self.remembered) + round_.best(self.remembered):
             back_up(visit(candidate), seconds)
-        while this.left:
-            batch = [visit(self._descend(search, root)) for _ in range(min(self.leaves, this.left))]
-            for candidate, seconds in zip(batch, this.score(batch), strict=True):
+        while round_.left:
+            batch = [
+                visit(self._descend(search, root)) for _ in range(min(self.leaves, round_.left))
+            ]
+            for candidate, seconds in zip(batch, round_.score(batch), strict=True):
                 back_up(candidate, seconds)

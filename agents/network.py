@@ -26,11 +26,11 @@ from metaschedule.envs.episode import ACTIONS
 from metaschedule.envs.observation import SIZES
 
 WIDE, NARROW = 128, 64
-LEAST_SPREAD = 0.08  # of an input, so that one that hardly varies in training is not blown up
+LEAST_SPREAD = 0.08  # the least standard deviation that an input is divided by
 
 
 class _Standardise(nn.Module):
-    """Inputs differ in their logarithms by a few hundredths, which is too little to learn from."""
+    """Scales inputs to unit variance. Raw ones often differ by only a few hundredths."""
 
     mean: Tensor
     spread: Tensor
@@ -48,7 +48,7 @@ class _Standardise(nn.Module):
 
 
 def _inputs(features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The contexts; the legal rows of all observations, one after another; and which those are."""
+    """Returns the contexts, the concatenated rows of all legal choices, and their mask."""
     parts = dict(zip(SIZES, torch.split(features, list(SIZES.values()), 1), strict=True))
     table = parts["choices"].reshape(len(features), ACTIONS, -1)
     legal = table[..., LEGAL] > 0
@@ -58,7 +58,7 @@ def _inputs(features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class _Network(nn.Module):
-    """In the place of Stable-Baselines3's `MlpExtractor`; its outputs are logits and values."""
+    """Replaces Stable-Baselines3's `MlpExtractor`. Its outputs are the logits and the values."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -88,7 +88,11 @@ class _Network(nn.Module):
 
 
 class ChoicePolicy(MaskableMultiInputActorCriticPolicy):
-    """`MaskablePPO(ChoicePolicy, env, gamma=1, device="cpu")`; `export()` gives it to `PPO`."""
+    """A policy class for sb3-contrib that scores each choice of a decision with shared weights.
+
+    Train it with `MaskablePPO(ChoicePolicy, env, gamma=1, device="cpu")`, and pass the result of
+    `export()` to the `PPO` agent.
+    """
 
     network: _Network
 
@@ -102,14 +106,18 @@ class ChoicePolicy(MaskableMultiInputActorCriticPolicy):
         self.optimizer = self.optimizer_class(self.parameters(), **settings)
 
     def calibrate(self, observations: Mapping[str, Any]) -> None:
-        """Scales the inputs by a batch of typical observations. Call it before training."""
+        """Standardises the network's inputs. Call it before training.
+
+        Args:
+            observations: A batch of typical observations, as the vector environment returns them.
+        """
         flat = np.concatenate([observations[key] for key in SIZES], 1)
         contexts, rows, _ = _inputs(torch.from_numpy(flat))
         self.network.contexts.calibrate(contexts)
         self.network.rows.calibrate(rows)
 
     def export(self) -> Policy:
-        """The scaling of the inputs becomes part of the first layers."""
+        """Returns the actor as a `Policy`, which needs no torch and includes the input scaling."""
         scalings = {"context_1": self.network.contexts, "row_1": self.network.rows}
         layers = {}
         for name in LAYERS:

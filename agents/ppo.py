@@ -14,20 +14,30 @@ from metaschedule.envs.space.draft import Choice
 
 @dataclass(frozen=True)
 class PPO(InRounds):
-    """The first trial is the policy's likeliest schedule, and costs no query. Then each round
-    scores its samples, and variations in which it answers a few decisions of a good one anew.
+    """Search guided by a trained policy. It also takes the settings of `InRounds`.
 
-    A policy is as sure of itself on a strange workload as on a familiar one. So the temperature
-    varies from play to play, and some samples come from the rules' weights alone.
+    The first trial is the policy's most likely schedule, and costs no query. Each round then scores
+    samples from the policy, and variations in which it redraws a few decisions of a good candidate.
+    A policy is overconfident on unfamiliar workloads, so the temperature varies between samples,
+    and some samples come from the rules' weights alone.
+
+    Attributes:
+        policy: The policy. By default it is the shipped one.
+        random_share: As in `InRounds`, but 0 by default.
+        temperature: The median sampling temperature. Each sample's is from half of it to twice.
+        sampled_share: The share of a round's queries that go to samples from the policy.
+        unguided_share: The share that go to samples from the rules' weights.
+        parents: How many measured candidates are varied, and how many predicted ones.
+        redrawn: A variation changes one decision, and redraws each other with this probability.
     """
 
     policy: Policy = field(default_factory=Policy.pretrained, repr=False)
     random_share: float = 0.0
-    temperature: float = 2.0  # the median; a play's is from half of it to twice
-    sampled_share: float = 0.3  # of a round's queries
-    unguided_share: float = 0.12  # of them too
-    parents: int = 4  # of each sort: measured, and scored
-    redrawn: float = 0.15  # the chance that a variation answers each further decision anew
+    temperature: float = 2.0
+    sampled_share: float = 0.3
+    unguided_share: float = 0.12
+    parents: int = 4
+    redrawn: float = 0.15
 
     def _play(self, search: Search, **answers: Mapping[str, Choice]) -> Candidate:
         temperature = self.temperature * 2 ** search.rng.uniform(-1, 1)
@@ -44,21 +54,25 @@ class PPO(InRounds):
         }
         return self._play(search, keep=keep, avoid={changed: parent.decisions[changed]})
 
-    def explore(self, search: Search, this: Round) -> None:
-        samples = this.size if this.blind else int(self.sampled_share * this.size)
-        this.score(self._play(search) for _ in range(samples))
-        this.score(
-            search.space.sample(search.rng) for _ in range(int(self.unguided_share * this.size))
+    def explore(self, search: Search, round_: Round) -> None:
+        """Scores samples, and then variations until the round is full."""
+        samples = round_.size if round_.blind else int(self.sampled_share * round_.size)
+        round_.score(self._play(search) for _ in range(samples))
+        round_.score(
+            search.space.sample(search.rng) for _ in range(int(self.unguided_share * round_.size))
         )
         measured = search.fastest(self.parents)
-        while this.left:
-            count = min(this.left, 8)
-            parents = this.favour(measured, count // 2)
-            parents += this.favour(this.best(self.parents) or measured, count - len(parents))
-            this.score(self._variation(search, parent) for parent in parents)
+        while round_.left:
+            count = min(round_.left, 8)
+            parents = round_.sample_ranked(measured, count // 2)
+            parents += round_.sample_ranked(
+                round_.best(self.parents) or measured, count - len(parents)
+            )
+            round_.score(self._variation(search, parent) for parent in parents)
 
     @runs_ahead
     def propose(self, search: Search) -> Iterator[Candidate]:
+        """Yields the policy's most likely schedule, and then each round's candidates."""
         first = self.policy.play(search.space)
         if first.rejection is None and search.is_new(first):
             yield first

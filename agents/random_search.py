@@ -9,6 +9,9 @@ from metaschedule.envs.space.candidate import Candidate
 
 
 class RandomSearch:
+    """The baseline that samples by the rules' weights, and never queries the cost model."""
+
     @runs_ahead
     def propose(self, search: Search) -> Iterator[Candidate]:
+        """Yields random candidates that have not been tried."""
         return search.fresh_samples()

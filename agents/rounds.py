@@ -13,13 +13,13 @@ from metaschedule.envs.search.search import Search, runs_ahead
 from metaschedule.envs.space.candidate import Candidate
 
 Scored: TypeAlias = tuple[Candidate, float]
-MOST_PER_TRIAL = 64  # queries
+MAX_QUERIES_PER_TRIAL = 64
 
 
 class Round:
-    """The untried candidates that the model scores for one batch of trials.
+    """The untried candidates that the cost model scores for one batch of trials.
 
-    With fewer queries than trials it is `blind`: it asks nothing, and takes them as they come.
+    With fewer queries than trials a round is `blind`: it takes candidates without scoring them.
     """
 
     def __init__(self, search: Search, count: int, queries: int, final: bool) -> None:
@@ -32,12 +32,14 @@ class Round:
 
     @property
     def left(self) -> int:
-        """How many more it takes. Repeats cost no query, but too many of them end it."""
+        """The room for more candidates. Repeats cost no query, but too many end the round."""
         return max(min(self.size - len(self._scored), 2 * self.size - self._offered), 0)
 
     def score(self, candidates: Iterable[Candidate]) -> list[float]:
-        """Seconds for each: measured if it has been tried, and infinite if it is rejected or
-        there is no room."""
+        """Returns each candidate's seconds: measured if it has been tried, and else predicted.
+
+        A rejected candidate gets infinity, as does one for which the round has no room.
+        """
         keyed, tried = [(each.key, each) for each in candidates], self.search.tried
         new = {k: e for k, e in keyed if not (k in self._scored or k in tried or e.rejection)}
         if taken := list(new.values())[: self.left]:
@@ -52,13 +54,13 @@ class Round:
         ranked = sorted(self._scored.values(), key=lambda each: each[1])
         return [each for each in ranked[:count] if math.isfinite(each[1])]
 
-    def favour(self, ranked: Sequence[Scored], count: int) -> list[Candidate]:
-        """Draws from a list, the earlier ones more often."""
+    def sample_ranked(self, ranked: Sequence[Scored], count: int) -> list[Candidate]:
+        """Draws `count` candidates with replacement, the better ranked ones more often."""
         draws = self.search.rng.random(count * bool(ranked)) ** 2
         return [ranked[int(len(ranked) * draw)][0] for draw in draws]
 
-    def varied(self, count: int) -> list[Candidate]:
-        """The best by the model, each marked down for every near twin that is already taken."""
+    def diverse_best(self, count: int) -> list[Candidate]:
+        """Picks the best by the model, with a penalty for resembling those already picked."""
         left = self.best(12 * count)
         keys, scores = [each.key for each, _ in left], [seconds for _, seconds in left]
         taken: list[Candidate] = []
@@ -73,33 +75,46 @@ class Round:
 
 @dataclass(frozen=True)
 class InRounds(ABC):
-    batch: int = 16  # trials in a round; a search has at least four rounds
-    random_share: float = 0.06  # of a round, which is measured whatever the model says
-    final_share: float = 0.25  # of all trials, at the end: half-size rounds, with none at random
+    """The base of the agents that explore on the cost model, measure its favourites, and repeat.
+
+    Attributes:
+        batch: The trials in a round. It is lowered so that a search has at least four rounds.
+        random_share: The share of a round that is sampled at random, whatever the model predicts.
+        final_share: The share of all trials in the final phase, whose rounds are half the size
+            and have no random candidates.
+        queries_per_trial: How many candidates the model scores for each one that is measured.
+        least_queries: The queries that a whole search aims for, so that a short one scores more
+            candidates for each trial.
+    """
+
+    batch: int = 16
+    random_share: float = 0.06
+    final_share: float = 0.25
     queries_per_trial: int = 12
-    least_queries: int = 2048  # over the search, so that a short one leans on the model more
+    least_queries: int = 2048
 
     @abstractmethod
-    def explore(self, search: Search, this: Round) -> None:
-        """Has `this` score candidates, until it has no room `left`."""
+    def explore(self, search: Search, round_: Round) -> None:
+        """Scores candidates with `round_.score`, until the round has no room `left`."""
 
     def batches(self, search: Search) -> Iterator[list[Candidate]]:
-        """Each must be measured, or in flight, before the next is asked for."""
-        each = max(self.queries_per_trial, min(self.least_queries / search.trials, MOST_PER_TRIAL))
+        """Yields each round's candidates, which must be measured or in flight before the next."""
+        wanted = min(self.least_queries / search.trials, MAX_QUERIES_PER_TRIAL)
+        per_trial = max(self.queries_per_trial, wanted)
         runners_up: list[Scored] = []
         while search.trials_left:
             final = search.trials_left <= self.final_share * search.trials
             count = max(min(self.batch // (1 + final), search.trials_left, search.trials // 4), 1)
-            queries = int(count * min(each, search.queries_left / search.trials_left))
-            this = Round(search, count, queries, final)
+            queries = int(count * min(per_trial, search.queries_left / search.trials_left))
+            round_ = Round(search, count, queries, final)
             untried = (candidate for candidate, _ in runners_up if search.is_new(candidate))
-            this.score(itertools.islice(untried, queries // 16))
+            round_.score(itertools.islice(untried, queries // 16))
             if hints := search.hints[: queries // 8]:
-                this.score(search.space.replay(each.decisions, search.rng) for each in hints)
-            self.explore(search, this)
-            runners_up = this.best(count + queries // 16)
-            wild = 0 if final else int(count * self.random_share + search.rng.random())
-            chosen = this.varied(count - wild)
+                round_.score(search.space.replay(each.decisions, search.rng) for each in hints)
+            self.explore(search, round_)
+            runners_up = round_.best(count + queries // 16)
+            at_random = 0 if final else int(count * self.random_share + search.rng.random())
+            chosen = round_.diverse_best(count - at_random)
             chosen += itertools.islice(search.fresh_samples(besides=chosen), count - len(chosen))
             if not chosen:
                 return
@@ -107,4 +122,5 @@ class InRounds(ABC):
 
     @runs_ahead
     def propose(self, search: Search) -> Iterator[Candidate]:
+        """Yields the candidates to measure, round after round."""
         return itertools.chain.from_iterable(self.batches(search))

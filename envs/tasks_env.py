@@ -16,7 +16,7 @@ import numpy as np
 from metaschedule.codegen.backends import as_target
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.target import Target
-from metaschedule.common.errors import InputError, one_of, whole_number
+from metaschedule.common.errors import InputError, one_of
 from metaschedule.common.formatting import counted, printable
 from metaschedule.cost_model import usage
 from metaschedule.cost_model.measuring.machines import Local, measure_each
@@ -29,7 +29,7 @@ from metaschedule.envs.base import BaseEnv, require_reset
 from metaschedule.envs.frame import table_picture
 from metaschedule.envs.measured_times import MeasuredTimes
 from metaschedule.envs.search.budget import COLUMNS, Budget, Observation, checked_trials
-from metaschedule.envs.search.search import Agent
+from metaschedule.envs.search.search import Agent, checked_queries
 from metaschedule.envs.search.task_table import task_table
 from metaschedule.envs.search.trials import measure_all
 from metaschedule.envs.space.presets import Rules, as_rule_set
@@ -117,7 +117,7 @@ class TasksEnv(BaseEnv):
         self.target = as_target(target)
         self.rules = as_rule_set(rules, self.target)
         self._agent, self._model = agent, as_cost_model(cost_model, self.target)
-        self._queries = None if queries is None else whole_number("queries", queries, least=0)
+        self._queries = checked_queries(queries)
         self._machine: Local = PredictingMachine(self.target, self._model)
         if self.reward_mode == "measure":
             self._machine = self._measuring(database, name_of(tasks, self.tasks))
@@ -176,7 +176,7 @@ class TasksEnv(BaseEnv):
 
     def _run(self, budget: Budget, journal: Journal) -> dict[str, Any]:
         """Runs the trials that are due, and returns what every `info` has."""
-        measure_all(budget.take, journal, None, lambda _: None)
+        measure_all(budget.take, journal, lambda _: None)
         return {
             "action_mask": self.action_masks().astype(np.int8),
             f"{self._time_source}_seconds": budget.seconds,

@@ -11,8 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from metaschedule.common.errors import InputError
-from metaschedule.tuning.tune import TuneResult
-from metaschedule.tuning.tune_tasks import TasksResult
+from metaschedule.tuning.results import TasksResult, TuneResult
 from metaschedule.workloads.arguments import parse_integer
 from metaschedule.workloads.onnx.model_tasks import ModelTasks
 from metaschedule.workloads.syntax import GROUPED, unquoted

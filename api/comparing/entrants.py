@@ -22,9 +22,10 @@ from metaschedule.cost_model.measuring.measure import MeasurementError, NoKernel
 from metaschedule.cost_model.model import CostModel, ModelSource
 from metaschedule.cost_model.records.record import MAX_SECONDS, Measurable
 from metaschedule.cost_model.records.stored import Seconds, SecondsOrZero
+from metaschedule.envs.search.trials import Proposer, measure_all
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.space import Space
-from metaschedule.tuning.tune import run_trials, winner_of
+from metaschedule.tuning.finalists import winner_of
 
 Status = Literal["ok", "raised", "overspent", "no_kernel"]
 FINISHED, RAISED, OVERSPENT, NO_KERNEL = get_args(Status)
@@ -112,14 +113,14 @@ def run(
     start, guesses = time.perf_counter(), list[float]()
     own_kernels, own_before = 0, list[int]()  # that the agent timed itself; and before each trial
 
-    def after_trial() -> None:
+    def after_trial(_: object) -> None:
         meter.collect()
         own_before.append(meter.kernels)
 
     try:
         search = Search(space, copy.deepcopy(model), trials, queries, seeds)
         with usage.metering(search) as meter:
-            run_trials(search, make(), None, after_trial, _Trials(space.target))
+            measure_all(Proposer(search, make()).take_if_due, _Trials(space.target), after_trial)
         own_kernels = meter.kernels
         timed = [Candidate(r.schedule, r.target, r.decisions) for r in search.history if r.ok]
         with usage.exempt():

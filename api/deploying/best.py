@@ -23,7 +23,7 @@ _THIS_MACHINE = ("cpu", "cpu-256", "cpu-128", "cuda")
 
 
 def lacking(store: Database, what: str) -> InputError:
-    """Says what there is instead."""
+    """Returns an error that says what the database lacks, and lists what it holds."""
     held: dict[str, list[Workload]] = {}
     for history in store.histories():
         held.setdefault(history.key, []).append(history.workload)
@@ -36,7 +36,7 @@ def lacking(store: Database, what: str) -> InputError:
 
 
 def stored_target(store: Database, given: Target | str) -> tuple[Target, str]:
-    """What to build for, and the one key whose records count."""
+    """Returns the target to build for, and the key under which its records are stored."""
     stored, name = store.targets(), word(given)
     if not isinstance(name, Target | str) or not name:
         raise InputError(f"target must be a name, a stored target's key or a Target: {given!r}")
@@ -62,7 +62,7 @@ def stored_target(store: Database, given: Target | str) -> tuple[Target, str]:
 
 
 def kernel_of(history: History) -> Kernel:
-    """The error's message follows the workload's name."""
+    """Builds a workload's best record. An error's message is worded to follow its name."""
     if not (best := history.best):
         causes = Counter(r.status if not r.ok else "failed later" for r in history.records)
         why = ", ".join(f"{count:,} {visible(cause)}" for cause, count in causes.most_common())
@@ -83,11 +83,20 @@ def kernel_of(history: History) -> Kernel:
 def best_kernel(
     workload: Workload | str, database: PathLike = "tuning.db", target: Target | str = "cpu"
 ) -> Kernel:
-    """Builds the kernel that `tune` chose, with no search and no timing. The file is only read.
+    """Builds the kernel that an earlier `tune` chose, with no search and no timing.
 
     Args:
-        target: `"cpu"` or `"cuda"` for what this kind of machine timed; a frozen target; or the
-            key of a stored one, or a part that only one has, to build for other machines.
+        workload: A `Workload`, or its string.
+        database: The file that the search wrote. It is only read.
+        target: `"cpu"` or `"cuda"` for what this kind of machine timed, or a frozen target. To
+            build for another machine, give its key in the database, or a part that only it has.
+
+    Returns:
+        The compiled kernel.
+
+    Raises:
+        InputError: The database has no working kernel of this workload for this target. The
+            message lists what it does have.
     """
     workload, store = as_workload(workload), Database(database, create=False)
     history = store.history(workload, *stored_target(store, target))

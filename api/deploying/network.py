@@ -19,10 +19,17 @@ from metaschedule.workloads.onnx.model_tasks import ModelTasks
 
 
 class Network:
-    """`Network(tasks, kernel_of)(inputs)` gives the model's outputs; both are arrays by name.
+    """A whole ONNX model as a callable that runs one kernel after another.
 
     Weights are packed once, and steps reuse the buffers of values that are no longer needed. Calls
-    from several threads take turns.
+    from several threads run one at a time.
+
+    Args:
+        tasks: What `tasks_from_onnx` returns.
+        kernel_of: Returns the kernel for a task's workload, as `best_kernel` or `build` does.
+
+    Raises:
+        InputError: The model has a node that no task covers.
     """
 
     def __init__(self, tasks: ModelTasks, kernel_of: Callable[[Workload], Kernel]) -> None:
@@ -59,6 +66,17 @@ class Network:
         return self._memory[name].view(tensor.dtype).reshape(tensor.shape)
 
     def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """Runs the model.
+
+        Args:
+            inputs: An array for each of the model's inputs, by name.
+
+        Returns:
+            An array for each of its outputs, by name.
+
+        Raises:
+            InputError: An input is missing or unknown, or has the wrong shape or type.
+        """
         if not isinstance(inputs, Mapping) or inputs.keys() != self._fed.keys():
             raise InputError(f"the model takes a dictionary with the inputs {list(self._fed)}")
         with self._lock:

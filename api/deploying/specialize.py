@@ -26,10 +26,11 @@ Rule: TypeAlias = tuple[Condition, Scheduler] | Scheduler
 
 
 class Specialized:
-    """Called like a kernel. The shapes of the inputs choose the kernel that runs.
+    """What `specialize` returns. It is called like a kernel, and picks one by the inputs' shapes.
 
-    By shape, `kernels` and `schedules` give each one's own, and `rules` the position in
-    `specialize`'s `schedules` of the entry that it took.
+    Attributes:
+        kernels: Each shape's kernel.
+        rules: For each shape, the position in `specialize`'s `schedules` of the entry that it took.
     """
 
     def __init__(self, kernels: dict[Shape, Kernel], rules: dict[Shape, int]) -> None:
@@ -39,10 +40,11 @@ class Specialized:
 
     @property
     def schedules(self) -> dict[Shape, Schedule]:
+        """Each shape's schedule."""
         return {shape: cast(Schedule, each.schedule) for shape, each in self.kernels.items()}
 
     def kernel_for(self, *inputs: Any) -> Kernel:
-        """The kernel that a call with these inputs runs."""
+        """Returns the kernel for these inputs, or raises `InputError` if there is none."""
         try:
             return self._by_inputs[tuple([array.shape for array in inputs])]
         except (KeyError, AttributeError, TypeError):  # a DLPack tensor need have no `shape`
@@ -52,6 +54,7 @@ class Specialized:
         return self._by_inputs[shapes]
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
+        """Runs the kernel for these inputs, as `Kernel.__call__` does."""
         return self.kernel_for(*inputs)(*inputs, out=out)
 
     def emulate(self, *inputs: Any, out: Any = None) -> Any:
@@ -77,20 +80,30 @@ def specialize(
 ) -> Specialized:
     """Builds a kernel for each of `shapes`, and returns one callable that picks among them.
 
-    `define(*shape)` gives a shape's workload, or its string. A bare `n` is the shape `(n,)`.
-    `schedules` lists pairs `(condition, function)`, and a shape takes the first for which
-    `condition(*shape)` holds. A condition of `None`, or a function alone, always does. The function
-    applies primitives to the fresh schedule that it is given, or returns another of the same
-    workload, or what has one, such as the result of `tune`.
-
     With the shapes 3 and 64, and a schedule in vectors of 8 on the condition `n % 8 == 0`:
 
-    for i in range(n):     →    if n == 3:
-        Y[i] = X[i] + 1             for i in range(3):
-                                        Y[i] = X[i] + 1
-                                if n == 64:
-                                    for i_0 in range(8):
-                                        Y[i_0 * 8 : i_0 * 8 + 8] = X[i_0 * 8 : i_0 * 8 + 8] + 1
+        for i in range(n):     →    if n == 3:
+            Y[i] = X[i] + 1             for i in range(3):
+                                            Y[i] = X[i] + 1
+                                    if n == 64:
+                                        for i_0 in range(8):
+                                            Y[i_0 * 8 : i_0 * 8 + 8] = X[i_0 * 8 : i_0 * 8 + 8] + 1
+
+    Args:
+        define: Is called as `define(*shape)`, and returns that shape's workload or its string.
+        shapes: Tuples of integers. A bare `n` is the shape `(n,)`.
+        schedules: Pairs `(condition, function)`. A shape takes the first for which
+            `condition(*shape)` holds; a condition of None, or a function alone, always holds. The
+            function applies primitives to the fresh schedule that it is given, or returns another
+            schedule of the same workload, or an object that has one, such as a `TuneResult`.
+        target: What the kernels are built for.
+
+    Returns:
+        A callable that takes the arguments of any of the kernels.
+
+    Raises:
+        InputError: A shape meets no condition, or two shapes have inputs of the same shapes.
+        ScheduleError: A function applied an illegal primitive. The message names the shape.
     """
     if not callable(define):
         raise InputError(f"define must be a function of a shape's numbers, got {define!r}")
@@ -141,7 +154,7 @@ def _rule(entry: object) -> tuple[Condition, Scheduler]:
 
 @contextmanager
 def _naming(place: str) -> Iterator[None]:
-    """Says in an error which shape it came from."""
+    """Adds to any error which shape it came from."""
     try:
         yield
     except ScheduleError as error:

@@ -24,10 +24,10 @@ from metaschedule.envs.space.presets import Rules
 from metaschedule.envs.space.space import Space
 from metaschedule.workloads.tasks import Task
 
-ROUND = 8  # trials, unless the budget would then give a task fewer than four rounds
-FEWEST_TRIES, MOST_TRIES = 4, 32  # at a first kernel; between these, an even share of the budget
+ROUND = 8  # trials in a round, unless the budget would then give a task fewer than four rounds
+FEWEST_TRIES, MOST_TRIES = 4, 32  # the bounds on a task's trials to find a first working kernel
 HINTS = 6  # similar tasks whose best decisions an agent is shown
-PEERS_WITHIN = 4  # times each other's roofline time
+PEERS_WITHIN = 4  # similar tasks have roofline times within this factor
 COLUMNS = (
     "open", "share", "trials", "gain", "stale", "roofline", "peers", "failures", "count", "flops",
     "intensity",
@@ -70,8 +70,7 @@ def _peers(tasks: Sequence[Task], limits: Array) -> Array:
 
 
 def _progress(history: Sequence[Record]) -> tuple[float, float, float]:
-    """What the later half of the trials took off the time; the share of the trials that came
-    after the best; and the share that failed."""
+    """Returns the observation's columns `gain`, `stale` and `failures` for one task."""
     times = [record.seconds for record in history]
     best = min(times, default=math.inf)
     if best == math.inf:
@@ -82,7 +81,7 @@ def _progress(history: Sequence[Record]) -> tuple[float, float, float]:
 
 
 class Budget:
-    """Tasks without a kernel come first. After that, trials are granted in rounds."""
+    """Shares trials among tasks: first until each has a kernel, and then in granted rounds."""
 
     def __init__(
         self, tasks: Sequence[Task], target: Target, rules: Rules, agent: Agent, model: CostModel,
@@ -95,12 +94,8 @@ class Budget:
         for task in tasks:
             own = [record for record in earlier if record.workload == task.workload]
             seeds = [seed, int(task.workload.key[:8], 16), len(own)]
-            search = Search(
-                Space(task.workload, target, rules), model, 0, None, seeds, training_records
-            )
-            for record in own:
-                search.add(record)
-            self.searches.append(search)
+            space = Space(task.workload, target, rules)
+            self.searches.append(Search(space, model, 0, None, seeds, own, training_records))
         if (untried := sum(not each.history for each in self.searches)) > self.left:
             raise InputError(
                 f"{untried} of the tasks have no trial yet, and the others already have "
@@ -129,41 +124,43 @@ class Budget:
 
     @property
     def seconds(self) -> float:
-        """The time of the tasks that have a kernel, each as often as it runs."""
+        """The total time of the tasks that have a kernel, each counted as often as it runs."""
         return float(self._counts @ np.nan_to_num(self.best_seconds, posinf=0))
 
     @property
     def open(self) -> Array:
         """Which tasks may be granted a round."""
         more = [not each.spent for each in self._proposers]
-        return np.asarray(np.isfinite(self.best_seconds) & more & (self._free() > 0))
+        return np.asarray(np.isfinite(self.best_seconds) & more & (self._unassigned() > 0))
 
-    def _lacking(self) -> list[int]:
+    def _without_kernel(self) -> list[int]:
         """The tasks that still try for their first kernel, those with the fewest trials first."""
-        lacking = [
+        waiting = [
             n
             for n, each in enumerate(self._proposers)
             if each.search.best_seconds == math.inf and self._tries[n] and not each.spent
         ]
-        return sorted(lacking, key=lambda n: self.searches[n].begun)
+        return sorted(waiting, key=lambda n: self.searches[n].begun)
 
-    def _free(self) -> int:
-        return self.left - self._owed.total() - sum(self._tries[n] for n in self._lacking())
+    def _unassigned(self) -> int:
+        return self.left - self._owed.total() - sum(self._tries[n] for n in self._without_kernel())
 
     def grant(self, action: int) -> int:
-        """Gives a task the next round, and returns which. Closed tasks' turns go round the open."""
+        """Gives the next round to that task, or to an open one if it is closed. Returns which."""
         legal: list[int] = np.flatnonzero(self.open).tolist()
         if not legal:
             return action
         self._rounds += 1
         task = action if action in legal else legal[(action + self._rounds) % len(legal)]
-        self._owed[task] += min(self.round, self._free())
+        self._owed[task] += min(self.round, self._unassigned())
         return task
 
-    def take(self, allocator: Allocator | None = None, ahead: int = 1) -> Trial | None:
-        """The next trial that may begin. `allocator` is asked for rounds, while fewer than
-        `ahead` are waiting."""
-        for n in self._lacking():
+    def take(self, allocator: Allocator | None = None, max_waiting: int = 1) -> Trial | None:
+        """Returns the next trial that may begin, if there is one.
+
+        `allocator` is asked for more rounds while fewer than `max_waiting` are waiting.
+        """
+        for n in self._without_kernel():
             if self.left and not self.searches[n].in_flight and (trial := self._propose(n)):
                 self._tries[n] -= 1
                 return trial
@@ -174,16 +171,21 @@ class Budget:
                 if trial:
                     return trial
             waiting = self._owed.total() / self.round
-            if not allocator or waiting >= min(ahead, len(self.tasks)) or not self.open.any():
+            if not allocator or waiting >= min(max_waiting, len(self.tasks)) or not self.open.any():
                 return None
             self.grant(checked_action(allocator(self.observe()), len(self.tasks)))
 
     def _propose(self, n: int) -> Trial | None:
-        """The agent is told that its task will get the same share of the budget as so far. So
-        all searches reach their last phase when the budget does."""
+        """Asks the agent for a task's next trial.
+
+        The agent is told that the task will keep its share of the budget so far, so that all the
+        searches reach their final phase when the budget does.
+        """
         search, left = self.searches[n], self.left
-        rivals = sum(each.search.begun + self.round for each in self._proposers if not each.spent)
-        expected = max(left * (search.begun + self.round) // rivals, self._owed[n], 1)
+        all_trials = sum(
+            each.search.begun + self.round for each in self._proposers if not each.spent
+        )
+        expected = max(left * (search.begun + self.round) // all_trials, self._owed[n], 1)
         search.trials = search.begun + expected
         if self._max_queries is not None:
             unused = self._max_queries - self.queries

@@ -1,4 +1,4 @@
-"""What an agent is, and what it has to work with."""
+"""The protocol of a search agent, and the state of the search that it is given."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from metaschedule.codegen.language.dtypes import Array
-from metaschedule.common.errors import Error, InputError
+from metaschedule.common.errors import Error, InputError, whole_number
 from metaschedule.cost_model.model import CostModel, teach
 from metaschedule.cost_model.records.record import Measurable, Record
 from metaschedule.cost_model.usage import querying
@@ -26,23 +26,58 @@ class BudgetError(Error, RuntimeError):
 
 
 class Agent(Protocol):
-    def propose(self, search: Search) -> Iterable[Candidate]:
-        """Yields the candidates to measure. When it is resumed, the last is in `search.history`.
+    """A search algorithm. Any object with this method is an agent."""
 
-        It is left once the trials are spent. If it ends sooner, so does the search.
+    def propose(self, search: Search) -> Iterable[Candidate]:
+        """Yields the candidates to measure, one for each trial.
+
+        When it is resumed, the last candidate's record is at the end of `search.history`. It is not
+        resumed once the trials are spent. If it returns sooner, the search ends.
         """
 
 
 def runs_ahead(propose: Propose) -> Propose:
-    """Marks a `propose` that may be resumed while its candidates are still on a cluster's nodes."""
+    """Marks a `propose` method that does not need each result before it proposes again.
+
+    On a cluster, such an agent is resumed while its earlier candidates are still being measured,
+    which keeps all the nodes busy.
+
+    Args:
+        propose: The method, usually by decoration.
+
+    Returns:
+        The same method.
+    """
     vars(propose)["runs_ahead"] = True
     return propose
 
 
-class Search:
-    """One tuning run: its space, its budgets, and the trials so far.
+def checked_queries(queries: object) -> int | None:
+    return None if queries is None else whole_number("queries", queries, least=0)
 
-    Searches that share a model share `training_records`, the trials that it has yet to learn from.
+
+class Search:
+    """What an agent works with: one workload's search space, its budgets and its trials so far.
+
+    Args:
+        space: The search space.
+        model: The cost model, which learns from the trials.
+        trials: The budget of measurements.
+        queries: The budget of candidates that the model may score, or None for no limit.
+        seed: Seeds `rng`.
+        earlier: Trials of an earlier run, which count towards `trials`.
+        training_records: The trials that the model has yet to learn from. Searches that share a
+            model share this list.
+
+    Attributes:
+        space: The search space.
+        rng: The generator that the agent should draw from, so that a seed repeats.
+        trials: The budget of measurements.
+        history: The finished trials, in order.
+        in_flight: How many trials have begun and are not yet in `history`.
+        best: The fastest working trial, or None.
+        queries: How many candidates the model has scored.
+        hints: The best trials of similar workloads, the most promising first.
     """
 
     def __init__(
@@ -52,41 +87,58 @@ class Search:
         trials: int,
         queries: int | None,
         seed: int | Sequence[int],
+        earlier: Iterable[Record] = (),
         training_records: list[Record] | None = None,
     ) -> None:
         self.space = space
         self.rng = np.random.default_rng(seed)
         self.trials = trials
         self.history: list[Record] = []
-        self.in_flight = 0  # trials that have begun, and are not yet in `history`
+        self.in_flight = 0
         self.best: Record | None = None
         self.queries = 0
         self.max_queries = math.inf if queries is None else queries
         self.overspent = False  # it has asked for more queries than it had
         self.tried: dict[object, float] = {}  # seconds, by a candidate's `key`
-        self.hints: list[Record] = []  # similar workloads' best trials, the likeliest first
+        self.hints: list[Record] = []
         self._model = model
         self._training_records = [] if training_records is None else training_records
         self._candidates: dict[Record, Candidate | None] = {}
+        for record in earlier:
+            self.add(record)
 
     @property
     def best_seconds(self) -> float:
+        """The time of `best`, or infinity while no trial has worked."""
         return self.best.seconds if self.best else math.inf
 
     @property
     def begun(self) -> int:
+        """How many trials are finished or in flight."""
         return len(self.history) + self.in_flight
 
     @property
     def trials_left(self) -> int:
+        """How many more trials may begin."""
         return max(self.trials - self.begun, 0)
 
     @property
     def queries_left(self) -> float:
+        """How many more candidates the model may score; infinite if there is no limit."""
         return self.max_queries - self.queries
 
     def predict(self, candidates: Sequence[Measurable | Schedule]) -> Array:
-        """The model's seconds, once it has learned from the latest trials. Each is a query."""
+        """Predicts times with the cost model, after updating it with the latest trials.
+
+        Args:
+            candidates: Candidates or schedules. Each costs one query.
+
+        Returns:
+            The predicted seconds of each.
+
+        Raises:
+            BudgetError: Fewer queries are left than there are candidates.
+        """
         with querying(len(candidates), self):
             self.teach_model()
             return np.asarray(self._model.predict(candidates))
@@ -99,23 +151,25 @@ class Search:
         self.queries += count
 
     def teach_model(self) -> None:
+        """Updates the cost model with the clean trials that it has not yet seen."""
         if self._training_records:
             teach(self._model, self._training_records.copy())
             self._training_records.clear()
 
     def await_result(self, candidate: Candidate) -> None:
-        """It counts as tried from now on."""
+        """Notes that a candidate is in flight. It counts as tried from now on."""
         self.in_flight += 1
         self.tried.setdefault(candidate.key, math.inf)
 
     def add(self, record: Record) -> None:
+        """Appends a finished trial to `history`."""
         self.history.append(record)
         if not record.disturbed:
             self._training_records.append(record)
         self._note_time(record)
 
     def reconsider(self, records: Sequence[Record]) -> None:
-        """Takes in trials of `history` whose disturbed times have been replaced by clean ones."""
+        """Updates `best` after these trials' disturbed times were replaced by clean ones."""
         if records:
             self._training_records.extend(records)
             self.best = None
@@ -129,14 +183,18 @@ class Search:
             self.tried[frozenset(record.decisions.items())] = record.seconds
 
     def is_new(self, candidate: Candidate) -> bool:
+        """Returns whether no trial has had this candidate's decisions."""
         return candidate.key not in self.tried
 
     def fresh_samples(
         self, besides: Iterable[Candidate] = (), weighted: bool = True
     ) -> Iterator[Candidate]:
-        """Distinct random candidates that have not been tried, for as long as any can be found.
+        """Yields distinct random candidates that have not been tried, while any can be found.
 
-        Where the rules' weights give only known ones, all choices are taken to be equal.
+        Args:
+            besides: Further candidates to leave out.
+            weighted: Whether to sample by the rules' weights. Where those give only known
+                candidates, sampling turns uniform.
         """
         misses, given = 0, {candidate.key for candidate in besides}
         while misses < PATIENCE:
@@ -149,7 +207,7 @@ class Search:
                 misses += PATIENCE // 8 if candidate.rejection else 1
 
     def fastest(self, count: int) -> list[tuple[Candidate, float]]:
-        """The best trials that this space's rules can still make, with their seconds."""
+        """Returns the `count` fastest trials that these rules can replay, with their seconds."""
         found: list[tuple[Candidate, float]] = []
         ours = [r for r in self.history if r.ok and r.rules == self.space.rules.name]
         for record in sorted(ours, key=lambda each: each.seconds):

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from metaschedule.common.errors import InputError
 from metaschedule.cost_model.measuring.machines import Machines
-from metaschedule.cost_model.records.database import Database
 from metaschedule.cost_model.records.record import Record
 from metaschedule.envs.search.search import Agent, Search
 from metaschedule.envs.space.candidate import Candidate
@@ -20,11 +19,11 @@ class Trial(NamedTuple):
 
 
 class Proposer:
-    """An agent at work on one search."""
+    """Draws candidates from an agent for one search, and checks them."""
 
     def __init__(self, search: Search, agent: Agent) -> None:
         self.search = search
-        self.spent = False  # the agent has no more
+        self.spent = False  # the agent has no more candidates
         self._agent = agent
         self._candidates: Iterator[object] = iter(())
         self._promised = 0  # `search.trials` when the agent was last started
@@ -34,8 +33,12 @@ class Proposer:
         ahead = getattr(self._agent.propose, "runs_ahead", False)
         return not self.spent and (ahead or not self.search.in_flight)
 
+    def take_if_due(self) -> Trial | None:
+        """Returns the next trial, if the search has one left and the agent may be resumed."""
+        return self.take() if self.search.trials_left and self.is_ready else None
+
     def take(self) -> Trial | None:
-        """An agent that ends after all the trials it was promised starts anew if there are more."""
+        """Returns the next trial. If the budget has grown, an agent that used it all restarts."""
         search, space = self.search, self.search.space
         for candidate in self._candidates:
             if (
@@ -56,12 +59,9 @@ class Proposer:
 
 
 def measure_all(
-    take: Callable[[], Trial | None],
-    machines: Machines,
-    database: Database | None,
-    on_record: Callable[[Record], object],
+    take: Callable[[], Trial | None], machines: Machines, on_record: Callable[[Record], object]
 ) -> None:
-    """Until `take` has nothing to give although no trial is in flight."""
+    """Measures the trials that `take` gives, until it has none and none is in flight."""
     in_flight: dict[int, Trial] = {}
     for number in itertools.count():
         trial = take() if len(in_flight) < machines.room else None
@@ -76,6 +76,4 @@ def measure_all(
             record = Record.of(candidate, measurement, search.space.rules.name)
             search.in_flight -= 1
             search.add(record)
-            if database:
-                database.add(record)
             on_record(record)

@@ -67,7 +67,7 @@ def with_disk(tmp_path, in_children, monkeypatch):
         function(partial(full_disk if mounted else size_limit, tmp_path))
 
     monkeypatch.delenv("FAULTS_FOLDER")
-    monkeypatch.setattr("metaschedule.tuning.tune.FINALIST_MARGIN", 1)
+    monkeypatch.setattr("metaschedule.tuning.finalists.FINALIST_MARGIN", 1)
     return lambda *args: in_children(partial(child, *args))
 
 

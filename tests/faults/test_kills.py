@@ -121,7 +121,7 @@ def test_a_kill_at_any_moment_loses_no_finished_trial(processes, folder, monkeyp
     if by_then > 1:
         assert counted
 
-    monkeypatch.setattr("metaschedule.tuning.tune.FINALIST_MARGIN", 1)
+    monkeypatch.setattr("metaschedule.tuning.finalists.FINALIST_MARGIN", 1)
     resumed = ms.tune(WORKLOAD, len(kept) + 1, "random", seed=seed, database=path)
     assert resumed.new_trials == 1 and not resumed.failures
     assert [record.trace for record in resumed.history[:-1]] == [each[0] for each in kept]

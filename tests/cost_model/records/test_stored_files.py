@@ -12,7 +12,7 @@ import metaschedule as ms
 from metaschedule.agents import Policy
 from metaschedule.comparing.saved_runs import load_runs
 from metaschedule.envs.observation import SIZES
-from metaschedule.tuning.tune import winner_of
+from metaschedule.tuning.finalists import winner_of
 from support import DATA, assert_emulates, assert_right
 
 TRACES = json.loads((DATA / "traces-1.json").read_text())
