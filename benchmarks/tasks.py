@@ -15,7 +15,7 @@ import typer
 
 import metaschedule as ms
 from metaschedule.agents.allocation import ALLOCATORS
-from metaschedule.cli.models import dimensions
+from metaschedule.cli.options import dimensions
 from metaschedule.cost_model.measuring.measure import measurer
 
 SECONDS_EACH = 0.3

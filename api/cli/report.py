@@ -7,12 +7,13 @@ from typing import Annotated
 
 import typer
 
+from metaschedule.cli.options import ReadDatabase
 from metaschedule.common.formatting import visible
 from metaschedule.report import write_report
 
 
 def report(
-    database: Annotated[Path, typer.Argument(help="From tune or collect. It is only read.")],
+    database: ReadDatabase,
     output: Annotated[Path, typer.Option(help="A new file, or an earlier report.")] = Path(
         "report.html"
     ),

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import metaschedule as ms
-from metaschedule.cli import app as cli
+from metaschedule.cli import fit as cli
 from metaschedule.cost_model.features import rows as features
 from metaschedule.cost_model.features.cuda import warp
 from metaschedule.cost_model.features.cuda.features import VERSION, WIDTH, estimates, summary

@@ -12,7 +12,7 @@ import pytest
 from filelock import FileLock, Timeout
 
 import metaschedule as ms
-from metaschedule.cli import app as cli
+from metaschedule.cli.progress import progress
 from metaschedule.cost_model.measuring import measure
 from metaschedule.cost_model.measuring.batch import BatchMeasurer
 from metaschedule.cost_model.records import database
@@ -143,7 +143,7 @@ def test_ctrl_c_on_the_command_line_prints_the_best_so_far(processes):
 
 
 def test_ctrl_c_in_collect_keeps_the_finished_batches(processes, folder):
-    script = "from metaschedule.cli import app; app.collection.BATCH = 3; app.main()"
+    script = "from metaschedule.cli import app, collect; collect.collection.BATCH = 3; app.main()"
     process = processes.start(script, "collect", SMALL, "--trials=100000", "--database=a.db")
     processes.wait_for(lambda: " 3/100000" in processes.text("err"))
     assert processes.ctrl_c(process) == 130
@@ -161,7 +161,7 @@ def test_a_ctrl_c_that_lands_in_a_finaliser_still_ends_a_command(in_children):
 
     def child():
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        with pytest.raises(KeyboardInterrupt), cli._progress("trial") as show:
+        with pytest.raises(KeyboardInterrupt), progress("trial") as show:
             Swallows()
             show(1, 2)
 

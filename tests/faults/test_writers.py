@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 
 import metaschedule as ms
-from metaschedule.cli import app as cli
+from metaschedule.cli import collect as cli
 from metaschedule.cost_model.records import database
 from metaschedule.tuning import collect as collection
 from support import made_up

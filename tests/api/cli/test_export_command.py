@@ -4,7 +4,8 @@ from dataclasses import replace
 import pytest
 
 import metaschedule as ms
-from metaschedule.deploying.export import c_name, export
+from metaschedule.cli.export import export
+from metaschedule.deploying.export import c_name
 from support import command
 from support.stored import add, doubling
 

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import metaschedule as ms
-from metaschedule.cli import models as model_commands
+from metaschedule.cli import summaries
+from metaschedule.cli.export import export
 from metaschedule.cost_model.measuring.measure import Measurer
-from metaschedule.deploying import export as exporting
 from support import made_up
 from support.load import LONGEST_CLEAN, true_seconds
 from support.stored import add, doubling, final, trial
@@ -83,12 +83,12 @@ def test_a_search_under_a_lasting_load_is_marked_and_a_calm_run_mends_it(
     path, model = tmp_path / "a.db", Learner()
     load.start()
     busy = ms.tune(SMALL, 4, cost_model=model, database=path)
-    summary = model_commands.summary(busy)
+    summary = summaries.summary(busy)
     assert (summary["disturbed"], summary["disturbed_trials"], model.times) == (True, 4, [])
     assert "true time is probably shorter" in str(busy) and "disturbed 4 of the trials" in str(busy)
     assert ms.best_kernel(SMALL, path).fingerprint == busy.kernel.fingerprint
     assert "4 trials whose times other work disturbed" in caplog.text
-    exporting.export(path, tmp_path / "kernels")
+    export(path, tmp_path / "kernels")
     assert "(disturbed)" in capsys.readouterr().out
     page = ms.write_report(path, tmp_path / "a.html", "cold").read_text()
     assert "disturbed the times of 4 trials" in page and "no trial for" in page

@@ -11,7 +11,8 @@ from gymnasium.utils.env_checker import check_env
 import metaschedule as ms
 from metaschedule.agents import Evolution
 from metaschedule.agents.allocation import COLUMNS, by_gain, columns, round_robin
-from metaschedule.cli import models as model_commands
+from metaschedule.cli.options import dimensions
+from metaschedule.cli.tune import is_file
 from metaschedule.cost_model.measuring.machines import Local
 from support import command, faults, random_inputs
 
@@ -256,24 +257,24 @@ def test_stock_stable_baselines_trains_and_its_policy_allocates(made_up):
 
 def test_dimensions_as_people_type_them():
     typed = ["batch=1, sequence = 128", " a b=2 c=3,", "batch=1"]
-    assert model_commands.dimensions(typed) == {"batch": 1, "sequence": 128, "a b": 2, "c": 3}
+    assert dimensions(typed) == {"batch": 1, "sequence": 128, "a b": 2, "c": 3}
     typed = ["a=1,024,b=1_024; c=1e3 'x:0'=08", '"d=2"', "e=\u201c3\u201d, 100=32,000"]
     sizes = {"a": 1024, "b": 1024, "c": 1000, "x:0": 8, "d": 2, "e": 3, "100": 32000}
-    assert model_commands.dimensions(typed) == sizes
+    assert dimensions(typed) == sizes
     for text in ("a=3x3", "a=4k", "a=1.000", "a=0x10", "a=true", "a=", "a=1,24", "a=" + "9" * 5000):
         with pytest.raises(ms.InputError, match="--dim"):
-            model_commands.dimensions([text])
+            dimensions([text])
     for bad in (["batch"], ["batch=x"], ["=1"], ["a=1,b"], ["a=1.5"], ["a=1", "a=2"]):
         with pytest.raises(ms.InputError, match="--dim"):
-            model_commands.dimensions(bad)
+            dimensions(bad)
 
 
 def test_a_workload_stays_one_though_a_file_has_its_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("GMM:0", DENSE):
         (tmp_path / name).touch()
-    assert not any(map(model_commands.is_file, ["GMM:0", DENSE, "matmul(m=8/2)", "softmax"]))
-    assert all(map(model_commands.is_file, [".", "a (1).Onnx", "~/net", "net.pb"]))
+    assert not any(map(is_file, ["GMM:0", DENSE, "matmul(m=8/2)", "softmax"]))
+    assert all(map(is_file, [".", "a (1).Onnx", "~/net", "net.pb"]))
 
 
 @pytest.fixture

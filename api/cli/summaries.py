@@ -1,50 +1,18 @@
-"""What the command line reads and prints when it is given a model's file."""
+"""The objects that the commands print with `--json`."""
 
 from __future__ import annotations
 
 import json
 import math
-import os
-import re
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
-from metaschedule.common.errors import InputError
 from metaschedule.tuning.results import TasksResult, TuneResult
-from metaschedule.workloads.arguments import parse_integer
 from metaschedule.workloads.onnx.model_tasks import ModelTasks
-from metaschedule.workloads.syntax import GROUPED, unquoted
 from metaschedule.workloads.tasks import Task
-
-_DIMENSION = re.compile(rf"[,;\s]*([^=,\s][^=]*?)\s*=\s*({GROUPED}(?![^,;\s])|[^=,;\s]+)")
-
-
-def is_file(text: str) -> bool:
-    """Whether it is meant as a path, and not as a workload. It need not exist."""
-    if re.search(r"\.[^\W\d]\w*$", text.strip()) or "/" in text.partition("(")[0]:
-        return True
-    return os.path.exists(text) and not re.search("[(:]", text)
-
-
-def dimensions(options: Sequence[str] | None) -> dict[str, int]:
-    """From the like of `["batch=1", "rows = 2, columns=3"]`."""
-    dims: dict[str, int] = {}
-    for option in options or ():
-        text = unquoted(option.strip())
-        pairs = list(_DIMENSION.finditer(text))
-        if not pairs or "".join(each[0] for each in pairs).strip(", ") != text.strip(", "):
-            raise InputError(f"--dim takes the like of batch=1 or batch=1,rows=8; got {option!r}")
-        for name, typed in (each.groups() for each in pairs):
-            name = unquoted(name)
-            size = parse_integer(f"--dim {name}", typed)
-            if dims.setdefault(name, size) != size:
-                raise InputError(f"--dim gives {name} two sizes, {dims[name]} and {size}")
-    return dims
 
 
 def listing(model: ModelTasks) -> dict[str, Any]:
-    """For JSON, as are the next two."""
     return {
         "workload": model.name,
         "coverage": model.coverage,

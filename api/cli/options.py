@@ -1,0 +1,58 @@
+"""The arguments and options that several commands take."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from metaschedule.codegen.target import FROZEN
+from metaschedule.common.errors import InputError
+from metaschedule.workloads.arguments import parse_integer
+from metaschedule.workloads.syntax import GROUPED, unquoted
+
+
+def count_option(description: str) -> Any:
+    """An option for an integer, which may be written as in 1,024 or 4e6."""
+
+    def parse(text: object) -> int:
+        try:
+            return parse_integer("it", str(text))
+        except InputError as error:
+            raise typer.BadParameter(str(error)) from None
+
+    return typer.Option(help=description, metavar="INTEGER", parser=parse)
+
+
+TARGETS = f"cpu, cpu-256 or cpu-128 (with shorter vectors), cuda, or one of {', '.join(FROZEN)}."
+Dataset = Annotated[str, typer.Argument(help="train, validation, test, suite, or one workload.")]
+TargetName = Annotated[str, typer.Option(help=TARGETS)]
+RuleSetName = Annotated[str, typer.Option(help="default or legacy.")]
+Model = Annotated[str, typer.Option(help="pretrained, cold, or a saved model's path.")]
+Queries = Annotated[int | None, count_option("The most that the model may score.")]
+Dims = Annotated[
+    list[str] | None, typer.Option(help="A model's symbolic dimension, as in batch=1. Repeat it.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Folder = Annotated[Path, typer.Option(help="Gets the results. Run again, it resumes from there.")]
+ReadDatabase = Annotated[Path, typer.Argument(help="From tune or collect. It is only read.")]
+_DIMENSION = re.compile(rf"[,;\s]*([^=,\s][^=]*?)\s*=\s*({GROUPED}(?![^,;\s])|[^=,;\s]+)")
+
+
+def dimensions(options: Sequence[str] | None) -> dict[str, int]:
+    """Parses the values of `--dim`, such as `["batch=1", "rows = 2, columns=3"]`."""
+    dims: dict[str, int] = {}
+    for option in options or ():
+        text = unquoted(option.strip())
+        pairs = list(_DIMENSION.finditer(text))
+        if not pairs or "".join(each[0] for each in pairs).strip(", ") != text.strip(", "):
+            raise InputError(f"--dim takes the like of batch=1 or batch=1,rows=8; got {option!r}")
+        for name, typed in (each.groups() for each in pairs):
+            name = unquoted(name)
+            size = parse_integer(f"--dim {name}", typed)
+            if dims.setdefault(name, size) != size:
+                raise InputError(f"--dim gives {name} two sizes, {dims[name]} and {size}")
+    return dims
