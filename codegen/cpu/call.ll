@@ -1,7 +1,7 @@
-; The quick way into a kernel, as a built-in function of a tuple of arrays. It checks them through
+; The fast call of a kernel, as a built-in function of a tuple of arrays. It checks them through
 ; NumPy's C structure, runs the kernel with the GIL released, and returns True, or the status of a
 ; gather that was out of range. For unusual arguments it returns False with nothing done, and Python
-; converts them or names the fault.
+; converts them or raises an error.
 
 ; entry, scratch, whether the scratch is in use, inputs, all arguments, a description of each
 %kernel = type { ptr, ptr, i64, i64, i64, ptr }
@@ -19,7 +19,7 @@ declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare i32 @memcmp(ptr, ptr, i64)
 
-; The array's data, or null if it is not as described.
+; Returns the array's data, or null if the array does not match its description.
 define internal ptr @data_of(ptr %object, ptr %description) {
 entry:
   %type.at = getelementptr i8, ptr %object, i64 $TYPE_OFFSET

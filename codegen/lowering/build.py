@@ -60,7 +60,7 @@ class Level(NamedTuple):
 
 
 def _without_quotient(test: Affine, var: Var) -> Affine:
-    """`x // n + r >= 0` is `x + n*r >= 0`, which moves by a constant stride from lane to lane."""
+    """Rewrites `x // n + r >= 0` as `x + n*r >= 0`, which has a constant stride in `var`."""
     atoms = [atom for atom in test.terms if var in atom.vars]
     if len(atoms) == 1 and isinstance(part := atoms[0], Part) and part.is_quotient:
         k = test.terms[part]

@@ -58,7 +58,7 @@ class Limit(NamedTuple):
 
 
 def exceeded_limit(graph: Graph, definition: Definition, roundings: int) -> Limit | None:
-    """The limit of a reduction, if so many roundings in one accumulator would exceed it."""
+    """Returns the reduction's limit if `roundings` in one accumulator exceed it, or else None."""
     if roundings <= MAX_ROUNDINGS_OF_PARTIAL_SUMS or not _adds_float32(definition):
         return None
     source = graph.stages.get(definition.term.value) if definition.term.op == "load" else None

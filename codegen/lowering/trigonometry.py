@@ -43,7 +43,7 @@ def _turn() -> Fraction:
 
 
 def _digits(skipped: int, widths: Sequence[int]) -> list[float]:
-    """The fraction of 2^skipped / 2π, as a sum of floats with so many significant bits each."""
+    """Returns the fractional part of 2^skipped / 2π, as floats with `widths` significant bits."""
     rest, pieces = 2**skipped / _turn() % 1, []
     for width in widths:
         unit = Fraction(2) ** (math.frexp(rest)[1] - width)

@@ -10,14 +10,8 @@ from metaschedule.codegen.affine import Affine
 from metaschedule.codegen.schedule.stage import Fuse, Split, Stage
 
 
-def loop_extents(stage: Stage, region: tuple[int, ...]) -> dict[str, int]:
-    """The extent of every loop, past and present, when the stage computes a box of this size."""
-    sizes = zip(stage.definition.axis_names, region + stage.definition.reduce_shape, strict=True)
-    return extended(dict(sizes), stage.relations)
-
-
 def extended(extents: dict[str, int], relations: Sequence[Split | Fuse]) -> dict[str, int]:
-    """Adds, to the extents of the axes, those of the loops that `relations` make."""
+    """Adds the extent of every loop that `relations` make to the axes' `extents`."""
     for relation in relations:
         if isinstance(relation, Split):
             rest = -(-extents[relation.parent] // math.prod(filter(None, relation.extents)))

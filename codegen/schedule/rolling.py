@@ -31,7 +31,7 @@ class Window(NamedTuple):
 
 
 def _runs_from_start(chain: Sequence[Var], guards: Sequence[Affine]) -> bool:
-    """Whether each guard that lets a step of the chain run lets all earlier ones run too."""
+    """Whether every guard that admits an iteration of the chain admits all earlier ones too."""
     position = affine.position(chain)
     for guard in guards:
         step = guard.stride(chain[-1])

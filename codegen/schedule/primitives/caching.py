@@ -108,7 +108,8 @@ def _factored(stage: Stage, name: str, factor_axis: int, partial_name: str) -> t
     """Returns the stage of partial results, and the stage that combines them."""
     definition = stage.definition
     assert definition.reducer
-    extents = relations.loop_extents(stage, definition.shape)
+    sizes = {axis.name: axis.extent for axis in definition.axes + definition.reduce_axes}
+    extents = relations.extended(sizes, stage.relations)
     summed = {e.name: Var(e.name, extents[e.name]) for e in stage.loops if e.reduces}
     values = {loop.name: affine.ZERO for loop in stage.loops}
     values |= {each: affine.of(var) for each, var in summed.items()}
