@@ -1,12 +1,11 @@
 """How often a sample of the default CUDA space spills registers, by `ptxas -v`. It needs no GPU.
 
 Each workload of the suite, and a 4096³ product, is sampled in float32 and in float16: half by the
-rules' weights, and half with all choices equal. ptxas must be on the PATH.
+rules' weights, and half with all choices equal. It needs the `test` extra, for ptxas.
 """
 
-import os
-import re
-import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import typer
@@ -15,17 +14,15 @@ from tqdm import tqdm
 import metaschedule as ms
 from metaschedule.workloads.names import SUITE
 
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support.ptxas import assemble
+
 TARGETS = ("cuda:sm_80", "cuda:sm_90")
 
 
 def assembled(kernel: ms.Kernel) -> tuple[int, int]:
-    """The bytes that are spilled, and those of local arrays."""
-    command = ["ptxas", "-v", "-arch", kernel.target.ptx_arch, "-o", os.devnull, "-"]
-    ptx = kernel.source("ptx")
-    report = subprocess.run(command, input=ptx, capture_output=True, text=True, check=True).stderr
-    return sum(map(int, re.findall(r"(\d+) bytes spill stores", report))), ptx.count(
-        ".local .align"
-    )
+    """The bytes that are spilled, and how many arrays are in local memory."""
+    return assemble(kernel), kernel.source("ptx").count(".local .align")
 
 
 def main(samples: int = 8, seed: int = 0) -> None:

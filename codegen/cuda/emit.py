@@ -114,7 +114,7 @@ class _Emitter:
         threads = [
             self.entry.indices[tag] for tag in reversed(THREADS) if self.entry.indices[tag].hi
         ]
-        position = affine.flatten(map(affine.of, threads), [var.extent for var in threads])
+        position = affine.counter(threads)
         spare = (position.hi + 1) % WARP
         full = self.test(affine.below(position, position.hi + 1 - spare))
         masks = literal(-1, "int32"), literal(2**spare - 1, "int32")

@@ -30,6 +30,7 @@ from metaschedule.codegen.language.dtypes import fields
 from metaschedule.codegen.language.expr import POSITION, Expr, Reducer, const, rewrite, start_of
 from metaschedule.codegen.lowering.size import operations, require_compilable
 from metaschedule.codegen.lowering.tree import HINTED, Buffer
+from metaschedule.codegen.lowering.unrolling import unrolled_copies
 from metaschedule.codegen.lowering.values import Accumulator, combined, flat_load, lowered, writes
 from metaschedule.codegen.schedule import scans
 from metaschedule.codegen.schedule.bounds import LoopNest
@@ -171,7 +172,8 @@ class _Stage:
             is_past = normal.test(now - node.args[0].value - 1)
             return normal.fold(Expr("select", node.dtype, (is_past, node, const(0, node.dtype))))
 
-        term = rewrite(normal.substitute(self.definition.term, self.nest.point), past_only)
+        term = normal.substitute(self.definition.term, self.nest.point)
+        term = rewrite(term, past_only) if self.entry.pasts else term
         return lowered(normal.substitute(term, self.in_tile), convert)
 
     def _result(self, value: Expr, tests: tuple[Affine, ...]) -> Block:
@@ -192,7 +194,8 @@ class _Stage:
             return tree.substituted(body, {var: affine.ZERO}) if self._ahead(depth) else body
         if var in self.bound:
             return body
-        kind, step, outer_kind = loop.kind, loop.unroll_factor or var.extent, SERIAL
+        kind, outer_kind = loop.kind, SERIAL
+        step = unrolled_copies(var.extent, loop.unroll_factor or 0)
         if kind == SERIAL and loop.unroll_factor:
             kind = HINTED
         elif kind == VECTOR:
@@ -306,13 +309,11 @@ class _Stage:
         first = min(next(n for n, loop in enumerate(loops) if loop.reduces), self.plain)
         start = min(nest.init_depth(), first)
         sums = entry.allocate(f"{self.name}'s accumulators", wide, role.accumulators, LOCAL)
-        slot = affine.flatten(map(affine.of, role.slots), [var.extent for var in role.slots])
+        slot = affine.counter(role.slots)
         tile = slot * PER_LANE_OF_TILE
         place = Accumulator(sums, tile + affine.of(self.slot) if role.intrinsic else slot)
         if isinstance(reducer, Reducer):  # two for each virtual thread, since those take turns
-            aside = (
-                affine.flatten(map(affine.of, role.virtual), [e.extent for e in role.virtual]) * 2
-            )
+            aside = affine.counter(role.virtual) * 2
             spares = entry.allocate(f"{self.name}'s spares", wide, aside.hi + 2, LOCAL)
             place = place._replace(spares=spares, aside=aside)
         inner = [n for n in range(first, self.plain) if loops[n].spatial]

@@ -92,6 +92,14 @@ class Launch(NamedTuple):
     def threads(self) -> int:
         return math.prod(self.block)
 
+    @property
+    def warps(self) -> int:
+        return -(-self.threads // WARP)
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(self.grid)
+
     def extent(self, tag: str) -> int:
         return self.block[THREADS.index(tag)]
 
@@ -176,16 +184,12 @@ def _intrinsic(nest: Nest) -> str | None:
 
 
 def _home(nests: LoopNest, nest: Nest, around: dict[str, Var], virtual: tuple[Var, ...]) -> Home:
-    stage, graph = nest.stage, nests.graph
-    name, scope = stage.name, stage.scope
-    box, outer = nests.storage(name)
+    stage, name, scope = nest.stage, nest.stage.name, nest.stage.scope
+    box, outer, is_whole = nests.storage(name)
     size, *strides = pitches(box.extents, stage, VECTOR_BYTES)
-    places = [consumer.attachment for consumer in graph.consumers(name)]
-    leads = stage.attachment and not stage.attachment.after
-    followed = all(place and place.after and place.host == name for place in places)
     if stage.definition.states and scope != GLOBAL:
         raise ScheduleError(f"{name} is a scan, so on a GPU its scope must be global")
-    if name in graph.outputs or stage.definition.states or not (leads or followed):
+    if is_whole or stage.definition.states:
         if scope != GLOBAL:
             raise ScheduleError(
                 f"{name} is in {scope} memory, but is read by another launch: compute it at its "

@@ -88,7 +88,7 @@ def of(
     position, most = limit.cut(extents)
     steps = 1 << (most.bit_length() - 1)  # a power of two, so that no division is needed
     outer = list(serial.values())[: position + 1]
-    block, step = affine.flatten(map(affine.of, outer), extents[: position + 1]).divmod(steps)
+    block, step = affine.counter(outer).divmod(steps)
     dtype = limit.total_type(wide, steps * math.prod(extents[position + 1 :]), block.hi + 2)
     copies = 1 if role.accumulators <= MAX_TOTALS_IN_REGISTERS else 2
     buffers = allocate(f"{name}'s totals", dtype, copies * role.accumulators, LOCAL)

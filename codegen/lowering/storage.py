@@ -77,7 +77,7 @@ class Storage:
         if scan := self.nests.graph.scan_of(name):
             view, field = self.view(scan.name), scan.definition.states.index(name)
             return view._replace(buffers=(view.buffers[field],))
-        stage, (box, outer) = self.nests[name].stage, self.nests.storage(name)
+        stage, (box, outer, _) = self.nests[name].stage, self.nests.storage(name)
         around = [var for var, _ in outer]
         self.views[name] = self.allocate(stage.definition.dtype, box, around, stage)
         return self.views[name]

@@ -252,6 +252,7 @@ class Storage(NamedTuple):
 
     box: Box
     outer: tuple[tuple[Var, Loop], ...]
+    is_whole: bool = False  # it outlives the loop nest, so it holds all of the tensor
 
 
 def pitches(extents: Sequence[int], stage: Stage | None = None, line: int = LINE) -> list[int]:
@@ -415,7 +416,7 @@ class LoopNest:
         followers = [place for place in places if place and place.after and place.host == name]
         kept = name in self.graph.outputs or stage.definition.states
         if kept or not places or len(followers) < len(places):
-            return Storage(whole(stage.definition.stored_shape), ())
+            return Storage(whole(stage.definition.stored_shape), (), is_whole=True)
         depth = min([stage.position(place.loop) + 1 for place in followers])
         if stage.init_before and not any(loop.kind in TAGS for loop in stage.loops):
             depth = min(depth, nest.init_depth())  # a CPU's partial results are in the buffer

@@ -131,3 +131,8 @@ class ScheduleState:
         return ScheduleError(
             error.reason, lambda: f"\n{printer.render(nests, stage, loop)}\n{hint()}".rstrip()
         )
+
+
+def adopt(schedule: ScheduleState, trial: ScheduleState) -> None:
+    """Keeps the steps that were tried out on `trial`, a copy of `schedule`, with no replay."""
+    vars(schedule).update(vars(trial.copy()))

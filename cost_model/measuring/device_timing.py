@@ -6,13 +6,13 @@ is queued behind a kernel that only waits, and counts only if all of it was ther
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache
 
 from metaschedule.codegen.cuda import runtime
 from metaschedule.codegen.cuda.driver import gpu
 from metaschedule.codegen.cuda.emit import Dispatch
 from metaschedule.codegen.cuda.runtime import DeviceError
+from metaschedule.cost_model.measuring.timing import FEWEST_BURSTS, Timer
 
 MOST_CALLS = 64  # in a burst; the driver's queue is finite
 LEAST_LEAD, MOST_LEAD = 16e-6, 0.05  # seconds that the host is given to queue one call
@@ -44,15 +44,11 @@ def _wait() -> runtime.Module:
     return runtime.Module(WAIT, [Dispatch("wait", (1, 1, 1), (1, 1, 1), (0,), 0, ())])
 
 
-class DeviceCall:
-    """A call that queues work on the default stream, and does not wait for it."""
+class DeviceCall(Timer):
+    """Times a call that queues work on the default stream, and does not wait for it."""
 
-    def __init__(self, queue: Callable[[], object]) -> None:
-        self._queue = queue
-        self._lead = LEAST_LEAD
-
-    def __call__(self) -> object:
-        return self._queue()
+    bursts = FEWEST_BURSTS  # a GPU's own clock leaves the host's noise out
+    _lead = LEAST_LEAD
 
     def burst(self, count: int) -> float:
         """The device's seconds for one call, out of `count` in a row, or as many as will queue."""
@@ -63,7 +59,7 @@ class DeviceCall:
                 _wait().launch([int((count + SPARE_CALLS) * self._lead * gpu().hertz)])
                 start.record()
                 for _ in range(count):
-                    self._queue()
+                    self._call()
                 end.record()
                 in_time = not start.query()
                 end.synchronize()

@@ -31,11 +31,13 @@ from metaschedule.envs.space.cuda.tensor_core_tiling import TensorCoreTiling
 from metaschedule.envs.space.cuda.tile_transposes import TileTransposes
 from metaschedule.envs.space.cuda.verify_gpu_code import VerifyGPUCode
 from metaschedule.envs.space.draft import Choice, Postprocessor, Rule
-from metaschedule.envs.space.mutators.choice import MutateChoice
-from metaschedule.envs.space.mutators.compute_location import MutateComputeLocation
-from metaschedule.envs.space.mutators.parallel import MutateParallel
+from metaschedule.envs.space.mutators.choice import (
+    MutateChoice,
+    MutateComputeLocation,
+    MutateParallel,
+    MutateUnroll,
+)
 from metaschedule.envs.space.mutators.tile_size import MutateTileSize
-from metaschedule.envs.space.mutators.unroll import MutateUnroll
 from metaschedule.envs.space.postprocessors.disallow_dynamic_loops import DisallowDynamicLoops
 from metaschedule.envs.space.postprocessors.rewrite_parallel_vectorize_unroll import (
     RewriteParallelVectorizeUnroll,

@@ -4,8 +4,6 @@ import json
 import math
 import random
 import re
-import shutil
-import subprocess
 from dataclasses import replace
 
 import gymnasium as gym
@@ -18,7 +16,7 @@ from metaschedule.cost_model.features import rows as features
 from metaschedule.cost_model.features.cuda import warp
 from metaschedule.cost_model.features.cuda.features import VERSION, WIDTH, estimates, summary
 from metaschedule.cost_model.model import model_digest
-from support import ROOT, made_up, packed
+from support import ROOT, made_up, packed, ptxas
 from support.on_gpu import on_tensor_cores, threaded, with_shared_memory
 from support.scramble import scrambled_for_gpu
 from support.shapes import EVERY_SHAPE, HALVES, shape
@@ -221,7 +219,6 @@ def test_each_launch_costs_its_overhead():
     assert seconds(threaded("softmax(m=2, n=2)")) > 2.5 * seconds(copy(size=4, threads=4))
 
 
-@pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
 @pytest.mark.parametrize(
     "schedule",
     [
@@ -231,10 +228,8 @@ def test_each_launch_costs_its_overhead():
         on_tensor_cores("matmul(m=512, n=512, k=512, dtype=float16)", "C"),
     ],
 )
-def test_registers_and_local_memory_are_near_what_ptxas_says(schedule, tmp_path):
-    (tmp_path / "k.ptx").write_text(ms.build(schedule, A100).source("ptx"))
-    command = ["ptxas", "-v", "-arch=sm_80", "k.ptx"]
-    said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+def test_registers_and_local_memory_are_near_what_ptxas_says(schedule):
+    said = ptxas.report(ms.build(schedule, A100))
     stack, registers = re.search(r"(\d+) bytes stack.*Used (\d+) registers", said, re.S).groups()
     assert launch(schedule).registers == pytest.approx(int(registers), rel=0.4)
     assert launch(schedule).local_bytes == int(stack)

@@ -17,9 +17,14 @@ def _program():
     return next(e for e in metadata.files("nvidia-cuda-nvcc-cu12") if e.name == "ptxas").locate()
 
 
-def assemble(kernel):
-    """Fails unless ptxas accepts the kernel. Returns the bytes that it spills."""
+def report(kernel):
+    """Fails unless ptxas accepts the kernel. Returns what it says of its registers and memory."""
     command = [_program(), "-v", "-arch", kernel.target.ptx_arch, "-o", os.devnull, "-"]
     done = subprocess.run(command, input=kernel.source("ptx"), capture_output=True, text=True)
     assert done.returncode == 0, f"{done.stderr}\n{kernel.schedule.trace}"
-    return sum(map(int, re.findall(r"(\d+) bytes spill stores", done.stderr)))
+    return done.stderr
+
+
+def assemble(kernel):
+    """Fails unless ptxas accepts the kernel. Returns the bytes that it spills."""
+    return sum(map(int, re.findall(r"(\d+) bytes spill stores", report(kernel))))

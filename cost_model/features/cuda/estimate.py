@@ -139,7 +139,7 @@ def estimate(
     home = residence(launch, works, target)
     moved = traffic(launch, works, home, target, in_l2)
     barriers = _barriers(launch, works, buffers)
-    blocks, warps = math.prod(launch.grid), -(-launch.threads // WARP)
+    blocks, warps = launch.blocks, launch.warps
     far = FROM_L2 + (FROM_MEMORY - FROM_L2) * min(2 * moved.memory_bytes / moved.l2_bytes, 1)
     per_operation = WARP / target.multiply_adds
     per_product = TILE * TILE * TILE / target.tensor_multiply_adds

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -97,7 +96,7 @@ def summary(found: Estimate, target: CudaTarget, cycles: float) -> Summary:
         for space in (GLOBAL, SHARED)
         for writes in (False, True)
     )
-    blocks, warps = math.prod(launch.grid), -(-launch.threads // WARP)
+    blocks, warps = launch.blocks, launch.warps
     stages = {work.role.nest.stage.name: work.role.nest.stage.definition for work in works}
     main = works[list(stages).index(main_stage(stages))]
     at, per_trip = main.statement, TILE**3 / WARP if main.products else 1
@@ -152,7 +151,7 @@ def describe(nests: LoopNest, target: CudaTarget) -> tuple[float, list[float]]:
     overhead = len(found) * LAUNCH_SECONDS / seconds
     row = [seconds / limit, limit * 1e6, len(found), overhead, len(nests.graph.stages)]
     for each in found[:LAUNCHES_SHOWN]:
-        blocks = -(-math.prod(each.launch.grid) // target.multiprocessors)
+        blocks = -(-each.launch.blocks // target.multiprocessors)
         rounds = -(-blocks // each.residence.blocks)
         row += summary(each, target, cycles)
         row += [blocks * unit / each.cycles for unit in each.demand]

@@ -60,7 +60,7 @@ def _buffers(launch: Launch, works: Sequence[Work]) -> tuple[frozenset[str], flo
 
 
 def residence(launch: Launch, works: Sequence[Work], target: CudaTarget) -> Residence:
-    warps = -(-launch.threads // WARP)
+    warps = launch.warps
     per_lane = BLOCK_REGISTERS // SCHEDULERS // WARP
     most = per_lane // -(-warps // SCHEDULERS) // REGISTER_UNIT * REGISTER_UNIT
     most = min(most, target.registers)

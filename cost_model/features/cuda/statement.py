@@ -10,6 +10,7 @@ from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.cuda.plan import WARP, Role, vector_steps
 from metaschedule.codegen.cuda.views import held_by
+from metaschedule.codegen.lowering.unrolling import unrolled_copies
 from metaschedule.codegen.schedule.stage import (
     BLOCKS,
     FRAGMENT,
@@ -64,7 +65,9 @@ class Statement:
             elif kind in INTRINSICS:
                 self.tile += [var] * loop.spatial
             else:
-                copies = min(loop.unroll_factor or var.extent, var.extent) if kind == UNROLL else 1
+                copies = (
+                    unrolled_copies(var.extent, loop.unroll_factor or 0) if kind == UNROLL else 1
+                )
                 if kind == VECTOR:
                     step, few = vector_steps(nest.stage.definition.dtype, var.extent)
                     copies = var.extent if few else step

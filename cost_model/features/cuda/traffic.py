@@ -59,7 +59,7 @@ def traffic(
     launch: Launch, works: Sequence[Work], home: Residence, target: CudaTarget, in_l2: bool
 ) -> Traffic:
     """With `in_l2`, all tensors stay there from one call to the next."""
-    blocks, l2 = math.prod(launch.grid), target.l2_bytes
+    blocks, l2 = launch.blocks, target.l2_bytes
     sharing = min(home.blocks, -(-blocks // target.multiprocessors))
     l1 = (target.multiprocessor_shared_bytes + L1_BYTES) / sharing - home.shared_bytes
     wave = _wave(launch, sharing * target.multiprocessors)

@@ -112,7 +112,7 @@ def _turns(at: Statement) -> float:
 
 def _accumulators(role: Role, at: Statement) -> list[Access]:
     definition = role.nest.stage.definition
-    slot = affine.flatten(map(affine.of, role.slots), [var.extent for var in role.slots])
+    slot = affine.counter(role.slots)
     home = Home(FRAGMENT if role.intrinsic else LOCAL, whole(()), role.accumulators, ())
     buffer = Buffer(accumulators_of(role), home, BYTES[definition.term.dtype])
     read = access(buffer, slot, at, False)

@@ -15,6 +15,7 @@ from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule.legality import is_legal
 from metaschedule.codegen.schedule.primitives import placement
 from metaschedule.codegen.schedule.stage import Attachment, Graph
+from metaschedule.codegen.schedule.state import adopt
 from metaschedule.envs.space.analysis import points
 from metaschedule.envs.space.draft import Decision, Effect
 from metaschedule.workloads.compiling import Schedule
@@ -87,7 +88,7 @@ def attach_reductions(s: Schedule, host: str, loop: str, times: int, most: int) 
             trial[name].compute_at(host, loop)
             size = math.prod(trial.nests[name].region.extents)
             if size <= most and size * times <= points(stage.definition.axes):
-                s[name].compute_at(host, loop)
+                adopt(s, trial)
                 s[name].set_scope("local")
                 members.append(name)
     return members[1:]

@@ -13,7 +13,7 @@ from metaschedule.envs.space.analysis import ceil_div
 from metaschedule.envs.space.rules.tile_tree import Tiles, tree_of
 
 KEEP = 0.6  # of the best merit
-MAX_THREADS = 512
+MAX_TILING_THREADS = 512
 OTHER_REGISTERS = 56  # for addresses, counters and what is being fetched
 
 
@@ -81,7 +81,7 @@ def block_tiles(problem: Problem, target: CudaTarget) -> Tiles:
         wasteful = rows > units[0] or columns > units[1] or across * columns >= 2 * units[1]
         wasteful |= down * rows >= 2 * units[0] and threads > WARP
         small = threads < WARP and (down * rows < units[0] or across * columns < units[1])
-        fits = threads <= MAX_THREADS and problem.fits_registers(rows, columns, threads)
+        fits = threads <= MAX_TILING_THREADS and problem.fits_registers(rows, columns, threads)
         if fits and not (wasteful or small):
             merits[tile] = 1 / _cycles(problem, target, tile)
     best = max(merits.values())

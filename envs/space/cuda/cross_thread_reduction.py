@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from metaschedule.codegen.cuda.plan import VECTOR_BYTES, WARP
 from metaschedule.codegen.language.dtypes import BYTES
+from metaschedule.codegen.schedule.state import adopt
 from metaschedule.envs.space.analysis import accesses, ceil_div, fill, gpu_of, points
 from metaschedule.envs.space.cuda.analysis import (
     POWERS,
@@ -128,7 +129,7 @@ class CrossThreadReduction:
         ]
         unroll = yield Decision(f"{name}.unroll", "unroll", factors, factors, name)
 
-        rows = _fuse_rows(s, name)
+        adopt(s, trial)
         across, down = ("threadIdx.x", "threadIdx.y")[:: 1 if along else -1]
         block, row = s[name].split(rows.loop, height)
         s[name].bind(block, "blockIdx.x")

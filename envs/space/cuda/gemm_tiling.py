@@ -19,7 +19,7 @@ from metaschedule.codegen.schedule.stage import LOCAL, SHARED
 from metaschedule.codegen.target import CudaTarget
 from metaschedule.envs.space.analysis import ceil_div, fill, follower, gpu_of
 from metaschedule.envs.space.cuda.analysis import POWERS, by_merit, is_free, widest_vector
-from metaschedule.envs.space.cuda.block_tiles import MAX_THREADS, Problem, block_tiles
+from metaschedule.envs.space.cuda.block_tiles import MAX_TILING_THREADS, Problem, block_tiles
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect, Fetch, Tiling
 from metaschedule.envs.space.places import can_inline
 
@@ -184,7 +184,7 @@ class GemmTiling:
         def fits(slices: int) -> bool:
             sliced = shape._replace(slices=slices, depth=self.depths[0])
             return slices == 1 or (
-                threads * slices <= MAX_THREADS
+                threads * slices <= MAX_TILING_THREADS
                 and problem.fits_registers(shape.rows, shape.columns, threads * slices)
                 and _exchanged_bytes(problem, sliced) <= MAX_EXCHANGED_BYTES
                 and _shared_bytes(problem, sliced, 1) <= target.shared_bytes

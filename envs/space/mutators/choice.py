@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from metaschedule.envs.space.candidate import Candidate, pick
-from metaschedule.envs.space.draft import Choice, Decision
+from metaschedule.envs.space.draft import LOCATION_KINDS, Choice, Decision
 
 
 def open_decision(
@@ -38,3 +38,24 @@ class MutateChoice:
     def __call__(self, candidate: Candidate, rng: np.random.Generator) -> dict[str, Choice] | None:
         decision = open_decision(candidate, self.kinds, rng)
         return {decision.name: other_choice(candidate, decision, rng)} if decision else None
+
+
+@dataclass(frozen=True)
+class MutateComputeLocation(MutateChoice):
+    """Moves a producer, a packed operand or a fused consumer to another of its legal places."""
+
+    kinds: tuple[str, ...] = LOCATION_KINDS
+
+
+@dataclass(frozen=True)
+class MutateParallel(MutateChoice):
+    """Changes how many jobs a stage is cut into for a CPU's threads."""
+
+    kinds: tuple[str, ...] = ("parallel",)
+
+
+@dataclass(frozen=True)
+class MutateUnroll(MutateChoice):
+    """Changes how far loops are unrolled."""
+
+    kinds: tuple[str, ...] = ("unroll",)

@@ -20,7 +20,7 @@ from metaschedule.codegen.target import CudaTarget
 
 MAX_VIRTUAL_THREADS = 8
 # The driver sets aside a thread's local memory for all that the device can hold, some 250,000.
-MAX_LOCAL_BYTES = 32 * 1024
+MAX_TILE_BYTES = 32 * 1024
 
 
 @lru_cache(maxsize=65536)
@@ -90,6 +90,6 @@ class TileLimits:
             product(*THREADS) <= MAX_THREADS
             and product(THREADS[2]) <= MAX_BLOCK[2]
             and product(VTHREAD) <= MAX_VIRTUAL_THREADS
-            and product(VTHREAD, None) * each_result <= MAX_LOCAL_BYTES
+            and product(VTHREAD, None) * each_result <= MAX_TILE_BYTES
             and self._shared_bytes(sizes) <= self.target.shared_bytes
         )
