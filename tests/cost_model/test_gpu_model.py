@@ -23,6 +23,7 @@ from support.shapes import EVERY_SHAPE, HALVES, shape
 
 A100 = ms.target("cuda:sm_80")
 LARGE = "matmul(m=2048, n=2048, k=2048)"
+SHORT_SUM = "matmul(m=2048, n=2048, k=1024)"  # short enough to need no totals
 
 
 def launch(schedule, target=A100):
@@ -219,20 +220,31 @@ def test_each_launch_costs_its_overhead():
     assert seconds(threaded("softmax(m=2, n=2)")) > 2.5 * seconds(copy(size=4, threads=4))
 
 
+def stack_and_registers(schedule):
+    said = ptxas.report(ms.build(schedule, A100))
+    return map(int, re.search(r"(\d+) bytes stack.*Used (\d+) registers", said, re.S).groups())
+
+
 @pytest.mark.parametrize(
     "schedule",
     [
-        product(),
-        product(each=8, buffers=2),
-        product(unrolled=False),
+        product(SHORT_SUM),
+        product(SHORT_SUM, each=8, buffers=2),
+        product(SHORT_SUM, unrolled=False),
         on_tensor_cores("matmul(m=512, n=512, k=512, dtype=float16)", "C"),
     ],
 )
 def test_registers_and_local_memory_are_near_what_ptxas_says(schedule):
-    said = ptxas.report(ms.build(schedule, A100))
-    stack, registers = re.search(r"(\d+) bytes stack.*Used (\d+) registers", said, re.S).groups()
-    assert launch(schedule).registers == pytest.approx(int(registers), rel=0.4)
-    assert launch(schedule).local_bytes == int(stack)
+    stack, registers = stack_and_registers(schedule)
+    assert launch(schedule).registers == pytest.approx(registers, rel=0.4)
+    assert launch(schedule).local_bytes == stack
+
+
+@pytest.mark.parametrize("unrolled", [True, False])
+def test_the_features_leave_out_only_a_long_sums_two_copies_of_its_totals(unrolled):
+    schedule = product(LARGE, unrolled=unrolled)
+    found, (stack, _) = launch(schedule), stack_and_registers(schedule)
+    assert stack == found.local_bytes + 2 * 4 * found.accumulators
 
 
 def test_every_schedule_has_a_finite_row_and_is_no_quicker_than_the_roofline():

@@ -90,7 +90,8 @@ HUGE = [
 
 @pytest.mark.parametrize("rules", ["default", "legacy"])
 def test_no_episode_ends_past_a_hardware_limit(rules):
-    small = replace(ms.target(TARGETS[0]), caches=(65536, 49152, 2**22))
+    sizes = {"multiprocessor_shared_bytes": 65536, "shared_bytes": 49152, "l2_bytes": 2**22}
+    small = replace(ms.target(TARGETS[0]), **sizes)
     rng, most = np.random.default_rng(0), [0, 0]
     for workload in [*HUGE, *ms.dataset("suite")]:
         for target in (ms.target(TARGETS[1]), small):
