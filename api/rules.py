@@ -1,4 +1,4 @@
-"""The parts of a search space, for those who put their own together."""
+"""The rules, postprocessors and mutators from which a search space is put together."""
 
 from metaschedule.envs.space.cpu.add_rfactor import AddRFactor
 from metaschedule.envs.space.cpu.fit_untiled import FitUntiledStages

@@ -1,1 +1,1 @@
-"""The compiler: expressions, compute graphs, schedules, bounds, lowering and the CPU runtime."""
+"""The compiler: the tensor language, schedules, lowering, and the CPU and CUDA back ends."""

@@ -30,6 +30,8 @@ class Atom:
 
 
 class Var(Atom):
+    """A loop variable, which runs from 0 to `extent - 1`."""
+
     __slots__ = ("extent", "name")
 
     def __init__(self, name: str, extent: int) -> None:
@@ -73,7 +75,7 @@ _parts: WeakValueDictionary[tuple[Affine, int, bool], Part] = WeakValueDictionar
 
 
 def _part(arg: Affine, by: int, is_quotient: bool) -> Affine:
-    """Returns a `Part` as a form. Parts are interned, so that equal ones are the same object."""
+    """The quotient or the remainder as a form. Equal parts are one object, as atoms must be."""
     key = arg, by, is_quotient
     return of(_parts.get(key) or _parts.setdefault(key, Part(*key)))
 
@@ -224,7 +226,7 @@ class Affine:
         return Affine(terms, const)
 
     def recombined(self) -> Affine:
-        """Returns the form with every `n * (x // n) + x % n` replaced by `x`."""
+        """The same form, with every `n * (x // n) + x % n` put back together as `x`."""
         for atom, k in self.terms.items():
             if type(atom) is Part and not atom.is_quotient:
                 quotient = atom.quotient
@@ -373,5 +375,5 @@ def reduced(condition: Affine) -> Affine:
 
 
 def undecided(conditions: Iterable[Affine]) -> tuple[Affine, ...]:
-    """Returns the distinct `conditions` that may fail, and drops those that always hold."""
+    """The conditions that may fail, reduced, and with none repeated."""
     return tuple({reduced(each): None for each in conditions if each.lo < 0})

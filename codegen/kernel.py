@@ -16,7 +16,14 @@ from metaschedule.common.errors import InputError
 
 
 class Binding(ABC):
-    """A kernel with its constants. It is called like one, on the other inputs."""
+    """A kernel with its constant inputs, which `Kernel.bind` returns.
+
+    It is called like the kernel, on the other inputs. It cannot be pickled or copied.
+
+    Attributes:
+        kernel: The kernel that it came from.
+        workload: What it computes.
+    """
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
@@ -26,7 +33,7 @@ class Binding(ABC):
     def __call__(self, *inputs: Any, out: Any = None) -> Any: ...
 
     def emulate(self, *inputs: Any, out: Any = None) -> Any:
-        """Runs a CUDA kernel on the host, for its values only."""
+        """Does what `Kernel.emulate` does, on the inputs that are not constant."""
         return self.kernel.emulate(*inputs, out=out)
 
     def __reduce__(self) -> NoReturn:
@@ -39,10 +46,18 @@ class Binding(ABC):
 
 
 class Kernel(ABC):
-    """A compiled schedule: `kernel(a, b)` returns the result, and `kernel(a, b, out=c)` fills `c`.
+    """A compiled schedule, which `build` returns.
 
-    Several outputs come, and are given, as a tuple. Arrays in any memory order, or that overlap,
-    give the right result, through copies. Any DLPack tensor in the CPU's memory will do for one.
+    `kernel(a, b)` returns the result, and `kernel(a, b, out=c)` fills `c`. Several outputs are
+    returned, and given, as a tuple. An array may be NumPy's, or any DLPack tensor in the CPU's
+    memory. Arrays that are not contiguous, or that overlap, are copied as needed. A call raises
+    `InputError` if an array has the wrong shape or type, or if this machine cannot run the code.
+
+    Attributes:
+        schedule: A copy of the schedule that it was built from.
+        workload: What it computes.
+        target: What it was compiled for.
+        scratch_bytes: The memory that a call needs for intermediate results.
     """
 
     scratch_bytes: int
@@ -55,15 +70,26 @@ class Kernel(ABC):
 
     @abstractmethod
     def source(self, kind: str = "llvm") -> str:
-        """The code as `"llvm"` IR or as `"asm"`, which for CUDA is `"ptx"`."""
+        """Returns the generated code as text.
+
+        Args:
+            kind: `"llvm"` for LLVM IR, or `"asm"` for assembly, which on a GPU is also `"ptx"`.
+
+        Raises:
+            InputError: If `kind` is none of those.
+        """
 
     @abstractmethod
     def compile(self) -> None:
-        """Runs LLVM, which works for any target on any machine."""
+        """Has LLVM generate the machine code, which works for any target on any machine."""
 
     @abstractmethod
     def load(self) -> None:
-        """Compiles the code and readies it to run now, rather than at the first call."""
+        """Compiles and loads the code now, rather than at the first call.
+
+        Raises:
+            InputError: If this machine cannot run the target's code.
+        """
 
     @abstractmethod
     def __call__(self, *inputs: Any, out: Any = None) -> Any: ...
@@ -72,8 +98,20 @@ class Kernel(ABC):
     def _bound(self, constants: list[Array]) -> Binding: ...
 
     def bind(self, /, *constants: Any, **named: Any) -> Binding:
-        """Does now all that depends on the constants alone, which come in the order of the inputs
-        or by name. Later writes to them do not reach the binding."""
+        """Fixes the constant inputs. On a CPU, the work that needs only them is done now, once.
+
+        Later writes to the given arrays do not reach the binding.
+
+        Args:
+            *constants: Arrays for the constant inputs, in the order of the workload's inputs.
+            **named: Arrays for the remaining constant inputs, by name.
+
+        Returns:
+            A binding, which is called on the other inputs.
+
+        Raises:
+            InputError: If a constant is missing, is given twice, or has the wrong shape or type.
+        """
         workload = self.workload
         names = [workload.names[tensor] for tensor in workload.constants]
         if len(constants) > len(names) or named.keys() != set(names[len(constants) :]):
@@ -85,11 +123,36 @@ class Kernel(ABC):
         return self._bound(workload.checked_inputs(given, workload.constants))
 
     def emulate(self, *inputs: Any, out: Any = None) -> Any:
-        """Runs a CUDA kernel on the host, for its values only."""
+        """Runs a CUDA kernel's PTX on the CPU. That gives its values, and says nothing of its time.
+
+        Args:
+            *inputs: The arrays that a call takes.
+            out: An array, or a tuple of them, to fill with the result.
+
+        Returns:
+            What a call returns.
+
+        Raises:
+            KernelFault: If threads race, diverge at a barrier, read memory that was never written,
+                or make an access that is misaligned or out of bounds.
+            InputError: If the kernel is for a CPU, or an array does not suit it.
+        """
         raise InputError(f"only a CUDA kernel is emulated, and this one is for {self.target}")
 
     def export(self, folder: str | os.PathLike[str], name: str = "kernel") -> tuple[Path, Path]:
-        """Writes `<name>.o` and `<name>.h`, for a C program, and returns their paths."""
+        """Writes a CPU kernel as an object file and a header, for a C program.
+
+        Args:
+            folder: Where to write `<name>.o` and `<name>.h`.
+            name: The name of the C function.
+
+        Returns:
+            The paths of the object file and of the header.
+
+        Raises:
+            InputError: If the kernel is for a GPU, the name does not suit C, or the files cannot
+                be written.
+        """
         raise InputError(
             f"only a CPU kernel is exported, and this one is for {self.target}; "
             'a CUDA kernel\'s code is its source("ptx")'
@@ -97,11 +160,11 @@ class Kernel(ABC):
 
     @property
     def fingerprint(self) -> str:
-        """The same for schedules that lower to the same code."""
+        """A digest of the LLVM IR, which is the same for schedules that lower to the same code."""
         return hashlib.sha256(self.source("llvm").encode()).hexdigest()[:32]
 
     def __reduce__(self) -> tuple[Callable[..., Kernel], tuple[Any, ...]]:
-        """One for this machine is built again for whichever machine loads it."""
+        """A kernel for `"cpu"` or `"cuda"` is built again for whichever machine unpickles it."""
         target = self.target
         own = target.name == target.backend and target == type(self)._machine()
         return _rebuilt, (type(self), self.schedule, None if own else target)

@@ -38,7 +38,7 @@ _START_CAUSES = {  # by the driver's error code
 
 @cache
 def _started() -> tuple[Any, int]:
-    """The module, and the process that started it."""
+    """Starts the driver. Returns `pycuda.driver`, and the id of the process that started it."""
     try:
         import pycuda.driver as module
     except ImportError as error:

@@ -48,7 +48,7 @@ class Tile(NamedTuple):
 
 
 class Dispatch(NamedTuple):
-    """How to launch one function of the module. `arguments` are positions among the globals."""
+    """How to launch one function of the module. `arguments` are positions in `Code.buffers`."""
 
     function: str
     grid: tuple[int, ...]

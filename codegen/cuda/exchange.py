@@ -30,7 +30,11 @@ def all_reduce(
     each_slot: Callable[[Block], Block],
     meeting: Buffers,
 ) -> Block:
-    """`place` is an accumulator, and `each_slot` repeats statements for all of them."""
+    """The statements that combine an accumulator, `place`, across a group of threads.
+
+    `each_slot` repeats statements for all of a thread's accumulators, and `meeting` is the shared
+    memory for partial results, if any is needed.
+    """
 
     def flat(tags: list[str]) -> Affine:
         return affine.flatten(

@@ -25,8 +25,10 @@ Outcome = tuple[list[Array], int]  # the outputs, and the status of the gathers
 
 
 class CudaKernel(Kernel):
-    """A call copies the inputs to the device, and the results back. It has buffers of its own,
-    which it frees, so threads may share a kernel."""
+    """A kernel for a GPU. A call copies the inputs to the device, and the results back.
+
+    Each call has device buffers of its own, so threads may share a kernel.
+    """
 
     target: CudaTarget
     _machine = staticmethod(gpu)
@@ -97,8 +99,6 @@ class CudaKernel(Kernel):
         return self._through(self._run, inputs, out)
 
     def emulate(self, *inputs: Any, out: Any = None) -> Any:
-        """Runs the PTX on the host, for its values only, and raises `KernelFault` if it races,
-        diverges at a barrier, reads what was never written or leaves a buffer."""
         count = len(self.workload.outputs)
         return self._through(
             lambda arrays: emulate(self.ptx, self.code, arrays, count), inputs, out
@@ -106,7 +106,7 @@ class CudaKernel(Kernel):
 
 
 class CudaBinding(Binding):
-    """Nothing runs ahead of time: it keeps copies of the constants, and passes them on."""
+    """Keeps copies of the constants, and passes them to each call. Nothing runs ahead of time."""
 
     def __init__(self, kernel: CudaKernel, constants: list[Array]) -> None:
         super().__init__(kernel)

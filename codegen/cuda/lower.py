@@ -77,7 +77,7 @@ class _Entry:
             self.pasts[self.views[state].buffer] = buffer
 
     def allocate(self, name: str, dtype: str, size: int, space: str) -> list[Buffer]:
-        """One for each field."""
+        """Allocates a buffer for each field of `dtype`."""
         buffers = [Buffer(each, size, space) for each in fields(dtype)]
         self.names |= dict.fromkeys(buffers, name)
         self.buffers += buffers * (space != GLOBAL)
@@ -218,7 +218,7 @@ class _Stage:
         return [role for role in self._guests(depth) if role.nest.stage.settings.buffers > 1]
 
     def _lower_guest(self, role: Role) -> Block:
-        """A follower runs only where its host has. A producer's own guards keep it in bounds."""
+        """Lowers an attached stage. A consumer takes its host's guards; a producer has its own."""
         place, inherited = role.nest.stage.attachment, list[Affine]()
         if place and place.after:
             inner = set(self.nest.vars[role.nest.depth :])
@@ -253,9 +253,9 @@ class _Stage:
         return (Call(tree.BARRIER),) if shares and self.entry.launch.threads > 1 else ()
 
     def _pipeline(self, var: Var, roles: list[Role]) -> tuple[Block, Block]:
-        """What goes in front of a loop whose producers run ahead, and at the top of its body.
+        """The prologue of a loop whose producers run ahead, and the start of its body.
 
-        One barrier there serves twice: this iteration's buffer is full, and the last one's is free.
+        One barrier says both that this iteration's buffer is full and that the last one's is free.
         """
         fetch = tuple([each for role in roles for each in self._lower_guest(role)])
         lead = self.entry.launch.buffers(roles[0]) - 1

@@ -42,7 +42,7 @@ class Memory:
         self._versions: dict[Buffer, int] = {}
 
     def forget(self, buffers: Iterable[Buffer]) -> None:
-        """No earlier load of these is used again."""
+        """Makes sure that no earlier load of these buffers is used again."""
         for buffer in buffers:
             self._versions[buffer] = self._versions.get(buffer, 0) + 1
 
@@ -56,7 +56,7 @@ class Memory:
         return f.hoist(f"xor {f.integer} {offset}, {row}", depth).text, form - within
 
     def address(self, buffer: Buffer, form: Affine, extra: Value | None = None) -> tuple[str, str]:
-        """The constant is added last, so that it goes into the instruction."""
+        """The pointer type and the address. A constant comes last, to join the instruction."""
         kind, text = POINTERS[buffer.space], self.bases[buffer]
         indices = []
         if buffer in self.swizzles:

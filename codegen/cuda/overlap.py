@@ -42,7 +42,10 @@ def _unrolled(block: Block, tests: tuple[Affine, ...] = ()) -> Iterator[If]:
 
 
 def _shares(copies: Block, count: int) -> list[Block]:
-    """Single halves cannot be copied asynchronously, so their loads must go out together."""
+    """Cuts the copies into `count` shares, to go between the products.
+
+    Single halves cannot be copied asynchronously, so such copies stay together.
+    """
     pieces = list(_unrolled(copies))
     if not all(tree.is_vector(piece.body[0]) for piece in pieces):
         return [copies]
@@ -58,7 +61,7 @@ def _only(block: Block, *ops: str) -> bool:
 
 
 def _is_product(step: Block) -> bool:
-    """Whether it loads fragments and then multiplies, with nothing else and no guard."""
+    """Whether a step loads fragments and then multiplies, with nothing else and no guard."""
     loads, products = step[:-1], step[-1:]
     return _only(loads, *MATRIX_LOADS) and _only(products, MMA)
 
@@ -76,7 +79,7 @@ def _fills_shared_tiles(block: Block) -> bool:
 
 
 def _is_private(statement: Statement) -> bool:
-    """Whether it only moves values among a thread's own buffers."""
+    """Whether a statement only moves values among a thread's own buffers."""
     calls = any(isinstance(each, Call) for each in tree.statements((statement,)))
     return not calls and all(buffer.space == LOCAL for buffer, _ in tree.accesses((statement,)))
 

@@ -1,4 +1,4 @@
-"""What is done to a launch's tree once it is built, in the order of `finished`."""
+"""The passes over a launch's tree, which `finished` runs in order."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from metaschedule.codegen.schedule.stage import LOCAL, UNROLL, VTHREAD
 
 
 def _in_turns(var: Var, block: Block) -> Block:
-    """Each statement once for each virtual thread, or once for all if it is the same for all."""
+    """Repeats each statement for each virtual thread, unless it is the same for all of them."""
     result: list[Statement] = []
     for each in block:
         if not any(var in form.vars for form in tree.forms((each,))):
@@ -42,7 +42,7 @@ def expand_virtual_threads(block: Block) -> Block:
 
 
 def hoist_guards(block: Block) -> Block:
-    """A guard that is all of a loop's body goes outside the loop, if it does not vary there."""
+    """Moves out of a loop each guard that is all of its body and does not vary with it."""
     result: list[Statement] = []
     for each in block:
         if not isinstance(each, For | If):
@@ -108,7 +108,7 @@ def _synced(block: Block) -> _Synced:
 
 
 def insert_barriers(block: Block) -> Block:
-    """Between a write and a read of a buffer that threads share, in either order."""
+    """Puts a barrier between each write and read, in either order, of a buffer threads share."""
     return _synced(block).block
 
 

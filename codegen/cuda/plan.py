@@ -48,8 +48,11 @@ LANES = THREADS[0]  # a tensorized stage's warps lie along this
 
 
 class Home(NamedTuple):
-    """A stage's buffer: a copy of `size` elements for each value of `virtual`, of `threads` and of
-    the stage's buffers in turn. A fragment's `size` is that of one lane."""
+    """Where a stage's buffer lives, and how it is laid out.
+
+    It has a copy of `size` elements for each virtual thread in `virtual`, for each thread along
+    the tags in `threads`, and for each step of a pipeline. A fragment's `size` is one lane's.
+    """
 
     space: str  # a scope
     box: Box
@@ -60,6 +63,8 @@ class Home(NamedTuple):
 
 
 class Role(NamedTuple):
+    """The part that one stage has in a launch: which threads run it, and where its buffer is."""
+
     nest: Nest
     around: dict[str, Var]  # the thread loops that it runs under, by tag
     own: dict[str, Var]  # and those among its own loops
@@ -71,7 +76,7 @@ class Role(NamedTuple):
 
     @property
     def accumulators(self) -> int:
-        """Of one thread."""
+        """How many partial results one thread holds."""
         if not self.nest.stage.definition.reducer:
             return 0
         return math.prod([var.extent for var in self.slots]) * (
@@ -80,6 +85,8 @@ class Role(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """One kernel launch: a top-level stage, the stages attached to it, and its grid and block."""
+
     roles: dict[str, Role]  # hosts before their guests
     grid: tuple[int, ...]
     block: tuple[int, ...]
@@ -104,7 +111,7 @@ class Launch(NamedTuple):
         return self.block[THREADS.index(tag)]
 
     def buffers(self, role: Role) -> int:
-        """Stages that are computed ahead at one loop keep in step, so all have the most."""
+        """The depth of a stage's pipeline. Stages that run ahead at one loop share the deepest."""
         stage = role.nest.stage
         if stage.settings.buffers == 1:
             return 1
@@ -132,13 +139,13 @@ class Launch(NamedTuple):
         return max((start % WARP + size - 1) // WARP + 1 for start in range(0, self.threads, size))
 
     def exchanged(self, role: Role) -> int:
-        """The same for all of a block's accumulators."""
+        """How many partial results go through shared memory, for all of a block's accumulators."""
         if not role.reduced:
             return 0
         return role.accumulators * self.partials(role) * self.threads // self.group(role)[0]
 
     def nbytes(self, *spaces: str) -> int:
-        """Of a block's shared memory, or of a thread's local memory and fragments."""
+        """The bytes of a block's shared memory, or of a thread's local memory and fragments."""
         sizes = []
         for role in self.roles.values():
             definition = role.nest.stage.definition
@@ -343,7 +350,7 @@ def _launch(nests: LoopNest, root: str) -> Launch:
 
 
 def launches(nests: LoopNest) -> list[Launch]:
-    """In the order in which they run. Raises `ScheduleError` for what no GPU could run."""
+    """The launches in the order in which they run. Raises `ScheduleError` if no GPU could."""
     if launches not in nests.memo:
         nests.all()
         nests.memo[launches] = [_launch(nests, root) for root in legality.root_order(nests.graph)]

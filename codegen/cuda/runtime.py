@@ -28,15 +28,18 @@ _first_use = threading.RLock()  # a finaliser may want it while it is held
 
 
 class DeviceError(Error, RuntimeError):
-    """The driver refused a kernel, or one failed as it ran, which leaves CUDA unusable."""
+    """The GPU's driver refused a kernel, or a kernel failed as it ran.
+
+    After a kernel has failed, CUDA is unusable in this process.
+    """
 
 
 class OutOfMemory(InputError):
-    """The device has too little free."""
+    """The GPU has too little free memory."""
 
 
 def _keep_for_ever(thing: object) -> None:
-    """PyCUDA's destructors call the driver, and abort if it refuses them, as after a fork."""
+    """Leaks an object: PyCUDA's destructors abort if the driver refuses them, as after a fork."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 

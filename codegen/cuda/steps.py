@@ -18,7 +18,7 @@ from metaschedule.common.errors import ScheduleError
 
 
 def _is_outermost(stage: Stage, loop: str) -> bool:
-    """Whether a value past its end is past the end of an axis."""
+    """Whether a loop that runs past its end thereby runs past the end of an axis."""
     for relation in reversed(stage.relations):
         if isinstance(relation, Split) and loop in relation.children:
             if loop != relation.children[0]:

@@ -29,7 +29,7 @@ class Swizzle(NamedTuple):
 
 
 def for_pitch(pitch: int) -> Swizzle | None:
-    """For rows that many halves apart. An odd number of pieces needs none."""
+    """The swizzle for rows that are `pitch` halves apart. An odd number of pieces needs none."""
     pieces = pitch // ROW_HALVES
     even = pieces & -pieces
     ways, line = min(even, PIECES_IN_LINE), max(even, PIECES_IN_LINE)
@@ -39,7 +39,7 @@ def for_pitch(pitch: int) -> Swizzle | None:
 
 
 def swizzles(entry: Entry) -> dict[Buffer, Swizzle]:
-    """Of the buffers that `ldmatrix` reads, and that nothing gathers from."""
+    """The swizzle of each buffer that `ldmatrix` reads, unless something gathers from it."""
     pitches: dict[Buffer, int] = {}
     gathered = set[Buffer]()
     for each in tree.statements(entry.body):

@@ -42,7 +42,7 @@ def is_transposed(nests: LoopNest, fragment: str) -> bool:
 
 
 def _rows_and_columns(role: Role, views: Mapping[str, View]) -> tuple[Var, Var]:
-    """Its two data-parallel loops, as they run in the first fragment that it writes or reads."""
+    """A stage's two data-parallel loops, as they run in the first fragment that it uses."""
     nest = role.nest
     first, second = _tile_loops(nest, reduces=False)
     used: list[tuple[str, Sequence[Affine | None]]] = [(nest.stage.name, nest.stored_at)]
@@ -97,9 +97,9 @@ def _is_right_operand(launch: Launch, fragment: str, views: Mapping[str, View]) 
 
 
 def load_matrix(launch: Launch, role: Role, views: Mapping[str, View]) -> Call:
-    """Each lane gives the address of one row, of one of the tile's four 8 × 8 quarters.
+    """The `ldmatrix` that fills a fragment. Each lane addresses a row of an 8 × 8 quarter.
 
-    They arrive in the order in which `mma` takes them: any other costs a move for each register.
+    The quarters arrive in the order in which `mma` takes them, which saves moving each register.
     """
     nest, name = role.nest, role.nest.stage.name
     load, (row, column) = nest.stage.definition.term, _rows_and_columns(role, views)

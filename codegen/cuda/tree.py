@@ -17,8 +17,11 @@ LDMATRIX_TRANSPOSED, BARRIER, COMMIT, WAIT = "ldmatrix.trans", "barrier", "commi
 
 
 class Store(NamedTuple):
-    """A `deferred` one need not land before the `WAIT` for its group. One that is `ahead` fills a
-    buffer that nothing reads in this iteration."""
+    """A write to a buffer.
+
+    A `deferred` store need not land before the `WAIT` for its group. One that is `ahead` fills a
+    buffer that nothing reads in this iteration.
+    """
 
     buffer: Buffer
     offset: Affine

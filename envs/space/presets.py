@@ -52,7 +52,15 @@ Mutator: TypeAlias = Callable[[Candidate, np.random.Generator], dict[str, Choice
 
 @dataclass(frozen=True)
 class RuleSet:
-    """Rules run in order, then postprocessors. Each mutator comes with its probability."""
+    """The parts that define a search space.
+
+    Args:
+        rules: They run in order, and ask for the decisions.
+        postprocessors: They run after the rules, and finish or reject the candidate.
+        mutators: Pairs of a mutator and its probability. A mutator takes a `Candidate` and a
+            random generator, and returns the decisions to change, or `None`.
+        name: What the records of this space store as their `rules`.
+    """
 
     rules: Sequence[Rule]
     postprocessors: Sequence[Postprocessor] = (RewriteParallelVectorizeUnroll(),)
@@ -84,6 +92,8 @@ DEFAULT = RuleSet(
     ),
     name="default",
 )
+"""What `rules="default"` means on a CPU: register tiles that need not divide, and packing."""
+
 LEGACY = RuleSet(
     rules=(
         AutoInline(),
@@ -107,6 +117,8 @@ LEGACY = RuleSet(
     ),
     name="legacy",
 )
+"""What `rules="legacy"` means on a CPU: multi-level tiling, with sizes that divide."""
+
 _FREE_INLINE = AutoInline(
     into_producer=True,
     disallow_if_then_else=False,
@@ -135,6 +147,8 @@ DEFAULT_CUDA = RuleSet(
     ),
     name="default",
 )
+"""What `rules="default"` means on a GPU: padded GEMM tiles, tensor cores and fused reductions."""
+
 LEGACY_CUDA = RuleSet(
     rules=(
         MultiLevelTiling(
@@ -164,6 +178,8 @@ LEGACY_CUDA = RuleSet(
     mutators=((MutateTileSize(), 0.90), (MutateUnroll(), 0.10)),
     name="legacy",
 )
+"""What `rules="legacy"` means on a GPU: multi-level tiling, with sizes that divide."""
+
 PRESETS = {
     "cpu": {"default": DEFAULT, "legacy": LEGACY},
     "cuda": {"default": DEFAULT_CUDA, "legacy": LEGACY_CUDA},
@@ -172,7 +188,10 @@ Rules: TypeAlias = str | RuleSet | Sequence[Rule]
 
 
 def as_rule_set(given: Rules, target: Target) -> RuleSet:
-    """A list of rules gets the postprocessors that its target needs."""
+    """The rule set that a name or a list stands for on a target.
+
+    A list of rules gets the postprocessors of the target's default.
+    """
     presets = PRESETS[target.backend]
     if isinstance(given, RuleSet):
         return given

@@ -26,7 +26,7 @@ from metaschedule.common.resources import require_memory
 def emulate(
     text: str, code: Code, inputs: Sequence[Array], outputs: int
 ) -> tuple[list[Array], int]:
-    """The outputs, flat, and the status of the gathers."""
+    """Runs the PTX in `text`. Returns the flattened outputs, and the status of the gathers."""
     require_memory(
         "the emulation", sum(each.nbytes + CELL_BYTES * each.size for each in code.buffers)
     )

@@ -87,7 +87,7 @@ class _Launch:
         return max(min(BATCH_THREADS // self.size, BATCH_BYTES // nbytes), 1)
 
     def _rows(self, first: int, count: int) -> Array:
-        """Registers start with every bit set, which is NaN."""
+        """The first state of each thread of a batch. Registers have every bit set, which is NaN."""
         numbers = np.arange(count * self.size)
         blocks, threads = np.divmod(numbers, self.size)
         rows = np.full((len(numbers), self.row_words), -1, np.int64)
@@ -102,7 +102,7 @@ class _Launch:
         return rows
 
     def _complete(self, numbers: Array, is_barrier: bool) -> Array:
-        """Those of the threads that have all their block, or all their warp, with them."""
+        """The waiting threads whose whole block, or whole warp, has come to the same stop."""
         thread = numbers % self.size
         rank = thread if is_barrier else thread % LANES
         sizes = self.size if is_barrier else np.minimum(self.size - (thread - rank), LANES)

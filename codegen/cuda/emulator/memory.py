@@ -40,7 +40,13 @@ _HEADER = 10
 
 
 class KernelFault(Error, RuntimeError):
-    """What the emulator found wrong with a kernel. `kind` is one of the five above."""
+    """A fault that `Kernel.emulate` found in a CUDA kernel.
+
+    Attributes:
+        kind: `"race"`, `"divergent barrier"`, `"unwritten memory"`, `"out of bounds"` or
+            `"misaligned"`.
+        detail: Where it happened: the buffer, the thread and the instruction.
+    """
 
     def __init__(self, kind: str, detail: str) -> None:
         super().__init__(kind, detail)

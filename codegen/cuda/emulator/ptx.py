@@ -29,7 +29,7 @@ class Instruction(NamedTuple):
 
 
 class BasicBlock(NamedTuple):
-    """It ends with a branch, or with an instruction that threads must reach together, or neither.
+    """Straight code, which may end with a branch or an instruction that threads run together.
 
     `following` is where threads go that do not branch. There is none after `ret`.
     """

@@ -47,12 +47,12 @@ class Access(NamedTuple):
 
     @property
     def sectors(self) -> float:
-        """That a block asks for."""
+        """The sectors of global memory that a block asks for."""
         return self.requests * self.statement.active.warps * self.request.sectors
 
 
 def offset_in(buffer: Buffer, indices: Sequence[Affine | None], statement: Statement) -> Affine:
-    """An index that depends on data is taken to differ for each thread and each iteration."""
+    """The offset of an access. An index from data differs for each thread and each iteration."""
     home, local = buffer.home, list[Affine]()
     for index, base in zip(indices, home.box.base, strict=True):
         if index is None:
@@ -70,7 +70,10 @@ def offset_in(buffer: Buffer, indices: Sequence[Affine | None], statement: State
 
 
 def _width(offset: Affine, size: int, at: Statement, writes: bool, tested: Collection[Var]) -> int:
-    """Stores need a vectorized loop. Loads make do with any unrolled one that walks along a row."""
+    """The elements of one vector access.
+
+    A store needs a vectorized loop. For a load, any unrolled loop along a row is enough.
+    """
     for each in reversed(at.levels):
         var = each.var
         if offset.terms.get(var) == 1 and (var is at.vector or not (writes or tested)):
@@ -105,7 +108,7 @@ def _shared_loads(offset: Affine, at: Statement, depth: int) -> float:
 def access(
     buffer: Buffer, offset: Affine, at: Statement, writes: bool, tested: Collection[Var] = ()
 ) -> Access:
-    """`tested` are the loops in the conditions of a load that has a branch of its own."""
+    """Describes an access. `tested` are the loops in the condition of a load under a branch."""
     space, size, lanes = buffer.home.space, buffer.size, at.active.lanes
     if space == FRAGMENT:
         indexed = any(each.turns > 1 and each.var in offset.vars for each in at.levels)
@@ -132,6 +135,5 @@ def access(
 
 
 def matrix_load(buffer: Buffer, offset: Affine, at: Statement) -> Access:
-    """`ldmatrix` reads four quarters of a tile, each as eight rows of 16 bytes. The tile is
-    swizzled where those would conflict."""
+    """Describes an `ldmatrix`, which reads four quarters of a tile with no bank conflict."""
     return Access(buffer, False, offset, at, True, _QUARTER_ROWS, at.trips, Request(0, 4))

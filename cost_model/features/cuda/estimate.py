@@ -37,7 +37,7 @@ CACHED_INSTRUCTIONS = 8192  # a kernel of more is fetched again as it runs
 
 
 class Demand(NamedTuple):
-    """Cycles. The first four units are divided among the schedulers."""
+    """The cycles that a block needs of each unit. The schedulers divide the first four."""
 
     issue: float
     arithmetic: float
@@ -49,7 +49,7 @@ class Demand(NamedTuple):
 
 
 class Waits(NamedTuple):
-    """Cycles of one block, if it ran alone."""
+    """The cycles that one block would wait, if it ran alone."""
 
     path: float  # of one warp, which other warps can fill
     together: float  # of all its warps at once
@@ -70,7 +70,7 @@ class Estimate(NamedTuple):
 
 
 def _overlapped(*cycles: float) -> float:
-    """A little more than the largest, and more so if others come close."""
+    """A soft maximum: a little more than the largest, and more so if others come close."""
     return math.sqrt(math.sqrt(sum([(each * each) * (each * each) for each in cycles])))
 
 
@@ -100,7 +100,10 @@ def _refills(each: Work, depth: int) -> int:
 
 
 def _barriers(launch: Launch, works: Sequence[Work], buffers: Mapping[str, Buffer]) -> float:
-    """One after a buffer is filled, and one before it is filled again unless there is a spare."""
+    """The barriers that a block passes.
+
+    One follows each filling of a buffer, and one precedes the next, unless it is double-buffered.
+    """
     places: dict[object, float] = {}
     for each in works:
         role, stage = each.role, each.role.nest.stage

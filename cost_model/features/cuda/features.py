@@ -64,7 +64,7 @@ WIDTH = 5 + LAUNCHES_SHOWN * _PER_LAUNCH
 
 
 def estimates(nests: LoopNest, target: CudaTarget) -> list[Estimate]:
-    """Of each launch. Raises `ScheduleError` for what the target could not run."""
+    """The estimate of each launch. Raises `ScheduleError` for what the target could not run."""
     graph, launches, buffers = nests.graph, plan.launches(nests), dict[str, Buffer]()
     for name in graph.inputs:
         shape, dtype = graph.tensor_type(name)
@@ -88,7 +88,7 @@ def _mean(pairs: Iterable[tuple[Access, float]]) -> float:
 
 
 def summary(found: Estimate, target: CudaTarget, cycles: float) -> Summary:
-    """`cycles` are those of all launches."""
+    """The features of one launch. `cycles` are the estimated cycles of all launches together."""
     launch, works, home = found.launch, found.works, found.residence
     accesses = [each for work in works for each in work.accesses]
     loads, stores, shared_loads, shared_stores = (
@@ -145,6 +145,7 @@ def summary(found: Estimate, target: CudaTarget, cycles: float) -> Summary:
 
 
 def describe(nests: LoopNest, target: CudaTarget) -> tuple[float, list[float]]:
+    """The estimated seconds, and the row of features."""
     found = sorted(estimates(nests, target), key=lambda each: -each.cycles)
     cycles, limit = sum([e.cycles for e in found]), target.roofline_seconds(nests.graph.workload)
     seconds = max(cycles / target.hertz + len(found) * LAUNCH_SECONDS, limit)

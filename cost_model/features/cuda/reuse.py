@@ -18,7 +18,7 @@ def _span(atom: Atom, counts: Mapping[Var, int]) -> int:
 
 
 def distinct(offset: Affine, counts: Mapping[Var, int], grain: int = 1) -> int:
-    """Runs of `grain` elements, while each loop takes its first `counts` values."""
+    """How many runs of `grain` elements are reached as each loop takes its first `counts`."""
     total, unit, reach = 1, grain, 1
     for stride, span in sorted([(abs(k), _span(a, counts)) for a, k in offset.terms.items()]):
         if span == 1:

@@ -37,13 +37,16 @@ class Level(NamedTuple):
 
     @property
     def turns(self) -> int:
-        """Of the real loop that is left."""
+        """The iterations of the loop that is left after unrolling."""
         return -(-self.var.extent // self.copies)
 
 
 class Statement:
-    """`levels` are the loops in time, outermost first, so virtual threads are among the last. The
-    `result` of a reduction is the statement that stores it."""
+    """The loops, threads and guards around one statement of a stage.
+
+    `levels` are the loops that a thread runs in sequence, outermost first, with virtual threads
+    among the last. With `result`, this is the statement that stores a reduction's result.
+    """
 
     def __init__(self, role: Role, block: tuple[int, ...], result: bool = False) -> None:
         nest = role.nest
@@ -102,7 +105,7 @@ class Statement:
         self.copies = math.prod([each.copies for each in self.body])
 
     def at_run_time(self, tests: Iterable[Affine]) -> tuple[Affine, ...]:
-        """Those that unrolling does not decide, with no loop in them that makes no difference."""
+        """The tests that unrolling does not decide, less the loops that cannot change them."""
         left = []
         for test in tests:
             test = test.substitute(self.in_tile) if self.in_tile else test
@@ -117,7 +120,7 @@ class Statement:
         return tuple(left)
 
     def evaluations(self, variables: Collection[Var]) -> int:
-        """How often a thread works out a value of these, which leaves every loop that it can."""
+        """How often a thread computes a value of these variables, if it is hoisted."""
         count, inside = 1, True
         for each in reversed(self.levels):
             used = each.var in variables

@@ -21,7 +21,7 @@ USABLE = 0.5  # of a cache, for one tensor
 
 
 class Traffic(NamedTuple):
-    """Of the whole launch."""
+    """The traffic of a whole launch."""
 
     l2_bytes: float
     memory_bytes: float
@@ -32,7 +32,7 @@ class Traffic(NamedTuple):
 def _through(
     each: Access, together: dict[Var, int], capacity: float, held: dict[str, float]
 ) -> float:
-    """What a cache lacks of an access. `held` is what earlier ones have left there."""
+    """The bytes of an access that miss a cache. `held` is what earlier accesses left there."""
     at, name = each.statement, each.buffer.name
     together = together | {var: var.extent for var, _ in at.bound}
     loops = [level.var for level in at.levels]
@@ -58,7 +58,7 @@ def _wave(launch: Launch, blocks: int) -> dict[Var, int]:
 def traffic(
     launch: Launch, works: Sequence[Work], home: Residence, target: CudaTarget, in_l2: bool
 ) -> Traffic:
-    """With `in_l2`, all tensors stay there from one call to the next."""
+    """Estimates the traffic. With `in_l2`, all tensors stay in L2 from one call to the next."""
     blocks, l2 = launch.blocks, target.l2_bytes
     sharing = min(home.blocks, -(-blocks // target.multiprocessors))
     l1 = (target.multiprocessor_shared_bytes + L1_BYTES) / sharing - home.shared_bytes

@@ -54,7 +54,7 @@ def _threads(bound: Bound, block: tuple[int, ...]) -> tuple[dict[Atom, Array], A
 
 @lru_cache(maxsize=4096)
 def activity(limits: tuple[Affine, ...], bound: Bound, block: tuple[int, ...]) -> Activity:
-    """`limits` are guards that the most threads pass in the first iteration."""
+    """Which threads run a statement. `limits` are guards, taken at their first iteration."""
     values, runs = _threads(bound, block)
     for limit in limits:
         if (passed := runs & (_value(limit, values) >= 0)).any():
@@ -70,8 +70,11 @@ def _addresses(offset: Affine, bound: Bound, block: tuple[int, ...], lanes: int)
 
 
 def from_banks(addresses: Sequence[int], nbytes: int) -> Request:
-    """Wide requests go in phases, of as many lanes as fill the banks once. A phase takes twice as
-    many if lanes ask in pairs."""
+    """The cost of a request to shared memory, in which each lane asks for `nbytes`.
+
+    Wide requests go in phases, of as many lanes as fill the banks once. A phase takes twice as
+    many lanes if they ask in pairs.
+    """
     size, count = min(LINE // nbytes, WARP), len(addresses)
     if size < WARP and any(
         all(n ^ by >= count or at == addresses[n ^ by] for n, at in enumerate(addresses))
@@ -88,7 +91,7 @@ def from_banks(addresses: Sequence[int], nbytes: int) -> Request:
 def shared_request(
     offset: Affine, nbytes: int, bound: Bound, block: tuple[int, ...], lanes: int
 ) -> Request:
-    """`offset` is in bytes, and each lane asks for `nbytes`."""
+    """The cost of a request to shared memory. `offset` is in bytes, and a lane takes `nbytes`."""
     return from_banks(_addresses(offset, bound, block, lanes), nbytes)
 
 

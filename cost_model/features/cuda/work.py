@@ -31,7 +31,7 @@ DIVISION, SHIFT, COMPARISON = 5, 2, 2  # instructions, with those that put the o
 
 
 class Work(NamedTuple):
-    """Counts are of one warp that takes part, over the whole launch."""
+    """The work of one stage. Counts are of one warp that takes part, over the whole launch."""
 
     role: Role
     statement: Statement
@@ -82,7 +82,10 @@ def _parts(forms: Iterable[Affine], found: dict[Part, None]) -> dict[Part, None]
 def _indexing(
     at: Statement, accesses: Iterable[Access], tests: tuple[Affine, ...]
 ) -> tuple[float, float]:
-    """The constant steps of unrolled loops cost nothing: they go into the instruction."""
+    """The integer instructions for addresses and tests, and how many of their results are kept.
+
+    The constant steps of unrolled loops cost nothing: they go into the instruction.
+    """
     offsets = [each.offset for each in accesses if each.indexed and each.statement is at]
     values = [(test.vars, COMPARISON) for test in tests]
     for part in _parts([*offsets, *tests], {}):

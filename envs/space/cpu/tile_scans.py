@@ -11,7 +11,10 @@ from metaschedule.envs.space.rules.scans import cell_stages, prepare_scan, untou
 
 @dataclass(frozen=True)
 class TileScans:
-    """On a CPU. Each block of the longest independent axis takes all its steps on one thread."""
+    """Schedules scans on a CPU.
+
+    The longest independent axis is cut into blocks, and one thread takes all the steps of a block.
+    """
 
     def __call__(self, draft: Draft) -> Asking[None]:
         for name in untouched_scans(draft):

@@ -1,4 +1,4 @@
-"""Questions that several GPU rules ask."""
+"""Analyses that several of the GPU's rules share."""
 
 from __future__ import annotations
 
@@ -38,7 +38,10 @@ def by_merit(
     effect: Callable[[Any], Effect] | None = None,
     worst: float = 3,
 ) -> Decision:
-    """Among the choices whose rough cost is within `worst` times the least."""
+    """A decision among the choices that cost at most `worst` times the least.
+
+    Sampling favours the cheaper ones.
+    """
     least = min(costs.values())
     choices = [choice for choice, cost in costs.items() if cost <= worst * least]
     weights = [(least / costs[choice]) ** 3 for choice in choices]
@@ -75,8 +78,11 @@ def widest_vector(graph: Graph, name: str, extent: int) -> int:
 
 
 def attach_reductions(s: Schedule, host: str, loop: str, times: int, most: int) -> list[str]:
-    """Computes at a loop, which runs `times` in all, each reduction that only it then needs,
-    if none of its results is computed twice, and `most` at a time is enough."""
+    """Computes at `loop` each reduction that only `host` needs, and returns their names.
+
+    The loop runs `times` in all. A reduction stays where it is if any of its results would be
+    computed twice, or if one iteration would need more than `most` of them.
+    """
     members = [host]
     for name in reversed(s.stages):
         stage, readers = s.graph.stages[name], s.graph.wiring.readers[name]

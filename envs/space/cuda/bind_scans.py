@@ -14,8 +14,14 @@ from metaschedule.envs.space.rules.scans import cell_stages, prepare_scan, untou
 
 @dataclass(frozen=True)
 class BindScans:
-    """On a GPU. Independent axes go to blocks, and coupled ones to the threads of each, which share
-    the cell's stages. With no coupled axis, each thread has a recurrence of its own."""
+    """Schedules scans on a GPU.
+
+    Independent axes go to blocks. Axes along which a step reads other points of the state go to a
+    block's threads. If there is no such axis, each thread runs a recurrence of its own.
+
+    Args:
+        thread_extents: The choices for the number of threads in a block.
+    """
 
     thread_extents: tuple[int, ...] = (32, 64, 128, 256, 512)
 

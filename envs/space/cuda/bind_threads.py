@@ -42,8 +42,15 @@ def _unroll(s: Schedule, name: str, tile: list[str], limit: int) -> None:
 
 @dataclass(frozen=True)
 class BindThreads:
-    """They are a vector on the last axis, and rows on the one before. A reduction that only the
-    stage reads is computed there too, in registers."""
+    """Binds to a GPU's threads every stage that no earlier rule has scheduled.
+
+    A thread computes a vector along the last axis, for a few rows of the axis before it. A
+    reduction that only this stage reads is computed by the same thread, in registers.
+
+    Args:
+        thread_extents: The choices for the number of threads in a block.
+        unroll_max_steps: The choices for how many statements a reduction may be unrolled to.
+    """
 
     thread_extents: tuple[int, ...] = (32, 64, 128, 256, 512)
     unroll_max_steps: tuple[int, ...] = (0, 16, 64, 160)

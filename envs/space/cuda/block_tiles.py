@@ -18,7 +18,10 @@ OTHER_REGISTERS = 56  # for addresses, counters and what is being fetched
 
 
 class Problem(NamedTuple):
-    """A worker is a thread, or on tensor cores a warp, whose unit of work is 16 × 16 × 16."""
+    """A matrix product that is to be tiled.
+
+    A worker is a thread, or on tensor cores a warp, whose unit of work is then 16 × 16 × 16.
+    """
 
     sizes: tuple[int, ...]  # B, M, N and K
     operand_bytes: int
@@ -71,7 +74,7 @@ def _cycles(problem: Problem, target: CudaTarget, tile: tuple[int, ...]) -> floa
 
 @lru_cache(maxsize=256)
 def block_tiles(problem: Problem, target: CudaTarget) -> Tiles:
-    """A worker's columns and rows, in units, then the block's workers across and down."""
+    """The good tiles: a worker's columns and rows in units, then the workers across and down."""
     units = [ceil_div(size, problem.unit) for size in problem.sizes[1:3]]
     counts = (1, 2, 4, 8) if problem.tensor_cores else (1, 2, 4, 8, 16, 32)
     merits = {}

@@ -1,8 +1,4 @@
-"""Gives each row of a reduction to a group of threads, and fuses its consumers where it can.
-
-Every thread of the group ends with the result, so the same threads go on to the row's next
-reduction, and to its elementwise work: a softmax or a layer norm is one launch.
-"""
+"""The rule that reduces each row across a group of a GPU's threads."""
 
 from __future__ import annotations
 
@@ -42,6 +38,7 @@ class _Rows(NamedTuple):
 
 
 def _fuse_rows(s: Schedule, name: str) -> _Rows:
+    """Fuses the loops over a stage's rows, and computes the reductions that it reads inside."""
     definition = s.graph.stages[name].definition
     axes = list(definition.axes)
     for tensor, indices in definition.reads if not definition.reducer else ():
@@ -59,7 +56,14 @@ def _fuse_rows(s: Schedule, name: str) -> _Rows:
 
 @dataclass(frozen=True)
 class CrossThreadReduction:
-    """`thread_extents` are the sizes of a group. With 1, the stage is left as it is."""
+    """Gives each row of a reduction to a group of a GPU's threads, and fuses its consumers.
+
+    Every thread of the group ends with the result, so the same threads go on to the row's next
+    reduction and to its elementwise work. A softmax or a layer norm becomes one launch.
+
+    Args:
+        thread_extents: The choices for the size of a group. With 1, a stage is left as it is.
+    """
 
     thread_extents: tuple[int, ...] = POWERS
 

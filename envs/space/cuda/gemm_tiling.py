@@ -1,10 +1,4 @@
-"""Tiles a contraction for a GPU, as a batch of matrix products padded to whole tiles.
-
-So the inner loops have no guard, whatever the shape, and a convolution is an implicit GEMM. A block
-copies a tile of each operand to shared memory, some steps ahead, and its threads keep a tile of the
-result in registers. Where the results are too few for the device, K is sliced across the block's
-threads, or split over blocks. Each choice is offered only if the hardware can run it.
-"""
+"""The rule that tiles contractions for a GPU's shared memory and registers."""
 
 from __future__ import annotations
 
@@ -29,7 +23,10 @@ WARPS_TO_FILL = 8  # a multiprocessor
 
 
 class Shape(NamedTuple):
-    """Columns, rows and depth are a worker's, in units. `across` and `down` count workers."""
+    """A tiling of a product. `columns`, `rows` and `depth` are a worker's, in `Problem.unit`s.
+
+    A block has `across` by `down` workers.
+    """
 
     columns: int
     rows: int
@@ -40,6 +37,7 @@ class Shape(NamedTuple):
     depth: int = 1
 
     def block(self, unit: int) -> tuple[int, int, int]:
+        """The M, N and K of a block's tile, in elements."""
         return (
             self.rows * self.down * unit,
             self.columns * self.across * unit,
@@ -48,7 +46,7 @@ class Shape(NamedTuple):
 
 
 def _shared_bytes(problem: Problem, shape: Shape, buffers: int) -> int:
-    """At most, with padded rows."""
+    """An upper bound on a block's shared memory, which takes the rows to be padded."""
     *sides, depth = shape.block(problem.unit)
     padding = 0 if problem.tensor_cores else 2 * VECTOR_BYTES
     padded = [
@@ -65,12 +63,21 @@ def _exchanged_bytes(problem: Problem, shape: Shape) -> int:
 
 @dataclass(frozen=True)
 class GemmTiling:
-    """`max_buffers` is the deepest pipeline of shared tiles; 1 turns double buffering off."""
+    """Tiles each contraction for a GPU, as a batch of matrix products padded to whole tiles.
+
+    The inner loops need no guard, whatever the shape, and a convolution is an implicit GEMM. A
+    block copies tiles of the operands to shared memory some steps ahead, and its threads keep a
+    tile of the result in registers. If the results are too few to fill the device, K is divided
+    among a block's threads or among blocks. Only choices that the device can run are offered.
+
+    Args:
+        max_buffers: The deepest pipeline of shared tiles. With 1, there is no double buffering.
+    """
 
     max_buffers: int = 4
-    tensor_cores: ClassVar[bool] = False
-    depths: ClassVar[tuple[int, ...]] = (4, 8, 16, 32)
-    accumulator_scope: ClassVar[str] = LOCAL
+    _tensor_cores: ClassVar[bool] = False
+    _depths: ClassVar[tuple[int, ...]] = (4, 8, 16, 32)
+    _accumulator_scope: ClassVar[str] = LOCAL
 
     def __call__(self, draft: Draft) -> Asking[None]:
         target = gpu_of(draft, self)
@@ -79,13 +86,13 @@ class GemmTiling:
             if not is_free(graph, name) or name in draft.combiners:
                 continue
             found = contraction(graph, graph.stages[name])
-            if found and (choices := self.choices(found)):
-                kind = "tensor_cores" if self.tensor_cores else "shared_tiles"
+            if found and (choices := self._choices(found)):
+                kind = "tensor_cores" if self._tensor_cores else "shared_tiles"
                 if (yield Decision(f"{name}.{kind}", "pack", choices, stage=name)):
                     yield from self._schedule(draft, name, found, target)
 
-    def choices(self, found: Contraction) -> tuple[int, ...]:
-        """Whether to take the stage: a thin product is better left to the rules that follow."""
+    def _choices(self, found: Contraction) -> tuple[int, ...]:
+        """The answers to "tile this stage?". A thin product is better left to the later rules."""
         least = min(map(found.size, "MN"))
         return () if least < 3 else (1,) if min(least, found.size("K")) >= 16 else (0, 1)
 
@@ -95,7 +102,7 @@ class GemmTiling:
         s, wide = draft.schedule, BYTES[draft.definition(name).term.dtype]
         width = max(BYTES[factor.dtype] for factor in found.factors)
         problem = Problem(
-            tuple(map(found.size, "BMNK")), width, wide, found.k_last, self.tensor_cores
+            tuple(map(found.size, "BMNK")), width, wide, found.k_last, self._tensor_cores
         )
         shape = yield from self._ask_tiles(name, problem, target)
         shape = yield from self._ask_depth(name, problem, target, shape)
@@ -109,7 +116,7 @@ class GemmTiling:
             f"{name}.buffers", "pack", counts, [1 if n == 1 else 4 for n in counts], name,
             effect=lambda n: Effect(footprint=sizes[n]),
         )  # fmt: skip
-        padded = any(found.k_last) and not self.tensor_cores  # whose tiles are swizzled
+        padded = any(found.k_last) and not self._tensor_cores  # whose tiles are swizzled
         padding = yield Decision(
             f"{name}.padding", "pack", (0, 1)[: 1 + padded], (1, 2)[: 1 + padded], name
         )
@@ -126,7 +133,7 @@ class GemmTiling:
         worker, step = self._tile(draft, tiled, problem, shape, operands)
         draft.tilings[tiled] = Tiling(name, (worker, step))
         if shape.splits == 1:
-            s[tiled].set_scope(self.accumulator_scope)
+            s[tiled].set_scope(self._accumulator_scope)
             s[last].reindex(tiled)
             s[last].reverse_compute_at(tiled, worker)
             self._finish(draft, last)
@@ -170,19 +177,19 @@ class GemmTiling:
     def _ask_depth(
         self, name: str, problem: Problem, target: CudaTarget, shape: Shape
     ) -> Asking[Shape]:
-        total, least = problem.sizes[3], self.depths[0] * problem.unit
+        total, least = problem.sizes[3], self._depths[0] * problem.unit
         blocks = problem.blocks(*shape.block(problem.unit)[:2])
         threads = shape.across * shape.down * problem.worker_threads
 
         def cost(splits: int, slices: int) -> float:
-            """In steps of K."""
+            """The rough time of this division of K, in steps of K."""
             each = ceil_div(blocks * splits, target.multiprocessors)
             idle = math.pow(max(WARPS_TO_FILL * WARP / (each * threads * slices), 1), 0.7)
             second_launch = LAUNCH * problem.unit * (splits > 1)
             return each * idle * (total / splits + 4 * slices) + second_launch
 
         def fits(slices: int) -> bool:
-            sliced = shape._replace(slices=slices, depth=self.depths[0])
+            sliced = shape._replace(slices=slices, depth=self._depths[0])
             return slices == 1 or (
                 threads * slices <= MAX_TILING_THREADS
                 and problem.fits_registers(shape.rows, shape.columns, threads * slices)
@@ -203,12 +210,12 @@ class GemmTiling:
         slices = yield by_merit(
             f"{name}.k.threads", "rfactor", costs_at(splits), name, total, worst=1.5
         )
-        shapes = {n: shape._replace(splits=splits, slices=slices, depth=n) for n in self.depths}
+        shapes = {n: shape._replace(splits=splits, slices=slices, depth=n) for n in self._depths}
         sizes = {n: _shared_bytes(problem, each, 1) for n, each in shapes.items()}
         costs = {
-            n: (1 + self.depths[0] / (2 * n)) / fill(total, n * slices * splits * problem.unit)
-            for n in self.depths
-            if n == self.depths[0] or sizes[n] <= target.shared_bytes // 2
+            n: (1 + self._depths[0] / (2 * n)) / fill(total, n * slices * splits * problem.unit)
+            for n in self._depths
+            if n == self._depths[0] or sizes[n] <= target.shared_bytes // 2
         }
         depth = yield by_merit(
             f"{name}.k.tile", "reduction_tile", costs, name, total,

@@ -1,4 +1,4 @@
-"""Has all of a block's threads fill each shared tile together, in vector loads."""
+"""The postprocessor that spreads the filling of shared tiles over a block's threads."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from metaschedule.envs.space.draft import Draft
 
 
 def _block(draft: Draft, name: str) -> dict[str, int]:
-    """The threads of the stages around it, innermost last."""
+    """The extents, by tag, of the thread loops around a stage, innermost last."""
     found = dict.fromkeys(reversed(THREADS), 1)
     for host in list(draft.schedule.nests[name].lineage())[1:]:
         loops = draft.schedule.nests[host].loops
@@ -22,7 +22,10 @@ def _block(draft: Draft, name: str) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class RewriteCooperativeFetch:
-    """For the tiles in `draft.fetches`. Under tensor cores, each warp's lanes take part."""
+    """Has all of a block's threads fill each tile in `draft.fetches` together, in vector loads.
+
+    In a kernel for tensor cores, the lanes of every warp take part.
+    """
 
     def __call__(self, draft: Draft) -> None:
         for name, (width, unroll) in draft.fetches.items():

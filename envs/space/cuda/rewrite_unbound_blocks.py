@@ -1,4 +1,4 @@
-"""Spreads over a GPU each stage at the top level that no rule has bound."""
+"""The postprocessor that binds whatever the rules have left on one thread."""
 
 from __future__ import annotations
 
@@ -13,7 +13,11 @@ from metaschedule.envs.space.postprocessors.rewrite_parallel_vectorize_unroll im
 
 @dataclass(frozen=True)
 class RewriteUnboundBlocks:
-    """Its outer data-parallel loops are fused, and cut into blocks of `threads`."""
+    """Spreads over a GPU each top-level stage that no rule has bound to threads.
+
+    Args:
+        threads: The size of the blocks into which its fused, outer data-parallel loops are cut.
+    """
 
     threads: int = 256
 

@@ -1,4 +1,4 @@
-"""Spreads a long reduction over blocks, where its results alone cannot fill a GPU."""
+"""The rule that divides a long reduction among a GPU's blocks."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from metaschedule.envs.space.draft import Asking, Draft, Effect
 
 @dataclass(frozen=True)
 class SpreadReduction:
-    """An `rfactor`, of a split that need not divide. A second launch adds up the parts."""
+    """Divides a long reduction among blocks, if its results alone cannot fill a GPU.
+
+    It uses `rfactor`, on a split that need not divide. A second launch adds up the parts.
+    """
 
     def __call__(self, draft: Draft) -> Asking[None]:
         s, capacity = draft.schedule, 1024 * gpu_of(draft, self).multiprocessors

@@ -1,4 +1,4 @@
-"""`GemmTiling` in warps and fragments, for float16 operands. `RewriteTensorCore` finishes it."""
+"""The rule that tiles float16 contractions for a GPU's tensor cores."""
 
 from __future__ import annotations
 
@@ -24,13 +24,20 @@ def _in_fragments(draft: Draft, name: str, intrinsic: str) -> None:
 
 @dataclass(frozen=True)
 class TensorCoreTiling(GemmTiling):
-    """The operands may be cast to float32 before their product, or after it."""
+    """Tiles each float16 contraction as `GemmTiling` does, but in warps and 16 × 16 fragments.
 
-    tensor_cores: ClassVar[bool] = True
-    depths: ClassVar[tuple[int, ...]] = (1, 2, 4)
-    accumulator_scope: ClassVar[str] = FRAGMENT
+    The operands may be cast to float32 before their product, or after it. The postprocessor
+    `RewriteTensorCore` must follow.
 
-    def choices(self, found: Contraction) -> tuple[int, ...]:
+    Args:
+        max_buffers: The deepest pipeline of shared tiles. With 1, there is no double buffering.
+    """
+
+    _tensor_cores: ClassVar[bool] = True
+    _depths: ClassVar[tuple[int, ...]] = (1, 2, 4)
+    _accumulator_scope: ClassVar[str] = FRAGMENT
+
+    def _choices(self, found: Contraction) -> tuple[int, ...]:
         halves = all(factor.dtype == "float16" for factor in found.factors)
         if not halves or found.casts not in (("float32",), ("float16", "float32")):
             return ()

@@ -1,4 +1,4 @@
-"""Turns a tile round in shared memory, so that a GPU both reads and writes along rows."""
+"""The rule that transposes through a GPU's shared memory."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ SIDE = 32
 
 @dataclass(frozen=True)
 class TileTransposes:
-    """For an elementwise stage that reads a tensor once, along another axis than its last."""
+    """Transposes tiles in shared memory, so that a GPU both reads and writes along rows.
+
+    It applies to an elementwise stage that reads a tensor once, along another axis than its last.
+    """
 
     def __call__(self, draft: Draft) -> Asking[None]:
         gpu_of(draft, self)

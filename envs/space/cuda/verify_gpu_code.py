@@ -1,4 +1,4 @@
-"""Rejects a candidate that the device could not launch."""
+"""The postprocessor that holds a candidate to a GPU's limits."""
 
 from __future__ import annotations
 
@@ -14,7 +14,14 @@ from metaschedule.envs.space.draft import Draft, Rejected
 
 @dataclass(frozen=True)
 class VerifyGPUCode:
-    """The limits on threads, blocks, and shared and local memory are the target's."""
+    """Rejects a candidate that the device could not launch.
+
+    The limits on threads, blocks, shared memory and local memory come from the target.
+
+    Args:
+        max_virtual_threads: The most virtual threads that a stage may have.
+        max_vector_bytes: The longest vectorized loop, in bytes.
+    """
 
     max_virtual_threads: int = 8
     max_vector_bytes: int = 16

@@ -1,4 +1,4 @@
-"""Changes one decision to another of its choices."""
+"""The mutators that change one decision to another of its choices."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def open_decision(
 
 
 def other_choice(candidate: Candidate, decision: Decision, rng: np.random.Generator) -> Choice:
-    """Follows the rule's weights, but faintly, so that every choice is in reach."""
+    """Draws a new answer. The rule's weights are evened out, so that every choice is in reach."""
     weights = decision.weights or [1] * len(decision.choices)
     floor, now = 0.1 * max(weights), candidate.decisions[decision.name]
     others: list[tuple[Choice, float]] = [
@@ -31,7 +31,11 @@ def other_choice(candidate: Candidate, decision: Decision, rng: np.random.Genera
 
 @dataclass(frozen=True)
 class MutateChoice:
-    """`kinds` limits it to some kinds of decision."""
+    """Changes one random decision to another of its choices.
+
+    Args:
+        kinds: The kinds of decision that it may change. `None` stands for all of them.
+    """
 
     kinds: tuple[str, ...] | None = None
 
@@ -42,20 +46,32 @@ class MutateChoice:
 
 @dataclass(frozen=True)
 class MutateComputeLocation(MutateChoice):
-    """Moves a producer, a packed operand or a fused consumer to another of its legal places."""
+    """Moves a producer, a packed operand or a fused consumer to another of its legal places.
+
+    Args:
+        kinds: The kinds of decision that it may change.
+    """
 
     kinds: tuple[str, ...] = LOCATION_KINDS
 
 
 @dataclass(frozen=True)
 class MutateParallel(MutateChoice):
-    """Changes how many jobs a stage is cut into for a CPU's threads."""
+    """Changes how many jobs a stage is cut into for a CPU's threads.
+
+    Args:
+        kinds: The kinds of decision that it may change.
+    """
 
     kinds: tuple[str, ...] = ("parallel",)
 
 
 @dataclass(frozen=True)
 class MutateUnroll(MutateChoice):
-    """Changes how far loops are unrolled."""
+    """Changes how far loops are unrolled.
+
+    Args:
+        kinds: The kinds of decision that it may change.
+    """
 
     kinds: tuple[str, ...] = ("unroll",)

@@ -1,4 +1,4 @@
-"""Moves a factor from one level of a tiling to another."""
+"""The mutator for tile sizes."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from metaschedule.envs.space.mutators.choice import open_decision, other_choice
 
 @dataclass(frozen=True)
 class MutateTileSize:
-    """One size changes, and another level of that loop makes up for it.
+    """Changes one tile size, and has another level of the same loop make up for it.
 
-    The outermost level is no decision: it takes whatever is left.
+    The outermost level is not a decision: it takes whatever is left.
     """
 
     def __call__(self, candidate: Candidate, rng: np.random.Generator) -> dict[str, Choice] | None:

@@ -1,4 +1,4 @@
-"""Rejects a candidate in which a loop's trip count is not a constant."""
+"""The postprocessor that rejects loops whose trip counts vary."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from metaschedule.envs.space.draft import Draft, Rejected
 
 @dataclass(frozen=True)
 class DisallowDynamicLoops:
-    """That is a loop whose guard depends on other loops: a tail, or a region that may overhang.
+    """Rejects a candidate in which a loop's trip count depends on other loops.
 
-    A guard on a GPU's thread or block, or in a cooperative fetch, only switches a thread off.
+    That happens in the tail of a split, and in a region that may overhang its tensor. A guard on a
+    GPU's thread or block, or in a cooperative fetch, only switches a thread off, and is allowed.
     """
 
     def __call__(self, draft: Draft) -> None:

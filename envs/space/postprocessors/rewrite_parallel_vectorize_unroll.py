@@ -1,4 +1,4 @@
-"""Carries out the plans that `ParallelizeVectorizeUnroll` left."""
+"""The postprocessor that finishes `ParallelizeVectorizeUnroll`."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from metaschedule.envs.space.draft import Draft, Plan
 
 
 def _hosting(draft: Draft, name: str) -> set[str]:
+    """The loops of a stage that have another stage attached."""
     return {
         guest.attachment.loop for guest in draft.schedule.graph.guests(name) if guest.attachment
     }
@@ -52,7 +53,7 @@ def parallel_run(draft: Draft, name: str, jobs: float = math.inf) -> list[str]:
 
 
 def _unroll(draft: Draft, name: str, limit: int) -> None:
-    """From the inside out, while the statements that it makes are within `limit`."""
+    """Unrolls loops from the inside out, as long as that makes at most `limit` statements."""
     nest = draft.schedule.nests[name]
     extents, hosting = draft.schedule[name].extents, _hosting(draft, name)
     steps = math.prod([var.extent for var, e in (*nest.outer, *nest.loops) if e.kind == VTHREAD])
@@ -78,6 +79,8 @@ def _apply(draft: Draft, name: str, plan: Plan) -> None:
 
 @dataclass(frozen=True)
 class RewriteParallelVectorizeUnroll:
+    """Vectorizes, parallelizes and unrolls each stage, as its entry in `draft.plans` says."""
+
     def __call__(self, draft: Draft) -> None:
         for name in draft.consumers_first():
             if name in draft.plans:

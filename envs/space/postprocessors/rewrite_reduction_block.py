@@ -1,4 +1,4 @@
-"""Gives each reduction an initialisation nest of its own."""
+"""The postprocessor that separates each reduction's initialisation from its updates."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from metaschedule.envs.space.draft import Draft
 
 @dataclass(frozen=True)
 class RewriteReductionBlock:
-    """The nest goes in front of the outermost reduction loop. It fills fragments too."""
+    """Initialises each reduction in a loop nest of its own, before its outermost reduction loop."""
 
     def __call__(self, draft: Draft) -> None:
         for name, stage in draft.schedule.graph.stages.items():

@@ -1,4 +1,4 @@
-"""Inlines elementwise stages. It asks nothing."""
+"""The rule that inlines elementwise stages."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from metaschedule.envs.space.places import can_inline, evaluations
 
 
 def _injective_and_ordered(definition: Definition) -> tuple[bool, bool]:
-    """Injective: each index is a constant, or one axis that no other index of the read uses."""
+    """Whether every read is injective, and whether each takes the axes in the stage's order.
+
+    A read is injective if each index is a constant, or an axis that no other index of it uses.
+    """
     injective = ordered = True
     for read in definition.reads:
         moving = [index for index in read.indices if index is None or index.terms]
@@ -28,11 +31,22 @@ def _injective_and_ordered(definition: Definition) -> tuple[bool, bool]:
 
 @dataclass(frozen=True)
 class AutoInline:
-    """The defaults are the strict form. `disallow_recompute` leaves a stage alone if inlining it
-    would repeat arithmetic, and `disallow_growth` if it would multiply a consumer's reads.
+    """Inlines elementwise stages. It asks for no decision, and its defaults are the strict form.
 
-    A stage that is attached, or not global, has been placed on purpose, and stays. So does
-    arithmetic on constants, which runs ahead of time, unless its consumers all do.
+    A stage that is attached, or is not in global memory, has been placed on purpose and stays. So
+    does arithmetic on constants, which runs ahead of time, unless all its consumers do too.
+
+    Args:
+        into_producer: Folds a stage into its producer, if it is not inlined into its consumers.
+        into_consumer: Inlines a stage into its consumers.
+        inline_const_tensor: Always inlines a stage that reads no tensor.
+        disallow_if_then_else: Keeps a stage that has a condition.
+        require_injective: Keeps a stage unless each index that it reads at is a constant, or an
+            axis that no other index of that read uses.
+        require_ordered: Keeps a stage unless each read takes the axes in the stage's own order.
+        disallow_op: Keeps a stage that uses any of these operations.
+        disallow_recompute: Keeps a stage if inlining it would repeat its arithmetic.
+        disallow_growth: Keeps a stage if inlining it would multiply a consumer's reads.
     """
 
     into_producer: bool = False

@@ -29,13 +29,26 @@ def _effect(inner: int, width: int, lanes: int, factor: int) -> Effect:
 
 @dataclass(frozen=True)
 class MultiLevelTiling:
-    """`structure` lists the levels from the outside in: S is data-parallel and R reduces.
+    """Tiles every loop of each stage that reuses data, with sizes that divide the loop.
 
-    A write cache, or the elementwise consumer if there is one, follows at one of `fusion_levels`;
-    a read cache is filled at one of `read_levels`. Levels count from 1.
+    Levels count from 1, from the outside in. On a GPU, no size past its limits is offered.
 
-    On a GPU, the first levels are each fused and bound to one of `binds`, a block fills a shared
-    read cache in vectors of up to `max_vector_load`, and sizes past its limits are not offered.
+    Args:
+        structure: The levels from the outside in: `S` is data-parallel, and `R` reduces.
+        max_innermost_factor: The largest size of a loop's innermost tile.
+        cache_write: `"never"`, `"may"` or `"must"`: whether a write cache, or the elementwise
+            consumer if there is one, is computed inside the tiles.
+        write_scope: The memory of the write cache.
+        fusion_levels: The levels at which the write cache or the consumer may be computed.
+        cache_read: `"never"`, `"may"` or `"must"`: whether the operands get read caches.
+        read_scope: The memory of the read caches.
+        read_levels: The levels at which they may be filled.
+        binds: On a GPU, a tag for each of the first levels, whose loops are fused and bound to it.
+        max_vector_load: On a GPU, the most elements of a shared cache that a thread loads at once.
+
+    Raises:
+        InputError: If `structure` lacks `S` or `R`, or does not begin with an `S` for each of
+            `binds`, or if a setting is not one of its words.
     """
 
     structure: str = "SSRSRS"

@@ -9,11 +9,17 @@ from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect, Plan
 
 @dataclass(frozen=True)
 class ParallelizeVectorizeUnroll:
-    """Leaves a `Plan` for each stage, which `RewriteParallelVectorizeUnroll` carries out once
-    every stage is in its place. A limit of 0 turns that part off.
+    """Chooses how far each stage is parallelized, vectorized and unrolled.
 
-    One unroll step serves the whole schedule. Sampling always takes the most jobs; fewer are there
-    for `MutateParallel` and for agents.
+    `RewriteParallelVectorizeUnroll` applies the choices once every stage is in its place. Sampling
+    always takes the most parallel jobs; fewer are offered for `MutateParallel` and for agents.
+
+    Args:
+        max_jobs_per_core: Outer loops are fused until each core has this many iterations. With 0,
+            nothing is parallelized.
+        max_vectorize_extent: The longest vectorized loop. With 0, nothing is vectorized.
+        unroll_max_steps: The choices for how many statements unrolling may make. One choice serves
+            the whole schedule.
     """
 
     max_jobs_per_core: int = 16

@@ -1,4 +1,4 @@
-"""Schedules scans: what does not depend on its neighbours goes outside the steps, side by side."""
+"""What the CPU's and the GPU's rules for scans have in common."""
 
 from __future__ import annotations
 
@@ -11,20 +11,24 @@ MOST_REPEATS = 4  # of a cell's stage that is inlined
 
 
 def untouched_scans(draft: Draft) -> list[str]:
+    """The scans that no rule has scheduled yet, consumers first."""
     stages = draft.schedule.graph.stages
     found = draft.consumers_first() if draft.schedule.workload.cells else []
     return [name for name in found if stages[name].definition.states and stages[name].is_untouched]
 
 
 def cell_stages(draft: Draft, name: str) -> list[str]:
-    """Consumers first."""
+    """The stages that are computed in each step of a scan, consumers first."""
     graph = draft.schedule.graph
     return scans.cell(graph, graph.stages[name])[::-1]
 
 
 def prepare_scan(draft: Draft, name: str) -> tuple[str, list[str], list[str]]:
-    """Inlines the cell's elementwise stages. Returns the loop of time, then the others of several
-    iterations: those that are independent, and those that are coupled."""
+    """Inlines the elementwise stages of a scan's cell, and sorts the scan's axes.
+
+    Returns the loop over steps, the independent axes, and the coupled axes, along which a step
+    reads other points of the state. Axes of one iteration are not listed as independent.
+    """
     for each in cell_stages(draft, name):
         repeats = evaluations(draft, each) / points(draft.definition(each).axes)
         if repeats <= MOST_REPEATS and can_inline(draft, each):

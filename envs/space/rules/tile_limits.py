@@ -45,6 +45,8 @@ def _tile_elements(
 
 
 class TileLimits:
+    """Follows the sizes that are chosen for one stage, and says which may come next."""
+
     def __init__(
         self, graph: Graph, stage: str, binds: Sequence[str], read_level: int, target: CudaTarget
     ) -> None:
@@ -74,6 +76,7 @@ class TileLimits:
         )
 
     def allows(self, axis: Var, level: int, size: int) -> bool:
+        """Whether the kernel can still be launched if `axis` takes `size` at `level`."""
         sizes, definition = self.sizes | {(axis, level): size}, self.definition
 
         def product(*tags: str | None) -> int:
