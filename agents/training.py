@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,26 +25,43 @@ from metaschedule.codegen.target import Target
 from metaschedule.common.documents import Count
 from metaschedule.common.errors import InputError, whole_number
 from metaschedule.common.files import Packed, PathLike, output_folder
-from metaschedule.cost_model.model import ModelSource, model_digest
+from metaschedule.cost_model.model import CostModel, ModelSource, model_digest
 from metaschedule.envs.reward import DOUBLINGS
+from metaschedule.envs.schedule_env import MetaScheduleEnv
 from metaschedule.envs.space.presets import Rules
+from metaschedule.envs.space.space import Space
 from metaschedule.envs.vector_env import MetaScheduleVectorEnv
 from metaschedule.workloads.names import Workloads
 
 CALIBRATION_STEPS = 64
-USUAL_RATE, MOST_DOUBLINGS = 0.05, 2.0
+USUAL_RATE = 0.05  # of the running mean of each workload's reward
+MOST_DOUBLINGS = 2.0  # the largest penalty
+PROBES = 16  # schedules by whose predicted times a checkpoint recognises a user's cost model
 
 
 @dataclass(frozen=True)
 class Training:
-    environments: int = 64  # shared among the targets
-    rollout: int = 128  # steps of each environment, for one update
+    """The hyperparameters of `train`.
+
+    Attributes:
+        environments: How many environments step together, shared among the targets.
+        rollout: The steps of each environment between updates.
+        minibatch: The steps in one gradient step.
+        epochs: The passes over each rollout.
+        learning_rate: The initial rate. It falls linearly, but not below a tenth.
+        entropy: The coefficient of the entropy bonus.
+        gae_lambda: The lambda of generalised advantage estimation.
+        checkpoint_every: The updates between checkpoints.
+    """
+
+    environments: int = 64
+    rollout: int = 128
     minibatch: int = 1024
     epochs: int = 3
-    learning_rate: float = 1.5e-3  # it falls to a tenth by the end
+    learning_rate: float = 1.5e-3
     entropy: float = 0.02
     gae_lambda: float = 0.9
-    checkpoint_every: int = 4  # updates
+    checkpoint_every: int = 4
 
 
 class _TrainingState(Struct):
@@ -51,17 +70,18 @@ class _TrainingState(Struct):
     optimizer: list[dict[str, Packed]]
     task: dict[str, Any]  # what a run must share with this one, to resume from it
     usual: dict[str, Annotated[float, Meta(ge=0, le=1e6)]]  # each workload's usual reward
+    probe: tuple[float, ...] = ()  # what `_probe` gave
 
 
 class _Checkpoint(Struct):
     training: _TrainingState
 
 
-class _Games(VecEnv):
+class _JoinedEnvs(VecEnv):
     """Native vector environments, one for each target, joined as Stable-Baselines3 wants them.
 
-    Workloads differ in their reward far more than good schedules do, so what the learner gets is
-    the doublings of speed over that workload's usual.
+    Rewards differ far more between workloads than between good schedules. So the learner is given
+    the doublings of speed over a running mean of that workload's rewards, which is kept in `usual`.
     """
 
     def __init__(self, parts: Sequence[MetaScheduleVectorEnv]) -> None:
@@ -117,13 +137,24 @@ class _Games(VecEnv):
             part.close()
 
 
-def _typical_observations(games: _Games, seed: int) -> dict[str, Array]:
-    rng, seen = np.random.default_rng(seed), [games.reset()]
+def _typical_observations(envs: _JoinedEnvs, seed: int) -> dict[str, Array]:
+    rng, seen = np.random.default_rng(seed), [envs.reset()]
     for _ in range(CALIBRATION_STEPS):
-        counts = np.sum(games.env_method("action_masks"), 1)
-        games.step_async(rng.integers(counts))
-        seen.append(games.step_wait()[0])
-    return games._joined(seen)
+        counts = np.sum(envs.env_method("action_masks"), 1)
+        envs.step_async(rng.integers(counts))
+        seen.append(envs.step_wait()[0])
+    return envs._joined(seen)
+
+
+def _probe(env: MetaScheduleEnv) -> list[float]:
+    """Returns a user's cost model's predictions for fixed schedules, if they are repeatable."""
+    if type(env.cost_model) is CostModel:  # its digest identifies it
+        return []
+    rng, workloads = np.random.default_rng(0), islice(cycle(env.workloads), PROBES)
+    samples = [Space(each, env.target, env.rules).sample(rng) for each in workloads]
+    legal = [each for each in samples if each.rejection is None]
+    first, again = (np.nan_to_num(env.cost_model.predict(legal)).tolist() for _ in range(2))
+    return list(first) if first == again else []
 
 
 def _save(path: Path, learner: MaskablePPO, policy: ChoicePolicy, **more: Any) -> None:
@@ -170,12 +201,28 @@ def train(
     settings: Training = Training(),
     on_update: Callable[[int, float], object] = lambda steps, reward: None,
 ) -> Policy:
-    """Writes `policy.json`, `checkpoint.json` and TensorBoard's logs to `folder`.
+    """Trains a policy with masked PPO on the cost model's reward, or resumes from a checkpoint.
 
-    Run again, it goes on from the checkpoint, up to `steps`.
+    Args:
+        workloads: A dataset's name, a workload, or a list of workloads.
+        folder: Receives `policy.json`, `checkpoint.json` and TensorBoard's logs.
+        steps: The total of environment steps, those of earlier runs included.
+        targets: The targets to train for. None of them needs to be this machine.
+        rules: As for `tune`.
+        cost_model: The model whose predictions are the reward.
+        seed: Seeds the environments and the learner.
+        settings: The hyperparameters.
+        on_update: Is called after each update with the steps so far and the recent mean reward.
+
+    Returns:
+        The trained policy.
+
+    Raises:
+        InputError: An argument is invalid, the checkpoint is from a run with other arguments, or
+            training has diverged.
     """
     steps, seed = whole_number("steps", steps), whole_number("seed", seed, least=0)
-    games = _Games([
+    envs = _JoinedEnvs([
         MetaScheduleVectorEnv(
             max(settings.environments // len(targets), 1), AutoresetMode.SAME_STEP,
             workload=workloads, target=target, reward="model", rules=rules, cost_model=cost_model,
@@ -183,15 +230,16 @@ def train(
         for target in targets
     ])  # fmt: skip
     task = {
-        "workloads": [each.key for each in games.envs[0].workloads],
+        "workloads": [each.key for each in envs.envs[0].workloads],
         "targets": [as_target(each).key for each in targets],
-        "rules": games.envs[0].rules.name,
-        "cost model": model_digest(games.envs[0].cost_model),
+        "rules": envs.envs[0].rules.name,
+        "cost model": model_digest(envs.envs[0].cost_model),
         "seed": seed,
         "settings": asdict(settings),
     }
+    probe = _probe(envs.envs[0])
     learner: MaskablePPO = MaskablePPO(
-        ChoicePolicy, games, n_steps=settings.rollout, batch_size=settings.minibatch,
+        ChoicePolicy, envs, n_steps=settings.rollout, batch_size=settings.minibatch,
         n_epochs=settings.epochs, gamma=1.0, gae_lambda=settings.gae_lambda,
         ent_coef=settings.entropy, stats_window_size=2000, seed=seed, device="cpu",
     )  # fmt: skip
@@ -206,26 +254,30 @@ def train(
         if checkpoint.exists():
             with POLICY.read(checkpoint, _Checkpoint) as stored:
                 state = stored.training
-                if other := [key for key in task if state.task[key] != task[key]]:
+                other = [key for key in task if state.task[key] != task[key]]
+                pairs = zip(state.probe, probe, strict=False)
+                if not other and not all(math.isclose(*each, rel_tol=1e-3) for each in pairs):
+                    other = ["cost model"]
+                if other:
                     raise InputError(f"its run differs in {', '.join(other)}; use another folder")
                 _restore(state, learner, policy)
-                games.usual = state.usual
+                envs.usual = state.usual
             learner.set_random_seed((seed + learner.num_timesteps) % 2**31)
         else:
-            policy.calibrate(_typical_observations(games, seed))
+            policy.calibrate(_typical_observations(envs, seed))
         learner.set_logger(configure(str(path / "tensorboard"), ["tensorboard"]))
         threads, updates = torch.get_num_threads(), 0
         torch.set_num_threads(1)  # the matrices are small
         try:
             while learner.num_timesteps < steps:
-                learner.learn(settings.rollout * games.num_envs, reset_num_timesteps=False)
+                learner.learn(settings.rollout * envs.num_envs, reset_num_timesteps=False)
                 if not (updates := updates + 1) % settings.checkpoint_every:
-                    _save(checkpoint, learner, policy, task=task, usual=games.usual)
+                    _save(checkpoint, learner, policy, task=task, usual=envs.usual, probe=probe)
                 rewards = [episode["r"] for episode in learner.ep_info_buffer or ()]
                 on_update(learner.num_timesteps, sum(rewards) / max(len(rewards), 1))
         finally:
             torch.set_num_threads(threads)
             learner.logger.close()
-            _save(checkpoint, learner, policy, task=task, usual=games.usual)
+            _save(checkpoint, learner, policy, task=task, usual=envs.usual, probe=probe)
             policy.export().save(path / "policy.json")
     return policy.export()

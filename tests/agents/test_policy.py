@@ -92,6 +92,25 @@ def test_training_learns_logs_and_resumes(tmp_path):
         run(seed=1)
 
 
+def test_a_checkpoint_tells_apart_two_cost_models_of_one_class(tmp_path):
+    class Scaled:
+        def __init__(self, factor, noise=0.0):
+            self.factor, self.noise, self.rng = factor, noise, np.random.default_rng()
+
+        def predict(self, candidates):
+            return self.factor * (1 + self.noise * self.rng.random(len(candidates)))
+
+    def run(folder, model):
+        train(SHAPES, tmp_path / folder, 1, [TARGET], cost_model=model, settings=QUICK)
+
+    run("exact", Scaled(1e-4))
+    run("exact", Scaled(1e-4))
+    with pytest.raises(ms.InputError, match="differs in cost model"):
+        run("exact", Scaled(2e-4))
+    for _ in range(2):  # one that predicts at random can still resume
+        run("noisy", Scaled(1e-4, noise=0.5))
+
+
 def test_the_command_trains(tmp_path):
     result = command("train", "elementwise(shape=9999)", "--steps", "1", cwd=tmp_path)
     assert "policy/policy.json" in result.stdout and Policy.load(tmp_path / "policy/policy.json")
