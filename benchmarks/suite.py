@@ -24,9 +24,9 @@ import libraries
 import numpy as np
 import report
 import typer
-from peak import peak_flops
 
 import metaschedule as ms
+from metaschedule.codegen.cpu.peak import core_flops
 
 TRIALS = {"C3D:0": 32}  # its trials are slow; every other case gets --trials
 ROUNDS, BURSTS, BURST_SECONDS = 11, 2, 0.04
@@ -154,7 +154,8 @@ def main(
         results.append(run_case(case, min(TRIALS.get(case, trials), trials), presets, peer, folder))
         typer.echo(f"{case}: {results[-1]['seconds']}", err=True)
     one = kernel_call(ms.Schedule("elementwise(shape=1, ops=neg)"), [np.ones(1, np.float32)])
-    call_seconds, peak = statistics.median(bursts(one)), peak_flops()
+    call_seconds, cpu = statistics.median(bursts(one)), ms.target("cpu")
+    peak = core_flops(cpu) * cpu.cores
     (folder / "results.json").write_text(json.dumps([results, call_seconds, peak]))
     print(ms.target("cpu").key)
     print(f"The limit is {peak / 1e9:.0f} GFLOP/s; a call takes {call_seconds * 1e6:.2f} µs.\n")

@@ -18,6 +18,7 @@ from metaschedule.codegen.language.workload import Workload
 KIB = 1024
 MIB = 1024 * KIB
 LEAST_CPU_SECONDS, LEAST_GPU_SECONDS = 5e-8, 1e-6  # no kernel is taken to be quicker
+LEVELS = ("L1", "L2", "L3", "memory")  # of a CPU
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,8 +75,16 @@ class Target(ABC):
         """What one parallel unit can read from level 0 (the nearest) to 3 (main memory)."""
 
     @abstractmethod
+    def roofline_bounds(self, workload: Workload) -> dict[str, float]:
+        """The least seconds that a workload's arithmetic, its traffic and one call each need.
+
+        The traffic's key is the memory that the arguments fit, such as `"L2"`.
+        """
+
+    @lru_cache(maxsize=4096)  # noqa: B019
     def roofline_seconds(self, workload: Workload) -> float:
-        """The least time that a workload's arithmetic, or the traffic of its arguments, needs."""
+        """The least time that a workload needs at the nominal rates: the largest of its bounds."""
+        return max(self.roofline_bounds(workload).values())
 
     def to_data(self) -> dict[str, Any]:
         """The fields under the names that stored files give them."""
@@ -117,15 +126,17 @@ class CpuTarget(Target):
         """The levels are L1, L2, the last-level cache and memory."""
         return (2.0 * self.vector_bytes, 32.0, 16.0, 5.0)[level]
 
-    @lru_cache(maxsize=4096)  # noqa: B019
-    def roofline_seconds(self, workload: Workload) -> float:
+    def roofline_bounds(self, workload: Workload) -> dict[str, float]:
         stages = definitions_of(workload)
         lanes = self.lanes(stages[main_stage(stages, lambda each: len(each.reduce_axes))].dtype)
         sizes = (self.caches[0] * self.cores, self.caches[1] * self.cores, self.caches[2])
         level = sum(workload.touched_bytes > size for size in sizes)
-        arithmetic = workload.flops / (2 * lanes * self.vector_pipes)
-        traffic = workload.touched_bytes / self.bytes_per_cycle(level)
-        return max(max(arithmetic, traffic) / (self.cores * self.hertz), LEAST_CPU_SECONDS)
+        cycles = self.cores * self.hertz
+        return {
+            "arithmetic": workload.flops / (2 * lanes * self.vector_pipes) / cycles,
+            LEVELS[level]: workload.touched_bytes / self.bytes_per_cycle(level) / cycles,
+            "call": LEAST_CPU_SECONDS,
+        }
 
     def narrowed(self, bits: int) -> CpuTarget:
         """The same cores and caches with shorter vectors. At 256 bits that is AVX2."""
@@ -175,15 +186,18 @@ class CudaTarget(Target):
         from_memory = self.bytes_per_second / (self.multiprocessors * self.hertz)
         return (128.0, 64.0, max(24.0, 1.5 * from_memory), from_memory)[level]
 
-    @lru_cache(maxsize=4096)  # noqa: B019
-    def roofline_seconds(self, workload: Workload) -> float:
+    def roofline_bounds(self, workload: Workload) -> dict[str, float]:
         stages, nbytes = definitions_of(workload), workload.touched_bytes
         halves = all(tensor.dtype == "float16" for tensor in workload.inputs)
         on_tensor_cores = halves and gemm_view(stages[main_stage(stages)])
         rate = self.tensor_multiply_adds if on_tensor_cores else self.multiply_adds
-        traffic = nbytes / self.bytes_per_cycle(3 if nbytes > self.l2_bytes else 2)
-        cycles = max(workload.flops / (2 * rate), traffic) / self.multiprocessors
-        return max(cycles / self.hertz, LEAST_GPU_SECONDS)
+        memory, level = ("memory", 3) if nbytes > self.l2_bytes else ("L2", 2)
+        cycles = {
+            "tensor cores" if on_tensor_cores else "arithmetic": workload.flops / (2 * rate),
+            memory: nbytes / self.bytes_per_cycle(level),
+        }
+        bounds = {name: count / self.multiprocessors / self.hertz for name, count in cycles.items()}
+        return bounds | {"call": LEAST_GPU_SECONDS}
 
     def to_data(self) -> dict[str, Any]:
         """Stored files describe a GPU under the keys of a CPU, as far as those go."""

@@ -10,7 +10,7 @@ from metaschedule.common.files import PathLike, why_unwritable, write_whole
 from metaschedule.cost_model.model import ModelSource
 from metaschedule.cost_model.records.database import Database
 
-OPENING = "<!DOCTYPE html>\n<!-- metaschedule report -->\n"  # by which an earlier one is known
+OPENING = "<!DOCTYPE html>\n<!-- metaschedule report -->\n"  # identifies an earlier report
 
 
 def _require_free(path: Path, store: Database) -> None:
@@ -33,13 +33,23 @@ def write_report(
     output: PathLike = "report.html",
     cost_model: ModelSource = "pretrained",
 ) -> Path:
-    """Writes a page that needs no network and no other file, and returns its path.
+    """Writes one HTML page about a database's trials, which needs no network and no other file.
+
+    The page shows each model's progress, the roofline, the cost model's predictions, the failures
+    and the best loop nests. If this kind of CPU timed the trials, its peak rate is measured first.
 
     Args:
-        database: it is only read.
-        output: a new file, or an earlier report.
-        cost_model: whose predictions are set against the measured times: `"pretrained"`, `"cold"`,
-            a path, or a model object. It learns nothing here.
+        database: The file that `tune`, `tune_tasks` or `collect` wrote. It is only read.
+        output: A new file, or an earlier report.
+        cost_model: The model whose predictions are compared with the measured times:
+            `"pretrained"`, `"cold"`, a path, or a model object. It is not updated.
+
+    Returns:
+        The page's path.
+
+    Raises:
+        InputError: The database or the model cannot be read, or `output` cannot be written or is
+            an existing file that is not a report.
     """
     from metaschedule.report.page import render  # matplotlib is slow to import
 

@@ -24,6 +24,7 @@ from metaschedule.report.svg import ACCENT, BAD, GRID, INK, MUTED, PAPER
 
 DOTS = 200  # of one task's trials
 NUMBERED = 20  # of the tasks on a roofline
+SERIES = ("#3b82f6", "#e8850c", "#12a37f", "#d6549b", "#8b6fe0", "#a89b1c")  # for light and dark
 _SIDES = np.array([(1, 0), (-1, 0), (0, -1), (0, 1), (1, -1), (-1, -1), (1, 1), (-1, 1)])
 STYLE = {
     "svg.fonttype": "none", "svg.hashsalt": "report", "text.parse_math": False, "font.size": 10,
@@ -46,7 +47,7 @@ def _time(seconds: float) -> str:
 
 
 def _axes(across: str, up: str) -> tuple[Figure, Axes]:
-    """All have one size and fixed margins: fitting them would take longer than drawing."""
+    """Makes a figure with fixed margins, since fitting them would take longer than drawing."""
     picture = Figure((5.1, 3.4))
     axes = picture.add_axes((0.18, 0.15, 0.77, 0.82))
     axes.set(xlabel=across, ylabel=up)
@@ -56,7 +57,7 @@ def _axes(across: str, up: str) -> tuple[Figure, Axes]:
 
 
 def _span(values: Any, least: float = 1.1) -> tuple[float, float]:
-    """For a logarithmic axis, with a margin of at least this factor."""
+    """Returns the limits of a logarithmic axis, with a margin of at least the factor `least`."""
     low, high = float(np.min(values)), float(np.max(values))
     margin = max(least, (high / low) ** 0.06)
     return low / margin, high * margin
@@ -115,8 +116,14 @@ def _number_points(axes: Axes, points: Array, numbers: Sequence[int]) -> None:
                 break
 
 
-def _final(axes: Axes, seconds: float) -> None:
-    axes.axhline(seconds, color=INK, linewidth=0.8, linestyle=(0, (4, 3)))
+def _finish_progress(axes: Axes, seconds: float, label: str) -> None:
+    """Draws the final time as a dashed line, and a legend of all the lines above the axes."""
+    axes.axhline(seconds, color=INK, linewidth=0.8, linestyle=(0, (4, 3)), label=label)
+    axes.set_position((0.18, 0.15, 0.77, 0.75))
+    axes.legend(
+        loc="lower right", bbox_to_anchor=(1, 1.02), ncols=4, frameon=False, fontsize=8.5,
+        borderaxespad=0, handlelength=1.6, handletextpad=0.4, columnspacing=1,
+    )  # fmt: skip
 
 
 class Charts:
@@ -133,8 +140,11 @@ class Charts:
         trials, seconds = group.progress
         _count_trials(axes, group.trials)
         _logarithmic(axes, axes.yaxis, _span([*seconds, group.seconds]), _time)
-        _final(axes, group.seconds)
-        axes.plot(trials, seconds, color=ACCENT, drawstyle="steps-post", marker="o", markevery=[-1])
+        axes.plot(
+            trials, seconds, color=ACCENT, drawstyle="steps-post", marker="o", markevery=[-1],
+            label="total of the best trials so far",
+        )  # fmt: skip
+        _finish_progress(axes, group.seconds, f"final total, {duration(group.seconds)}")
         return self._inline(
             picture,
             f"The total time goes from {duration(seconds[0])} after {counted(trials[0], 'trial')} "
@@ -147,11 +157,14 @@ class Charts:
         _count_trials(axes, max(trials[-1] for trials, _ in curves))
         axes.set_ylim(0, 1.04)
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.0%}"))
-        for trials, seconds in curves:
+        for n, (trials, seconds) in reversed(list(enumerate(curves))):
+            colour, alpha = (SERIES[n], 1) if n < len(SERIES) else (MUTED, 0.3)
             axes.plot(
-                trials, seconds[-1] / seconds, color=ACCENT, drawstyle="steps-post", marker="o",
-                markevery=[-1], markersize=4, alpha=max(0.15, len(curves) ** -0.4),
+                trials, seconds[-1] / seconds, color=colour, drawstyle="steps-post", marker="o",
+                markevery=[0, -1], markersize=4, alpha=alpha,
             )  # fmt: skip
+        starts = np.array([(trials[0], seconds[-1] / seconds[0]) for trials, seconds in curves])
+        _number_points(axes, starts, [row.task.number for row in group.timed[: len(SERIES)]])
         near = [trials[seconds <= seconds[-1] / 0.9][0] for trials, seconds in curves]
         return self._inline(
             picture,
@@ -166,14 +179,17 @@ class Charts:
         trials, seconds = _steps(task)
         _count_trials(axes, len(task.times))
         _logarithmic(axes, axes.yaxis, _span([*task.times[good], *seconds, task.seconds]), _time)
-        _final(axes, task.seconds)
-        axes.plot(good + 1, task.times[good], "o", color=MUTED, alpha=0.45, markersize=4)
-        axes.plot(trials, seconds, color=ACCENT, drawstyle="steps-post")
-        axes.plot(task.best_trial, task.times[task.best_trial - 1], "o", color=ACCENT, markersize=7)
         axes.plot(
-            bad + 1, np.ones(len(bad)), "x", color=BAD, markeredgewidth=1.2, markersize=5,
-            transform=axes.get_xaxis_transform(), clip_on=False,
-        )  # fmt: skip
+            good + 1, task.times[good], "o", color=MUTED, alpha=0.45, markersize=4, label="trial"
+        )
+        if len(bad):
+            axes.plot(
+                bad + 1, np.ones(len(bad)), "x", color=BAD, markeredgewidth=1.2, markersize=5,
+                transform=axes.get_xaxis_transform(), clip_on=False, label="failure",
+            )  # fmt: skip
+        axes.plot(trials, seconds, color=ACCENT, drawstyle="steps-post", label="best so far")
+        axes.plot(task.best_trial, task.times[task.best_trial - 1], "o", color=ACCENT, markersize=7)
+        _finish_progress(axes, task.seconds, "final time")
         return self._inline(
             picture,
             f"The best time goes from {duration(seconds[0])} in trial {trials[0]:,} to "
@@ -181,12 +197,12 @@ class Charts:
         )
 
     def roofline(self, tasks: Sequence[Task], roof: Roof, anchor: str) -> Markup:
-        """For tasks that have a kernel and some arithmetic, the costliest first."""
+        """`tasks` have a kernel and some arithmetic, and the costliest come first."""
         picture, axes = _axes("operations for each byte read or written", "GFLOP/s")
         across, up = np.array([(task.intensity, task.gflops) for task in tasks]).T
         limits = [task.workload.flops / task.limit / 1e9 for task in tasks]
-        single, *_ = roof.gflops.values()
-        peaks = roof.gflops if max(limits) > 1.01 * single else {"float32": single}
+        single = roof.gflops["arithmetic"]
+        peaks = roof.gflops if max(limits) > 1.01 * single else {"arithmetic": single}
         top, rates = max(peaks.values()), roof.gigabytes.values()
         left, right = _span(
             [*across, across.min() / 2.5, single / max(rates) / 5, 2 * top / min(rates)], 1.6
@@ -200,7 +216,13 @@ class Charts:
 
         for name, peak in peaks.items():
             axes.plot([peak / max(rates), right], [peak, peak], color=INK, linewidth=1.2)
-            label(f"{name} ", peak / max(rates), peak, ha="right", va="bottom")
+            label(
+                f"{'float32' if name == 'arithmetic' else name} ",
+                peak / max(rates),
+                peak,
+                ha="right",
+                va="bottom",
+            )
         for rate in dict.fromkeys(rates):
             names = ", ".join(name for name, each in roof.gigabytes.items() if each == rate)
             axes.plot([left, top / rate], [left * rate, top], color=INK, linewidth=0.7, alpha=0.6)
@@ -221,7 +243,7 @@ class Charts:
         return self._inline(
             picture,
             f"The roofline, with {counted(len(tasks), 'task')} at {min(shares):.0%} to "
-            f"{max(shares):.0%} of the nominal roof. The table below has each one's figures.",
+            f"{max(shares):.0%} of the roof. The table below has each one's figures.",
             links,
         )
 

@@ -16,10 +16,9 @@ from metaschedule.cost_model.records.database import Database
 from metaschedule.cost_model.records.record import COMPILE_ERROR, CRASH, REJECTED, TIMEOUT, WRONG
 from metaschedule.report import charts, summary
 from metaschedule.report.predictions import Predictor
-from metaschedule.report.roof import roof_of
 
-CHARTED = 100  # of a target's tasks get a figure of their own
-DRIFT = 1.25  # between the winners' two timings, beyond which the page warns
+CHARTED = 100  # how many of a target's tasks get a figure of their own
+DRIFT = 1.25  # the page warns if the winners' two timings differ by more than this factor
 MAX_LINES = 400  # of a loop nest
 MEANINGS = {
     REJECTED: "a rule or a postprocessor refused it",
@@ -32,7 +31,7 @@ _MARKED = re.compile(r"(?P<comment>\s*#.*)|\s*for \S+ in (?P<kind>(?!range\()[\w
 
 
 def _lines(code: str) -> Iterator[tuple[str, str, str, str]]:
-    """Each as the text before, in and after its highlight, with the highlight's class."""
+    """Splits each line into the text before, in and after its highlight, with its CSS class."""
     lines = code.split("\n")
     if len(lines) > MAX_LINES:
         lines[MAX_LINES:] = [f"# and {counted(len(lines) - MAX_LINES, 'more line')}"]
@@ -64,7 +63,7 @@ def render(store: Database, cost_model: ModelSource) -> str:
         shortened=visible, whole="{:,}".format,
     )  # fmt: skip
     environment.globals.update(
-        charts=charts.Charts(), predictor=predictor, roof_of=roof_of, CHARTED=CHARTED,
+        charts=charts.Charts(), predictor=predictor, SERIES=charts.SERIES, CHARTED=CHARTED,
         DOTS=charts.DOTS, NUMBERED=charts.NUMBERED, MEANINGS=MEANINGS, DRIFT=DRIFT,
     )  # fmt: skip
     with matplotlib.style.context(["default", charts.STYLE]):

@@ -47,16 +47,16 @@ class Scores:
         return math.exp(np.median([math.log(p / m) for _, m, p in self.points]))
 
     @property
-    def in_order(self) -> float | None:
-        """The share of pairs within a task that it ranks rightly. A tie of its own counts half."""
+    def pairwise_accuracy(self) -> float | None:
+        """The share of pairs within a task that are ranked rightly. A predicted tie counts half."""
         tasks, measured, predicted = np.array(self.points).T
         pairs = (tasks[:, None] == tasks) & (measured[:, None] < measured)
         signs = np.sign(predicted - predicted[:, None])[pairs]
         return float(signs.mean() + 1) / 2 if len(signs) else None
 
 
-def _lessons(model: object) -> set[tuple[Workload, str]]:
-    """The schedules whose times a model has had."""
+def _training_schedules(model: object) -> set[tuple[Workload, str]]:
+    """Returns the workload and the trace of every record that the model was trained on."""
     if not isinstance(model, CostModel):
         return set()
     records = list(model.records)
@@ -66,7 +66,7 @@ def _lessons(model: object) -> set[tuple[Workload, str]]:
 
 
 def _sample(tasks: Sequence[list[tuple[int, Record]]]) -> list[tuple[int, Record]]:
-    """As many from each as it has or the others give, at random, and always the same."""
+    """Samples trials evenly across the tasks, with a fixed seed."""
     rng = np.random.default_rng(0)
     chosen = [tasks[n] for n in rng.permutation(len(tasks))[:SAMPLED_TASKS]]
     shuffled = [[each[n] for n in rng.permutation(len(each))[:SAMPLE]] for each in chosen]
@@ -74,7 +74,7 @@ def _sample(tasks: Sequence[list[tuple[int, Record]]]) -> list[tuple[int, Record
 
 
 class Predictor:
-    """It never calls `update`."""
+    """Scores a cost model on a database's trials, and never updates it."""
 
     def __init__(self, given: ModelSource) -> None:
         word = given.strip().lower() if isinstance(given, str) else None
@@ -89,7 +89,7 @@ class Predictor:
             raise InputError(
                 f'cost_model must be "pretrained", "cold", a path or a model: {given!r}'
             )
-        self._given, self._lessons = given, _lessons(given)
+        self._given, self._training_schedules = given, _training_schedules(given)
 
     def scores(self, section: Section) -> Scores:
         try:
@@ -100,7 +100,7 @@ class Predictor:
             [
                 (t.number, r)
                 for r in t.records
-                if r.is_clean and (t.workload, r.trace) not in self._lessons
+                if r.is_clean and (t.workload, r.trace) not in self._training_schedules
             ]
             for t in section.tasks
         ]

@@ -19,6 +19,7 @@ from metaschedule.common.errors import Error
 from metaschedule.cost_model.records.history import History, surest_seconds
 from metaschedule.cost_model.records.record import Record
 from metaschedule.cost_model.records.tables import Model
+from metaschedule.report.roof import Roof, roof_of
 
 EXAMPLES = 3  # of each cause of failure
 
@@ -37,12 +38,15 @@ class Task:
         self.number = 0  # on the page, among its target's
         self.failed = sum(not record.ok for record in self.records)
         self.disturbed = sum(record.disturbed for record in self.records)
-        self.limit = history.target.roofline_seconds(self.workload)
+        self.limit = 0.0  # the least time under its target's roof, once that is known
         self.intensity = self.workload.flops / self.workload.touched_bytes
         self.seconds = surest_seconds(self.best) if self.best else None
         self.gflops = self.seconds and self.workload.flops / self.seconds / 1e9
         self.gigabytes = self.seconds and self.workload.touched_bytes / self.seconds / 1e9
-        self.of_roof = self.seconds and self.limit / self.seconds
+
+    @property
+    def of_roof(self) -> float | None:
+        return self.seconds and self.limit / self.seconds
 
     @cached_property
     def times(self) -> Array:
@@ -82,7 +86,7 @@ class Curve(NamedTuple):
 
 
 class Group:
-    """A model's tasks, the costliest first. With no name, those that belong to no model."""
+    """A model's tasks, the costliest first. A group with no name has the tasks of no model."""
 
     def __init__(self, name: str | None, rows: Sequence[Row], namesake: int = 0) -> None:
         self.name = name
@@ -95,7 +99,7 @@ class Group:
 
     @property
     def drift(self) -> float:
-        """The total, over what it would be by the same kernels' first timings."""
+        """The ratio of the total to what the same kernels took in their trials."""
         firsts = [runs * task.best.seconds for task, runs in self.rows if task.best]
         return self.seconds / math.fsum(firsts) if firsts else 1.0
 
@@ -138,10 +142,11 @@ def _cause(status: str, failures: Sequence[tuple[Task, Record]]) -> Cause:
 
 @dataclass(eq=False)
 class Section:
-    """All that was timed under one target's key."""
+    """Everything that was timed under one target's key."""
 
     key: str
     target: Target
+    roof: Roof
     groups: list[Group]
     tasks: list[Task]
 
@@ -155,7 +160,7 @@ class Section:
 
     @cached_property
     def causes(self) -> list[Cause]:
-        """The commonest first."""
+        """The causes of failure, the commonest first."""
         failures: dict[str, list[tuple[Task, Record]]] = {}
         for task in self.tasks:
             for record in task.records:
@@ -181,9 +186,14 @@ def _section(histories: Sequence[History], models: Sequence[Model]) -> Section:
     if loose := [Row(task, 1) for workload, task in tried.items() if workload not in tasks]:
         groups.append(Group(None, loose))
     ordered = list(dict.fromkeys(row.task for group in groups for row in group.rows))
+    roof = roof_of(target, key)
     for number, task in enumerate(ordered, 1):
         task.number = number
-    return Section(key, target, groups, ordered)
+        if task.seconds:
+            roof.cover(number, task.workload, task.seconds)
+    for task in ordered:
+        task.limit = roof.seconds(task.workload)
+    return Section(key, target, roof, groups, ordered)
 
 
 def sections(histories: Sequence[History], models: Sequence[Model]) -> list[Section]:

@@ -1,8 +1,11 @@
 """The report as a file, and its figures. test_report_page.py opens it in a browser."""
 
 import math
+import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from dataclasses import replace
 
 import matplotlib
@@ -14,7 +17,7 @@ from metaschedule.common.formatting import duration
 from metaschedule.report import page, predictions, summary
 from metaschedule.report.roof import roof_of
 from support import DATA, command, made_up
-from support.stored import add, doubling, final, trial
+from support.stored import HOST, add, doubling, final, trial
 
 A, B, C = (doubling(name, size) for size, name in enumerate("abc", 24))
 
@@ -35,7 +38,10 @@ def words(store, cost_model="cold"):
 
 
 def test_the_command_writes_one_file_and_only_reads_the_database(tmp_path):
-    (tmp_path / "old.db").write_bytes(before := (DATA / "tuned-1.sqlite").read_bytes())
+    shutil.copy(DATA / "tuned-1.sqlite", tmp_path / "old.db")
+    with closing(sqlite3.connect(tmp_path / "old.db")) as db:  # a measured peak would vary
+        db.executescript("UPDATE targets SET key = 'far'; UPDATE records SET target = 'far'")
+    before = (tmp_path / "old.db").read_bytes()
     done = command("report", "old.db", cwd=tmp_path)
     assert (done.stdout, done.stderr) == ("The report is report.html\n", "")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["old.db", "report.html"]
@@ -89,19 +95,53 @@ def test_a_models_curve_is_its_weighted_total_once_every_task_has_a_time(store):
 
 
 @pytest.mark.parametrize("name", ["x86-avx2", "arm-neon", "cuda:sm_90"])
-def test_the_roof_that_is_drawn_is_the_targets_own(name):
+def test_another_machines_roof_is_its_targets_nominal_one(name):
     target = ms.target(name)
     roof, dense, long = (
-        roof_of(target),
+        roof_of(target, "another machine"),
         ms.workload("matmul(4096, 4096, 4096)"),
         doubling("x", 10**8),
     )
     assert dense.flops / target.roofline_seconds(dense) == pytest.approx(
-        roof.gflops["float32"] * 1e9
+        roof.gflops["arithmetic"] * 1e9
     )
     assert long.nbytes / target.roofline_seconds(long) == pytest.approx(
         roof.gigabytes["memory"] * 1e9
     )
+
+
+def test_this_machines_roof_is_its_measured_peak(store, monkeypatch):
+    monkeypatch.setattr("metaschedule.report.roof.core_flops", lambda _: 500e9 / HOST.cores)
+    dense = ms.workload("matmul(1000, 1000, 1000)")
+    add(store, dense, [0.008])
+    assert section_of(store).tasks[0].of_roof == pytest.approx(0.5)
+    text = words(store)
+    assert "peak is measured:</b> 500 GFLOP/s" in text and "raised" not in text
+
+
+def test_no_kernel_passes_the_roof_and_only_the_parts_that_it_beat_are_raised(tmp_path):
+    target, long, tiny = ms.target("x86-avx2"), doubling("long", 10**8), doubling("tiny")
+    store = ms.Database(tmp_path / "a.db", machine=replace(target, cores=3))
+    dense, speeds = ms.workload("matmul(4096, 4096, 4096)"), {long: 2, tiny: 5}
+    for workload, speed in (speeds | {dense: 0.8}).items():
+        add(store, workload, [target.roofline_seconds(workload) / speed], target)
+    section = section_of(store)
+    assert [task.of_roof for task in section.tasks] == pytest.approx([0.8, 1, 1])
+    assert section.roof.raised_by == {"memory": 2, "call": 3}
+    text = words(store)
+    assert "The roof is nominal" in text and 'memory (<a href="#target1-2">task 2</a>)' in text
+    assert "768 GFLOP/s and 240 GB/s" in text
+
+
+def test_the_progress_charts_name_their_lines(store):
+    store.save_tasks("net", [(A, 2)])
+    add(store, A, [3e-6, "crash", 2e-6])
+    for size in range(30, 38):
+        add(store, doubling(f"loose{size}", size), [size * 2e-6, size * 1e-6])
+    text = words(store)
+    for label in ("total of the best trials so far", "final total, 4.00 µs", "failure"):
+        assert f">{label}</text>" in text
+    assert "2. <bdi>loose37</bdi></li>" in text and "<li>2 other workloads</li>" in text
 
 
 def test_a_model_is_never_scored_on_what_it_has_learned(store, tmp_path):
@@ -122,8 +162,8 @@ def test_a_model_is_never_scored_on_what_it_has_learned(store, tmp_path):
 def test_the_scores_are_what_they_are_called():
     points = [(1, 1.0, 2.0), (1, 2.0, 8.0), (1, 3.0, 1.0), (2, 5.0, 5.0), (2, 10.0, 5.0)]
     scores = predictions.Scores(points)
-    assert (scores.error, scores.bias, scores.in_order) == pytest.approx((2, 1, 1.5 / 4))
-    assert predictions.Scores(points[2:4]).in_order is None
+    assert (scores.error, scores.bias, scores.pairwise_accuracy) == pytest.approx((2, 1, 1.5 / 4))
+    assert predictions.Scores(points[2:4]).pairwise_accuracy is None
 
 
 def test_what_is_costly_is_sampled_and_the_page_says_so(store, monkeypatch):

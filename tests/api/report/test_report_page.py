@@ -3,6 +3,7 @@
 import os
 import shutil
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ NAMES = {  # and how each must read
 }
 SMALL, LARGE = ms.workload("matmul(m=50, n=50, k=50)"), ms.workload("matmul(m=100, n=100, k=100)")
 GPU = ms.target("cuda:sm_90")
+NOMINAL_FLOPS = 2 * HOST.lanes("float32") * HOST.vector_pipes * HOST.hertz
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +49,8 @@ def report(tmp_path_factory):
     candidate = ms.Space(LARGE, GPU).sample(np.random.default_rng(0))
     elsewhere = ms.Database(store.path, replace(GPU, device=MARKUP))
     elsewhere.add(ms.Record.of(candidate, ms.Measurement("ok", 4e-6)))
-    return ms.write_report(store.path, store.path.with_name("report.html"))
+    with mock.patch("metaschedule.report.roof.core_flops", lambda _: NOMINAL_FLOPS):
+        return ms.write_report(store.path, store.path.with_name("report.html"))
 
 
 @pytest.fixture(scope="module")

@@ -1,19 +1,20 @@
-"""The machine's limit: the measured rate of a loop of nothing but multiply-adds."""
+"""Measures this processor's peak arithmetic rate, with a loop of nothing but multiply-adds."""
 
 from __future__ import annotations
 
 import ctypes
 import timeit
+from functools import cache
 
-import metaschedule as ms
 from metaschedule.codegen.cpu import machine
+from metaschedule.codegen.target import CpuTarget
 
-STEPS = 2_000_000
+STEPS, REPEATS = 200_000, 300  # each run is short, so that some are never interrupted
 
 
-def peak_flops() -> float:
-    """One core's best rate in float32, times the cores."""
-    target = ms.target("cpu")
+@cache
+def core_flops(target: CpuTarget) -> float:
+    """Returns one core's best float32 operations a second, in the instructions of `target`."""
     lanes, chains = target.lanes("float32"), range(target.registers * 3 // 4)
     v, fma = f"<{lanes} x float>", f"@llvm.fmuladd.v{lanes}f32"
     lines = [f"declare {v} {fma}({v}, {v}, {v})", "define void @spin(ptr %data) {", "entry:"]
@@ -28,9 +29,7 @@ def peak_flops() -> float:
     lines += ["br i1 %more, label %loop, label %done", "done:"]
     lines += [*(f"store volatile {v} %y{n}, ptr %data, align 4" for n in chains), "ret void", "}"]
     library = machine.load(machine.compile_ir("\n".join(lines), target), "spin")
-    spin, data = (
-        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["spin"]),
-        (ctypes.c_float * lanes)(),
-    )
-    seconds = min(timeit.repeat(lambda: spin(data), number=1, repeat=50))
-    return 2 * lanes * len(chains) * STEPS / seconds * target.cores
+    spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["spin"])
+    data = (ctypes.c_float * lanes)()
+    seconds = min(timeit.repeat(lambda: spin(data), number=1, repeat=REPEATS))
+    return 2 * lanes * len(chains) * STEPS / seconds
