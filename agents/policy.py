@@ -29,7 +29,7 @@ CONTEXT = ("computation", "decision", "schedule", "target")
 CONTEXT_WIDTH, ROW_WIDTH = sum(SIZES[key] for key in CONTEXT), len(CHOICE_COLUMNS) + 1
 LEGAL, PRIOR = CHOICE_COLUMNS.index("legal"), CHOICE_COLUMNS.index("prior")
 PRIOR_FLOOR, PRIOR_WEIGHT = 1e-3, 0.5
-MAX_WIDTH = 2048  # of a layer in a file
+MAX_WIDTH = 2048  # the most outputs that a stored layer may have
 
 
 class _Layers(Document):
@@ -49,7 +49,11 @@ LAYERS = _Layers.__struct_fields__
 
 
 class Policy:
-    """`layers` holds, for each of `LAYERS`, a matrix whose last row is the bias."""
+    """A trained policy, which needs only NumPy. It scores each choice, so it serves any workload.
+
+    Args:
+        layers: For each layer's name, a matrix of weights whose last row is the bias.
+    """
 
     def __init__(self, layers: Mapping[str, Array]) -> None:
         self.layers = {name: layers[name] for name in LAYERS}
@@ -58,6 +62,7 @@ class Policy:
     @staticmethod
     @cache
     def pretrained() -> Policy:
+        """The shipped policy, which was trained for CPUs."""
         return Policy.load(SHIPPED)
 
     def _linear(self, name: str, x: Array) -> Array:
@@ -65,7 +70,7 @@ class Policy:
         return np.asarray(x @ weights + bias)
 
     def logits(self, observation: Mapping[str, Array]) -> Array:
-        """One for each legal action."""
+        """The logit of each legal action, for an observation of the environment."""
         context = np.concatenate([observation[key] for key in CONTEXT])
         for name in ("context_1", "context_2"):
             context = np.maximum(self._linear(name, context), 0)
@@ -77,7 +82,7 @@ class Policy:
         return (self._linear("score", hidden) + PRIOR_WEIGHT * prior)[:, 0]
 
     def act(self, observation: Mapping[str, Array], rng: np.random.Generator | None = None) -> int:
-        """The likeliest action, or with `rng` a sampled one."""
+        """Chooses the likeliest action for an observation, or samples one if `rng` is given."""
         logits = self.logits(observation)
         return int(np.argmax(logits + rng.gumbel(size=len(logits)) if rng else logits))
 
@@ -89,9 +94,17 @@ class Policy:
         keep: Mapping[str, Choice] | None = None,
         avoid: Mapping[str, Choice] | None = None,
     ) -> Candidate:
-        """One episode, with no cost model: the likeliest choices, or with `rng` sampled ones.
+        """Plays one episode, without a cost model.
 
-        Decisions in `keep` get those answers where they are legal; those in `avoid`, any other.
+        Args:
+            space: The search space whose decisions are answered.
+            rng: The generator to sample choices with. Without one, each is the likeliest.
+            temperature: How widely to sample; 1 follows the policy's own probabilities.
+            keep: Answers, by the decision's name, to give wherever they are legal.
+            avoid: Answers, by the decision's name, to avoid wherever there is another.
+
+        Returns:
+            The candidate that the answers make.
         """
         episode = Episode(space)
         observer = Observer(episode)
@@ -110,12 +123,25 @@ class Policy:
         return episode.candidate
 
     def save(self, path: PathLike, **more: Any) -> None:
+        """Writes the policy as JSON.
+
+        Args:
+            path: The file to write or replace. It is compressed if its name ends in `.xz`.
+            **more: Further keys for the file, such as a checkpoint's state. `load` ignores them.
+
+        Raises:
+            InputError: The file cannot be written.
+        """
         layers = {name: Packed.of(each) for name, each in self.layers.items()}
         POLICY.write(path, {"layers": layers, **more})
 
     @staticmethod
     def load(path: PathLike) -> Policy:
-        """From a policy file, or a checkpoint of `metaschedule train`."""
+        """Reads a file that `save` wrote, or a checkpoint of `metaschedule train`.
+
+        Raises:
+            InputError: The file is missing, damaged, of another kind or from a newer release.
+        """
         with POLICY.read(path, _StoredPolicy) as stored:
             layers = structs.asdict(stored.layers)
             _check_shapes({name: each.shape for name, each in layers.items()})
@@ -125,7 +151,7 @@ class Policy:
 
 
 def _check_shapes(shapes: Mapping[str, list[int]]) -> None:
-    """NumPy would stretch a layer of width 1 to fit."""
+    """Checks that the layers fit together, since NumPy would broadcast one of width 1."""
     for name, shape in shapes.items():
         if len(shape) != 2 or shape[1] > MAX_WIDTH:
             raise ValueError(
@@ -142,7 +168,7 @@ def _check_shapes(shapes: Mapping[str, list[int]]) -> None:
 
 
 def _check_magnitude(policy: Policy) -> None:
-    """Inputs of 2,000 are larger than any observation's, and so is their logarithm."""
+    """Checks that no logit overflows for inputs of 2,000, which exceed any observation's."""
     bound = Policy({name: np.abs(each) for name, each in policy.layers.items()})
     with np.errstate(all="ignore"):
         logits = bound.logits({key: np.full(size, 2e3, "float32") for key, size in SIZES.items()})

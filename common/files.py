@@ -37,7 +37,7 @@ SIZE = Size(mebibytes=2048, values=2**26)  # of a file or an array, once it is d
 MAX_DICTIONARY = 2**27  # bytes that xz may use; its highest preset needs half
 _CHUNK = 2**22
 _PIECE = 2**12  # of an array's compressed bytes; each piece grows at most a thousandfold
-_LARGE = 2**26  # a file past this is measured before more of it is held
+_LARGE = 2**26  # bytes past which a file's whole size is checked before more of it is kept
 _XZ = b"\xfd7zXZ\x00"
 _DAMAGE = (
     OSError, EOFError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError,
@@ -159,7 +159,8 @@ class Kind(NamedTuple):
             if (kind := data.get("kind")) != self.label:
                 raise InputError("it is a file of another kind" + f", {kind!r:.60}" * bool(kind))
             require_known_format(data, self.format)
-            yield convert(data, declared)
+            data = convert(data, declared)  # which frees the parsed form
+            yield data
         except _DAMAGE as error:
             cause = getattr(error, "strerror", None) or str(error)
             if isinstance(error, KeyError):

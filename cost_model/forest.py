@@ -28,9 +28,9 @@ from metaschedule.common.documents import Document
 from metaschedule.common.files import Packed
 from metaschedule.workloads.compiling import build
 
-UNIT = 2.0**-16  # of a leaf
+UNIT = 2.0**-16  # the value of a leaf of 1
 MAX_DEPTH, MAX_TREES = 12, 10_000
-MAX_REACH = 500  # of a logarithm, so that neither it nor a sum of leaves overflows
+MAX_REACH = 500  # the largest output, so that neither its exponential nor the sum overflows
 _ARRAYS = {"columns": "uint8", "thresholds": "float32", "leaves": "int32"}
 
 
@@ -67,8 +67,10 @@ class StoredForest(Document):
 
 @dataclass(frozen=True, eq=False)
 class Forest:
-    """Each array has a column for each tree. Trees are filled out to one depth: the root is node 1,
-    and the children of node `n` are `2n` and `2n + 1`."""
+    """Regression trees, all filled out to one depth. Each array has a column for each tree.
+
+    The root is node 1, and the children of node `n` are `2n` and `2n + 1`.
+    """
 
     base: float
     columns: Array
@@ -79,7 +81,7 @@ class Forest:
     def train(
         rows: Array, labels: Array, weights: Array, rounds: int, loss: Any = None, **given: Any
     ) -> Forest:
-        """`given` are XGBoost's parameters, and `loss` an objective function to use instead."""
+        """Fits trees with XGBoost. `given` are its parameters, and `loss` a custom objective."""
         import xgboost  # half a second, which a search that never measures does not pay
 
         base, depth = float(np.median(labels)), given["max_depth"]
@@ -106,7 +108,7 @@ class Forest:
         return Forest(base, columns, thresholds, leaves)
 
     def __call__(self, rows: Array) -> Array:
-        """For a matrix of float32."""
+        """Predicts a number for each row of a float32 matrix."""
         nodes, trees = self.leaves.shape
         walk = _walker(trees, nodes.bit_length() - 1, rows.shape[1])
         sums = np.empty((len(rows), 1), np.int32)

@@ -35,7 +35,7 @@ SHIPPED = Path(__file__).with_name("pretrained-cpu.json")
 SHIPPED_GPU = SHIPPED.with_name("pretrained-gpu.json")
 GROWTH = 1.1  # a refit waits for this many times the records of the last, so refits get ever rarer
 MIN_NEW_RECORDS = 4
-MAX_RECORDS = 4096  # beyond which a random half of the older ones is dropped
+MAX_RECORDS = 4096  # past this, the model keeps the newest half and a random half of the others
 ROUNDS = 60
 PARAMETERS = {  # cautious, so that a few noisy records do not spoil the estimate
     "objective": "reg:pseudohubererror", "huber_slope": 0.3, "lambda": 10, "max_depth": 5,
@@ -61,13 +61,23 @@ def _shipped(layout: Layout) -> Prior:
 
 
 class CostModel:
-    """Predicts seconds, as the product of three factors.
+    """Predicts the running time of schedules, as the product of three factors.
 
-    The first is an analytic estimate, which needs no data. The second, in a pretrained or fitted
-    model, is the `prior`: that estimate's error, as learned from many workloads. The third is
-    learned from the records that `update` is given.
+    The first is an analytic estimate, which needs no data. The second, the prior, corrects it
+    with trees that were fitted to many workloads; `pretrained` and `fit` give models that have
+    one. The third is learned from the records that `update` is given.
 
-    A model is for CPUs or for GPUs, as its target is, and refuses the other kind.
+    Args:
+        target: The hardware for which a bare `Schedule` is predicted. A model serves either CPUs
+            or GPUs, as its target is.
+        prior: Another model's `prior`. Without one the model is cold.
+
+    Attributes:
+        records: The trials that the third factor is fitted to.
+        refits: How many times it has been fitted.
+
+    Raises:
+        InputError: The target is unknown, or the prior is for the other kind of hardware.
     """
 
     def __init__(self, target: Target | str = "cpu", prior: Prior | None = None) -> None:
@@ -80,20 +90,28 @@ class CostModel:
         self.records: list[Record] = []
         self.refits = 0
         self._examples: list[tuple[Array, float]] = []  # a record's row, and the error to learn
-        self._seen = self._fitted = 0
+        self._seen = self._fitted = 0  # how many records it was given: in all, and by the last fit
         self._correction: Forest | None = None
 
     @staticmethod
     def pretrained(target: Target | str = "cpu") -> CostModel:
-        """The shipped model of the target's kind. Each call gives one that has learned nothing."""
+        """A fresh copy of the shipped model for `target`, a CPU or a GPU."""
         target = as_target(target)
         return CostModel(target, _shipped(layout_of(target)))
 
     @staticmethod
     def fit(records: Sequence[Record], target: Target | str | None = None) -> CostModel:
-        """A model like the shipped one, from records of any workloads, on CPUs or else on GPUs.
+        """Fits a model like the shipped one, which then serves any workload.
 
-        Its target is by default this machine's CPU, or the first record's GPU.
+        Args:
+            records: Trials of any workloads. Those that failed or were disturbed are left out.
+            target: The model's target. By default it is this CPU, or the first record's GPU.
+
+        Returns:
+            A model whose prior is fitted to the records.
+
+        Raises:
+            InputError: Fewer than 8 records have clean times, or they mix CPUs and GPUs.
         """
         prior = Prior.fit(records)
         if target is None:
@@ -101,14 +119,15 @@ class CostModel:
         return CostModel(target, prior)
 
     def require_serves(self, target: Target) -> None:
+        """Raises `InputError` if `target` is a GPU and the model is for CPUs, or the reverse."""
         if (layout := layout_of(self.target)) is not layout_of(target):
             raise InputError(
                 f"this cost model is for {layout.kind}s ({self.target}), and cannot serve "
                 f"{target}; make one with that target"
             )
 
-    def _start(self, given: Sequence[Scorable | Record]) -> tuple[Array, Array]:
-        """Rows of features, and the seconds before any correction."""
+    def _uncorrected(self, given: Sequence[Scorable | Record]) -> tuple[Array, Array]:
+        """Returns the rows of features, and the seconds by the estimate and the prior alone."""
         rows = np.zeros((len(given), layout_of(self.target).width), np.float32)
         seconds = np.full(len(given), math.inf)
         for n, each in enumerate(given):
@@ -130,29 +149,42 @@ class CostModel:
     def _corrected(self, candidates: Iterable[Scorable]) -> tuple[Array, Array]:
         given = list(candidates)
         with querying(len(given)):
-            rows, seconds = self._start(given)
+            rows, seconds = self._uncorrected(given)
         if self._correction:
             seconds *= np.exp(self._correction(rows))
         return rows, seconds
 
     def predict(self, candidates: Iterable[Scorable]) -> Array:
-        """Seconds for each, in one batch. A rejected candidate gets infinity, and so does a
-        schedule that its GPU could not launch."""
+        """Predicts running times, in one batch.
+
+        Args:
+            candidates: Candidates of a search space, or schedules for the model's target.
+
+        Returns:
+            The seconds of each; infinity if it was rejected, or if its GPU could not launch it.
+
+        Raises:
+            InputError: A candidate is for the other kind of hardware.
+        """
         return self._corrected(candidates)[1]
 
     def predict_with_uncertainty(self, candidates: Iterable[Scorable]) -> tuple[Array, Array]:
-        """Seconds, and the expected size of their logarithm's error, apart from any that all of a
-        workload's schedules share: 0.1 is about 10%. With no prior it is the same for all."""
+        """Predicts as `predict` does, and estimates each prediction's error.
+
+        Returns:
+            The seconds, and the expected error of their logarithm: 0.1 is about 10%. That leaves
+                out any error which all of a workload's schedules share. A cold model gives 0.3.
+        """
         rows, seconds = self._corrected(candidates)
         if not self.prior:
             return seconds, np.full(len(rows), COLD_UNCERTAINTY)
-        return seconds, np.maximum(self.prior.spread(rows), LEAST_UNCERTAINTY)
+        return seconds, np.maximum(self.prior.uncertainty(rows), LEAST_UNCERTAINTY)
 
     def update(self, records: Iterable[Record]) -> None:
-        """Learns from the trials that have clean times, and refits if enough of them are new."""
+        """Learns from the records that have clean times, and refits if enough of them are new."""
         timed = [record for record in records if record.is_clean]
         basic = layout_of(self.target).basic
-        for record, row, seconds in zip(timed, *self._start(timed), strict=True):
+        for record, row, seconds in zip(timed, *self._uncorrected(timed), strict=True):
             self._examples.append((row[:basic].copy(), math.log(record.seconds / seconds)))
             self.records.append(replace(record))  # without its schedule, which is large
         self._seen += len(timed)
@@ -166,7 +198,7 @@ class CostModel:
             self.refit()
 
     def refit(self) -> None:
-        """Trains the correction anew on all the records. Each workload's fastest count most."""
+        """Fits the third factor to all of `records` now. Each workload's fastest weigh most."""
         self._fitted = self._seen
         if not self.records:
             return
@@ -181,14 +213,26 @@ class CostModel:
         self.refits += 1
 
     def save(self, path: PathLike) -> None:
-        """Writes JSON, which holds the records, so that the file outlives a change of features."""
+        """Writes the model as JSON, with its records, so that the file outlives a feature change.
+
+        Args:
+            path: The file to write or replace. It is compressed if its name ends in `.xz`.
+
+        Raises:
+            InputError: The file cannot be written.
+        """
         prior = {"prior": self.prior.to_stored()} if self.prior else {}
         MODEL.write(path, prior | plain(Archive.of(self.records, self.target)))
 
     @staticmethod
     def load(path: PathLike) -> CostModel:
+        """Reads a model that `save` wrote. If the features have changed since, it is fitted again.
+
+        Raises:
+            InputError: The file is missing, damaged, of another kind or from a newer release.
+        """
         with MODEL.read(path, _StoredModel) as stored:
-            records = stored.unpack()
+            records = stored.take_records()
             target, prior = target_from_json(entry("its target", stored.targets, 0)), None
             if stored.prior is not UNSET:
                 prior = Prior.from_stored(stored.prior) or _shipped(layout_of(target))
@@ -203,7 +247,7 @@ ModelSource: TypeAlias = CostModel | PathLike
 
 
 def as_cost_model(given: ModelSource, target: Target) -> CostModel:
-    """From `"pretrained"`, `"cold"`, a path, or any object with `predict`, used as it is."""
+    """Resolves `"pretrained"`, `"cold"` or a path. An object with `predict` is used as it is."""
     word = given.strip().lower() if isinstance(given, str) else None
     if word == "pretrained":
         return CostModel.pretrained(target)
@@ -219,7 +263,7 @@ def as_cost_model(given: ModelSource, target: Target) -> CostModel:
 
 
 def model_digest(model: CostModel) -> str:
-    """Tells apart models that would predict differently. A user's goes by its class alone."""
+    """A digest of what decides a model's predictions. Of a user's model it covers the class."""
     parts: list[object] = [type(model).__qualname__]
     if isinstance(model, CostModel):
         version = layout_of(model.target).version
@@ -229,6 +273,6 @@ def model_digest(model: CostModel) -> str:
 
 
 def teach(model: CostModel, records: Sequence[Record]) -> None:
-    """A user's model need not learn, and is never shown a disturbed time."""
+    """Gives a model the undisturbed records, if it has an `update` method."""
     if hasattr(model, "update") and (trusted := [each for each in records if not each.disturbed]):
         model.update(trusted)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated
 
 import numpy as np
-from msgspec import UNSET, Meta, UnsetType
+from msgspec import UNSET, Meta, UnsetType, field
 
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.common.documents import Document, convert, dumps, prefixed
@@ -18,18 +18,16 @@ from metaschedule.cost_model.forest import Forest, StoredForest
 from metaschedule.cost_model.records.archive import Archive
 from metaschedule.cost_model.records.record import Record
 
-ROUNDS, SPREAD_ROUNDS, RECORDS_PER_ROUND = 800, 60, 10
+ROUNDS, UNCERTAINTY_ROUNDS, RECORDS_PER_ROUND = 800, 60, 10
 PARAMETERS = {
     "max_depth": 8, "lambda": 10, "min_child_weight": 2, "colsample_bynode": 0.15,
     "subsample": 0.8, "max_bin": 64,
 }  # fmt: skip
-HUBER = 0.07  # an error of the logarithm, beyond which it pulls no harder
-RUN, SHARED = (
-    16,
-    0.9,
-)  # records of a workload in a row, and the share of their common error that is let off
+HUBER = 0.07  # the error of the logarithm at which the loss turns from quadratic to linear
+RUN_LENGTH = 16  # consecutive records of a workload, which were timed at about the same moment
+DRIFT_SHARE = 0.9  # how much of a run's mean error the loss puts down to the machine
+HELD_OUT = 4  # one workload in this many is held out, to learn the uncertainty from
 _Version = Annotated[int, Meta(ge=0, le=2**31)]
-HELD_OUT = 4  # one workload in this many shows how large the errors are on new ones
 
 
 def _group_means(values: Array, groups: Array, weights: Array) -> Array:
@@ -38,16 +36,16 @@ def _group_means(values: Array, groups: Array, weights: Array) -> Array:
 
 
 def _runs(groups: Array) -> Array:
-    """A number for each `RUN` records of a group, which were timed at about the same moment."""
+    """Numbers the runs: each has `RUN_LENGTH` consecutive records of one group."""
     order = np.argsort(groups, kind="stable")
     ranks = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
     runs = np.empty(len(groups), int)
-    runs[order] = np.cumsum(ranks % RUN == 0) - 1
+    runs[order] = np.cumsum(ranks % RUN_LENGTH == 0) - 1
     return runs
 
 
-def fit_errors(rows: Array, errors: Array, groups: Array, weights: Array) -> Forest:
-    """What matters is the order within a workload, and the machine's speed drifts meanwhile."""
+def _fit_errors(rows: Array, errors: Array, groups: Array, weights: Array) -> Forest:
+    """Machine speed drifts, so the Huber loss subtracts most of the mean error of each run."""
     runs = _runs(groups)
 
     def damping(misses: Array) -> Array:
@@ -56,7 +54,7 @@ def fit_errors(rows: Array, errors: Array, groups: Array, weights: Array) -> For
     def objective(guesses: Array, _: object) -> tuple[Array, Array]:
         misses = guesses - errors
         typical = damping(misses - _group_means(misses, runs, weights))
-        misses -= SHARED * _group_means(misses, runs, typical)
+        misses -= DRIFT_SHARE * _group_means(misses, runs, typical)
         pull = damping(misses)
         return misses * pull, pull
 
@@ -65,24 +63,27 @@ def fit_errors(rows: Array, errors: Array, groups: Array, weights: Array) -> For
     return Forest.train(rows, errors, weights, rounds, objective, eta=eta, **PARAMETERS)
 
 
-def fit_spread(rows: Array, errors: Array, groups: Array, weights: Array) -> Forest:
+def _fit_uncertainty(rows: Array, errors: Array, groups: Array, weights: Array) -> Forest:
+    """Learns how large the errors are on workloads that a second fit has not seen."""
     held = (groups if groups.max() >= HELD_OUT else np.arange(len(rows))) % HELD_OUT == 1
-    rest = fit_errors(rows[~held], errors[~held], groups[~held], weights[~held])
+    rest = _fit_errors(rows[~held], errors[~held], groups[~held], weights[~held])
     misses, even = rest(rows[held]) - errors[held], np.ones(held.sum())
     sizes = np.abs(misses - _group_means(misses, groups[held], even))
     return Forest.train(
-        rows[held], sizes, even, SPREAD_ROUNDS, max_depth=4, eta=0.08, min_child_weight=30
+        rows[held], sizes, even, UNCERTAINTY_ROUNDS, max_depth=4, eta=0.08, min_child_weight=30
     )
 
 
-def training_set(
-    records: Sequence[Record], on_progress: Callable[[int, int], object] = lambda done, total: None
+def _training_set(
+    records: Sequence[Record], on_progress: Callable[[int, int], object]
 ) -> tuple[Array, Array, Array, Array]:
-    """Rows of features; the logarithm of the estimate's error; a number for each workload and
-    target; and weights, by which each workload's fastest count most."""
+    """Returns the features, log errors of the analytic estimate, groups and weights.
+
+    A group is one workload on one target. Its fastest records weigh most.
+    """
     rows, estimates, numbers = [], [], dict[object, int]()
     for record in records:
-        seconds, row = features.extract(replace(record).schedule, record.target)  # none is kept
+        seconds, row = features.extract(replace(record).schedule, record.target)  # caches none
         rows.append(np.array(row, np.float32))
         estimates.append(seconds)
         on_progress(len(rows), len(records))
@@ -99,19 +100,19 @@ class StoredPrior(Document, kw_only=True):
     features: _Version | UnsetType = UNSET
     gpu_features: _Version | UnsetType = UNSET
     errors: StoredForest
-    spread: StoredForest
+    uncertainty: StoredForest = field(name="spread")
     records: Packed | None  # the JSON of an `Archive`
 
 
 def _unpacked_records(text: Array) -> list[Record]:
-    return convert(SIZE.parsed(str(text.data, "utf-8")), Archive).unpack()
+    return convert(SIZE.parsed(str(text.data, "utf-8")), Archive).take_records()
 
 
 @dataclass(frozen=True, eq=False)
 class Prior:
     errors: Forest  # the logarithm of the true time over the analytic estimate
-    spread: Forest  # by how much that is expected to miss, on a new workload
-    records: Packed | None  # None in the shipped one, which each release refits
+    uncertainty: Forest  # the expected size of that prediction's error, on a new workload
+    records: Packed | None  # to fit again to when the features change; None in a shipped prior
     layout: features.Layout = features.CPU
 
     @staticmethod
@@ -119,6 +120,7 @@ class Prior:
         records: Sequence[Record],
         on_progress: Callable[[int, int], object] = lambda done, total: None,
     ) -> Prior:
+        """Fits to the records with clean times. Raises `InputError` if they are few or mixed."""
         records = [record for record in records if record.is_clean]
         if len(records) < 2 * HELD_OUT:
             raise InputError(
@@ -130,9 +132,9 @@ class Prior:
             raise InputError("the records are of both CPUs and GPUs; fit a model to each kind")
         with prefixed("a model cannot hold these records:"):
             text = SIZE.checked(dumps(Archive.of(records))).encode()
-        data = training_set(records, on_progress)
+        data = _training_set(records, on_progress)
         kept = Packed.of(np.frombuffer(text, np.uint8))
-        return Prior(fit_errors(*data), fit_spread(*data), kept, layout)
+        return Prior(_fit_errors(*data), _fit_uncertainty(*data), kept, layout)
 
     def training_records(self) -> list[Record]:
         """The records that it was fitted to. The shipped priors do not keep theirs."""
@@ -142,7 +144,7 @@ class Prior:
         return StoredPrior(
             **{self.layout.key: self.layout.version},
             errors=self.errors.to_stored(),
-            spread=self.spread.to_stored(),
+            uncertainty=self.uncertainty.to_stored(),
             records=self.records,
         )
 
@@ -161,8 +163,8 @@ class Prior:
         if version < layout.version:
             return None if text is None else Prior.fit(_unpacked_records(text))
         errors = Forest.from_stored(stored.errors, layout.width)
-        spread = Forest.from_stored(stored.spread, layout.width)
-        return Prior(errors, spread, stored.records, layout)
+        uncertainty = Forest.from_stored(stored.uncertainty, layout.width)
+        return Prior(errors, uncertainty, stored.records, layout)
 
     def __deepcopy__(self, memo: object) -> Prior:
         return self

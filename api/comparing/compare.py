@@ -28,8 +28,8 @@ from metaschedule.envs.space.space import Space
 from metaschedule.workloads.compiling import Schedule
 from metaschedule.workloads.names import Workloads, dataset
 
-WINNER_SECONDS = 0.04  # of timing for each winner, in turns with the others
-MOST_FAILED_REPEATS = 2  # of disturbed runs, in a row, after which the machine counts as busy
+WINNER_SECONDS = 0.04  # how long each winner is timed, interleaved with the others
+MOST_FAILED_REPEATS = 2  # after this many disturbed repeats in a row, the machine counts as busy
 
 
 def _labelled(agents: Sequence[Any] | Mapping[str, Any]) -> dict[str, Entrant]:
@@ -54,7 +54,7 @@ def _labelled(agents: Sequence[Any] | Mapping[str, Any]) -> dict[str, Entrant]:
 
 
 def _time_winners(runs: Sequence[Run], workload: Workload, target: Target) -> None:
-    """A disturbed timing replaces no earlier one."""
+    """Times the runs' winners, interleaved. A disturbed timing replaces no earlier one."""
     traces = list(dict.fromkeys(run.trace for run in runs if run.trace))
     schedules = [Schedule.from_json(workload, trace) for trace in traces]
     times = dict(zip(traces, Local(target).compare(schedules, WINNER_SECONDS), strict=True))
@@ -85,7 +85,7 @@ class _Contest:
         return not run.search_disturbed
 
     def time_winners(self) -> bool:
-        """Returns whether they all have clean times now."""
+        """Times the winners unless all have clean times. Returns whether they all do now."""
         runs = list(self.runs.values())
         if any(run.trace and (run.seconds is None or run.seconds_disturbed) for run in runs):
             _time_winners(runs, self.space.workload, self.space.target)
@@ -117,18 +117,33 @@ def compare(
     cost_model: ModelSource = "pretrained",
     on_progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Leaderboard:
-    """Gives each agent `seeds` runs on each workload, each from the same start.
+    """Runs agents on the same workloads with equal budgets, and ranks the kernels that they find.
+
+    Each run starts from a fresh copy of the cost model. A run that other work on the machine has
+    disturbed is repeated at the end, or by a later call; until then the leaderboard marks it.
 
     Args:
-        agents: a list, or a dict by label, of agents, their names, classes, or `Entrant`s.
-        folder: gets each run as it ends, and at last the table, the curves, JSON and CSV. A later
-            call with the same folder makes only the runs that are missing.
+        agents: A list, or a dict by label, of agents, their names, their classes or `Entrant`s.
+        workloads: A dataset's name, a workload, or a list of workloads.
+        trials: How many schedules a run may measure.
+        queries: How many predictions a run may ask of the cost model; `math.inf` for no limit.
+        seeds: How many runs each agent gets on each workload.
+        folder: Where to save each run as it ends, and at last the table, the curves, JSON and CSV.
+            A later call with the same folder makes only the runs that are missing.
+        target: The hardware to tune for.
+        rules: The search space's rules, or a preset's name.
+        cost_model: `"pretrained"`, `"cold"`, the path of a saved model, or a model.
+        on_progress: Is called with the number of finished runs and the number of all runs.
 
-    A run that other work on the machine has disturbed is made again at the end, or by a later call.
-    Until then it is marked in the leaderboard.
+    Returns:
+        The leaderboard. It prints as a Markdown table; `speed(agent, against)` compares two agents.
+
+    Raises:
+        InputError: An argument is invalid, or the folder is in use or has runs with other settings.
+        MeasurementError: Kernels cannot be measured. An agent's own error fails only its run.
     """
-    field, members, target = _labelled(agents), dataset(workloads), as_target(target)
-    members = list(dict.fromkeys(members))
+    field, members = _labelled(agents), list(dict.fromkeys(dataset(workloads)))
+    target = as_target(target)
     makers = {label: each.maker() for label, each in field.items()}
     budgets: dict[str, Budget] = {}
     models = {}

@@ -1,4 +1,4 @@
-"""Who takes part in a comparison, and one run of one of them."""
+"""The entrants of a comparison, and how one run of an entrant is made and accounted for."""
 
 from __future__ import annotations
 
@@ -35,19 +35,34 @@ _Prediction = float | Annotated[int, Meta(ge=1, le=int(MAX_SECONDS))]  # a user'
 
 @dataclass(frozen=True)
 class Entrant:
-    """An agent with a cost model or a budget of its own. None means the comparison's.
+    """An agent in a comparison, with a cost model or a budget of its own.
 
-    `agent` is whatever `tune` takes, or a class or function that makes one for each run.
+    Attributes:
+        agent: Whatever `tune` takes as an agent, or a class or function that makes one per run.
+        cost_model: The agent's cost model, or None for the comparison's.
+        trials: How many schedules a run may measure, or None for the comparison's budget.
+        queries: How many predictions a run may ask for, or None likewise; `math.inf` for no limit.
     """
 
     agent: Any
     cost_model: ModelSource | None = None
     trials: int | None = None
-    queries: float | None = None  # `math.inf` for no limit
+    queries: float | None = None
 
     @staticmethod
     def parse(text: str) -> Entrant:
-        """`AGENT` or `AGENT@MODEL`. An agent may also be `module:name` or `file.py:name`."""
+        """Reads an entrant as the command line spells it.
+
+        Args:
+            text: `AGENT` or `AGENT@MODEL`. An agent is a built-in one's name, a policy's path,
+                `module:name` or `file.py:name`. The last two run that module's code.
+
+        Returns:
+            An entrant with the comparison's budgets.
+
+        Raises:
+            InputError: The module, the file or the name in it cannot be loaded.
+        """
         agent, _, model = (part.strip() for part in text.partition("@"))
         source, colon, name = agent.rpartition(":")
         if not colon or os.path.exists(agent):
@@ -60,6 +75,7 @@ class Entrant:
             raise InputError(f"cannot load the agent {agent}: {error!r}") from None
 
     def maker(self) -> Callable[[], Agent]:
+        """Returns a function that gives each run its agent: a new one if `agent` makes agents."""
         given = self.agent
         if isinstance(given, type) or (callable(given) and not hasattr(given, "propose")):
             return lambda: as_agent(given())
@@ -103,15 +119,16 @@ def run(
     label: str, make: Callable[[], Agent], space: Space, model: CostModel, trials: int,
     queries: int | None, seed: int, digest: str = "",
 ) -> Run:  # fmt: skip
-    """Whatever the agent does wrong is the run's status."""
-    # Workloads that ask alike must not get the same luck.
+    """Makes one run. An agent's error or overspending is not raised, but becomes its status."""
+    # The workload is part of the seed, or similar workloads would get the same random choices.
     seeds = [seed, int(space.workload.key[:8], 16)]
     search = Search(space, model, trials, queries, seeds)
     status, detail, trace = FINISHED, "", None
     measurer().forget()
     disturbances = measurer().disturbances
     start, guesses = time.perf_counter(), list[float]()
-    own_kernels, own_before = 0, list[int]()  # that the agent timed itself; and before each trial
+    # How many kernels the agent has timed by itself: in all, and before each trial.
+    own_kernels, own_before = 0, list[int]()
 
     def after_trial(_: object) -> None:
         meter.collect()

@@ -56,9 +56,9 @@ class Estimate(NamedTuple):
 
 
 def estimate(groups: Sequence[Sequence[float]]) -> Estimate | None:
-    """Each group is a workload's ratios, one for each seed, and the workloads count equally.
+    """The geometric mean of ratios, in a group for each workload. The groups count equally.
 
-    The bootstrap resamples workloads, whose means carry the seeds' noise; or one workload's seeds.
+    The bootstrap resamples the workloads, or the seeds if there is only one workload.
     """
     logs = [np.log(group) for group in groups if len(group)]
     if not logs:
@@ -71,16 +71,18 @@ def estimate(groups: Sequence[Sequence[float]]) -> Estimate | None:
 
 
 class Standing(NamedTuple):
+    """One agent's row of the leaderboard."""
+
     agent: str
-    speed: Estimate | None  # of its winners, over the fastest of anyone's on that workload
-    against_leader: Estimate | None  # over the first agent's, workload by workload
+    speed: Estimate | None  # its winners' speed, relative to the fastest winner of any agent
+    against_leader: Estimate | None  # the same, relative to the leading agent's winners
     overestimate: Estimate | None  # the predicted speed of its trials, over their measured speed
-    trials: float  # used, in a mean run
+    trials: float  # the mean that a run used, as are the next two
     queries: float
     wall_seconds: float
-    failures: dict[str, int]  # of its runs, by status
+    failures: dict[str, int]  # how many runs failed, by status
     first_failure: str
-    disturbed: int  # of its runs, those that other work on the machine has spoiled
+    disturbed: int  # how many runs other work on the machine has spoiled
 
 
 def _overestimate(run: Run) -> float | None:
@@ -93,19 +95,21 @@ def _overestimate(run: Run) -> float | None:
     return math.exp(sum(logs) / len(logs)) if logs else None
 
 
-def _cell(text: object) -> str:
-    """A label or an error's message stays text in Markdown."""
+def _markdown_cell(text: object) -> str:
+    """Escapes a label or an error's message, so that Markdown shows it as text."""
     words = " ".join(("" if text is None else str(text)).split())
     return "".join(f"\\{each}" if each in "\\|<>[]*`" else each for each in words)
 
 
-def _field(value: object) -> object:
-    """And is no formula in a spreadsheet."""
+def _csv_cell(value: object) -> object:
+    """Escapes a CSV cell, so that a spreadsheet does not run it as a formula."""
     return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Leaderboard:
+    """The results of `compare`. It prints as a Markdown table."""
+
     settings: Settings
     budgets: dict[str, Budget]  # by agent
     runs: dict[Workload, list[Run]]
@@ -121,7 +125,16 @@ class Leaderboard:
         return [min(run.seconds or math.inf for run in runs) for runs in self.runs.values()]
 
     def speed(self, agent: str, against: str | None = None) -> Estimate | None:
-        """Of its winners: over the fastest of anyone's, or over another agent's, seed by seed."""
+        """The speed of an agent's winning kernels, relative to others on the same workloads.
+
+        Args:
+            agent: The agent's label.
+            against: Another agent's label, to compare with seed by seed. By default each winner is
+                compared with the fastest of any run.
+
+        Returns:
+            The geometric `mean`, and its 95% interval from `low` to `high`; None with no winner.
+        """
         groups = []
         for runs, fastest in zip(self.runs.values(), self._fastest, strict=True):
             theirs = {run.seed: run.seconds for run in runs if run.agent == against}
@@ -135,7 +148,7 @@ class Leaderboard:
 
     @cached_property
     def standings(self) -> list[Standing]:
-        """The fastest first. An agent with a failed run comes after all that have none."""
+        """Each agent's row, the fastest first. Agents with a failed run come last."""
         own = {
             agent: [run for runs in self.runs.values() for run in runs if run.agent == agent]
             for agent in self.budgets
@@ -177,7 +190,7 @@ class Leaderboard:
                 f"{each.trials:.0f}", f"{each.queries:.0f}", f"{each.wall_seconds:.1f}",
                 f"{counts}: {each.first_failure}" if counts else 0,
             ))  # fmt: skip
-        table = "\n".join(f"| {' | '.join(map(_cell, line))} |" for line in lines)
+        table = "\n".join(f"| {' | '.join(map(_markdown_cell, line))} |" for line in lines)
         if not self.disturbed:
             return table
         return (
@@ -187,7 +200,7 @@ class Leaderboard:
         )
 
     def curve(self, agent: str) -> list[Estimate | None]:
-        """After each trial: the speed of the best so far, over the best trial of any run."""
+        """After each trial, the agent's best speed so far, relative to any run's best trial."""
         groups = []
         for runs in self.runs.values():
             best = min((t for run in runs for t in run.trials if t), default=math.inf)
@@ -229,7 +242,7 @@ class Leaderboard:
         ))  # fmt: skip
         for (workload, runs), best in zip(self.runs.items(), self._fastest, strict=True):
             for run in runs:
-                writer.writerow(map(_field, (
+                writer.writerow(map(_csv_cell, (
                     workload.name, run.agent, run.seed, run.status, run.seconds,
                     run.seconds and best / run.seconds, _overestimate(run), len(run.trials),
                     run.queries, run.wall_seconds, run.detail, run.disturbed,
@@ -237,6 +250,7 @@ class Leaderboard:
         return file.getvalue().encode(errors="backslashreplace")  # a file's name may be no text
 
     def write(self, folder: Path) -> None:
+        """Writes `results.json`, `results.csv`, `table.md` and `curves.png` to a folder."""
         curves = {each.agent: self.curve(each.agent) for each in self.standings}
         data = {
             "settings": self.settings,

@@ -15,7 +15,7 @@ from metaschedule.common.errors import Error, InputError
 from metaschedule.common.files import PathLike
 from metaschedule.common.formatting import counted, listed, visible
 from metaschedule.cost_model.records.database import Database
-from metaschedule.cost_model.records.history import History, doubtful
+from metaschedule.cost_model.records.history import History, worth_retiming
 from metaschedule.workloads.compiling import build
 from metaschedule.workloads.names import as_workload
 
@@ -67,7 +67,7 @@ def kernel_of(history: History) -> Kernel:
         causes = Counter(r.status if not r.ok else "failed later" for r in history.records)
         why = ", ".join(f"{count:,} {visible(cause)}" for cause, count in causes.most_common())
         raise InputError(f"has no working kernel: {why or 'it has had no trial'}")
-    if marked := doubtful(history.records):
+    if marked := worth_retiming(history.records):
         logging.getLogger("metaschedule").warning(
             "%s has %s whose times other work disturbed, so a faster kernel may be among them. "
             "Run tune with this database on a calm machine to take them again.",

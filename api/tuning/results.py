@@ -12,7 +12,7 @@ from metaschedule.codegen.kernel import Kernel
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
 from metaschedule.common.formatting import printable
-from metaschedule.cost_model.records.history import doubtful
+from metaschedule.cost_model.records.history import worth_retiming
 from metaschedule.cost_model.records.record import Record
 from metaschedule.envs.search.task_table import task_table, total_seconds
 from metaschedule.tuning.finalists import failure_causes
@@ -112,7 +112,7 @@ class TuneResult:
 
 
 def _disturbance_lines(results: Sequence[TuneResult]) -> list[str]:
-    count = sum(len(doubtful(each.history)) for each in results)
+    count = sum(len(worth_retiming(each.history)) for each in results)
     advice = "run again on a calm machine, with a database, to take them again"
     return [f"disturbed {count} of the trials' times; {advice}"] if count else []
 

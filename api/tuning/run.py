@@ -19,7 +19,7 @@ from metaschedule.cost_model.measuring.measure import measurer
 from metaschedule.cost_model.measuring.retakes import retake
 from metaschedule.cost_model.model import CostModel, ModelSource, as_cost_model
 from metaschedule.cost_model.records.database import Database, LostDatabaseError
-from metaschedule.cost_model.records.history import doubtful, surest_seconds
+from metaschedule.cost_model.records.history import surest_seconds, worth_retiming
 from metaschedule.cost_model.records.record import Record
 from metaschedule.envs.search.trials import Trial, measure_all
 from metaschedule.envs.space.presets import Rules, RuleSet, as_rule_set
@@ -120,7 +120,7 @@ class TuningRun:
 
     def _retake_disturbed(self, search: Search) -> list[Record]:
         measure = partial(measure_each, self.machines)
-        corrected = retake(doubtful(search.history), measure, self.writable_database)
+        corrected = retake(worth_retiming(search.history), measure, self.writable_database)
         search.reconsider(corrected)
         return corrected
 

@@ -46,13 +46,15 @@ class Archive(Struct):
         }
         return convert(contents, Archive)
 
-    def unpack(self) -> list[Record]:
-        """Raises `InputError`, with the record's number, if a row is wrong."""
+    def take_records(self) -> list[Record]:
+        """Converts the rows, and frees each at once, which saves memory and garbage collections."""
         targets = [target_from_json(text) for text in self.targets]
         workloads = [Workload.from_json(text, name) for name, text in self.workloads]
         records: list[Record] = []
+        self.records.reverse()
         try:
-            for row in self.records:
+            while self.records:
+                row = self.records.pop()
                 if not isinstance(row, list) or not 4 <= len(row) <= 9:
                     raise InputError("it must be a list of 4 to 9 fields")
                 workload = entry("its workload", workloads, row[0])
@@ -92,4 +94,4 @@ def load_records(path: PathLike) -> list[Record]:
     if Database.is_sqlite(Path(path).expanduser()):
         return Database(path).everything()
     with ARCHIVE.read(path, Archive) as archive:
-        return archive.unpack()
+        return archive.take_records()

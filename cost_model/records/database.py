@@ -52,7 +52,7 @@ os.register_at_fork(
 
 
 def _no_recursion(action: int, *_: str | None) -> int:
-    """A view or a trigger in the file could otherwise run for ever."""
+    """Denies recursive queries, with which a view or a trigger in the file could run for ever."""
     return sqlite3.SQLITE_DENY if action == sqlite3.SQLITE_RECURSIVE else sqlite3.SQLITE_OK
 
 
@@ -61,11 +61,18 @@ class LostDatabaseError(InputError):
 
 
 class Database:
-    """Opens or creates the file. It keeps no connection, so it may be copied, forked or pickled.
+    """The records of trials, in an SQLite file that processes may share.
+
+    The object keeps no connection, so it may be copied, forked or pickled. A method waits up to a
+    minute for another process's lock, and raises `InputError` if the file cannot be used.
 
     Args:
-        machine: the kind that takes the times, if it is not this one.
-        create: without it, a missing file is an error, and opening writes nothing.
+        path: The database's file.
+        machine: The hardware that takes the times, if it is not this machine's.
+        create: Whether to create a missing file. If it is false, opening writes nothing.
+
+    Raises:
+        InputError: The file cannot be opened, is another program's, or is from a newer release.
     """
 
     def __init__(
@@ -74,7 +81,7 @@ class Database:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise InputError(f"database must be a path, got {path!r}")
         self.path, self.machine = Path(path).expanduser().absolute(), machine
-        self._last: list[Record] = []  # the latest that was added, by which the file is recognised
+        self._last: list[Record] = []  # the last one added; a file that lacks it has been replaced
         if not self.path.parent.is_dir():
             raise InputError(
                 f"cannot use the database {path}: there is no folder {self.path.parent}"
@@ -93,7 +100,7 @@ class Database:
                 db.execute(statement)
 
     def _is_blank(self, db: sqlite3.Connection) -> bool:
-        """Raises if the file holds anything but records of a format that this release knows."""
+        """Whether the file is new. Raises if it is another program's or a newer release's."""
         owner, version, tables = db.execute(
             "SELECT *, (SELECT count(*) FROM sqlite_master) "
             "FROM pragma_application_id, pragma_user_version"
@@ -148,7 +155,7 @@ class Database:
         return self._unusable(self._cause(code) or error, kind)
 
     def _cause(self, code: int) -> str | None:
-        """Where SQLite's own words would not name it."""
+        """Explains an error code whose message from SQLite does not name the cause."""
         if code == sqlite3.SQLITE_BUSY:
             holder = locks.described(locks.holders(self.path))
             return f"{holder} has kept it locked for {BUSY_SECONDS} s"
@@ -167,27 +174,29 @@ class Database:
 
     @property
     def is_writable(self) -> bool:
+        """Whether records can be added to the file."""
         return not why_unwritable(self.path)
 
     def require_writable(self) -> None:
-        """Before measuring what could not be kept."""
+        """Raises `InputError` unless records can be added to the file."""
         if cause := why_unwritable(self.path):
             raise self._unusable(cause)
 
     @staticmethod
     def is_sqlite(path: Path) -> bool:
+        """Whether `path` is a readable SQLite file."""
         if not os.access(path, os.R_OK) or not path.is_file():
             return False
         with _in_use, path.open("rb") as file:
             return file.read(16) == b"SQLite format 3\0"
 
     def key(self, target: Target) -> str:
-        """What a target's records go under: a frozen one's belong to the machine that took them."""
+        """The key of a target's records: its own, and that of the timing machine if they differ."""
         timer = (self.machine or machine_for(target)).key
         return target.key if target.key == timer else f"{target.key} on {timer}"
 
     def add(self, *records: Record) -> None:
-        """In one transaction."""
+        """Stores the records in one transaction, and sets the `id` of each."""
         numbers = self._change(
             [],
             lambda db: [tables.insert_record(db, each, self.key(each.target)) for each in records],
@@ -197,26 +206,27 @@ class Database:
         self._last = [replace(each) for each in records[-1:]] or self._last
 
     def save_retimed(self, record: Record) -> None:
+        """Stores the second timing, `retimed`, of a record that is in the database."""
         if record.retimed is not None:
             convert(plain(record.retimed), SecondsOrZero, "a record's second time")
         self._change([record], partial(tables.update_retimed, record))
 
     def save_corrected(self, record: Record) -> None:
-        """Stores the time that has replaced a record's disturbed one. A clean one stays."""
+        """Stores the time that `Record.correct` has set, unless the stored time is clean."""
         convert(plain(record.seconds), Seconds, "a record's time")
         self._change([record], partial(tables.update_corrected, record))
 
     def save_winner(self, winner: Record | None, rivals: Sequence[Record]) -> None:
-        """A search has chosen this one of those trials; or none, since all have failed."""
+        """Notes that a search chose `winner` over `rivals`. It is None if all have failed."""
         known = [*rivals, winner] if winner else rivals
         self._change(known, partial(tables.insert_winner, winner, rivals))
 
     def beaten(self, records: Sequence[Record]) -> set[int]:
-        """The ids of those of these stored trials that a finished search had and did not choose."""
+        """The ids of those stored records that a finished search had and did not choose."""
         return self._transact(lambda db: tables.beaten(db, records))
 
     def rescue(self, records: Sequence[Record]) -> Path:
-        """Writes copies of the records to a new database, beside this one if possible."""
+        """Copies the records to a new database, beside this one if possible; returns its path."""
         folder = Path(tempfile.gettempdir()) if why_unwritable(self.path) else self.path.parent
         paths = (folder / f"{self.path.stem}.rescued-{n}.db" for n in itertools.count(1))
         path = next(each for each in paths if not os.path.lexists(each))
@@ -224,8 +234,15 @@ class Database:
         return path
 
     def save_tasks(self, name: str, tasks: Iterable[tuple[Workload | str, int]]) -> None:
-        """Notes a model's workloads, and how often each runs. With other tasks than before, the
-        same name is another model."""
+        """Notes a network's workloads, for reports and exports.
+
+        Args:
+            name: The network's name. With other tasks than before, it names another network.
+            tasks: Each workload, with how often it runs in one pass of the network.
+
+        Raises:
+            InputError: The name is empty, there is no task, or a count is not a positive integer.
+        """
         if not isinstance(name, str) or not name:
             raise InputError(f"a model's name must be a string that is not empty, got {name!r}")
         counts: dict[Workload, int] = {}
@@ -239,7 +256,7 @@ class Database:
         self._transact(partial(tables.insert_model, name, counts))
 
     def models(self) -> list[Model]:
-        """Those that `save_tasks` has noted, oldest first."""
+        """The `name` and `tasks` of each network that `save_tasks` has noted, oldest first."""
         rows = self._transact(tables.tasks)
         try:
             return tables.models(rows)
@@ -247,11 +264,20 @@ class Database:
             raise self._unusable(error) from None
 
     def targets(self) -> dict[str, Target]:
-        """Those that have records, from any machine, by key."""
+        """The targets that have records, from any machine, by the key of their records."""
         return self._transact(tables.targets)
 
     def history(self, workload: Workload, target: Target, key: str | None = None) -> History:
-        """Under one of the keys of `targets`, or by default as timed by this kind of machine."""
+        """Reads the trials of a workload on a target.
+
+        Args:
+            workload: The workload whose trials are wanted.
+            target: The hardware that they were compiled for.
+            key: One of the keys of `targets()`. The default is `key(target)`.
+
+        Returns:
+            An object whose `records` are the trials, oldest first, and whose `best` is the winner.
+        """
         return self._transact(partial(tables.history, workload, target, key or self.key(target)))
 
     def records(self, workload: Workload, target: Target) -> list[Record]:
@@ -259,8 +285,11 @@ class Database:
         return self.history(workload, target).records
 
     def resume(self, workloads: Iterable[Workload], target: Target) -> list[Record]:
-        """The workloads' `records`, for a run to go on from. If a workload has trials only for
-        other targets, as after a change of the cores that may be used, the user is told."""
+        """The `records` of all these workloads, oldest first, for a search to continue from.
+
+        It logs a warning if a workload has trials only for other targets, as happens when the
+        number of usable cores changes.
+        """
         found, others = list[Record](), Counter[str]()
         for workload in workloads:
             found += (own := self.records(workload, target))
@@ -276,7 +305,7 @@ class Database:
         return sorted(found, key=lambda record: record.id or 0)
 
     def histories(self) -> list[History]:
-        """One for each workload and target. Writers get their turns in between."""
+        """The `history` of each workload and target. Other processes may write meanwhile."""
         least, rows = self._transact(tables.count_records), self._transact(tables.subjects)
         try:
             histories = [self.history(*tables.subject(row)) for row in rows]
@@ -287,5 +316,5 @@ class Database:
         return histories
 
     def everything(self) -> list[Record]:
-        """All the trials, by workload and target."""
+        """All the trials in the file, grouped by workload and target."""
         return [record for history in self.histories() for record in history.records]

@@ -11,12 +11,12 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
 from metaschedule.cost_model.records.record import MAX_SECONDS, Record
 
-DISTURBED_MARGIN = 1.25  # by which a disturbed time must be shorter than a clean one to beat it
-WORST_SLOWDOWN = 16  # that a load is taken to cause
+DISTURBED_MARGIN = 1.25  # a disturbed time beats a clean one only if it is this many times shorter
+WORST_SLOWDOWN = 16  # the largest factor by which other work is assumed to slow a kernel
 
 
 def surest_seconds(record: Record) -> float:
-    """A finalist's second timing is longer, and was not picked for being low."""
+    """A trial's most reliable time: its second timing, which has no selection bias, if any."""
     return max(record.retimed or record.seconds, 1 / MAX_SECONDS)
 
 
@@ -24,21 +24,21 @@ def _ranked_seconds(record: Record) -> float:
     return surest_seconds(record) * (DISTURBED_MARGIN if record.disturbed else 1)
 
 
-def best_of(left: Sequence[Record]) -> Record | None:
-    """Of timed trials that no search has passed over: the last search's winner, unless a later
-    trial beats both its times.
+def best_of(unbeaten: Sequence[Record]) -> Record | None:
+    """The last search's winner, unless a later trial beats both of that winner's times.
 
-    Second times from different runs are compared only where neither run had the other's winner. A
-    disturbed time is usually too long, so it wins only if it is clearly shorter even so.
+    `unbeaten` are the timed trials that no search has passed over. Second timings from different
+    runs are compared only if neither run had the other's winner. A disturbed time is usually too
+    long, so it wins only if it is clearly shorter even so.
     """
-    finalists = [record for record in left if record.retimed]
+    finalists = [record for record in unbeaten if record.retimed]
     bar = min((min(r.seconds, surest_seconds(r)) for r in finalists), default=math.inf)
-    later = [record for record in left if not record.retimed and _ranked_seconds(record) < bar]
+    later = [record for record in unbeaten if not record.retimed and _ranked_seconds(record) < bar]
     return min(later or finalists, key=_ranked_seconds, default=None)
 
 
-def doubtful(records: Sequence[Record]) -> list[Record]:
-    """Those of a workload's disturbed trials that could be its fastest, the likeliest first."""
+def worth_retiming(records: Sequence[Record]) -> list[Record]:
+    """The disturbed trials of a workload that could be its fastest, the likeliest first."""
     bar = WORST_SLOWDOWN * min((record.seconds for record in records), default=0)
     return sorted((r for r in records if r.disturbed and r.seconds <= bar), key=surest_seconds)
 

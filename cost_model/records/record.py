@@ -1,4 +1,4 @@
-"""What a measurement yields, and what is kept of it."""
+"""The result of measuring a candidate, and the record of a trial that keeps it."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from metaschedule.codegen.target import Target
 from metaschedule.workloads.compiling import Schedule
 
 OK = "ok"
-REJECTED, COMPILE_ERROR, WRONG, CRASH, TIMEOUT = FAILURES = (
+REJECTED, COMPILE_ERROR, WRONG, CRASH, TIMEOUT = (
     "rejected", "compile_error", "wrong_result", "crash", "timeout",
 )  # fmt: skip
-MAX_SECONDS = 1e15  # and the least time is its inverse
+MAX_SECONDS = 1e15  # the longest time that may be stored; the shortest is its inverse
 
 
 class Measurable(Protocol):
-    """A search space's candidate, as this layer sees it."""
+    """What measuring and predicting need of a search space's candidate."""
 
     @property
     def schedule(self) -> Schedule: ...
@@ -32,7 +32,7 @@ class Measurable(Protocol):
 
 
 class Plain(NamedTuple):
-    """A `Measurable` that comes from no search space."""
+    """A schedule and its target as a `Measurable`, for one that comes from no search space."""
 
     schedule: Schedule
     target: Target
@@ -41,40 +41,62 @@ class Plain(NamedTuple):
 
 
 class Measurement(NamedTuple):
-    """`seconds` is the median time of a call, and infinite unless `status` is "ok".
+    """The result of compiling, checking and timing one schedule.
 
-    `disturbed` says that other work on the machine slowed the timing, even when it was taken again.
-    The true time is then probably shorter, by an unknown amount.
+    Attributes:
+        status: `"ok"`, `"rejected"`, `"compile_error"`, `"wrong_result"`, `"crash"` or `"timeout"`.
+        seconds: The median time of a call. It is infinite unless the status is `"ok"`.
+        detail: The cause of a failure.
+        disturbed: Whether other work on the machine slowed the timing, even when it was repeated.
+            The true time is then probably shorter, by an unknown amount.
     """
 
     status: str
     seconds: float = math.inf
-    detail: str = ""  # the cause of a failure
+    detail: str = ""
     disturbed: bool = False
 
     @property
     def ok(self) -> bool:
+        """Whether the kernel gave the right results and was timed."""
         return self.status == OK
 
 
 @dataclass(eq=False)
 class Record:
-    """One trial. It holds the resolved trace, so it rebuilds whatever becomes of the rules."""
+    """One trial: a schedule, with its measurement.
+
+    It holds the schedule's trace, so the schedule can be rebuilt after the rules have changed.
+
+    Attributes:
+        workload: The computation that was scheduled.
+        target: The hardware that it was compiled for.
+        trace: The schedule's primitives, as JSON.
+        status: The `Measurement`'s status.
+        seconds: The measured time of a call, which is infinite for a failure.
+        detail: The cause of a failure.
+        rules: The name of the rule set that made the schedule.
+        decisions: The answer to each of the rules' decisions, by name.
+        retimed: A second, longer and undisturbed timing, if the trial was a search's finalist.
+        id: The record's row in a database, once it is stored there.
+        disturbed: Whether other work on the machine has made `seconds` too long.
+    """
 
     workload: Workload
     target: Target
-    trace: str = field(repr=False)  # JSON
+    trace: str = field(repr=False)
     status: str
     seconds: float
     detail: str = ""
     rules: str = ""
     decisions: dict[str, Any] = field(default_factory=dict, repr=False)
-    retimed: float | None = None  # a finalist's second, longer timing; never a disturbed one
-    id: int | None = None  # in a database
-    disturbed: bool = False  # other work on the machine has made `seconds` too long
+    retimed: float | None = None
+    id: int | None = None
+    disturbed: bool = False
 
     @staticmethod
     def of(candidate: Measurable, measurement: Measurement, rules: str = "") -> Record:
+        """Makes the record of a candidate's measurement. `rules` names the rule set."""
         schedule = candidate.schedule
         record = Record(
             schedule.workload, candidate.target, schedule.trace.to_json(), measurement.status,
@@ -86,17 +108,19 @@ class Record:
 
     @property
     def ok(self) -> bool:
+        """Whether the kernel gave the right results and was timed."""
         return self.status == OK
 
     @property
     def is_clean(self) -> bool:
-        """Whether it has a time that a cost model may learn from."""
+        """Whether the trial has an undisturbed time, which a cost model may learn from."""
         return self.ok and not self.disturbed
 
     def correct(self, measurement: Measurement) -> bool:
-        """Puts a better time in place of a disturbed one: a clean one, or else a shorter one.
+        """Replaces a disturbed time by a clean one, or by a shorter disturbed one.
 
-        Returns whether the record has changed. A clean time is never replaced.
+        Returns:
+            Whether the record has changed. A clean time is never replaced.
         """
         if not (self.disturbed and measurement.ok):
             return False
@@ -107,4 +131,5 @@ class Record:
 
     @cached_property
     def schedule(self) -> Schedule:
+        """The trial's schedule, which is replayed from the trace on first use."""
         return Schedule.from_json(self.workload, self.trace)

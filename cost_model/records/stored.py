@@ -72,12 +72,13 @@ def record_from_row(workload: Workload, target: Target, row: list[Any]) -> Recor
 
 def record_to_row(record: Record) -> list[Any]:
     """The fields that `record_from_row` takes. Raises `InputError` if it would refuse them."""
-    seconds = record.seconds if record.ok else None
-    row = [record.trace, seconds, record.status, record.rules, record.decisions, record.detail]
-    if record.ok and record.disturbed:
-        row.append(True)
     try:
-        record_from_row(record.workload, record.target, plain(row))
+        seconds = plain(record.seconds) if record.ok else None
+        decisions = json.loads(json.dumps(record.decisions))
+        row = [record.trace, seconds, record.status, record.rules, decisions, record.detail]
+        if record.ok and record.disturbed:
+            row.append(True)
+        record_from_row(record.workload, record.target, row)
     except (InputError, TypeError) as error:
         raise InputError(f"cannot store a record of {record.workload}: {error}") from None
     return row

@@ -43,7 +43,7 @@ SCHEMA = (
     )""",
     "CREATE INDEX records_by_task ON records (workload, target)",
 )
-# These come with their first rows, so a file that lacks them is whole, and is read as it is.
+# These tables are created with their first rows, so a file that lacks them is not damaged.
 _BEATEN = "CREATE TABLE IF NOT EXISTS beaten (record INTEGER PRIMARY KEY REFERENCES records)"
 _DISTURBED = "CREATE TABLE IF NOT EXISTS disturbed (record INTEGER PRIMARY KEY REFERENCES records)"
 _MODELS = "CREATE TABLE IF NOT EXISTS models (id INTEGER PRIMARY KEY, name TEXT NOT NULL)"
@@ -60,12 +60,14 @@ class Replaced(sqlite3.DatabaseError):
 
 
 class Model(NamedTuple):
+    """A network whose tasks were tuned."""
+
     name: str
     tasks: list[tuple[Workload, int]]  # with how often each runs in one pass
 
 
 def _rows(db: sqlite3.Connection, table: str, query: str, *values: object) -> list[Any]:
-    """None, if the file has no such table yet."""
+    """The rows of a query, or no rows if the file does not have `table` yet."""
     exists = db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [table]).fetchall()
     return db.execute(query, values).fetchall() if exists else []
 
@@ -105,7 +107,7 @@ def insert_record(db: sqlite3.Connection, record: Record, key: str) -> int | Non
 
 
 def require_stored(db: sqlite3.Connection, records: Iterable[Record]) -> None:
-    """Raises unless each record's id still names that record. In another file it names another."""
+    """Raises `Replaced` unless each record's id still names that record in this file."""
     query = "SELECT workload, trace, status, description FROM records JOIN targets ON target = key"
     for record in records:
         if record.id is not None:
@@ -125,7 +127,7 @@ def update_retimed(record: Record, db: sqlite3.Connection) -> None:
 
 
 def update_corrected(record: Record, db: sqlite3.Connection) -> None:
-    """Only while the row is marked: another run may have given it a clean time meanwhile."""
+    """Stores a corrected time, unless another run has given the row a clean one meanwhile."""
     if not _rows(db, "disturbed", "SELECT 1 FROM disturbed WHERE record = ?", record.id):
         return
     db.execute("UPDATE records SET seconds = ? WHERE id = ?", (record.seconds, record.id))
@@ -166,7 +168,7 @@ def history(workload: Workload, target: Target, key: str, db: sqlite3.Connection
 
 
 def beaten(db: sqlite3.Connection, records: Sequence[Record]) -> set[int]:
-    """The ids of those that a search has passed over."""
+    """The ids of those records that a search has passed over."""
     db.execute("BEGIN")
     require_stored(db, records)
     ids = {record.id for record in records}
@@ -174,18 +176,18 @@ def beaten(db: sqlite3.Connection, records: Sequence[Record]) -> set[int]:
 
 
 def trial_counts(workload: Workload, db: sqlite3.Connection) -> dict[str, int]:
-    """By the key of the target."""
+    """How many trials the workload has under each target's key."""
     query = "SELECT target, count(*) FROM records WHERE workload = ? GROUP BY target"
     return dict(_rows(db, "records", query, workload.key))
 
 
 def count_records(db: sqlite3.Connection) -> int:
-    """In the table itself, whatever has become of its index."""
+    """Counts the rows of the table itself, so that a damaged index can be noticed."""
     return sum(n for (n,) in _rows(db, "records", "SELECT count(trace) FROM records NOT INDEXED"))
 
 
 def subjects(db: sqlite3.Connection) -> list[Any]:
-    """A row for each workload and target that has records, for `subject` to read at leisure."""
+    """A row for each workload and target with records. `subject` parses it afterwards."""
     query = (
         "SELECT min(id), workload, name, definition, target, description FROM records "
         "LEFT JOIN workloads ON workload = workloads.key "
@@ -211,7 +213,7 @@ def targets(db: sqlite3.Connection) -> dict[str, Target]:
 
 
 def insert_model(name: str, counts: dict[Workload, int], db: sqlite3.Connection) -> None:
-    """Unless it is there, with these tasks. A file that has it is not even locked for writing."""
+    """Adds a model, unless it is there with these tasks; then the file is not even locked."""
     wanted = {workload.key: count for workload, count in counts.items()}
     query = "SELECT id, workload, count FROM models JOIN tasks ON model = id WHERE name = ?"
 
@@ -235,7 +237,7 @@ def insert_model(name: str, counts: dict[Workload, int], db: sqlite3.Connection)
 
 
 def tasks(db: sqlite3.Connection) -> list[Any]:
-    """A row for each task of each model, for `models` to read at leisure."""
+    """A row for each task of each model. `models` parses them after the transaction."""
     query = (
         "SELECT id, models.name, count, workload, workloads.name, definition FROM models "
         "JOIN tasks ON model = id LEFT JOIN workloads ON workload = key ORDER BY id, tasks.rowid"

@@ -136,6 +136,8 @@ def test_a_record_that_could_not_be_read_is_not_stored(tmp_path):
     store = ms.Database(tmp_path / "db")
     for bad in (
         replace(good, seconds=math.nan),
+        replace(good, trace=good.trace.encode()),
+        replace(good, decisions={"t": ((1,),)}),
         replace(good, target=replace(good.target, cores=0)),
     ):
         with pytest.raises(ms.InputError, match="must be"):
