@@ -186,6 +186,8 @@ class _Reader:
         raise self.unexpected(f"a comma or a closing {_CLOSERS[opener]!r}")
 
     def call(self) -> Call:
+        if any(token.text == "#" for token in self._tokens):
+            raise Malformed("it has a #, but a workload string takes no comments")
         if self.peek().kind != "word":
             raise Malformed("it must start with the name of an operator")
         call = Call(self.take().text.lower(), [], {})
