@@ -84,7 +84,8 @@ def _is_private(statement: Statement) -> bool:
     return not calls and all(buffer.space == LOCAL for buffer, _ in tree.accesses((statement,)))
 
 
-def _rotated(loop: For) -> Block | None:
+def overlapped(loop: For) -> Block | None:
+    """The reordered loop with its prologue, or None if it is not such a pipeline."""
     match loop.body:
         case (Call(tree.WAIT) as wait, Call(tree.BARRIER) as barrier, *rest) if (
             loop.kind == SERIAL and Call(tree.COMMIT) in rest
@@ -111,15 +112,3 @@ def _rotated(loop: For) -> Block | None:
     body += tree.substituted(first, {loop.var: _following(loop.var, first)})
     start = tree.substituted(first, {loop.var: affine.ZERO})
     return (wait, barrier, *start, loop._replace(body=tuple(body)))
-
-
-def overlap_products(block: Block) -> Block:
-    result: list[Statement] = []
-    for each in block:
-        if isinstance(each, For) and (rotated := _rotated(each)):
-            result += rotated
-        elif isinstance(each, For | If):
-            result.append(each._replace(body=overlap_products(each.body)))
-        else:
-            result.append(each)
-    return tuple(result)

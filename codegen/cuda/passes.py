@@ -8,7 +8,7 @@ from typing import NamedTuple
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Var
 from metaschedule.codegen.cuda import tree
-from metaschedule.codegen.cuda.overlap import overlap_products
+from metaschedule.codegen.cuda.overlap import overlapped
 from metaschedule.codegen.cuda.tree import BARRIER, Block, Call, For, If, Statement, Store
 from metaschedule.codegen.lowering.tree import STATIC, Buffer
 from metaschedule.codegen.schedule.stage import LOCAL, UNROLL, VTHREAD
@@ -29,16 +29,11 @@ def _in_turns(var: Var, block: Block) -> Block:
     return tuple(result)
 
 
-def expand_virtual_threads(block: Block) -> Block:
-    result: list[Statement] = []
-    for each in block:
-        if isinstance(each, For) and each.kind == VTHREAD:
-            result += expand_virtual_threads(_in_turns(each.var, each.body))
-        elif isinstance(each, For | If):
-            result.append(each._replace(body=expand_virtual_threads(each.body)))
-        else:
-            result.append(each)
-    return tuple(result)
+def _expanded(loop: For) -> Block | None:
+    """The body of a loop over virtual threads, once it and any inside it are expanded."""
+    if loop.kind != VTHREAD:
+        return None
+    return tree.with_loops_replaced(_in_turns(loop.var, loop.body), _expanded)
 
 
 def hoist_guards(block: Block) -> Block:
@@ -113,4 +108,5 @@ def insert_barriers(block: Block) -> Block:
 
 
 def finished(block: Block) -> Block:
-    return insert_barriers(overlap_products(hoist_guards(expand_virtual_threads(block))))
+    block = hoist_guards(tree.with_loops_replaced(block, _expanded))
+    return insert_barriers(tree.with_loops_replaced(block, overlapped))

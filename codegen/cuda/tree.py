@@ -169,6 +169,19 @@ def reading(block: Block, buffers: Mapping[Buffer, Buffer]) -> Block:
     return tuple(result)
 
 
+def with_loops_replaced(block: Block, replacement: Callable[[For], Block | None]) -> Block:
+    """Replaces the outermost loops for which `replacement` gives a block."""
+    result: list[Statement] = []
+    for each in block:
+        if isinstance(each, For) and (new := replacement(each)) is not None:
+            result += new
+        elif isinstance(each, For | If):
+            result.append(each._replace(body=with_loops_replaced(each.body, replacement)))
+        else:
+            result.append(each)
+    return tuple(result)
+
+
 def stores(given: Iterable[tuple[Buffer, Affine, Expr]]) -> Block:
     return tuple([Store(*each) for each in given])
 

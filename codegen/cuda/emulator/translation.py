@@ -30,13 +30,9 @@ class Translation(NamedTuple):
 
 
 def _listed(operand: Operand) -> tuple[Operand, ...]:
-    return (
-        (operand.base,)
-        if isinstance(operand, Address)
-        else operand
-        if isinstance(operand, tuple)
-        else (operand,)
-    )
+    if isinstance(operand, Address):
+        return (operand.base,)
+    return operand if isinstance(operand, tuple) else (operand,)
 
 
 def _lasting(function: Function) -> Iterator[str]:

@@ -71,12 +71,8 @@ class CrossThreadReduction:
         capacity = 1024 * gpu_of(draft, self).multiprocessors
         for name in draft.consumers_first():
             graph = draft.schedule.graph
-            near = [
-                graph.stages[e]
-                for e in (name, *draft.definition(name).sources)
-                if is_free(graph, e)
-            ]
-            if is_free(graph, name) and any(each.definition.reducer for each in near):
+            near = [e for e in (name, *draft.definition(name).sources) if is_free(graph, e)]
+            if name in near and any(draft.definition(each).reducer for each in near):
                 yield from self._schedule(draft, name, capacity)
 
     def _schedule(self, draft: Draft, name: str, capacity: int) -> Asking[None]:
@@ -100,9 +96,7 @@ class CrossThreadReduction:
 
         sizes = sorted({*self.thread_extents, *[longest] * (longest <= 3 * WARP)})
         costs = {n: cost(n) for n in sizes if n < 2 * longest and (along or n <= WARP)}
-        if (
-            name not in summing and lengths[name] > 1
-        ):  # apart, the columns have threads of their own
+        if name not in summing and lengths[name] > 1:  # unfused, columns get their own threads
             spread = count * lengths.pop(name) / (4 * capacity)
             apart = min(map(cost, sizes)) + LAUNCH_STEPS * len(summing) + spread
             costs[1] = apart
@@ -118,11 +112,8 @@ class CrossThreadReduction:
             f"{name}.rows", "tile", [n for n in groups if n >= fewest], None, name, count,
             lambda n: Effect(jobs=ceil_div(count, n)),
         )  # fmt: skip
-        most = (
-            VECTOR_BYTES // max(BYTES[draft.definition(each).dtype] for each in summing)
-            if along
-            else 1
-        )
+        itemsize = max(BYTES[draft.definition(each).dtype] for each in summing)
+        most = VECTOR_BYTES // itemsize if along else 1
         widths = [
             n for n in POWERS if n == 1 or (n <= most and not longest % n and n * lanes <= longest)
         ]

@@ -30,20 +30,12 @@ class VerifyGPUCode:
         for launch in plan.launches(draft.schedule.nests):
             plan.check_limits(launch, gpu_of(draft, self))
             for name, role in launch.roles.items():
-                lanes = max(
-                    [var.extent for var, e in role.nest.loops if e.kind == VECTOR], default=0
-                )
+                threads = math.prod([var.extent for var in role.virtual])
+                lanes = [var.extent for var, loop in role.nest.loops if loop.kind == VECTOR]
+                nbytes = max(lanes, default=0) * BYTES[role.nest.stage.definition.dtype]
                 for asked, limit, what in (
-                    (
-                        math.prod([var.extent for var in role.virtual]),
-                        self.max_virtual_threads,
-                        "virtual threads",
-                    ),
-                    (
-                        lanes * BYTES[role.nest.stage.definition.dtype],
-                        self.max_vector_bytes,
-                        "bytes in a vector",
-                    ),
+                    (threads, self.max_virtual_threads, "virtual threads"),
+                    (nbytes, self.max_vector_bytes, "bytes in a vector"),
                 ):
                     if asked > limit:
                         raise Rejected(f"{name} asks for {asked} {what}; the limit is {limit}")

@@ -79,14 +79,10 @@ class TileLimits:
         """Whether the kernel can still be launched if `axis` takes `size` at `level`."""
         sizes, definition = self.sizes | {(axis, level): size}, self.definition
 
+        spatial = [(self._tag(at), n) for (each, at), n in sizes.items() if each in definition.axes]
+
         def product(*tags: str | None) -> int:
-            return math.prod(
-                [
-                    n
-                    for (a, at), n in sizes.items()
-                    if self._tag(at) in tags and a in definition.axes
-                ]
-            )
+            return math.prod([n for tag, n in spatial if tag in tags])
 
         each_result = BYTES[definition.dtype] + BYTES[definition.term.dtype]
         return size == 1 or (
