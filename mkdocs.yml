@@ -47,14 +47,14 @@ nav:
   - Overview: index.md
   - tutorial.md
   - Reinforcement learning: [environment.md, training.md, comparing.md]
-  - Search: [search.md, spaces.md, measuring.md, cost-model.md]
+  - Search: [tuning.md, spaces.md, measuring.md, cost-model.md]
   - The compiler: [workloads.md, schedules.md, cuda.md]
   - Whole models: [models.md, tasks.md, clusters.md, report.md, deploying.md]
   - The project: [benchmarks.md, reliability.md, architecture.md, changelog.md]
   - API reference:
       - api/environments.md
       - api/agents.md
-      - api/search.md
+      - api/tuning.md
       - api/rules.md
       - api/workloads.md
       - api/schedules.md

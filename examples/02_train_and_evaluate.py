@@ -25,9 +25,16 @@ def train(steps, seed):
     envs = make_vec_env(lambda: gym.make("MetaSchedule-v0", **settings), ENVIRONMENTS, seed)
     rollout = min(128, max(steps // ENVIRONMENTS, 16))
     model = MaskablePPO(
-        ChoicePolicy, envs, gamma=1.0, n_steps=rollout, batch_size=256, n_epochs=3,
-        learning_rate=1e-3, seed=seed, device="cpu",
-    )  # fmt: skip
+        ChoicePolicy,
+        envs,
+        gamma=1.0,
+        n_steps=rollout,
+        batch_size=256,
+        n_epochs=3,
+        learning_rate=1e-3,
+        seed=seed,
+        device="cpu",
+    )
 
     # The network standardises its inputs by the statistics of some typical observations.
     seen = [envs.reset()] + [envs.step(np.zeros(ENVIRONMENTS, int))[0] for _ in range(32)]
