@@ -10,25 +10,27 @@ from metaschedule.codegen.cpu.host import host
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.resources import available_memory
 from metaschedule.cost_model.measuring.checks.host import checking_bytes
-from metaschedule.cost_model.measuring.measure import Measurer, announced, machine_lock
+from metaschedule.cost_model.measuring.measure import Measurer, machine_lock, warn_if_disturbed
 from metaschedule.cost_model.records.record import Measurable, Measurement
 
 MAX_WORKERS = 4  # each holds the workload's arrays, and works out its reference
 
 
 class BatchMeasurer:
-    """A time is the least of `passes`, in each of which every kernel runs briefly. So whatever
-    disturbs the machine for long falls on a whole batch alike, and a brief spell on none of it.
-    A time is disturbed only if all its passes were."""
+    """Times a batch in several `passes`, in each of which every kernel runs briefly.
+
+    A kernel's time is the least of its passes, so a long disturbance affects the whole batch alike
+    and a short one none of it. A time is marked as disturbed only if all its passes were.
+    """
 
     def __init__(self, passes: int = 3, workers: int | None = None) -> None:
         self.passes = passes
         workers = workers or min(host().cores, MAX_WORKERS)
         self._workers = [Measurer(nullcontext) for _ in range(workers)]
-        self._room: dict[Workload, int] = {}  # for how many workers, of the workload in hand
+        self._room: dict[Workload, int] = {}  # how many workers fit, for the current workload
 
     def _workers_for(self, workload: Workload) -> list[Measurer]:
-        """As many as fit in memory together. Each would find room for itself alone."""
+        """As many workers as fit in memory together; each one checks only its own need."""
         if workload not in self._room:
             each = checking_bytes(workload)
             if available_memory() < each * len(self._workers):
@@ -37,7 +39,7 @@ class BatchMeasurer:
         return self._workers[: self._room[workload]]
 
     def measure(self, candidates: Sequence[Measurable]) -> list[Measurement]:
-        """For candidates of one workload and target."""
+        """Measures candidates, which must all have the same workload and target."""
         if not candidates:
             return []
         workers = self._workers_for(candidates[0].schedule.workload)
@@ -67,7 +69,7 @@ class BatchMeasurer:
         for n, own in enumerate(times):
             if results[n].ok:
                 results[n] = min(own, key=lambda each: (each.disturbed, each.seconds))
-        return announced([results[n] for n in range(len(candidates))])
+        return warn_if_disturbed([results[n] for n in range(len(candidates))])
 
     def close(self) -> None:
         for worker in self._workers:

@@ -33,5 +33,5 @@ def _take(kind: int, path: Path, seconds: float) -> TextIO:
 
 
 def device_lock(alone: bool) -> AbstractContextManager[object]:
-    """Checks share it, so that a kernel that hangs in one holds up no other."""
+    """A timing holds the lock `alone`. Checks share it, so that a hung one blocks no other."""
     return locks.acquired(lock_path(), partial(_take, fcntl.LOCK_EX if alone else fcntl.LOCK_SH))

@@ -56,7 +56,7 @@ class _Account(NamedTuple):
 
 
 def _read(thread: str, name: str) -> bytes:
-    """Nothing, if the thread has ended or the system keeps no such file."""
+    """Reads a thread's file in /proc. Empty if the thread has ended or there is no such file."""
     try:
         with open(f"{PROC}/self/task/{thread}/{name}", "rb", buffering=0) as file:
             return file.read(1024)
@@ -69,7 +69,7 @@ def _account(thread: str) -> _Account:
 
 
 def _status(thread: str) -> list[bytes]:
-    """The fields of its `stat` file that follow its name."""
+    """The fields of a thread's `stat` file that follow its name."""
     return _read(thread, "stat").rpartition(b")")[2].split()
 
 
@@ -93,7 +93,7 @@ def _clock_step() -> float:
 
 
 class ThreadWatch:
-    """Watches this process's threads, from when it is made on the one that calls the kernels."""
+    """Measures how long this process's threads wait for a core. Make it on the calling thread."""
 
     def __init__(self) -> None:
         self._step, self._threads = _clock_step(), _other_threads()
@@ -133,7 +133,7 @@ def _shared_cores() -> list[frozenset[int]]:
 
 
 def _unused_seconds() -> list[float]:
-    """For each logical CPU of those cores: its time spent idle, waiting for a disk, or stolen."""
+    """The time that each logical CPU of the shared cores was idle, waiting for I/O, or stolen."""
     names = {f"cpu{cpu}" for core in _shared_cores() for cpu in core}
     rows = map(str.split, (PROC / "stat").read_text().splitlines()) if names else ()
     return [sum(int(row[n]) for n in (4, 5, 8)) * TICK_SECONDS for row in rows if row[0] in names]
@@ -192,7 +192,7 @@ class Patience:
 
     def __init__(self) -> None:
         self._seconds, self._since = PATIENCE_SECONDS, time.perf_counter()
-        self._disturbed = False  # the last attempt was
+        self._disturbed = False  # whether the last attempt was disturbed
 
     def time(
         self, take: Callable[[], list[float]], siblings: SiblingWatch, tolerated: float

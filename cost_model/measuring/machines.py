@@ -9,7 +9,11 @@ from typing import Protocol
 from metaschedule.codegen.backends import as_target
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
-from metaschedule.cost_model.measuring.measure import announced, measurer, require_measurable
+from metaschedule.cost_model.measuring.measure import (
+    measurer,
+    require_measurable,
+    warn_if_disturbed,
+)
 from metaschedule.cost_model.records.record import Measurable, Measurement
 from metaschedule.workloads.compiling import Schedule
 
@@ -21,24 +25,26 @@ class Machines(Protocol):
     kind: Target | None  # their own processor or GPU; None for this machine's
     room: int  # how many trials in flight keep them busy
 
-    def require_measurable(self, workload: Workload) -> None: ...
+    def require_measurable(self, workload: Workload) -> None:
+        """Raises unless the machines can measure the workload. A search calls it first."""
 
-    def send(self, number: int, candidate: Measurable, rival: float) -> None: ...
+    def send(self, number: int, candidate: Measurable, rival: float) -> None:
+        """Starts trial `number`. `rival` is the best time so far."""
 
     def receive(self, wait: bool) -> Iterable[tuple[int, Measurement]]:
-        """The trials that have ended since the last call. With `wait`, until something changes."""
+        """The trials that have ended since the last call. With `wait`, blocks until any news."""
 
     def compare(self, schedules: Sequence[Schedule], seconds_each: float) -> list[Measurement]:
-        """Times them in turns, on one machine. No trial may be in flight."""
+        """Times the schedules interleaved, on one machine. No trial may be in flight."""
 
     def check(self, schedule: Schedule) -> Measurement:
-        """Compiles and checks it, with no timing. No trial may be in flight."""
+        """Compiles and checks a schedule, with no timing. No trial may be in flight."""
 
     def close(self) -> None: ...
 
 
 def measure_each(machines: Machines, candidates: Sequence[Measurable]) -> list[Measurement]:
-    """Times each in full, with no rival. No trial may be in flight."""
+    """Times each candidate in full, with no rival. No trial may be in flight."""
     for number, candidate in enumerate(candidates):
         machines.send(number, candidate, math.inf)
     ended: dict[int, Measurement] = {}
@@ -58,6 +64,7 @@ class Local:
 
     def require_measurable(self, workload: Workload) -> None:
         require_measurable(workload, self.target)
+        measurer().start()  # it imports while the agent prepares its first candidates
 
     def measure(self, candidate: Measurable, rival: float) -> Measurement:
         return measurer().measure(candidate, rival)
@@ -70,7 +77,7 @@ class Local:
         return ended
 
     def compare(self, schedules: Sequence[Schedule], seconds_each: float) -> list[Measurement]:
-        return announced(measurer().compare(schedules, self.target, seconds_each))
+        return warn_if_disturbed(measurer().compare(schedules, self.target, seconds_each))
 
     def check(self, schedule: Schedule) -> Measurement:
         return measurer().check(schedule, self.target)

@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
@@ -30,7 +29,7 @@ from metaschedule.common.errors import Error, InputError
 from metaschedule.cost_model.measuring import disturbance
 from metaschedule.cost_model.measuring.backends import BACKENDS
 from metaschedule.cost_model.measuring.checks.host import require_checkable
-from metaschedule.cost_model.measuring.process import Process
+from metaschedule.cost_model.measuring.process import Message, Process
 from metaschedule.cost_model.records.record import (
     CRASH,
     OK,
@@ -45,23 +44,16 @@ from metaschedule.cost_model.usage import count_kernels
 from metaschedule.workloads.compiling import Schedule
 
 TIMEOUT_SECONDS = 10.0  # to compile, and for one run of a small workload
-STAGES_PER_LIMIT = 10  # a workload with more gets as much longer to compile
+STAGES_PER_LIMIT = 10  # with more stages, the limit on compiling grows in proportion
 SLOWEST = 200  # times the roofline, which a large workload's one run may take by default
 START_SECONDS = 120.0  # for the worker to start; the reference of a large workload gets more
 RUNS_WHILE_TIMING = 6
 WORKER = "from metaschedule.cost_model.measuring.worker import main; main()"
-# What code brings on itself. Any other signal comes from outside.
-_FAULTS = {
-    signal.SIGSEGV,
-    signal.SIGBUS,
-    signal.SIGILL,
-    signal.SIGFPE,
-    signal.SIGABRT,
-    signal.SIGTRAP,
-}
+# Signals that a faulty kernel raises. Any other signal comes from outside.
+_FAULTS = {signal.Signals[f"SIG{name}"] for name in ("SEGV", "BUS", "ILL", "FPE", "ABRT", "TRAP")}
 _STARTING = ("reference", "device")  # phases in which no candidate has a part
 _COMPILING = ("lower", "compile")  # phases whose limits are in processor time
-MOST_WAITS = 10  # each as long as such a limit, for a worker that gets hardly any processor time
+MOST_WAITS = 10  # times such a limit, in wall time, for a worker that is starved of the processor
 
 
 class MeasurementError(Error, RuntimeError):
@@ -69,10 +61,11 @@ class MeasurementError(Error, RuntimeError):
 
 
 class NoKernelError(MeasurementError):
-    """The second of those."""
+    """A search has ended, and none of its trials gave a working kernel."""
 
 
 def require_measurable(workload: Workload, target: Target) -> None:
+    """Raises unless this machine can run the target's code, and has the memory to check it."""
     require_runnable(target)
     require_checkable(workload)
 
@@ -95,7 +88,7 @@ def _limits(workload: Workload, target: Target, timeout: float | None) -> dict[s
 
 
 def machine_lock() -> AbstractContextManager[object]:
-    """Compiling is under it too: a compiler on one core would slow a kernel on all."""
+    """Lets one process measure at a time. Compiling counts, since it would disturb a timing."""
     try:
         folder = os.environ.get("TMPDIR", "/tmp")  # `gettempdir` passes over one that is full
         if not os.access(folder, os.W_OK):
@@ -110,7 +103,7 @@ def machine_lock() -> AbstractContextManager[object]:
         ) from None
 
 
-def _reply(worker: Process, limit: float, mark: dict[str, Any]) -> dict[str, Any]:
+def _reply(worker: Process, limit: float, mark: Message) -> Message:
     """The message after `mark`. A busy machine must not turn a slow compilation into a timeout."""
     for _ in range(MOST_WAITS):
         with suppress(TimeoutError):
@@ -120,8 +113,8 @@ def _reply(worker: Process, limit: float, mark: dict[str, Any]) -> dict[str, Any
     raise TimeoutError
 
 
-def announced(results: list[Measurement]) -> list[Measurement]:
-    """Passes results on to whoever will use them. The user hears of the first that is disturbed."""
+def warn_if_disturbed(results: list[Measurement]) -> list[Measurement]:
+    """Returns `results`. The first disturbed one in a process causes a warning."""
     if any(each.disturbed for each in results):
         disturbance.warn_once()
     return results
@@ -156,6 +149,11 @@ class Measurer:
         self._users: weakref.WeakSet[object] = weakref.WeakSet()
         _measurers.add(self)
 
+    def start(self) -> None:
+        """Starts the worker without waiting for it, so that it imports while the caller works."""
+        with self._mutex:
+            self._idle_worker()
+
     def _idle_worker(self) -> Process:
         if self._worker and (self._worker.busy or self._worker.process.poll() is not None):
             self.close()
@@ -171,10 +169,10 @@ class Measurer:
         return self._worker
 
     def _exchange(
-        self, request: dict[str, Any], limits: dict[str, float], may_repeat: bool = True
-    ) -> dict[str, Any]:
-        """A death that the candidate may have had no part in earns it a second try."""
-        worker, phase, marks = self._idle_worker(), "reference", list[dict[str, Any]]()
+        self, request: Message, limits: dict[str, float], may_repeat: bool = True
+    ) -> Message:
+        """Sends a request and awaits its result. Retries once if the worker was killed."""
+        worker, phase, marks = self._idle_worker(), "reference", list[Message]()
         try:
             worker.send(request)
             while "phase" in (reply := _reply(worker, limits[phase], marks[-1] if marks else {})):
@@ -185,7 +183,7 @@ class Measurer:
             worker.busy = False
         except (TimeoutError, EOFError) as error:
             hung = isinstance(error, TimeoutError)
-            cause = f"over {limits[phase]:.3g} s" if hung else worker.last_words()
+            cause = f"over {limits[phase]:.3g} s" if hung else worker.cause_of_death()
             self.close()
             number = -worker.process.returncode
             from_outside = number > 0 and number not in _FAULTS
@@ -211,7 +209,7 @@ class Measurer:
     def _request(
         self, workload: Workload, traces: Sequence[str], target: Target, timeout: float | None,
         options: dict[str, float],
-    ) -> dict[str, Any]:  # fmt: skip
+    ) -> Message:  # fmt: skip
         limits = _limits(workload, target, timeout)
         limits["time"] = (limits["time"] + 2 * options.get("seconds_each", 0)) * len(traces)
         request = {
@@ -228,7 +226,7 @@ class Measurer:
                 require_measurable(workload, target)
             require_runnable(target)
             reply = self._exchange(request | options, limits)
-            if self._worker and self._worker.is_worn(workload):
+            if self._worker and self._worker.needs_replacing(workload):
                 self.close()
         return reply
 
@@ -236,7 +234,7 @@ class Measurer:
         self, workload: Workload, traces: Sequence[str], target: Target, options: dict[str, float],
         timeout: float | None = None,
     ) -> list[Measurement]:  # fmt: skip
-        """One request, with the worker's `options`. If one of several fails, each runs alone."""
+        """Measures traces with a request's `options`. If one of several fails, each runs alone."""
         reply = self._request(workload, traces, target, timeout, options)
         if reply["status"] == OK:
             times, disturbed = reply.get("seconds", [math.inf]), reply.get("disturbed", False)
@@ -249,7 +247,7 @@ class Measurer:
     def measure(
         self, candidate: Measurable, rival: float | None = None, timeout: float | None = None
     ) -> Measurement:
-        """With `rival`, the best time so far, a clear loser is timed only briefly."""
+        """Compiles, checks and times. A clear loser to the time `rival` is timed only briefly."""
         return self._one(candidate, timeout, {} if rival is None else {"rival": rival})
 
     def prepare(self, candidate: Measurable) -> Measurement:
@@ -270,12 +268,12 @@ class Measurer:
         if candidate.rejection is not None:
             return Measurement(REJECTED, detail=candidate.rejection)
         workload, trace = candidate.schedule.workload, candidate.schedule.trace.to_json()
-        return announced(self.run(workload, [trace], candidate.target, options, timeout))[0]
+        return warn_if_disturbed(self.run(workload, [trace], candidate.target, options, timeout))[0]
 
     def compare(
         self, schedules: Sequence[Schedule], target: Target, seconds_each: float = 0.1
     ) -> list[Measurement]:
-        """Checks schedules of one workload, and times them in turns; with 0 seconds, once each."""
+        """Checks schedules of one workload, and times them interleaved for `seconds_each`."""
         traces = [schedule.trace.to_json() for schedule in schedules]
         return self.run(schedules[0].workload, traces, target, {"seconds_each": seconds_each})
 
@@ -317,7 +315,7 @@ class Measurer:
 
 @cache
 def measurer() -> Measurer:
-    """The one that everything in this process shares."""
+    """The measurer that the whole process shares."""
     shared = Measurer()
     atexit.register(shared.close)
     return shared
@@ -328,11 +326,22 @@ def measure(
     target: Target | str = "cpu",
     timeout: float | None = None,
 ) -> list[Measurement]:
-    """Compiles, checks and times each, in order. A failure is a status, never an exception.
+    """Compiles, checks and times schedules on this machine, in a worker process.
 
-    `target` is for plain schedules; a candidate has its own. `timeout` limits, in seconds, the
-    compilation and one run. A time that other work on the machine disturbed is taken again, and if
-    the load lasts its measurement has `disturbed` set.
+    A timing that other work disturbs is taken again. If the load lasts, it is marked `disturbed`.
+
+    Args:
+        candidates: Candidates of a search space, or plain schedules.
+        target: The target of the plain schedules. A candidate has its own.
+        timeout: The most seconds for compiling, and for one run. The default grows with the size
+            of the workload.
+
+    Returns:
+        A measurement for each candidate, in order. A candidate's failure is its `status`.
+
+    Raises:
+        InputError: If an argument is invalid, or a workload is too large for memory.
+        MeasurementError: If the worker process cannot start.
     """
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
         raise InputError(f"timeout must be a positive number of seconds, got {timeout!r}")

@@ -49,7 +49,7 @@ def _warm_up(timer: Timer, seconds: float) -> float:
 
 
 def time_call(call: Call, rival: float = math.inf) -> float:
-    """Stops early once the call is clearly slower than `rival` seconds."""
+    """The seconds of one call. Timing stops early if it is clearly slower than `rival` seconds."""
     timer, start = _timer(call), perf_counter()
     estimate = _warm_up(timer, WARM_UP_SECONDS)
     if estimate > max(LOSER_MARGIN * rival, 10 * BURST_SECONDS):
@@ -65,7 +65,7 @@ def time_call(call: Call, rival: float = math.inf) -> float:
 
 
 def time_briefly(call: Call) -> float:
-    """One of several passes over kernels that share their arrays, which are therefore warm."""
+    """A quick estimate, for one of several passes over kernels whose shared arrays are warm."""
     timer = _timer(call)
     estimate = _warm_up(timer, BURST_SECONDS / 2)
     if estimate > 4 * BURST_SECONDS:
@@ -75,7 +75,7 @@ def time_briefly(call: Call) -> float:
 
 
 def time_interleaved(calls: Sequence[Call], seconds_each: float) -> list[float]:
-    """Takes turns among `calls`, so that a disturbance falls on all alike."""
+    """The seconds of each call, timed in alternating bursts so that drift affects all alike."""
     timers = list(map(_timer, calls))
     estimates = [_warm_up(timer, WARM_UP_SECONDS) for timer in timers]
     burst = max(3 * BURST_SECONDS, max(estimates))

@@ -1,26 +1,24 @@
 """The process that compiles, checks and times. It may crash, hang or leak without harm.
 
-Its input is a socket, with a JSON request on each line. Before each phase it answers
-`{"phase": ...}`, so that the parent can time the phase out and name it, and at the end the result.
+Before each phase of a request it sends `{"phase": ...}`, so that the parent can time the phase out
+and name it. A request holds a workload, a target and `traces`, and at most one of these options:
+
+- `rival`: the best time so far. A clear loser is timed briefly, and the same code only once.
+- `seconds_each`: how long to time each trace, interleaved with the others; 0 for one brief pass.
+- `untimed` or `keep`: only compile and check. With `keep`, later requests reuse the kernel.
 """
 
 from __future__ import annotations
 
+import gc
 import itertools
-import json
 import logging
 import math
-import os
-import queue
 import resource
 import signal
-import sys
-import threading
-import traceback
 from collections.abc import Callable
 from functools import lru_cache
 from time import perf_counter, process_time
-from typing import Any
 
 from metaschedule.codegen.backends import lowered
 from metaschedule.codegen.cuda.runtime import DeviceError, OutOfMemory
@@ -33,13 +31,13 @@ from metaschedule.cost_model.measuring import timing
 from metaschedule.cost_model.measuring.backends import BACKENDS
 from metaschedule.cost_model.measuring.checks.host import Bench, Checker
 from metaschedule.cost_model.measuring.disturbance import Patience, SiblingWatch, ThreadWatch
+from metaschedule.cost_model.measuring.process import Message, Receive, Send, serve
 from metaschedule.cost_model.records.record import COMPILE_ERROR, CRASH, OK, WRONG
 from metaschedule.cost_model.records.stored import target_from_json
 from metaschedule.workloads.compiling import Schedule
 
-HOPELESS = 3  # times the rival's time, past which the one checked run is timing enough
+HOPELESS = 3  # a kernel this many times slower than the rival is timed by its checked run alone
 FEWEST_KEPT, MOST_KEPT, KEPT_BYTES = 4, 64, 2**28  # workloads whose references are remembered
-Message = dict[str, Any]
 Begin = Callable[[str], None]
 
 
@@ -58,17 +56,17 @@ class _Run:
     """What is remembered until a request comes with another run's number."""
 
     def __init__(self, number: int) -> None:
-        self.timed: dict[tuple[object, ...], float] = {}  # by the code; none is disturbed
-        self.kept: dict[tuple[object, ...], Kernel] = {}  # by the trace; they have been checked
+        self.timed: dict[tuple[object, ...], float] = {}  # clean times, by generated code
+        self.kept: dict[tuple[object, ...], Kernel] = {}  # checked kernels, by trace
 
 
 _run = lru_cache(maxsize=1)(_Run)
-_tasks: dict[str, _Task] = {}  # the last used is last
+_tasks: dict[str, _Task] = {}  # the most recently used is last
 _patience = Patience()
 
 
 def _task(definition: str) -> _Task:
-    """A model's tasks take turns, so many are kept, while their arguments are small."""
+    """Caches many workloads' references if they are small, since a model's tasks alternate."""
     task = _tasks[definition] = (
         _tasks.pop(definition) if definition in _tasks else _Task(definition)
     )
@@ -81,7 +79,6 @@ def _task(definition: str) -> _Task:
 
 
 def _trial(request: Message, begin: Begin, checker: Bench, target: Target) -> Message:
-    """Several traces are timed in turns. With a `rival`, the same code is timed only once."""
     rival = request.get("rival", math.inf)
     run, where = _run(request["run"]), (checker.workload.key, request["target"])
     tolerated, siblings = request["tolerance"], SiblingWatch()
@@ -140,6 +137,7 @@ def _trial(request: Message, begin: Begin, checker: Bench, target: Target) -> Me
 
 
 def handle(request: Message, begin: Begin) -> Message:
+    """Answers one request, and calls `begin` with the name of each phase."""
     begin("reference")
     intrinsic.trusted.update(request["trusted"])
     try:
@@ -155,39 +153,30 @@ def handle(request: Message, begin: Begin) -> Message:
         return {"status": CRASH, "detail": str(error)}
 
 
-def main() -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    replies = os.fdopen(os.dup(0), "w", buffering=1)
-    requests: queue.SimpleQueue[str] = queue.SimpleQueue()
-
-    def listen() -> None:
-        try:
-            for line in sys.stdin:
-                requests.put(line)
-        finally:
-            os._exit(0)  # the parent has gone, and a kernel may be hanging
-
-    def send(message: Message) -> None:
-        print(json.dumps(message | {"clock": perf_counter()}), file=replies)
-
+def _answer_requests(receive: Receive, send: Send) -> None:
     mark: Message = {}
+
+    def reply(message: Message) -> None:
+        send(message | {"clock": perf_counter()})
 
     def begin(phase: str) -> None:
         mark.update(phase=phase, cpu=process_time())
-        send(mark)
+        reply(mark)
 
     class Forwarding(logging.Handler):
-        """What the worker has to say, such as whom it waits for, is said by its parent."""
+        """Sends log messages, such as which lock is being waited for, to the parent."""
 
         def emit(self, record: logging.LogRecord) -> None:
-            send(mark | {"note": record.getMessage()})
+            reply(mark | {"note": record.getMessage()})
 
     logging.getLogger("metaschedule").addHandler(Forwarding())
-    threading.Thread(target=listen, daemon=True).start()
-    try:
-        while True:
-            send(handle(json.loads(requests.get()), begin))
-    except Exception:
-        traceback.print_exc()
-        os._exit(1)  # an orderly exit could hang, or print over the cause
+    while True:
+        reply(handle(receive(), begin))
+
+
+def main() -> None:
+    """Runs the worker."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    gc.freeze()  # so that no collection walks the imported modules again
+    serve(_answer_requests)

@@ -1,4 +1,4 @@
-"""Checks CUDA kernels on the device, as `checking` does on this processor.
+"""Checks CUDA kernels on the device, as `host` does on this processor.
 
 Each check gets fresh buffers, so that what one kernel spoils is not held against the next.
 """
@@ -29,7 +29,7 @@ def _sizes(kernel: CudaKernel) -> list[int]:
 
 
 class DeviceChecker:
-    """Making one raises unless the device can hold the workload, compile PTX and be timed."""
+    """The GPU's `Bench`. Creating it raises unless the GPU can hold the workload and be timed."""
 
     run_seconds = 0.0  # a first launch also sets the kernel up, so it never stands for a timing
 
@@ -61,7 +61,7 @@ class DeviceChecker:
 
     @contextmanager
     def calls(self, kernels: Sequence[CudaKernel]) -> Iterator[list[DeviceCall]]:
-        """To be timed. They share their buffers, which stay on the device."""
+        """Gives a call of each kernel, for timing. They share buffers that stay on the device."""
         sizes = [max(each) for each in zip_longest(*map(_sizes, kernels), fillvalue=0)]
         with device_lock(alone=True), runtime.allocated(sizes) as addresses:
             runtime.upload(addresses, self._checker.inputs)

@@ -21,7 +21,7 @@ from metaschedule.codegen.language.tensor import Tensor
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.lowering.summation import HALF_PRECISION_FACTOR
 from metaschedule.common.errors import InputError
-from metaschedule.cost_model.measuring.checks.inputs import Attempt, telling_inputs, terms_of
+from metaschedule.cost_model.measuring.checks.inputs import Attempt, revealing_inputs, terms_of
 
 _ROUNDINGS = {"float16": 2, "float32": 8, "float64": 16}  # allowed for the last few operations
 _FUNCTION_ERRORS = {"float16": 1, "float32": 5, "float64": 4}  # ours and NumPy's together, in eps
@@ -49,14 +49,15 @@ def _eps(dtype: str) -> float:
 
 
 def _most_drift(dtype: str) -> float:
-    """Of a sum of any length, which the compiler adds up in blocks if it accumulates in float32."""
+    """The largest relative error of a sum of any length. float32 sums are added up in blocks."""
     return {"float16": HALF_PRECISION_FACTOR * SUM_ERROR, "float32": SUM_ERROR}.get(dtype, math.inf)
 
 
 def _drift(count: int, dtype: str, adds: bool = True) -> float:
-    """Roundings mostly cancel, but those of a long run of terms of one sign lean one way.
+    """The likely relative error of a reduction of `count` random terms.
 
-    A tolerance allows several times this, so at its limit it still covers the worst sum.
+    Roundings mostly cancel, but those of a long run of terms of one sign lean one way. A tolerance
+    allows several times this error, so at its limit it still covers the worst sum.
     """
     likely = max(math.sqrt(count), count / 128) * _eps(dtype)
     return min(likely, _most_drift(dtype) / 3) if adds else likely
@@ -69,8 +70,11 @@ def worst_drift(count: int, dtype: str, adds: bool = True) -> float:
 
 
 def reducer_error(node: Expr, value: Array, partial: Array, count: int, drift: Drift) -> Any:
-    """A user's reducer has no error in a field that only picks among its terms, as argmax's do. In
-    one that adds, partial results may cancel, so their size counts too."""
+    """The rounding error of one field of a user's reducer.
+
+    It is None for a field that only picks among its terms, as argmax's do. In one that adds,
+    `partial` results may cancel, so their size counts too.
+    """
     whole, field = (node.args[0], node.value) if node.op == "field" else (node, 0)
     ops = {each.op for each in walk(parts(whole.value[0].combine)[field]) if each.dtype in FLOATS}
     if ops.issubset(_EXACT):
@@ -103,8 +107,10 @@ def _error(node: Expr, value: Array, partial: Array | None = None) -> Any:
 
 
 def tolerance(expected: Array, roughs: Sequence[Array], least: float | None = None) -> Any:
-    """For each element, from the results of `rough_runs`. An element near 0 is allowed `least`, or
-    by default the rounding of a typical one."""
+    """The error allowed in each element, given the results of `rough_runs`.
+
+    An element near 0 is allowed `least`, or by default the rounding of a typical element.
+    """
     is_float = expected.dtype.kind == "f"
     exact = expected.astype(accumulator_type(expected.dtype.name) if is_float else np.float64)
     spread: Any = 0
@@ -120,7 +126,7 @@ def tolerance(expected: Array, roughs: Sequence[Array], least: float | None = No
 
 
 def too_loose(expected: Array, tolerances: Any) -> int:
-    """The elements of a scan's result whose roundings have grown too large to bound."""
+    """Counts the elements of a scan's result whose roundings have grown too large to bound."""
     return int(np.count_nonzero(tolerances > LOOSEST * rms(expected.astype(float))))
 
 
@@ -157,7 +163,7 @@ def rough_runs(
         yield reference.run(workload.stages, inputs, _rounding(error_of, sign, flipped))
 
 
-def _strays(workload: Workload, values: Mapping[Tensor, Array]) -> bool:
+def _out_of_range(workload: Workload, values: Mapping[Tensor, Array]) -> bool:
     try:
         workload.require_in_range(values)
     except InputError:
@@ -166,6 +172,7 @@ def _strays(workload: Workload, values: Mapping[Tensor, Array]) -> bool:
 
 
 def expectation(workload: Workload, seed: int = 0) -> Expectation:
+    """Chooses test inputs, and computes their expected outputs and tolerances."""
     inexact = False
 
     def watched(node: Expr, value: Array, /, *sizes: Array) -> Array:
@@ -188,9 +195,10 @@ def expectation(workload: Workload, seed: int = 0) -> Expectation:
         values = reference.run(workload.stages, given(inputs), watched)
         results = outputs(values)
         lost = sum(int(np.count_nonzero(~np.isfinite(each))) for each in results)
-        if workload.cells and not lost:
-            lost = sum(map(too_loose, results, tolerances(inputs, results)))
-        return Attempt(inputs, results, lost, _strays(workload, values))
+        allowed = tolerances(inputs, results) if workload.cells and not lost else []
+        lost += sum(map(too_loose, results, allowed))
+        return Attempt(inputs, results, lost, _out_of_range(workload, values), allowed)
 
-    inputs, expected, *_ = telling_inputs(workload, np.random.default_rng(seed), attempt)
-    return Expectation(inputs, expected, tolerances(inputs, expected))
+    best = revealing_inputs(workload, np.random.default_rng(seed), attempt)
+    allowed = best.tolerances or tolerances(best.inputs, best.outputs)
+    return Expectation(best.inputs, best.outputs, allowed)

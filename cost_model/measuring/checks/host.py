@@ -59,6 +59,8 @@ class Bench(Protocol):
 
 
 class _Guarded:
+    """A buffer between two guard bands."""
+
     def __init__(self, nbytes: int, misalignment: int = 0) -> None:
         self.raw = aligned_bytes(misalignment + nbytes + 2 * GUARD_BYTES)[misalignment:]
         self.raw[:] = POISON
@@ -67,8 +69,8 @@ class _Guarded:
     def holding(self, tensor: Tensor) -> Array:
         return self.bytes.view(tensor.dtype).reshape(tensor.shape)
 
-    def mend_guards(self) -> bool:
-        """Returns whether they had been written to."""
+    def restore_guards(self) -> bool:
+        """Restores the guard bands, and returns whether a kernel had written to them."""
         bands = self.raw[:GUARD_BYTES], self.raw[-GUARD_BYTES:]
         broken = any(band.min() != POISON for band in bands)
         for band in bands:
@@ -76,7 +78,7 @@ class _Guarded:
         return broken
 
 
-def _unlike(expected: Array) -> Array:
+def _poison_for(expected: Array) -> Array:
     """What an output starts as, so that an element that is never written is wrong."""
     if expected.dtype.kind != "f":
         return np.asarray(~expected)
@@ -90,7 +92,7 @@ class Checker:
     def __init__(self, workload: Workload, seed: int = 0) -> None:
         require_checkable(workload)
         self.workload = workload
-        self.run_seconds = math.nan  # of the last kernel checked, cold
+        self.run_seconds = math.nan  # the first, cold run of the last kernel that was checked
         self._buffers = [
             _Guarded(tensor.nbytes, MISALIGNMENT) for tensor in workload.inputs + workload.outputs
         ]
@@ -105,7 +107,7 @@ class Checker:
         inputs, self.expected, self._tolerances = expectation(workload, seed)
         for array, values in zip(self.inputs, inputs, strict=True):
             array[...] = values
-        self._poisons = list(map(_unlike, self.expected))
+        self._poisons = list(map(_poison_for, self.expected))
         self.probes = probes(workload, self.inputs)
         varied = {tensor for probe in self.probes for tensor in probe.backgrounds}
         self._probed = {tensor: _Guarded(tensor.nbytes, MISALIGNMENT) for tensor in varied}
@@ -115,7 +117,7 @@ class Checker:
             output[...] = poison
 
     def _runner(self, kernel: CpuKernel, buffers: list[_Guarded]) -> Run:
-        """Adds the scratch that it needs to `buffers`."""
+        """Returns a function that runs `kernel`, whose scratch memory is added to `buffers`."""
         entry = BOUND if self.constants else WHOLE
         sizes = [kernel.packed_bytes, kernel.scratch_of(PACK)] if self.constants else []
         scratch, *packing = own = [_Guarded(size) for size in (kernel.scratch_of(entry), *sizes)]
@@ -140,7 +142,7 @@ class Checker:
         buffers = [*self._buffers, *self._probed.values()]
         self.run_seconds = math.nan
         fault = self.fault_of(self._runner(kernel, buffers), alive)
-        return STRAY_WRITE if sum(buffer.mend_guards() for buffer in buffers) else fault
+        return STRAY_WRITE if sum(buffer.restore_guards() for buffer in buffers) else fault
 
     def fault_of(self, run: Run, alive: Alive = None) -> str | None:
         """As `fault`, for a function from inputs to outputs, which start as `self.outputs` are."""
@@ -156,7 +158,7 @@ class Checker:
                 alive()
                 said = now
             for output, sample in zip(self.outputs, probe.samples, strict=True):
-                output.put(sample.places, _unlike(sample.values))
+                output.put(sample.places, _poison_for(sample.values))
             for tensor, got, sample in zip(
                 self.workload.outputs, run(inputs), probe.samples, strict=True
             ):
@@ -165,7 +167,7 @@ class Checker:
         return None
 
     def _probe_inputs(self) -> Iterator[tuple[Probe, list[Array]]]:
-        """Only the spikes are written anew while the background stays the same."""
+        """Yields each probe with its inputs, rewriting a background only when it changes."""
         random = dict(zip(self.workload.inputs, self.inputs, strict=True))
         arrays = {tensor: buffer.holding(tensor) for tensor, buffer in self._probed.items()}
         filled: dict[Tensor, Any] = {}
@@ -181,14 +183,14 @@ class Checker:
 
     @contextmanager
     def calls(self, kernels: Sequence[CpuKernel]) -> Iterator[list[Callable[[], object]]]:
-        """To be timed. They share their arrays."""
+        """Gives a call of each kernel, for timing. All the calls share their arrays."""
         bindings = [TimedBinding(kernel, self.constants) for kernel in kernels]
         yield [partial(bound, *self.variables, out=tuple(self.outputs)) for bound in bindings]
 
     def _difference(
         self, tensor: Tensor, got: Array, places: Array | None, want: Array, tolerance: Any
     ) -> str | None:
-        """`places` are the flat indices of `got` in the output, unless that is all of it."""
+        """Describes the first wrong element. `places` locates `got`, if it is only a sample."""
         if not (wrong := mismatches(got, want, tolerance)).any():
             return None
         first = wrong.argmax()

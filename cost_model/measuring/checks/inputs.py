@@ -35,13 +35,17 @@ _INDEX_SCALES = (1.0, 0.499, 1 / 8, 1 / 32, 1 / 256, 1 / 4096, 0.0)
 
 
 class Attempt(NamedTuple):
+    """One choice of inputs, with the reference's results on them."""
+
     inputs: list[Array]
     outputs: list[Array]
-    lost: int  # elements that could be anything
-    strays: bool  # whether a gather's index is out of range
+    lost: int  # output elements that check nothing: they are not finite, or have no bound
+    out_of_range: bool  # whether a gather's index is
+    tolerances: list[Any]  # empty unless they were needed to count `lost`
 
 
 def terms_of(node: Expr) -> int:
+    """The number of terms of a reduction, or 1 for any other node."""
     return math.prod(axis.extent for axis in node.value[1]) if node.op == "reduce" else 1
 
 
@@ -49,18 +53,34 @@ def _uncast(node: Expr) -> Expr:
     return _uncast(node.args[0]) if node.op == "cast" else node
 
 
-def _index_extents(workload: Workload) -> dict[Tensor, int]:
-    """The inputs that a gather's index is computed from, each with the least extent indexed."""
-    least: dict[Tensor, int] = {}
+def _line(index: Expr, depth: int = 4) -> tuple[int, int]:
+    """Approximates an index as `slope * loaded value + offset`, and returns the two."""
+    index = _uncast(index)
+    if not depth or index.dtype in FLOATS or index.op not in ("const", "add", "sub", "mul"):
+        return int(any(node.op == "load" for node in walk(index))), 0
+    if index.op == "const":
+        return 0, int(index.value)
+    (a, b), (c, d) = (_line(each, depth - 1) for each in index.args)
+    if index.op == "mul":
+        return a * d + b * c, b * d
+    return (a + c, b + d) if index.op == "add" else (a - c, b - d)
+
+
+def _index_ranges(workload: Workload) -> dict[Tensor, tuple[int, int]]:
+    """The least and the greatest value to draw for each input that a gather's index reads."""
+    ranges: dict[Tensor, tuple[int, int]] = {}
     for stage in reversed(workload.stages):
         assert stage.body is not None
-        uses = [(stage.body, least[stage])] if stage in least else []
+        uses = [(stage.body, *ranges[stage])] if stage in ranges else []
         for load in (node for node in walk(stage.body) if node.op == "load"):
-            uses += zip(load.args, load.value.shape, strict=True)
-        for index, extent in uses:
+            uses += [(e, -n, n - 1) for e, n in zip(load.args, load.value.shape, strict=True)]
+        for index, low, high in uses:
             for source in (node.value for node in walk(index) if node.op == "load"):
-                least[source] = min(least.get(source, extent), extent)
-    return {tensor: least[tensor] for tensor in workload.inputs if tensor in least}
+                slope, offset = _line(index)
+                first, last = sorted(int((end - offset) / (slope or 1)) for end in (low, high))
+                known = ranges.get(source, (first, last))
+                ranges[source] = max(known[0], first), min(known[1], last)
+    return {tensor: ranges[tensor] for tensor in workload.inputs if tensor in ranges}
 
 
 def _drawn(workload: Workload, rng: np.random.Generator) -> list[Array]:
@@ -68,7 +88,7 @@ def _drawn(workload: Workload, rng: np.random.Generator) -> list[Array]:
         node for stage in workload.stages if stage.body is not None for node in walk(stage.body)
     ]
     terms = max(map(terms_of, nodes))
-    gathered = _index_extents(workload)
+    gathered = _index_ranges(workload)
     sought: dict[Tensor, Any] = {}  # the number that an input is tested for, as a flag is for 0
     for test in (node for node in nodes if node.op in ("eq", "ne")):
         sides = {each.op: each.value for each in map(_uncast, test.args)}
@@ -77,12 +97,10 @@ def _drawn(workload: Workload, rng: np.random.Generator) -> list[Array]:
 
     def draw(tensor: Tensor) -> Any:
         if tensor.dtype not in FLOATS:
-            low, high = (
-                (-gathered[tensor], gathered[tensor] - 1) if tensor in gathered else (-100, 100)
-            )
-            high = 255 if tensor.dtype == "uint8" and tensor not in gathered else high
             limits = np.iinfo(tensor.dtype)
-            values = rng.integers(max(low, limits.min), min(high, limits.max) + 1, tensor.shape)
+            ends = gathered.get(tensor, (-100, 255 if tensor.dtype == "uint8" else 100))
+            low, high = sorted(min(max(each, limits.min), limits.max) for each in ends)
+            values = rng.integers(low, high + 1, tensor.shape)
             if limits.min <= sought.get(tensor, math.nan) <= limits.max and values.size > 1:
                 values[rng.random(tensor.shape) < 1 / 3] = sought[tensor]
             return values
@@ -97,7 +115,7 @@ def _drawn(workload: Workload, rng: np.random.Generator) -> list[Array]:
 
 
 def _dullness(output: Array) -> float:
-    """By how much more than is usual it repeats two values, as far as a tolerance can tell."""
+    """The share of an output, beyond `DULL`, that its two commonest values take up."""
     if output.dtype.kind != "f":
         return 0.0
     places = np.random.default_rng(0).choice(output.size, min(output.size, SAMPLE), replace=False)
@@ -108,15 +126,16 @@ def _dullness(output: Array) -> float:
 
 
 def _blindness(attempt: Attempt) -> tuple[bool, int, float]:
-    return attempt.strays, attempt.lost, max(map(_dullness, attempt.outputs))
+    """A sort key: the less it is, the more faults the attempt's inputs would reveal."""
+    return attempt.out_of_range, attempt.lost, max(map(_dullness, attempt.outputs))
 
 
 def _moved(move: Move, array: Array) -> Array:
     return np.asarray(move(array)).astype(array.dtype)
 
 
-def _narrowed(array: Array, sign: Move, scale: float) -> Array:
-    values = sign(array * scale)
+def _narrowed(array: Array, sign: Move, scale: float, centre: int) -> Array:
+    values = centre + sign((array - float(centre)) * scale)
     return np.asarray(np.abs(values) if array.dtype.kind == "u" else values).astype(array.dtype)
 
 
@@ -128,14 +147,18 @@ def _tries(workload: Workload) -> int:
 def _in_range(
     workload: Workload, first: Attempt, attempt: Callable[[list[Array]], Attempt]
 ) -> Attempt:
-    """An index with an offset or a stride needs a narrower range, or one sign. If none keeps it
-    inside, the check goes on: kernels and the reference then clamp it alike."""
-    indices = _index_extents(workload)
+    """Narrows the index inputs until every gather is in range, as a strided index needs.
+
+    If no range does that, the check goes on: kernels and the reference clamp an index alike.
+    """
+    centres = {tensor: (sum(ends) + 1) // 2 for tensor, ends in _index_ranges(workload).items()}
     signs: Sequence[Move] = (np.positive, np.abs, lambda x: -np.abs(x))
     for scale, sign in islice(product(_INDEX_SCALES, signs), 1, 3 + _tries(workload)):
-        pairs = zip(workload.inputs, first.inputs, strict=True)
-        inputs = [_narrowed(x, sign, scale) if tensor in indices else x for tensor, x in pairs]
-        if not (tried := attempt(inputs)).strays:
+        inputs = [
+            _narrowed(x, sign, scale, centres[tensor]) if tensor in centres else x
+            for tensor, x in zip(workload.inputs, first.inputs, strict=True)
+        ]
+        if not (tried := attempt(inputs)).out_of_range:
             return tried
     return first
 
@@ -143,7 +166,7 @@ def _in_range(
 def _one_at_a_time(
     workload: Workload, best: Attempt, attempt: Callable[[list[Array]], Attempt]
 ) -> Attempt:
-    """Keeps each move that helps. Small inputs go first, since those set scales and masks."""
+    """Moves one input at a time, and keeps what helps. Scales and masks are small, so go first."""
     order = sorted(range(len(best.inputs)), key=lambda n: best.inputs[n].size)
     kinds = [_FOR_FLOATS if tensor.dtype in FLOATS else _FOR_INTEGERS for tensor in workload.inputs]
     moves = ((n, e) for turn in range(len(_FOR_FLOATS)) for n in order for e in kinds[n][turn:][:1])
@@ -155,16 +178,16 @@ def _one_at_a_time(
     return best
 
 
-def telling_inputs(
+def revealing_inputs(
     workload: Workload, rng: np.random.Generator, attempt: Callable[[list[Array]], Attempt]
 ) -> Attempt:
-    """The best of some attempts. Most workloads need one."""
+    """Returns the least blind of several attempts at inputs. Most workloads need only one."""
     first = attempt(_drawn(workload, rng))
-    first = best = _in_range(workload, first, attempt) if first.strays else first
+    first = best = _in_range(workload, first, attempt) if first.out_of_range else first
     for move in _FOR_ALL:
         if best.lost:
             inputs = [_moved(move, x) if x.dtype.kind == "f" else x for x in first.inputs]
-            best = min(best, attempt(inputs), key=lambda each: (each.strays, each.lost))
+            best = min(best, attempt(inputs), key=lambda each: (each.out_of_range, each.lost))
     if any(_blindness(best)[1:]) and not workload.cells:  # a scan's reference is too slow
         best = min(best, _one_at_a_time(workload, first, attempt), key=_blindness)
     return best

@@ -55,7 +55,7 @@ def _grain(sizes: Array) -> float:
 
 
 def _sum_error(stage: Tensor, body: Expr, values: Values) -> Any:
-    """Adding a zero is exact, and so is a sum that its terms' common grain can count."""
+    """Bounds a sum's error in any order. None if every partial sum is exactly representable."""
     limits, axes = np.finfo(accumulator_type(stage.dtype)), range(-len(stage.reduce_axes), 0)
     total, count, grain = np.zeros(stage.shape), 0, math.inf
     for place, piece in _pieces(stage, body.args[0], values):
@@ -96,7 +96,7 @@ def _fields(array: Array) -> list[Array]:
 
 
 def _require_defined(workload: Workload, values: Values) -> None:
-    """A float outside an integer type's range converts to an unspecified integer."""
+    """Raises `Ambiguous` if a float is cast to an integer type that cannot hold it."""
     for stage in workload.stages:
         for node in nodes_of([stage]):
             if node.op == "cast" and node.args[0].dtype in FLOATS and "int" in node.dtype:
@@ -107,7 +107,7 @@ def _require_defined(workload: Workload, values: Values) -> None:
 
 
 def _places(output: Array, unusual: int) -> Array:
-    """Some from all over, and up to `unusual` of those that differ from the usual value."""
+    """The flat indices to compare: random ones, and up to `unusual` that stand out."""
     if output.size <= unusual:
         return np.arange(output.size)
     rng, flat = np.random.default_rng(0), output.reshape(-1)
@@ -175,7 +175,7 @@ class Results:
 
     @np.errstate(all="ignore")
     def samples(self, results: int) -> list[Sample]:
-        """One of each output, with room for a reduction's `results`. Raises `Ambiguous` too."""
+        """Samples each output, with room for a reduction's `results`. May raise `Ambiguous`."""
         workload, values = self._workload, self.values
         _require_defined(workload, values)
         self._bound_reductions()

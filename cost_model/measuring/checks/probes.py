@@ -73,6 +73,8 @@ class Probe(NamedTuple):
 
 
 class _Plan(NamedTuple):
+    """Where a series of probes puts its spikes."""
+
     pair: Pair
     rows: Array  # that get spikes
     spiked: int  # how many of the inputs get them; `x[k] - y[k]` needs them in only one
@@ -81,19 +83,19 @@ class _Plan(NamedTuple):
 
     @property
     def spikes(self) -> int:
-        """In one probe."""
+        """The number of spikes in one probe."""
         return len(self.rows) * self.per_row
 
     def wanted(self, terms: int, affordable: int) -> int:
-        """The probes to make: enough for all of the `terms` where that is within reach."""
+        """How many probes to make: enough for all of the `terms` where that is within reach."""
         every = -(-terms // self.spikes)
         if every <= max(affordable, FEWEST_TERMS // len(self.rows)):
             return every
         return max(affordable, -(-FEWEST_TERMS // self.spikes), 4 * (self.per_row > 1))
 
     def terms(self, reduction: Reduction) -> Array:
-        """Those that get a spike, by probe and by row. A row's lie together, since an average
-        takes no notice of a lost stretch if they are spread evenly."""
+        """The terms that get a spike, by probe and by row. A row's spikes lie together, because
+        losing a stretch would not change the average of evenly spread ones."""
         chosen = spread(reduction.terms, self.probes * self.spikes)
         return chosen.reshape(self.probes, len(self.rows), self.per_row)
 
@@ -107,7 +109,7 @@ def _in_type(value: Any, dtype: str) -> Array:
 
 
 def _is_contraction(reduction: Reduction) -> bool:
-    """Whether its terms are products of different tensors, and so of either sign."""
+    """Whether a reduction's terms are products of different tensors, and so of either sign."""
 
     def tensors(factor: Expr) -> set[Tensor]:
         loads = (node for node in walk(factor) if node.op == "load")
@@ -117,7 +119,7 @@ def _is_contraction(reduction: Reduction) -> bool:
     return any(a and b and a != b for a, b in products)
 
 
-def _in_halves(workload: Workload, reduction: Reduction) -> bool:
+def _uses_float16(workload: Workload, reduction: Reduction) -> bool:
     return any("float16" in each.dtype for each in (reduction.stage, *workload.outputs))
 
 
@@ -131,7 +133,7 @@ def _needs_probes(workload: Workload, reduction: Reduction) -> bool:
     if reduction.operations != {"add"} or reduction.rows < FEW_ROWS:
         return True
     longest = (2**18, 2**13) if _is_contraction(reduction) else (2**11, 2**5)
-    return reduction.terms > longest[_in_halves(workload, reduction)]
+    return reduction.terms > longest[_uses_float16(workload, reduction)]
 
 
 def _points(workload: Workload) -> int:
@@ -154,7 +156,7 @@ def _points(workload: Workload) -> int:
 
 
 def _pairs(workload: Workload, reduction: Reduction) -> list[Pair]:
-    """Those to try, the likeliest first."""
+    """The pairs of a background and a spike to try, the most promising first."""
     stage, operations = reduction.stage, reduction.operations
     falls = operations - {"operand", "load"} in ({"min"}, {"and"})
     far = _LOW + _HIGH if falls else _HIGH + _LOW
@@ -178,7 +180,7 @@ class _Prober:
         self.varied = list(sources(reduction, first, first, random))
 
     def rows(self, count: int) -> Array:
-        """`count` of them, and if there is a choice, those with no padding at either end."""
+        """Chooses `count` rows, preferring those with no padding at either end."""
         reduction = self.reduction
         if count == reduction.rows:
             return np.arange(count)
@@ -188,7 +190,7 @@ class _Prober:
         return np.sort(rows[np.argsort(padded, kind="stable")[:count]])
 
     def probe(self, plan: _Plan, terms: Array, lost: int = -1) -> Probe:
-        """With spikes at `terms`, of shape (rows, spikes), except at the term `lost`."""
+        """A probe with spikes at `terms`, of shape (rows, spikes), except at the term `lost`."""
         reduction, (background, spike) = self.reduction, plan.pair
         # In a running maximum, each spike must stand out from those before it.
         rises = reduction.selects * (1 if spike > background else -1) * np.arange(terms.shape[1])
@@ -217,7 +219,7 @@ class _Prober:
             return self.completed(probe, self.results(probe))
         return None
 
-    def telling(self, plan: _Plan) -> Probe | None:
+    def revealing(self, plan: _Plan) -> Probe | None:
         """A probe of `plan`, if a kernel that dropped one of its spikes would fail it."""
         reduction, workload, stage = self.reduction, self.workload, self.reduction.stage
         terms = plan.terms(reduction)[plan.probes // 2]
@@ -237,17 +239,17 @@ class _Prober:
         wrong = (mismatches(faulty[e].take(at), *right).any() for e, (at, *right) in pairs)
         return probe if any(wrong) else None
 
-    def first_telling(self, plans: Iterable[_Plan]) -> tuple[_Plan, Probe] | None:
-        """The first plan with a telling probe, and that probe. Most runs are left for the rest."""
+    def first_revealing(self, plans: Iterable[_Plan]) -> tuple[_Plan, Probe] | None:
+        """The first plan with a revealing probe, and that probe. It leaves most runs unspent."""
         reserve = max(self.runs - max(self.runs // 4, FEWEST_RUNS), 0)
         for plan in takewhile(lambda _: self.runs > reserve, plans):
             with suppress(Ambiguous):
-                if probe := self.telling(plan):
+                if probe := self.revealing(plan):
                     return plan, probe
         return None
 
     def plans(self) -> Iterator[_Plan]:
-        """With one spike in a row. Where rows share their inputs' elements, only some get one."""
+        """Plans with one spike to a row. If rows share input elements, only some rows get one."""
         elements = max(math.prod(each.shape) for each in self.varied)
         most = min(self.reduction.rows, max(elements // self.reduction.terms, 1))
         rows = [self.rows(count) for count in dict.fromkeys([most, 1])]
@@ -255,29 +257,29 @@ class _Prober:
         return starmap(_Plan, product(*choices))
 
     def denser(self, plan: _Plan) -> list[_Plan]:
-        """With many spikes in a row, the most first, where terms count beside each other.
+        """Plans with many spikes to a row, densest first, if every term adds to the result.
 
-        They stay a minority, since a variance takes no notice of one among equal terms. Nor does an
-        average miss a lane if each has its share, so small counts are no multiples of 16.
+        The spikes stay a minority, or a variance would not change when one is lost. Small counts
+        are no multiples of 16, or an average would not change when a vector lane is lost.
         """
         reduction = self.reduction
         if reduction.selects and not reduction.stage.recurrence:
             return []
-        most = 2**9 if _in_halves(self.workload, reduction) and not reduction.selects else 2**18
+        most = 2**9 if _uses_float16(self.workload, reduction) and not reduction.selects else 2**18
         enough = -(-reduction.terms // max(len(plan.rows), 1 if reduction.stage.recurrence else 4))
         counts = {min(each, enough) for each in (most, most // 16, 1000, 100, 12) if each <= most}
         return [plan._replace(per_row=each) for each in sorted(counts - {1}, reverse=True)]
 
     def backgrounds(self, plan: _Plan) -> list[Probe | None]:
-        """With no spike. A user's reducer gets more, since its identity may be anything."""
+        """Probes with no spike. A user's reducer gets more, since its identity may be anything."""
         (background, spike), nowhere = plan.pair, np.zeros((len(plan.rows), 0), np.int64)
         values = [background, *[-background, spike] * ("operand" in self.reduction.operations)]
         plans = [plan._replace(pair=(each, spike)) for each in dict.fromkeys(values)]
         return [self.checked(self.probe(each, nowhere)) for each in plans]
 
     def probes(self, affordable: int) -> list[Probe]:
-        """A trial can run `affordable` of them at no great cost."""
-        if not self.varied or not (found := self.first_telling(self.plans())):
+        """Makes the reduction's probes. A trial can run `affordable` probes at little cost."""
+        if not self.varied or not (found := self.first_revealing(self.plans())):
             return []
         before, backgrounds = self.runs, self.backgrounds(found[0])
         runs_each = (before - self.runs) / len(backgrounds)
@@ -287,7 +289,7 @@ class _Prober:
             return plan._replace(probes=min(wanted, max(int(self.runs / runs_each), 3)))
 
         sparse = sized(found[0]), found[1]
-        plan, probe = self.first_telling(map(sized, self.denser(found[0]))) or sparse
+        plan, probe = self.first_revealing(map(sized, self.denser(found[0]))) or sparse
         made: list[Probe | None] = [probe]
         if plan.probes > 1:
             terms = np.roll(plan.terms(self.reduction), 1, axis=0)  # the two ends first
@@ -308,7 +310,7 @@ def _resumed(
 
 
 def probes(workload: Workload, inputs: Sequence[Array]) -> list[Probe]:
-    """Those that `workload` needs beside its random `inputs`; for most workloads, none."""
+    """Makes the probes that `workload` needs beside its random `inputs`. Most need none."""
     needy = [each for each in reductions(workload) if _needs_probes(workload, each)]
     needy.sort(key=lambda each: each.operations != {"add"})  # sums leave most of their share
     points, random = _points(workload), dict(zip(workload.inputs, inputs, strict=True))

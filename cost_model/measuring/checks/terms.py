@@ -58,7 +58,7 @@ def nodes_of(stages: Sequence[Tensor]) -> Iterator[Expr]:
 
 
 def reductions(workload: Workload) -> Iterator[Reduction]:
-    """Those outside scans, and each scan as a whole, whose terms are its steps."""
+    """The reductions outside scans, and each scan as one reduction whose terms are its steps."""
     cells = {cell.scan: cell for cell in workload.cells}
     stepped = {stage for cell in workload.cells for stage in cell.stages}
     for stage in workload.stages:
@@ -131,7 +131,7 @@ def sources(
 
 
 def without(reduction: Reduction, term: int) -> Tensor:
-    """The stage of a reduction that is no scan, as a kernel that drops one term would have it."""
+    """A faulty copy of a reduction's stage, which drops one term. It must not be a scan."""
     body, axes = reduction.stage.body, reduction.term_axes
     assert body is not None
     at = zip(point_of(axes), _point(axes, np.asarray(term)).values(), strict=True)

@@ -1,4 +1,4 @@
-"""A Ray cluster as a search sees it."""
+"""The search's side of a Ray cluster: it sends jobs to the relay, and collects the results."""
 
 from __future__ import annotations
 
@@ -18,25 +18,25 @@ from metaschedule.codegen.schedule import intrinsic
 from metaschedule.codegen.target import Target
 from metaschedule.common.errors import InputError
 from metaschedule.cost_model.measuring.backends import BACKENDS
-from metaschedule.cost_model.measuring.cluster.node import Message, release
+from metaschedule.cost_model.measuring.cluster.node import release
 from metaschedule.cost_model.measuring.disturbance import tolerance
-from metaschedule.cost_model.measuring.measure import MeasurementError, announced
-from metaschedule.cost_model.measuring.process import Process
+from metaschedule.cost_model.measuring.measure import MeasurementError, warn_if_disturbed
+from metaschedule.cost_model.measuring.process import Message, Process
 from metaschedule.cost_model.records.record import REJECTED, Measurable, Measurement
 from metaschedule.cost_model.records.stored import target_from_json, target_to_json
 from metaschedule.workloads.compiling import Schedule
 
 RELAY = "from metaschedule.cost_model.measuring.cluster.relay import main; main()"
 PORT = 6379  # Ray's default
-REACH_SECONDS = 5.0  # for its port to answer
-SILENCE_SECONDS = 30.0  # of the relay, which speaks every second while it hears from the head
+REACH_SECONDS = 5.0  # for the head's port to answer
+SILENCE_SECONDS = 30.0  # the relay sends a message every second while the head is alive
 _ADDRESS = re.compile(r"(\[[\da-f:]+\]|[\w.-]+)(?::(\d{1,5}))?", re.ASCII)
-_ALONE = -1  # the number of a job that is waited for
+_ALONE = -1  # the number of a job whose result is waited for at once
 log = logging.getLogger("metaschedule")
 
 
 def _reachable(given: object) -> str:
-    """Ray itself would try a closed port for minutes."""
+    """Normalises an address and tries its port, which Ray itself would retry for minutes."""
     address = "".join(given.split()).lower() if isinstance(given, str) else ""
     if address == "auto":
         ray: Any = sys.modules.get("ray")
@@ -85,7 +85,7 @@ class Cluster:
         try:
             self._relay.send(wanted | {"address": self.address})
             while not self.kind:
-                self._hear(wait=True)
+                self._poll(wait=True)
         except BaseException:
             self.close()
             raise
@@ -94,8 +94,8 @@ class Cluster:
         what = "lost" if self.kind else "cannot use"
         return MeasurementError(f"{what} the Ray cluster at {self.address}: {cause}")
 
-    def _hear(self, wait: bool) -> bool:
-        """Takes in one message, if there is one."""
+    def _poll(self, wait: bool) -> bool:
+        """Handles one message from the relay, and returns whether there was one."""
         try:
             message = self._relay.receive(SILENCE_SECONDS if wait else 0)
         except TimeoutError:
@@ -103,7 +103,7 @@ class Cluster:
                 raise self._error(f"it has not answered for {SILENCE_SECONDS:.0f} s") from None
             return False
         except EOFError:
-            words = textwrap.shorten(self._relay.last_words(), 200)
+            words = textwrap.shorten(self._relay.cause_of_death(), 200)
             raise self._error(f"Ray ended with {words}") from None
         match message:
             case {"error": cause}:
@@ -117,7 +117,8 @@ class Cluster:
             case {"room": room}:
                 self.room = room
             case {"number": number, "results": results}:
-                self._ended.append((number, announced([Measurement(*each) for each in results])))
+                measurements = [Measurement(*each) for each in results]
+                self._ended.append((number, warn_if_disturbed(measurements)))
         return True
 
     def _submit(
@@ -132,7 +133,7 @@ class Cluster:
 
     def _result(self) -> list[Measurement]:
         while not self._ended:
-            self._hear(wait=True)
+            self._poll(wait=True)
         return self._ended.pop()[1]
 
     def require_measurable(self, workload: Workload) -> None:
@@ -146,8 +147,8 @@ class Cluster:
             self._submit(number, candidate.schedule.workload, [candidate.schedule], rival=rival)
 
     def receive(self, wait: bool) -> Iterator[tuple[int, Measurement]]:
-        """Each is handed over as it is heard, so an error that follows loses none."""
-        while self._ended or self._hear(wait):
+        """Yields each result as it arrives, so that a later error loses none of them."""
+        while self._ended or self._poll(wait):
             wait = False
             if self._ended:
                 number, (measurement,) = self._ended.pop()

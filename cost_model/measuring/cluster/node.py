@@ -6,7 +6,6 @@ import hashlib
 from functools import cache, lru_cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import metaschedule.codegen
 import metaschedule.cost_model
@@ -15,15 +14,15 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule import intrinsic
 from metaschedule.common.errors import Error, InputError
 from metaschedule.cost_model.measuring.measure import measurer, require_measurable
+from metaschedule.cost_model.measuring.process import Message
 from metaschedule.cost_model.records.stored import target_from_json, target_to_json
 
-Message = dict[str, Any]
 _workload = lru_cache(maxsize=256)(Workload.from_json)
 
 
 @cache
 def release() -> str:
-    """The same where a trace gives the same code, and that is timed in the same way."""
+    """Identifies the code that compiles and times kernels, which all nodes must share."""
     digest = hashlib.sha256()
     for package in (metaschedule.codegen, metaschedule.cost_model):
         for path in sorted(Path(*package.__path__).rglob("*")):
@@ -34,7 +33,7 @@ def release() -> str:
 
 
 def describe(wanted: Message) -> Message:
-    """What a target's `name`, or its `description`, means here."""
+    """Resolves a target's `name` or `description` on this node, or says why that fails."""
     if release() != wanted["release"]:
         return {"broken": f"it has {release()}, and this machine has {wanted['release']}"}
     try:
@@ -47,7 +46,7 @@ def describe(wanted: Message) -> Message:
 
 
 def run(job: Message) -> Message:
-    """With no traces, it only sees whether the workload could be measured."""
+    """Measures a job's traces. With none, only checks that the workload could be measured."""
     intrinsic.trusted.update(job["trusted"])
     try:
         workload, target = _workload(job["workload"], job["name"]), target_from_json(job["target"])

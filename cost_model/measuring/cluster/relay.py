@@ -1,27 +1,24 @@
 """The process that is Ray's driver. It hands each job to a free node, and again if that is lost.
 
-Its input is a socket, with JSON on each line: what to connect to, and then jobs. It answers with
-the nodes' `kind`, with `room` at least every second, and with `note`s, jobs' `results`
-and a last `error`. One loop changes all the state; other threads only queue calls for it.
+It receives the address to connect to, and then jobs. It sends the nodes' `kind`, `note`s, the jobs'
+`results`, a final `error`, and at least every second the `room`: how many jobs should be in flight.
+One loop changes all the state; other threads only queue calls for it.
 """
 
 from __future__ import annotations
 
-import json
 import logging
 import os
 import queue
-import sys
 import threading
 import time
-import traceback
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn
 
-from metaschedule.cost_model.measuring.cluster.node import Message
+from metaschedule.cost_model.measuring.process import Message, Receive, Send, serve
 from metaschedule.cost_model.records.stored import target_from_json
 
 START_SECONDS = 60.0  # for a node to start Python and import the package
@@ -38,7 +35,7 @@ _SETTINGS = {
 
 
 def _actor_class() -> type:
-    """A local class travels whole, so it runs even on a node that lacks the package."""
+    """Ray pickles a local class by value, so it runs even on a node that lacks the package."""
 
     class Measuring:
         def call(self, function: str, message: Any) -> Any:
@@ -68,7 +65,7 @@ class _Node:
 
 
 class _Relay:
-    def __init__(self, ray: Any, wanted: Message, send: Callable[[Message], None]) -> None:
+    def __init__(self, ray: Any, wanted: Message, send: Send) -> None:
         self.ray, self.wanted, self.send = ray, wanted, send
         self.events: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self.jobs: deque[Message] = deque()
@@ -111,6 +108,7 @@ class _Relay:
             self.starts[node.id] = STARTS
 
     def survey(self, listed: list[Message]) -> None:
+        """Starts an actor on each new node in Ray's list, and drops those that fail to start."""
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         for each in listed:
@@ -153,7 +151,7 @@ class _Relay:
         return [node for node in ready if not node.is_here] or ready
 
     def choose_kind(self) -> None:
-        """The commonest, and of equals always the same, so that a run resumes."""
+        """Picks the commonest kind of node. Ties always break alike, so that a run can resume."""
         counts = Counter(node.kind for node in self.usable() if node.kind)
         self.kind = max(sorted(counts), key=counts.__getitem__)
         self.send({"kind": self.kind})
@@ -187,10 +185,10 @@ class _Relay:
         except Exception as error:
             self.events.put(partial(self.fail, f"its head is lost: {_cause(error)}"))
 
-    def run(self, inbox: queue.SimpleQueue[Message]) -> NoReturn:
+    def run(self, receive: Receive) -> NoReturn:
         def forward() -> None:
             while True:
-                self.events.put(partial(self.jobs.append, inbox.get()))
+                self.events.put(partial(self.jobs.append, receive()))
 
         for work in (self.watch, forward):
             threading.Thread(target=work, daemon=True).start()
@@ -199,38 +197,25 @@ class _Relay:
             self.dispatch()
 
 
-def main() -> None:
-    replies = os.fdopen(os.dup(0), "w", buffering=1)
-    inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
-
-    def listen() -> None:
-        try:
-            for line in sys.stdin:
-                inbox.put(json.loads(line))
-        finally:
-            os._exit(0)  # the search has gone, and Ray ends a driver's actors with it
-
-    def send(message: Message) -> None:
-        print(json.dumps(message), file=replies)
-
-    threading.Thread(target=listen, daemon=True).start()
+def _connect_and_relay(receive: Receive, send: Send) -> None:
     os.environ.update(_SETTINGS)  # Ray reads them as it is imported
-    try:
-        import ray
+    import ray
 
-        wanted = inbox.get()
-        try:
-            ray.init(wanted["address"], logging_level=logging.ERROR, log_to_driver=False)
-        except Exception as error:
-            cause = _cause(error)
-            if "No node info found" in cause:
-                cause = (
-                    "this machine is none of its nodes; first run: "
-                    f"ray start --address={wanted['address']} --num-cpus=0"
-                )
-            send({"error": cause})
-        else:
-            _Relay(ray, wanted, send).run(inbox)
-    except Exception:
-        traceback.print_exc()
-    os._exit(1)  # an orderly exit could wait for the cluster
+    wanted = receive()
+    try:
+        ray.init(wanted["address"], logging_level=logging.ERROR, log_to_driver=False)
+    except Exception as error:
+        cause = _cause(error)
+        if "No node info found" in cause:
+            cause = (
+                "this machine is none of its nodes; first run: "
+                f"ray start --address={wanted['address']} --num-cpus=0"
+            )
+        send({"error": cause})
+    else:
+        _Relay(ray, wanted, send).run(receive)
+
+
+def main() -> None:
+    """Runs the relay. When it exits, Ray ends its actors."""
+    serve(_connect_and_relay)

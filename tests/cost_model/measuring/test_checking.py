@@ -191,6 +191,9 @@ def two_tables():
         two_tables(),
         gather(lambda row, i: row),
         gather(lambda row, i: row + 900),
+        gather(lambda row, i: row - 32000),  # one shard of a vocabulary
+        gather(lambda row, i: 5000 + row + i),
+        gather(lambda row, i: row * 2 - 5000),
         gather(lambda row, i: row - 4 * i),
         gather(lambda row, i: row * 50 + i % 50),
         gather(lambda row, i: row.astype("int32") * 7, "uint8"),

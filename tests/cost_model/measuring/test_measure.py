@@ -63,6 +63,19 @@ def test_the_worker_is_replaced_before_its_leaks_add_up(monkeypatch):
     assert worker() != first and not first.is_running()
 
 
+def test_a_search_starts_its_worker_before_its_agent_thinks():
+    measure.measurer().close()
+    started = []
+
+    class Agent:
+        def propose(self, search):
+            started.append(worker())
+            yield search.space.sample(search.rng)
+            assert worker() == started[0]
+
+    assert ms.tune(SMALL, 1, Agent()).best.ok and not started[0].is_running()
+
+
 def test_a_broken_set_up_is_an_error_and_no_status(monkeypatch):
     measure.measurer().close()
     monkeypatch.setattr(measure, "WORKER", "import no_such_module")
