@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import errno
+import gc
 import logging
 import os
 import sys
@@ -34,6 +36,8 @@ for command in (tune, tasks, report, export, collect, fit, train, compare, workl
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # by default, a fifth of a search's time goes to collecting few cycles
+    atexit.register(gc.freeze)  # spares the interpreter a last walk over all the objects
     never_fail_to_encode(sys.stdout, sys.stderr)
     logging.basicConfig(format="\n" * os.isatty(2) + "%(message)s")  # below the progress bar
     try:

@@ -101,7 +101,10 @@ def best_kernel(
     workload, store = as_workload(workload), Database(database, create=False)
     history = store.history(workload, *stored_target(store, target))
     if not history.records:
-        raise lacking(store, f'no records of {visible(workload)} for "{visible(history.key)}"')
+        what = f'no records of {visible(workload)} for "{visible(history.key)}"'
+        if workload.name in (e.workload.name for e in store.histories() if e.key == history.key):
+            what += ", only of another definition with that name, perhaps an earlier release's"
+        raise lacking(store, what)
     try:
         return kernel_of(history)
     except InputError as error:

@@ -84,9 +84,10 @@ class TuneResult:
             return "disturbed by other work on the machine, so the true time is probably shorter"
         if not self.best.retimed:
             return "from its trial alone; other work disturbed the longer timing of the finalists"
+        which = "the luckiest" if self.fastest_trial_seconds <= self.seconds else "one"
         return (
             "from a second, longer timing of the finalists; the fastest trial's "
-            f"{self.fastest_trial_seconds * 1e6:,.2f} µs was the luckiest of many short ones"
+            f"{self.fastest_trial_seconds * 1e6:,.2f} µs was {which} of many short ones"
         )
 
     @property

@@ -13,7 +13,7 @@ import psutil
 # The measuring workers on its nodes are those of `support.faults`.
 HOOK = """
 import sys
-if "cost_model.worker import main" in " ".join(sys.orig_argv):
+if "worker import main" in " ".join(sys.orig_argv):
     from support import faults
     faults.install()
 """

@@ -36,6 +36,12 @@ def test_it_is_the_kernel_that_tune_chose_each_time_and_nothing_is_measured(stor
     np.testing.assert_allclose(kernel(a, b), a @ b, atol=1e-4)
 
 
+def test_records_of_another_definition_with_the_same_name_are_told_apart(store):
+    add(store, doubling("norm(m=2, n=2)"), [1.0])
+    with pytest.raises(ms.InputError, match="only of another definition with that name"):
+        ms.best_kernel("norm(m=2, n=2)", store.path)
+
+
 def test_a_second_timing_outweighs_a_lucky_first(store):
     lucky, steady, _, _ = history = add(store, WORKLOAD, [1.0, 1.1, 1.3, "crash"])
     assert_best(store, lucky)
