@@ -30,16 +30,19 @@ def summed(x, kernel):
 
 CASES = {
     "matmul(9, 40, 768)": torch.matmul,
+    "matmul(9, 17, 300, transpose_a=true, transpose_b=true)": lambda a, b: a.T @ b.T,
     "batch_matmul(2, 9, 24, 197)": torch.matmul,
     "attention_scores(1, 19, 2, 64)": lambda q, k: q.transpose(1, 2) @ k.movedim(1, 3),
     "dense(5, 24, 768)": lambda a, b, c: F.relu(a @ b + c),
     "dense(5, 24, 768, activation=none)": lambda a, b, c: a @ b + c,
     "dense(5, 24, 768, activation=gelu)": lambda a, b, c: F.gelu(a @ b + c),
     "dense(5, 24, 64, bias=false, activation=silu)": lambda a, b: F.silu(a @ b),
+    "dense(5, 24, 3, activation=tanh)": lambda a, b, c: torch.tanh(a @ b + c),
     "einsum('ij,jk,k->i', (8, 64), (64, 48), (48,))": lambda a, b, c: a @ b @ c,
     "einsum('ij->i', (3, 4099))": lambda x: x.sum(1),
     "conv1d(40, 64, 8, stride=2, padding=1)": last(F.conv1d, stride=2, padding=1),
     "conv2d(7, 7, 64, 16, padding=1, groups=2)": last(F.conv2d, padding=1, groups=2),
+    "conv2d(9, 8, 32, 8, dilation=2, channels_first=true)": lambda x, w: F.conv2d(x, w, dilation=2),
     "conv3d(3, 4, 5, 16, 8, padding=1)": last(F.conv3d, padding=1),
     "conv_bn_relu(6, 6, 64, 16)": lambda x, w, bias, offset, scale: F.relu(
         (last(F.conv2d)(x, w) + bias) * scale + offset
@@ -223,7 +226,7 @@ def test_an_elementwise_operation_has_pytorchs_type_and_values(op, dtype):
 
 @pytest.mark.parametrize("dtype", TYPES)
 def test_the_types_of_results(dtype):
-    fractional = ("softmax", "norm", "avg", "gelu", "silu", "sigmoid")
+    fractional = ("softmax", "norm", "avg", "gelu", "silu", "sigmoid", "tanh")
     for text in CASES:
         wanted = "float32" if dtype in INTEGERS and any(e in text for e in fractional) else dtype
         wanted = "int32" if "kind=sum" in text and "int8" in dtype else wanted

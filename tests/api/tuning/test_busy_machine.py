@@ -62,6 +62,7 @@ def test_a_load_in_the_middle_of_a_search_leaves_no_trace(load, tmp_path):
     assert result.seconds == min(times) and sorted(model.times) == sorted(times)
     assert "disturbed" not in str(result)
     assert f"fastest trial's {min(times) * 1e6:.2f} µs was the luckiest" in str(result)
+    assert "luckiest" not in str(replace(result, seconds=min(times) / 2))
 
 
 def test_a_finished_search_keeps_its_winner_and_its_times(load, tmp_path):
