@@ -21,7 +21,8 @@ from metaschedule.codegen.language.tensor import Tensor
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.lowering.summation import HALF_PRECISION_FACTOR
 from metaschedule.common.errors import InputError
-from metaschedule.cost_model.measuring.checks.inputs import Attempt, revealing_inputs, terms_of
+from metaschedule.cost_model.measuring.checks.inputs import Attempt, revealing_inputs
+from metaschedule.cost_model.measuring.checks.terms import terms_of
 
 _ROUNDINGS = {"float16": 2, "float32": 8, "float64": 16}  # allowed for the last few operations
 _FUNCTION_ERRORS = {"float16": 1, "float32": 5, "float64": 4}  # ours and NumPy's together, in eps

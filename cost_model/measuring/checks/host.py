@@ -93,13 +93,9 @@ class Checker:
         require_checkable(workload)
         self.workload = workload
         self.run_seconds = math.nan  # the first, cold run of the last kernel that was checked
-        self._buffers = [
-            _Guarded(tensor.nbytes, MISALIGNMENT) for tensor in workload.inputs + workload.outputs
-        ]
-        arrays = [
-            b.holding(t)
-            for b, t in zip(self._buffers, workload.inputs + workload.outputs, strict=True)
-        ]
+        tensors = workload.inputs + workload.outputs
+        self._buffers = [_Guarded(tensor.nbytes, MISALIGNMENT) for tensor in tensors]
+        arrays = list(map(_Guarded.holding, self._buffers, tensors))
         self.inputs, self.outputs = arrays[: len(workload.inputs)], arrays[len(workload.inputs) :]
         pairs = list(zip(workload.inputs, self.inputs, strict=True))
         self.constants = [array for tensor, array in pairs if tensor.constant]

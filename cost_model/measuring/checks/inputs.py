@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from metaschedule.codegen.language.dtypes import FLOATS, Array
-from metaschedule.codegen.language.expr import Expr, walk
+from metaschedule.codegen.language.expr import Expr
 from metaschedule.codegen.language.tensor import Tensor
 from metaschedule.codegen.language.workload import Workload
+from metaschedule.cost_model.measuring.checks.terms import loads_in, nodes_of, terms_of
 
 Move = Callable[[Array], Array]
 DULL = 0.8  # the share of an output that may be its two commonest values; a ReLU's is a half
@@ -44,11 +45,6 @@ class Attempt(NamedTuple):
     tolerances: list[Any]  # empty unless they were needed to count `lost`
 
 
-def terms_of(node: Expr) -> int:
-    """The number of terms of a reduction, or 1 for any other node."""
-    return math.prod(axis.extent for axis in node.value[1]) if node.op == "reduce" else 1
-
-
 def _uncast(node: Expr) -> Expr:
     return _uncast(node.args[0]) if node.op == "cast" else node
 
@@ -57,7 +53,7 @@ def _line(index: Expr, depth: int = 4) -> tuple[int, int]:
     """Approximates an index as `slope * loaded value + offset`, and returns the two."""
     index = _uncast(index)
     if not depth or index.dtype in FLOATS or index.op not in ("const", "add", "sub", "mul"):
-        return int(any(node.op == "load" for node in walk(index))), 0
+        return int(bool(loads_in(index))), 0
     if index.op == "const":
         return 0, int(index.value)
     (a, b), (c, d) = (_line(each, depth - 1) for each in index.args)
@@ -72,21 +68,19 @@ def _index_ranges(workload: Workload) -> dict[Tensor, tuple[int, int]]:
     for stage in reversed(workload.stages):
         assert stage.body is not None
         uses = [(stage.body, *ranges[stage])] if stage in ranges else []
-        for load in (node for node in walk(stage.body) if node.op == "load"):
+        for load in loads_in(stage.body):
             uses += [(e, -n, n - 1) for e, n in zip(load.args, load.value.shape, strict=True)]
         for index, low, high in uses:
-            for source in (node.value for node in walk(index) if node.op == "load"):
-                slope, offset = _line(index)
-                first, last = sorted(int((end - offset) / (slope or 1)) for end in (low, high))
+            slope, offset = _line(index)
+            first, last = sorted(int((end - offset) / (slope or 1)) for end in (low, high))
+            for source in (load.value for load in loads_in(index)):
                 known = ranges.get(source, (first, last))
                 ranges[source] = max(known[0], first), min(known[1], last)
     return {tensor: ranges[tensor] for tensor in workload.inputs if tensor in ranges}
 
 
 def _drawn(workload: Workload, rng: np.random.Generator) -> list[Array]:
-    nodes = [
-        node for stage in workload.stages if stage.body is not None for node in walk(stage.body)
-    ]
+    nodes = list(nodes_of(workload.stages))
     terms = max(map(terms_of, nodes))
     gathered = _index_ranges(workload)
     sought: dict[Tensor, Any] = {}  # the number that an input is tested for, as a flag is for 0

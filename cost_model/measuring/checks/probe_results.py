@@ -18,8 +18,7 @@ from metaschedule.codegen.language.expr import Expr, Reducer
 from metaschedule.codegen.language.tensor import Tensor
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.cost_model.measuring.checks import expectation
-from metaschedule.cost_model.measuring.checks.inputs import terms_of
-from metaschedule.cost_model.measuring.checks.terms import nodes_of
+from metaschedule.cost_model.measuring.checks.terms import nodes_of, terms_of
 
 Values = Mapping[Tensor, Array]
 COMPARED = 4096  # elements of a large output; the random inputs have checked them all
@@ -129,11 +128,8 @@ class Results:
         self.runs = 1  # of the reference, or work of that size
         self.values = reference.run(workload.stages, inputs, self._watched)
         for stage in workload.stages:
-            rounds = (
-                stage.body is not None
-                and stage.reduce_axes
-                and stage.body.value[0] not in ("max", "min")
-            )
+            body = stage.body if stage.reduce_axes else None
+            rounds = body is not None and body.value[0] not in ("max", "min")
             for each in _fields(self.values[stage]):
                 if (~np.isfinite(each) if rounds else np.isnan(each)).any():
                     raise Ambiguous

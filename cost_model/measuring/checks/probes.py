@@ -142,14 +142,11 @@ def _points(workload: Workload) -> int:
     total = 0
     for stage in workload.stages:
         points = math.prod(axis.extent for axis in stage.axes + stage.reduce_axes)
-        if stage.body is not None and stage.reduce_axes and stage.body.args[0].op == "mul":
+        body = stage.body if stage.reduce_axes else None
+        if body is not None and body.args[0].op == "mul":
             operands = sum(math.prod(each.shape) for each in (stage, *stage.sources))
             points = min(points, points // 32 + operands)  # a matrix product
-        elif (
-            stage.body is not None
-            and stage.reduce_axes
-            and isinstance(stage.body.value[0], Reducer)
-        ):
+        elif body is not None and isinstance(body.value[0], Reducer):
             points *= 4
         total += points + STAGE_POINTS * steps.get(stage, 1)
     return total

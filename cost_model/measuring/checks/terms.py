@@ -57,6 +57,16 @@ def nodes_of(stages: Sequence[Tensor]) -> Iterator[Expr]:
     return (node for stage in stages if stage.body is not None for node in walk(stage.body))
 
 
+def loads_in(node: Expr) -> list[Expr]:
+    """The reads of tensors in an expression."""
+    return [each for each in walk(node) if each.op == "load"]
+
+
+def terms_of(node: Expr) -> int:
+    """The number of terms of a reduction, or 1 for any other node."""
+    return math.prod(axis.extent for axis in node.value[1]) if node.op == "reduce" else 1
+
+
 def reductions(workload: Workload) -> Iterator[Reduction]:
     """The reductions outside scans, and each scan as one reduction whose terms are its steps."""
     cells = {cell.scan: cell for cell in workload.cells}
@@ -88,9 +98,8 @@ def _at(index: Expr, point: Mapping[Axis, Array], inputs: Mapping[Tensor, Array]
     return reference.evaluate(free, {}, inputs, None, list(point.values()))
 
 
-def _indices(load: Expr) -> set[Tensor]:
-    """The tensors from which a gather takes its indices."""
-    return {node.value for index in load.args for node in walk(index) if node.op == "load"}
+def _index_tensors(load: Expr) -> set[Tensor]:
+    return {each.value for index in load.args for each in loads_in(index)}
 
 
 def sources(
@@ -109,9 +118,9 @@ def sources(
     while stack:
         stage, point, moving, valid = stack.pop()
         loads = [node for node in nodes_of([stage]) if node.op == "load"]
-        seen |= {index for load in loads for index in _indices(load)}
+        seen |= {index for load in loads for index in _index_tensors(load)}
         for load in loads:
-            tensor, gathers = load.value, _indices(load)
+            tensor, gathers = load.value, _index_tensors(load)
             if tensor in seen or moving.isdisjoint(axes_in(load)) or not gathers <= inputs.keys():
                 continue
             seen.add(tensor)

@@ -1,19 +1,11 @@
-"""What each ONNX operator computes. Importing a module here registers its operators."""
+"""What each ONNX operator computes. Every module here is imported, and registers its operators."""
 
-from metaschedule.workloads.onnx.operators import (
-    contractions,
-    cumulative,
-    elementwise,
-    movement,
-    normalizations,
-    quantization,
-    reductions,
-    resizing,
-    windows,
-)
+import importlib
+import pkgutil
+
 from metaschedule.workloads.onnx.operators.registry import OPERATORS, Kind, Operator, operator_of
 
-__all__ = [
-    "OPERATORS", "Kind", "Operator", "contractions", "cumulative", "elementwise", "movement",
-    "normalizations", "operator_of", "quantization", "reductions", "resizing", "windows",
-]  # fmt: skip
+__all__ = ["OPERATORS", "Kind", "Operator", "operator_of"]
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

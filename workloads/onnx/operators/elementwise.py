@@ -9,33 +9,21 @@ from collections.abc import Callable
 
 import numpy as np
 
+from metaschedule.codegen.language import expr
 from metaschedule.codegen.language.dtypes import BOOL, FLOATS
-from metaschedule.codegen.language.expr import (
-    Expr,
-    cos,
-    erf,
-    exp,
-    expm1,
-    if_then_else,
-    log,
-    log1p,
-    maximum,
-    minimum,
-    sin,
-    sqrt,
-    tanh,
-)
+from metaschedule.codegen.language.expr import Expr, exp, if_then_else, maximum, minimum, sqrt, tanh
 from metaschedule.workloads.onnx.graph import Node, Unsupported
 from metaschedule.workloads.onnx.operators import functions
 from metaschedule.workloads.onnx.operators.registry import CONSTANT_POWER, Kind, register
 from metaschedule.workloads.onnx.views import View, mapped, truth
+from metaschedule.workloads.operators.elementwise import ACTIVATIONS
 from metaschedule.workloads.operators.precision import wide
 
 
 def _gelu(node: Node, x: Expr) -> Expr:
     if node.get("approximate", "none") == "tanh":
         return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
-    return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+    return ACTIVATIONS["gelu"](x)
 
 
 def _ramp(x: Expr, slope: float, offset: float) -> Expr:
@@ -48,7 +36,7 @@ def _is_inf(node: Node, x: Expr) -> Expr:
 
 
 def _exponential_unit(x: Expr, alpha: float, width: float = 1.0) -> Expr:
-    return if_then_else(x < 0, expm1(x if width == 1 else x / width) * alpha, x)
+    return if_then_else(x < 0, expr.expm1(x if width == 1 else x / width) * alpha, x)
 
 
 def _selu(node: Node, x: Expr) -> Expr:
@@ -72,24 +60,25 @@ def _any_number(combine: Callable[[Expr, Expr], Expr]) -> Callable[..., Expr]:
 
 _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": functions.divide,
-    "Neg": operator.neg, "Abs": abs, "Sqrt": sqrt, "Exp": exp, "Log": log, "Tanh": tanh, "Erf": erf,
+    "Neg": operator.neg, "Abs": abs, "Sqrt": sqrt, "Exp": exp, "Log": expr.log, "Tanh": tanh,
     "Min": _any_number(minimum), "Max": _any_number(maximum), "Sum": _any_number(operator.add),
     "Equal": operator.eq, "Less": operator.lt, "LessOrEqual": operator.le, "Greater": operator.gt,
     "GreaterOrEqual": operator.ge, "Floor": functions.floor, "Sign": functions.sign,
-    "Round": functions.round_to_even, "Pow": functions.power, "Log1p": log1p, "Expm1": expm1,
-    "Sin": sin, "Cos": cos, "Asin": functions.asin, "Acos": functions.acos, "Atan": functions.atan,
+    "Round": functions.round_to_even, "Pow": functions.power, "Erf": expr.erf,
+    "Log1p": expr.log1p, "Expm1": expr.expm1, "Sin": expr.sin, "Cos": expr.cos,
+    "Asin": functions.asin, "Acos": functions.acos, "Atan": functions.atan,
     "Sinh": functions.sinh, "Cosh": functions.cosh, "Asinh": functions.asinh,
     "Acosh": functions.acosh, "Atanh": functions.atanh, "Softplus": functions.softplus,
     "BitwiseAnd": operator.and_, "BitwiseOr": operator.or_,
     "BitwiseXor": lambda a, b: (a | b) - (a & b),
     "BitwiseNot": lambda x: -x - 1,
-    "Tan": lambda x: sin(x) / cos(x),
+    "Tan": lambda x: expr.sin(x) / expr.cos(x),
     "Ceil": lambda x: -functions.floor(-x),
     "Mean": lambda *each: functools.reduce(operator.add, each) / len(each),
     "Reciprocal": lambda x: 1 / x,
-    "Relu": lambda x: maximum(x, 0),
+    "Relu": ACTIVATIONS["relu"],
     "PRelu": lambda x, slope: if_then_else(x < 0, x * slope, x),
-    "Sigmoid": lambda x: 1 / (1 + exp(-x)),
+    "Sigmoid": ACTIVATIONS["sigmoid"],
     "HardSwish": lambda x: x * _ramp(x, 1 / 6, 0.5),
     "Mish": lambda x: x * tanh(functions.softplus(x)),
     "Softsign": lambda x: x / (1 + abs(x)),
