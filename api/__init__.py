@@ -45,8 +45,7 @@ from metaschedule.envs.specs import register as _register
 from metaschedule.report import write_report
 from metaschedule.tuning.collect import collect
 from metaschedule.tuning.results import TasksResult, TuneResult
-from metaschedule.tuning.tune import tune
-from metaschedule.tuning.tune_tasks import tune_tasks
+from metaschedule.tuning.tune import tune, tune_tasks
 from metaschedule.workloads.compiling import Schedule, TensorIntrinsic, build
 from metaschedule.workloads.names import as_workload as workload
 from metaschedule.workloads.names import dataset

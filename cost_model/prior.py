@@ -95,7 +95,7 @@ def _training_set(
 
 
 class StoredPrior(Document, kw_only=True):
-    """It has one of the first two keys, which gives the version of a CPU's or a GPU's features."""
+    """A stored `Prior`. Either `features` or `gpu_features` gives its features' version."""
 
     features: _Version | UnsetType = UNSET
     gpu_features: _Version | UnsetType = UNSET

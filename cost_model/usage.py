@@ -13,7 +13,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Protocol
@@ -48,11 +48,6 @@ class Meter:
             self.account.queries += reported.count(_QUERY)
             self.kernels += reported.count(_KERNEL)
 
-    def close(self) -> None:
-        """Removes the children's file, unless an enclosing meter still reads it."""
-        if not _meters:
-            self._path.unlink(missing_ok=True)
-
 
 _meters: list[Meter] = []  # more than one only if an agent runs a comparison of its own
 _lock = threading.RLock()  # guards the counts
@@ -86,13 +81,15 @@ def _report(marks: bytes) -> None:
 @contextmanager
 def metering(account: Account) -> Iterator[Meter]:
     """Runs a meter for as long as the block lasts."""
-    with _turn, closing(Meter(account)) as meter:
-        _meters.append(meter)
+    with _turn:
+        _meters.append(meter := Meter(account))
         try:
             yield meter
         finally:
             _meters.pop()
             meter.collect()
+            if not _meters:  # an enclosing meter reads the same file
+                _reports_to(os.getpid()).unlink(missing_ok=True)
 
 
 @contextmanager

@@ -28,9 +28,8 @@ from metaschedule.cost_model.records.record import Record
 from metaschedule.envs.base import BaseEnv, require_reset
 from metaschedule.envs.frame import table_picture
 from metaschedule.envs.measured_times import MeasuredTimes
-from metaschedule.envs.search.budget import COLUMNS, Budget, Observation, checked_trials
+from metaschedule.envs.search.budget import COLUMNS, Budget, Observation, checked_trials, task_table
 from metaschedule.envs.search.search import Agent, checked_queries
-from metaschedule.envs.search.task_table import task_table
 from metaschedule.envs.search.trials import measure_all
 from metaschedule.envs.space.presets import Rules, as_rule_set
 from metaschedule.envs.task_machines import Journal, PredictingMachine, RememberingMachine
@@ -126,10 +125,8 @@ class TasksEnv(BaseEnv):
         else:
             self._queries = self._queries or 0
         sizes = {"budget": 1, "tasks": len(self.tasks) * len(COLUMNS)}
-        self.observation_space = cast(
-            Any,
-            gym.spaces.Dict({k: gym.spaces.Box(0, 1, (n,), np.float32) for k, n in sizes.items()}),
-        )
+        boxes: Any = {name: gym.spaces.Box(0, 1, (n,), np.float32) for name, n in sizes.items()}
+        self.observation_space = cast(Any, gym.spaces.Dict(boxes))
         self._budget: Budget | None = None
         self._journal: Journal | None = None
         self._first_seconds, self._ended = 0.0, False
@@ -140,7 +137,7 @@ class TasksEnv(BaseEnv):
         database = None if path is None else Database(path)
         if database:
             database.require_writable()
-            database.save_tasks(name, [(task.workload, task.count) for task in self.tasks])
+            database.save_tasks(name, self.tasks)
         return RememberingMachine(self.target, MeasuredTimes(self.rules.name, database, REMEMBERED))
 
     @property
@@ -148,7 +145,7 @@ class TasksEnv(BaseEnv):
         return "predicted" if self.reward_mode == "model" else "measured"
 
     def _begin(self, seed: int) -> Budget:
-        if self.reward_mode == "model":  # without `update`, it is never taught
+        if self.reward_mode == "model":  # a model with no `update` stays frozen
             model = cast(CostModel, SimpleNamespace(predict=self._model.predict))
         else:
             model = copy.deepcopy(self._model)
@@ -193,9 +190,9 @@ class TasksEnv(BaseEnv):
         if options:
             raise InputError(f"this environment takes no options, got {options!r}")
         journal = Journal(self._machine, int(self.np_random.integers(2**63)), self._agent)
-        with suppress(Exception):  # then the environment cannot be copied either, but it runs
+        with suppress(Exception):  # an agent that cannot be copied can still play
             journal.agent = copy.deepcopy(self._agent)
-        self._journal, self._ended = None, True  # if this is interrupted
+        self._journal, self._ended = None, True  # in case the first trials are interrupted
         info = self._run(budget := self._begin(journal.seed), journal)
         self._journal = journal
         self._first_seconds, self._ended = budget.seconds, False
@@ -231,9 +228,8 @@ class TasksEnv(BaseEnv):
     @property
     def best(self) -> list[Record | None]:
         """Each task's fastest trial in this episode. With `"model"`, its time is predicted."""
-        return [
-            search.best for search in require_reset(self._budget, "asking for the best").searches
-        ]
+        budget = require_reset(self._budget, "asking for the best")
+        return [search.best for search in budget.searches]
 
     def _table_and_total(self) -> tuple[str, str]:
         budget = require_reset(self._budget, "render()")

@@ -17,15 +17,15 @@ from metaschedule.tuning import collect as collection
 
 def collect(
     dataset: Dataset = "train",
-    database: Annotated[Path, typer.Option(help="Gets the records.")] = Path("records.db"),
-    trials: Annotated[int, count_option("For each workload, those kept included.")] = 128,
+    database: Annotated[Path, typer.Option(help="The database to fill.")] = Path("records.db"),
+    trials: Annotated[int, count_option("Records for each workload, with those stored.")] = 128,
     target: TargetName = "cpu",
     rules: RuleSetName = "default",
     cost_model: Model = "cold",
     seed: int = 0,
-    archive: Annotated[Path | None, typer.Option(help="Then add them all to this file.")] = None,
+    archive: Annotated[Path | None, typer.Option(help="An archive to add the records to.")] = None,
 ) -> None:
-    """Measure random and searched schedules, to fit a cost model to. Run again, it resumes."""
+    """Measure random and searched schedules, to fit a cost model to. A later run resumes."""
     if archive:
         ARCHIVE.require_writable(archive)
         if archive.expanduser().resolve() == database.expanduser().resolve():
@@ -34,7 +34,7 @@ def collect(
     def archived() -> list[Record]:
         return load_records(archive) if archive and archive.expanduser().exists() else []
 
-    archived()  # a damaged one is refused now, but another run may yet add to it
+    archived()  # refuses a damaged archive early; it is read again later, as it may have grown
     with progress("trial") as show:
         new = collection.collect(dataset, database, trials, target, rules, cost_model, seed, show)
     records = load_records(database)

@@ -24,8 +24,8 @@ def compare(
             "model of its own. Repeat it. By default, all the built-in agents."
         ),
     ] = None,
-    trials: Annotated[int, count_option("Of each run.")] = 16,
-    queries: Annotated[int, count_option("Of the model, in each run.")] = 256,
+    trials: Annotated[int, count_option("Measurements in each run.")] = 16,
+    queries: Annotated[int, count_option("Predictions in each run.")] = 256,
     seeds: Annotated[int, count_option("Runs of each agent on each workload.")] = 3,
     output: Folder = Path("comparison"),
     target: TargetName = "cpu",

@@ -18,16 +18,16 @@ from metaschedule.deploying.export import c_name, histories_to_export
 
 def export(
     database: ReadDatabase,
-    output: Annotated[Path, typer.Option(help="Gets NAME.o and NAME.h of each.")] = Path("kernels"),
+    output: Annotated[Path, typer.Option(help="The folder for the files.")] = Path("kernels"),
     workload: Annotated[
-        str | None, typer.Option(help="Only this one: its string, its name or its C name.")
+        str | None, typer.Option(help="Export one workload: its string, name or C name.")
     ] = None,
     name: Annotated[str | None, typer.Option(help="The C name, for a single workload.")] = None,
     target: Annotated[
         str, typer.Option(help="cpu, a frozen target, or a part of a stored target's key.")
     ] = "cpu",
 ) -> None:
-    """Write the best kernel of each workload as an object file and a C header."""
+    """Write the best kernel of each workload as an object file, NAME.o, and a header, NAME.h."""
     histories = histories_to_export(Database(database, create=False), target, workload)
     if name is not None and len(histories) > 1:
         raise InputError(f"--name needs --workload, since there are {len(histories)} workloads")

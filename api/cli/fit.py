@@ -18,7 +18,7 @@ from metaschedule.cost_model.records.archive import load_records
 
 def fit(
     sources: Annotated[list[Path], typer.Argument(help="Databases and archives of records.")],
-    output: Annotated[Path, typer.Option(help="The model's file.")] = Path("model.json"),
+    output: Annotated[Path, typer.Option(help="The model file to write.")] = Path("model.json"),
     shipped: Annotated[bool, typer.Option(help="For a release: leave the records out.")] = False,
 ) -> None:
     """Fit a cost model, like the shipped one, to measured records."""

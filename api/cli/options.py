@@ -32,13 +32,12 @@ Dataset = Annotated[str, typer.Argument(help="train, validation, test, suite, or
 TargetName = Annotated[str, typer.Option(help=TARGETS)]
 RuleSetName = Annotated[str, typer.Option(help="default or legacy.")]
 Model = Annotated[str, typer.Option(help="pretrained, cold, or a saved model's path.")]
-Queries = Annotated[int | None, count_option("The most that the model may score.")]
 Dims = Annotated[
     list[str] | None, typer.Option(help="A model's symbolic dimension, as in batch=1. Repeat it.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-Folder = Annotated[Path, typer.Option(help="Gets the results. Run again, it resumes from there.")]
-ReadDatabase = Annotated[Path, typer.Argument(help="From tune or collect. It is only read.")]
+Folder = Annotated[Path, typer.Option(help="The results' folder. A later run resumes from it.")]
+ReadDatabase = Annotated[Path, typer.Argument(help="A database of trials, which is only read.")]
 _DIMENSION = re.compile(rf"[,;\s]*([^=,\s][^=]*?)\s*=\s*({GROUPED}(?![^,;\s])|[^=,;\s]+)")
 
 

@@ -60,9 +60,8 @@ def progress(unit: str) -> Iterator[Callable[..., None]]:
     try:
         with ExitStack() as stack:
             if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-                stack.callback(
-                    signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupt)
-                )
+                previous = signal.signal(signal.SIGINT, interrupt)
+                stack.callback(signal.signal, signal.SIGINT, previous)
             yield show
     except KeyboardInterrupt as stop:
         print(with_notes("interrupted", stop), file=sys.stderr)

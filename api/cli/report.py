@@ -14,9 +14,7 @@ from metaschedule.report import write_report
 
 def report(
     database: ReadDatabase,
-    output: Annotated[Path, typer.Option(help="A new file, or an earlier report.")] = Path(
-        "report.html"
-    ),
+    output: Annotated[Path, typer.Option(help="A new file or old report.")] = Path("report.html"),
     cost_model: Annotated[
         str, typer.Option(help="Whose predictions to show: pretrained, cold, or a model's path.")
     ] = "pretrained",

@@ -15,7 +15,7 @@ from metaschedule.common.errors import InputError
 def train(
     dataset: Dataset = "train",
     output: Folder = Path("policy"),
-    steps: Annotated[int, count_option("Of the environment, in all.")] = 4_000_000,
+    steps: Annotated[int, count_option("Environment steps, in all.")] = 4_000_000,
     target: Annotated[list[str] | None, typer.Option(help=f"{TARGETS} May be repeated.")] = None,
     rules: RuleSetName = "default",
     cost_model: Model = "pretrained",

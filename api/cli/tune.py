@@ -19,7 +19,6 @@ from metaschedule.cli.options import (
     AsJson,
     Dims,
     Model,
-    Queries,
     RuleSetName,
     TargetName,
     count_option,
@@ -31,9 +30,8 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.errors import Error, InputError
 from metaschedule.cost_model.measuring.measure import NoKernelError
 from metaschedule.cost_model.records.record import Record
-from metaschedule.envs.search.task_table import task_table, total_seconds
+from metaschedule.envs.search.budget import task_table, total_seconds
 from metaschedule.tuning import tune as tuning
-from metaschedule.tuning.tune_tasks import tune_tasks
 from metaschedule.workloads.onnx import tasks_from_onnx
 
 
@@ -50,21 +48,21 @@ def tune(
     ],
     trials: Annotated[
         int | None,
-        count_option("Candidates to time, the database's included: 256, or a model's 2000."),
+        count_option("How many to measure, with the database's: 256, or 2000 for a model."),
     ] = None,
     agent: Annotated[str, typer.Option(help=f"{', '.join(AGENTS)} or a policy.")] = "evolution",
     target: TargetName = "cpu",
     rules: RuleSetName = "default",
     cost_model: Model = "pretrained",
-    queries: Queries = None,
+    queries: Annotated[int | None, count_option("The most candidates to predict.")] = None,
     seed: int = 0,
     database: Annotated[
         Path | None,
-        typer.Option(help="Keeps trials, and resumes. For NAME.onnx it is NAME.tuning.db, here."),
+        typer.Option(help="Stores the trials, to resume from. NAME.onnx uses ./NAME.tuning.db."),
     ] = None,
     dim: Dims = None,
     allocator: Annotated[
-        str, typer.Option(help=f"Of a model's trials: {' or '.join(ALLOCATORS)}.")
+        str, typer.Option(help=f"Shares out a model's trials: {' or '.join(ALLOCATORS)}.")
     ] = "gain",
     ray: Annotated[
         str | None, typer.Option(help="Measure on this Ray cluster: HOST:PORT, or auto.")
@@ -145,7 +143,7 @@ def _tune_model(
 
     try:
         with progress("trial") as show:
-            result = tune_tasks(model, trials, on_trial=report, **options)
+            result = tuning.tune_tasks(model, trials, on_trial=report, **options)
     except (KeyboardInterrupt, Error):
         if bests.history and not as_json:
             print(task_table(model, times(bests.history), bests.history))

@@ -13,13 +13,12 @@ from typing import Any
 from metaschedule.codegen.backends import as_target, machine_for
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
-from metaschedule.common.errors import InputError, whole_number
+from metaschedule.common.errors import InputError, as_tuple, whole_number
 from metaschedule.common.files import PathLike, output_folder
-from metaschedule.comparing import entrants
-from metaschedule.comparing.entrant_digests import entrant_digest
+from metaschedule.comparing import entrants, saved_runs
 from metaschedule.comparing.entrants import NO_KERNEL, Entrant, Run
 from metaschedule.comparing.leaderboard import Budget, Leaderboard, Settings
-from metaschedule.comparing.saved_runs import RunKey, load_runs, save_runs, save_settings
+from metaschedule.comparing.saved_runs import RunKey
 from metaschedule.cost_model.measuring.machines import Local
 from metaschedule.cost_model.measuring.measure import measurer, require_measurable
 from metaschedule.cost_model.model import ModelSource, as_cost_model
@@ -32,16 +31,17 @@ WINNER_SECONDS = 0.04  # how long each winner is timed, interleaved with the oth
 MOST_FAILED_REPEATS = 2  # after this many disturbed repeats in a row, the machine counts as busy
 
 
-def _labelled(agents: Sequence[Any] | Mapping[str, Any]) -> dict[str, Entrant]:
-    def label(given: Any) -> str:
-        agent = given.agent if isinstance(given, Entrant) else given
-        if isinstance(agent, str | os.PathLike):
-            return str(agent).strip()
-        return str(getattr(agent, "__name__", type(agent).__name__))
+def _label(given: Any) -> str:
+    agent = given.agent if isinstance(given, Entrant) else given
+    if isinstance(agent, str | os.PathLike):
+        return str(agent).strip()
+    return str(getattr(agent, "__name__", type(agent).__name__))
 
+
+def _labelled(agents: Sequence[Any] | Mapping[str, Any]) -> dict[str, Entrant]:
     if not isinstance(agents, Mapping):
-        listed = list(agents) if isinstance(agents, list | tuple) else [agents]
-        agents = {label(each): each for each in listed}
+        listed = as_tuple(agents)
+        agents = {_label(each): each for each in listed}
         if len(agents) < len(listed):
             raise InputError("two agents have the same name; give a dict of them by label")
     if not agents:
@@ -74,14 +74,14 @@ class _Contest:
 
     def __init__(self, space: Space, folder: Path, make: Callable[[Space, RunKey], Run]) -> None:
         self.space, self._make, self._file = space, make, folder / f"{space.workload.key}.json"
-        self.runs = load_runs(self._file) if self._file.exists() else {}
+        self.runs = saved_runs.load_runs(self._file) if self._file.exists() else {}
 
     def run(self, key: RunKey) -> bool:
         """Makes a run, or makes it again. Returns whether its search was undisturbed."""
         run = self._make(self.space, key)
         if key not in self.runs or not run.search_disturbed:
             self.runs[key] = run
-            save_runs(self._file, self.runs.values())
+            saved_runs.save_runs(self._file, self.runs.values())
         return not run.search_disturbed
 
     def time_winners(self) -> bool:
@@ -89,7 +89,7 @@ class _Contest:
         runs = list(self.runs.values())
         if any(run.trace and (run.seconds is None or run.seconds_disturbed) for run in runs):
             _time_winners(runs, self.space.workload, self.space.target)
-            save_runs(self._file, runs)
+            saved_runs.save_runs(self._file, runs)
         return not any(run.seconds_disturbed for run in runs)
 
 
@@ -151,12 +151,11 @@ def compare(
         source = cost_model if each.cost_model is None else each.cost_model
         most = queries if each.queries is None else each.queries
         models[label] = as_cost_model(source, target)
+        is_named = isinstance(source, str | os.PathLike)
         budgets[label] = {
             "trials": whole_number("trials", trials if each.trials is None else each.trials),
             "queries": None if most == math.inf else whole_number("queries", most, least=0),
-            "model": str(source)
-            if isinstance(source, str | os.PathLike)
-            else type(source).__name__,
+            "model": str(source) if is_named else type(source).__name__,
         }
     seeds, rules = whole_number("seeds", seeds), as_rule_set(rules, target)
     settings = Settings(target=target.key, machine=machine_for(target).key, rules=rules.name)
@@ -164,19 +163,17 @@ def compare(
         require_measurable(workload, target)
 
     with ExitStack() as stack:
-        path = stack.enter_context(
-            output_folder(stack.enter_context(TemporaryDirectory()) if folder is None else folder)
-        )
-        save_settings(path / "settings.json", settings, budgets)
+        place = stack.enter_context(TemporaryDirectory()) if folder is None else folder
+        path = stack.enter_context(output_folder(place))
+        saved_runs.save_settings(path / "settings.json", settings, budgets)
         runs_folder = stack.enter_context(output_folder(path / "runs"))
         measurer().hold(stack)
         stack.callback(measurer().release, stack)
         # Runs with an agent, a model or rules that have changed since are kept, but do not count.
         digests = dict.fromkeys(field, "")
         for label, each in field.items() if folder is not None else ():
-            digests[label] = stack.enter_context(
-                entrant_digest(path, each.agent, makers[label], models[label], rules, target)
-            )
+            parts = each.agent, makers[label], models[label], rules, target
+            digests[label] = stack.enter_context(saved_runs.entrant_digest(path, *parts))
         wanted = [(label, digests[label], seed) for seed in range(seeds) for label in field]
 
         def make(space: Space, key: RunKey) -> Run:

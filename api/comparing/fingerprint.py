@@ -38,13 +38,13 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _INSTALLED = {"site-packages", "dist-packages"}
 _ATOMS = (type(None), bool, int, float, complex, str, type(...))
 _HEAP_TYPE = 1 << 9  # the flag of a class that was made while Python ran
-_SORT_KEY_PARTS = 200  # of a set's member, which are looked at to put the members in order
+_SORT_KEY_PARTS = 200  # how many parts of a set's member are read to sort the members
 _SHARED_GENERATORS = ("random", "numpy.random.mtrand")
 _UNSEEDED = 2**96  # NumPy draws 128 bits of entropy for a generator that is given no seed
 
 
 def fingerprint(*objects: object) -> str:
-    """Hexadecimal digits that change when the behaviour of one of the objects may have.
+    """Returns a digest that changes whenever one of the objects may behave differently.
 
     The package of an agent among them is followed like the user's own code, even if installed.
     """
@@ -62,7 +62,7 @@ def _is_special(name: str) -> bool:
 
 
 def _source(namespace: dict[str, Any]) -> bytes:
-    """A module's file. A script's is left out, since it also holds the settings of the run."""
+    """Returns a module's source, but not the main script's, which also holds the run's settings."""
     with suppress(OSError, KeyError, TypeError):
         if namespace["__name__"] != "__main__":
             return Path(namespace["__file__"]).read_bytes()
@@ -123,7 +123,7 @@ class _Walk:
             return "opaque", type(value)
 
     def _is_own(self, module: object, file: str | None) -> bool:
-        """The built-in agents count as the user's, who may edit them in a checkout."""
+        """Whether a module is the user's. The built-in agents are, as a checkout may edit them."""
         if _package(module) == "metaschedule":
             return str(module).startswith("metaschedule.agents")
         if _package(module) in self._packages:

@@ -30,7 +30,7 @@ RESAMPLES = 4000
 class Settings(TypedDict):
     """What all the runs of a comparison share."""
 
-    target: str  # its key
+    target: str  # the target's key
     machine: str  # the key of the hardware that took the times
     rules: str  # the rule set's name
 
@@ -74,10 +74,10 @@ class Standing(NamedTuple):
     """One agent's row of the leaderboard."""
 
     agent: str
-    speed: Estimate | None  # its winners' speed, relative to the fastest winner of any agent
+    speed: Estimate | None  # of its winners, relative to the fastest winner of any agent
     against_leader: Estimate | None  # the same, relative to the leading agent's winners
     overestimate: Estimate | None  # the predicted speed of its trials, over their measured speed
-    trials: float  # the mean that a run used, as are the next two
+    trials: float  # this and the next two are means over its runs
     queries: float
     wall_seconds: float
     failures: dict[str, int]  # how many runs failed, by status

@@ -1,17 +1,24 @@
-"""The settings and the runs that a comparison keeps in its folder, to resume from."""
+"""What a comparison resumes from: its saved settings and runs, and each entrant's digest."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from metaschedule.agents import Agent
+from metaschedule.codegen.target import Target
 from metaschedule.common.errors import InputError
 from metaschedule.common.files import Kind, PathLike
 from metaschedule.comparing.entrants import FINISHED, Run
+from metaschedule.comparing.fingerprint import fingerprint
 from metaschedule.comparing.leaderboard import FILES, Budget, Settings
+from metaschedule.cost_model.features.rows import layout_of
+from metaschedule.cost_model.model import CostModel
+from metaschedule.envs.space.presets import RuleSet
 
 SETTINGS = Kind("comparison's settings", 1)
 RUNS = Kind("list of runs", 1)
@@ -67,3 +74,50 @@ def load_runs(path: PathLike) -> dict[RunKey, Run]:
 
 def save_runs(path: PathLike, runs: Iterable[Run]) -> None:
     RUNS.write(path, _StoredRuns(list(runs)))
+
+
+# A run may change an agent, which may count its calls or fill a cache. That is not the user's edit,
+# so the state in which a comparison leaves an agent maps to the digest that it began with.
+_began_as: dict[tuple[Path, int | None, str], str] = {}
+
+
+def _agent_settings(make: Callable[[], Agent]) -> list[object]:
+    """The class and the attributes of the agents that `make` gives, which may come from a file.
+
+    An attribute that differs between two of them, such as a start time, is left out.
+    """
+    try:
+        one, other = make(), make()
+    except (Exception, SystemExit):  # the runs will report it
+        return []
+    if one is other:
+        return [one]
+    if not hasattr(one, "__dict__"):
+        return [one if fingerprint(one) == fingerprint(other) else type(one)]
+    theirs = getattr(other, "__dict__", {})
+    alike = [(k, v) for k, v in vars(one).items() if fingerprint(v) == fingerprint(theirs.get(k))]
+    return [type(one), alike]
+
+
+@contextmanager
+def entrant_digest(
+    folder: Path, given: Any, make: Callable[[], Agent], model: CostModel, rules: RuleSet,
+    target: Target,
+) -> Iterator[str]:  # fmt: skip
+    """The digest under which the runs in the block are saved in `folder`.
+
+    It changes with the code or the data of the agent, of its cost model and of the rules. `given`
+    is the agent as the user gave it, and `make` returns it for a run.
+    """
+
+    def state() -> tuple[Path, int | None, str]:
+        made = _agent_settings(make)
+        digest = fingerprint(*made, given, model, *rules.rules, rules, layout_of(target).version)
+        return folder.resolve(), id(given) if made and made[0] is given else None, digest
+
+    before = state()
+    digest = _began_as.get(before, before[-1])
+    try:
+        yield digest
+    finally:
+        _began_as[state()] = digest

@@ -6,7 +6,6 @@ import re
 from dataclasses import replace
 
 from metaschedule.codegen.language.workload import Workload
-from metaschedule.codegen.target import Target
 from metaschedule.common.errors import InputError
 from metaschedule.common.formatting import listed, visible
 from metaschedule.cost_model.records.database import Database
@@ -22,14 +21,6 @@ def c_name(workload: Workload) -> str:
     stem = "_".join(re.findall("[a-z0-9]+", workload.name.lower()))[:MAX_STEM].rstrip("_")
     parts = [] if stem[:1].isalpha() else ["kernel"]
     return "_".join(filter(None, [*parts, stem, workload.key[:8]]))
-
-
-def _histories(store: Database, target: Target, key: str) -> list[History]:
-    """Returns the target's histories, with an empty one for each untried task of a begun model."""
-    found = {h.workload: replace(h, target=target) for h in store.histories() if h.key == key}
-    begun = [m for m in store.models() if any(workload in found for workload, _ in m.tasks)]
-    workloads = dict.fromkeys([*found, *(each for model in begun for each, _ in model.tasks)])
-    return [found.get(each) or History(each, target, key, [], ()) for each in workloads]
 
 
 def _named(store: Database, histories: list[History], text: str) -> History:
@@ -51,9 +42,16 @@ def _named(store: Database, histories: list[History], text: str) -> History:
     return found[0]
 
 
-def histories_to_export(store: Database, target: str, workload: str | None) -> list[History]:
-    """Returns the trials of each of the target's workloads, or of the one that `workload` names."""
-    histories = _histories(store, *stored_target(store, target))
-    if not histories:
-        raise lacking(store, f"no records for the target {target!r}")
+def histories_to_export(store: Database, given: str, workload: str | None) -> list[History]:
+    """Returns the trials of each of a target's workloads, or of the one that `workload` names.
+
+    An untried task of a model that has other trials gets an empty history.
+    """
+    target, key = stored_target(store, given)
+    found = {h.workload: replace(h, target=target) for h in store.histories() if h.key == key}
+    if not found:
+        raise lacking(store, f"no records for the target {given!r}")
+    begun = [m for m in store.models() if any(each in found for each, _ in m.tasks)]
+    workloads = dict.fromkeys([*found, *(each for model in begun for each, _ in model.tasks)])
+    histories = [found.get(each) or History(each, target, key, [], ()) for each in workloads]
     return histories if workload is None else [_named(store, histories, workload)]

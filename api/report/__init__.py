@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from metaschedule.common.errors import InputError
@@ -19,11 +20,9 @@ def _require_free(path: Path, store: Database) -> None:
     if cause := why_unwritable(path):
         raise InputError(f"cannot write {path}: {cause}")
     try:
-        with path.open(encoding="ascii", errors="replace") as file:
+        with suppress(FileNotFoundError), path.open(encoding="ascii", errors="replace") as file:
             if file.read(len(OPENING)) != OPENING:
                 raise InputError(f"{path} exists, and is no report; it is left as it is")
-    except FileNotFoundError:
-        pass
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 

@@ -12,7 +12,7 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.common.formatting import counted, duration, figure, in_units
@@ -22,8 +22,8 @@ from metaschedule.report.roof import Roof
 from metaschedule.report.summary import Group, Task
 from metaschedule.report.svg import ACCENT, BAD, GRID, INK, MUTED, PAPER
 
-DOTS = 200  # of one task's trials
-NUMBERED = 20  # of the tasks on a roofline
+DOTS = 200  # the most dots that are drawn for one task's trials
+NUMBERED = 20  # the most tasks that a roofline labels
 SERIES = ("#3b82f6", "#e8850c", "#12a37f", "#d6549b", "#8b6fe0", "#a89b1c")  # for light and dark
 _SIDES = np.array([(1, 0), (-1, 0), (0, -1), (0, 1), (1, -1), (-1, -1), (1, 1), (-1, 1)])
 STYLE = {
@@ -63,9 +63,7 @@ def _span(values: Any, least: float = 1.1) -> tuple[float, float]:
     return low / margin, high * margin
 
 
-def _logarithmic(
-    axes: Axes, axis: Axis, span: tuple[float, float], label: Callable[[float], str]
-) -> None:
+def _log_scale(axis: Axis, span: tuple[float, float], label: Callable[[float], str]) -> None:
     low, high = span
     decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     ticks = [t for t in MaxNLocator(6, steps=[1, 2, 5]).tick_values(low, high) if low <= t <= high]
@@ -76,8 +74,8 @@ def _logarithmic(
         ticks = found[:: math.ceil(len(found) / 6)]
         if len(found) <= 6:
             break
-    name = "x" if axis is axes.xaxis else "y"
-    axes.set(**{f"{name}scale": "log", f"{name}lim": span})
+    name = "x" if axis is axis.axes.xaxis else "y"
+    axis.axes.set(**{f"{name}scale": "log", f"{name}lim": span})
     axis.set_minor_locator(NullLocator())
     axis.set_ticks(ticks, list(map(label, ticks)))
 
@@ -85,7 +83,7 @@ def _logarithmic(
 def _count_trials(axes: Axes, count: int) -> None:
     axes.set_xlim(0, count + max(1, count / 50))
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}"))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
 
 
 def _thinned(positions: Array) -> Array:
@@ -93,7 +91,7 @@ def _thinned(positions: Array) -> Array:
 
 
 def _steps(task: Task) -> tuple[Array, Array]:
-    """The trials that lowered the best time, and the last, with that time."""
+    """Returns the trials that lowered the best time, and the last one, with the best times."""
     best = task.best_so_far
     at = np.union1d(np.unique(best, return_index=True)[1], [len(best) - 1])
     at = at[np.isfinite(best[at])]
@@ -101,7 +99,7 @@ def _steps(task: Task) -> tuple[Array, Array]:
 
 
 def _number_points(axes: Axes, points: Array, numbers: Sequence[int]) -> None:
-    """Each label goes on the first side of its point that is clear, or else is left out."""
+    """Writes each point's number on a side of it that is clear, if there is one."""
     places = axes.transData.transform(points) * 72 / axes.figure.dpi
     taken = places
     for point, place, number in zip(points, places, numbers[:NUMBERED], strict=False):
@@ -127,7 +125,7 @@ def _finish_progress(axes: Axes, seconds: float, label: str) -> None:
 
 
 class Charts:
-    """Each method gives an `<svg>`, and must run under `STYLE`."""
+    """Draws the page's figures. Each method returns an `<svg>`, and must run under `STYLE`."""
 
     def __init__(self) -> None:
         self._numbers = itertools.count()
@@ -139,7 +137,7 @@ class Charts:
         picture, axes = _axes("trials, of all its tasks", "total time")
         trials, seconds = group.progress
         _count_trials(axes, group.trials)
-        _logarithmic(axes, axes.yaxis, _span([*seconds, group.seconds]), _time)
+        _log_scale(axes.yaxis, _span([*seconds, group.seconds]), _time)
         axes.plot(
             trials, seconds, color=ACCENT, drawstyle="steps-post", marker="o", markevery=[-1],
             label="total of the best trials so far",
@@ -156,7 +154,7 @@ class Charts:
         curves = [_steps(row.task) for row in group.timed]
         _count_trials(axes, max(trials[-1] for trials, _ in curves))
         axes.set_ylim(0, 1.04)
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.0%}"))
+        axes.yaxis.set_major_formatter("{x:.0%}")
         for n, (trials, seconds) in reversed(list(enumerate(curves))):
             colour, alpha = (SERIES[n], 1) if n < len(SERIES) else (MUTED, 0.3)
             axes.plot(
@@ -178,7 +176,7 @@ class Charts:
         good, bad = _thinned(np.flatnonzero(worked)), _thinned(np.flatnonzero(~worked))
         trials, seconds = _steps(task)
         _count_trials(axes, len(task.times))
-        _logarithmic(axes, axes.yaxis, _span([*task.times[good], *seconds, task.seconds]), _time)
+        _log_scale(axes.yaxis, _span([*task.times[good], *seconds, task.seconds]), _time)
         axes.plot(
             good + 1, task.times[good], "o", color=MUTED, alpha=0.45, markersize=4, label="trial"
         )
@@ -197,7 +195,7 @@ class Charts:
         )
 
     def roofline(self, tasks: Sequence[Task], roof: Roof, anchor: str) -> Markup:
-        """`tasks` have a kernel and some arithmetic, and the costliest come first."""
+        """Draws tasks that have a kernel and some arithmetic, given with the costliest first."""
         picture, axes = _axes("operations for each byte read or written", "GFLOP/s")
         across, up = np.array([(task.intensity, task.gflops) for task in tasks]).T
         limits = [task.workload.flops / task.limit / 1e9 for task in tasks]
@@ -208,21 +206,16 @@ class Charts:
             [*across, across.min() / 2.5, single / max(rates) / 5, 2 * top / min(rates)], 1.6
         )
         floor, ceiling = _span([*up, *limits, top, left * min(rates) / 1.3], 1.6)
-        _logarithmic(axes, axes.xaxis, (left, right), _number)
-        _logarithmic(axes, axes.yaxis, (floor, ceiling), _number)
+        _log_scale(axes.xaxis, (left, right), _number)
+        _log_scale(axes.yaxis, (floor, ceiling), _number)
 
         def label(text: str, x: float, y: float, **options: Any) -> None:
             axes.text(x, y, text, size=8.5, rotation_mode="anchor", **options)
 
         for name, peak in peaks.items():
             axes.plot([peak / max(rates), right], [peak, peak], color=INK, linewidth=1.2)
-            label(
-                f"{'float32' if name == 'arithmetic' else name} ",
-                peak / max(rates),
-                peak,
-                ha="right",
-                va="bottom",
-            )
+            text = "float32" if name == "arithmetic" else name
+            label(f"{text} ", peak / max(rates), peak, ha="right", va="bottom")
         for rate in dict.fromkeys(rates):
             names = ", ".join(name for name, each in roof.gigabytes.items() if each == rate)
             axes.plot([left, top / rate], [left * rate, top], color=INK, linewidth=0.7, alpha=0.6)
@@ -252,7 +245,7 @@ class Charts:
         _, measured, predicted = np.array(scores.points).T
         span = _span([measured, predicted])
         for axis in (axes.xaxis, axes.yaxis):
-            _logarithmic(axes, axis, span, _time)
+            _log_scale(axis, span, _time)
         ends = np.array(span)
         axes.fill_between(ends, ends / 2, ends * 2, color=MUTED, alpha=0.1, linewidth=0)
         axes.plot(ends, ends, color=INK, linewidth=0.8)

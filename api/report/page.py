@@ -19,7 +19,7 @@ from metaschedule.report.predictions import Predictor
 
 CHARTED = 100  # how many of a target's tasks get a figure of their own
 DRIFT = 1.25  # the page warns if the winners' two timings differ by more than this factor
-MAX_LINES = 400  # of a loop nest
+MAX_LINES = 400  # the most lines that are shown of a loop nest
 MEANINGS = {
     REJECTED: "a rule or a postprocessor refused it",
     COMPILE_ERROR: "it could not be lowered or compiled",

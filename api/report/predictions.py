@@ -18,7 +18,7 @@ from metaschedule.cost_model.model import CostModel, ModelSource, as_cost_model
 from metaschedule.cost_model.records.record import MAX_SECONDS, Record
 from metaschedule.report.summary import Section
 
-SAMPLE, SAMPLED_TASKS = 1000, 100  # of each target
+SAMPLE, SAMPLED_TASKS = 1000, 100  # the most trials and tasks that are scored on a target
 _TITLES = {"pretrained": "the shipped model", "cold": "the cold model (the analytic estimate)"}
 
 
@@ -32,8 +32,8 @@ class Point(NamedTuple):
 class Scores:
     points: list[Point] = field(default_factory=list)
     eligible: int = 0  # trials with clean times that the model has not learned from
-    learned: int = 0  # the other timed ones
-    unscored: int = 0  # of the sample, since they do not replay or get no time
+    learned: int = 0  # trials with clean times that it has learned from
+    unscored: int = 0  # sampled trials that do not replay, or get no prediction
     refusal: str = ""  # why the model cannot serve this target
 
     @property
@@ -89,24 +89,20 @@ class Predictor:
             raise InputError(
                 f'cost_model must be "pretrained", "cold", a path or a model: {given!r}'
             )
-        self._given, self._training_schedules = given, _training_schedules(given)
+        self._given, self._learned = given, _training_schedules(given)
 
     def scores(self, section: Section) -> Scores:
         try:
             model: Any = as_cost_model(self._given, section.target)
         except InputError as error:
             return Scores(refusal=str(error))
-        fresh = [
-            [
-                (t.number, r)
-                for r in t.records
-                if r.is_clean and (t.workload, r.trace) not in self._training_schedules
-            ]
-            for t in section.tasks
-        ]
-        scores = Scores(eligible=sum(map(len, fresh)))
-        clean = sum(record.is_clean for task in section.tasks for record in task.records)
-        scores.learned = clean - scores.eligible
+        scores, fresh = Scores(), []
+        for task in section.tasks:
+            clean = [record for record in task.records if record.is_clean]
+            new = [(task.number, r) for r in clean if (r.workload, r.trace) not in self._learned]
+            scores.eligible += len(new)
+            scores.learned += len(clean) - len(new)
+            fresh.append(new)
         for number, record in _sample([each for each in fresh if each]):
             try:
                 (seconds,) = model.predict([replace(record)])  # a copy, so no schedule is kept

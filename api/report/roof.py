@@ -19,7 +19,7 @@ from metaschedule.codegen.target import LEVELS, CpuTarget, CudaTarget, Target
 
 @dataclass
 class Roof:
-    """Its parts are named as in `Target.roofline_bounds`."""
+    """A target's peak rates. Each is a part of the roof, named as in `Target.roofline_bounds`."""
 
     target: Target
     multiply_adds: dict[str, int]  # of one parallel unit in a cycle, by part
@@ -74,5 +74,5 @@ _ROOFS: dict[str, Callable[[Any, str], Roof]] = {"cpu": _cpu_roof, "cuda": _cuda
 
 
 def roof_of(target: Target, key: str) -> Roof:
-    """`key` is the database's, which ends with the kind of machine that took the times."""
+    """Returns a target's roof. Its database `key` ends with the machine that took the times."""
     return _ROOFS[target.backend](target, key.rpartition(" on ")[2])

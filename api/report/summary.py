@@ -21,7 +21,7 @@ from metaschedule.cost_model.records.record import Record
 from metaschedule.cost_model.records.tables import Model
 from metaschedule.report.roof import Roof, roof_of
 
-EXAMPLES = 3  # of each cause of failure
+EXAMPLES = 3  # how many are shown of each cause of failure
 
 
 class Nest(NamedTuple):
@@ -80,11 +80,6 @@ class Row(NamedTuple):
         return self.runs * (self.task.seconds or 0)
 
 
-class Curve(NamedTuple):
-    trials: Array
-    seconds: Array
-
-
 class Group:
     """A model's tasks, the costliest first. A group with no name has the tasks of no model."""
 
@@ -104,8 +99,8 @@ class Group:
         return self.seconds / math.fsum(firsts) if firsts else 1.0
 
     @property
-    def progress(self) -> Curve:
-        """The total of `timed` after each trial that lowered it, once they all have a time."""
+    def progress(self) -> tuple[Array, Array]:
+        """The trials that lowered the total time, once every task had a time, and those totals."""
         ids = {row.task: np.array([r.id for r in row.task.records], int) for row in self.rows}
         order = np.sort(np.concatenate(list(ids.values())))
         gains = [ids[t][np.unique(t.best_so_far, return_index=True)[1]] for t, _ in self.timed]
@@ -115,7 +110,7 @@ class Group:
             done = np.searchsorted(ids[task], moments, "right")
             totals += runs * np.append(np.inf, task.best_so_far)[done]
         known = np.isfinite(totals)
-        return Curve(np.searchsorted(order, moments[known]) + 1, totals[known])
+        return np.searchsorted(order, moments[known]) + 1, totals[known]
 
 
 class Example(NamedTuple):
@@ -172,15 +167,14 @@ class Section:
 def _section(histories: Sequence[History], models: Sequence[Model]) -> Section:
     target, key = histories[0].target, histories[0].key
     tried = {each.workload: Task(each) for each in histories}
-    tasks: dict[Workload, Task] = {}
+    tasks: dict[Workload, Task] = {}  # of the models, untried ones included
     groups, names, seen = [], Counter(model.name for model in models), Counter[str]()
     for name, pairs in models:
         seen[name] += 1
         if any(workload in tried for workload, _ in pairs):
-            for workload, _ in pairs:
-                if workload not in tasks:
-                    untried = History(workload, target, key, [], ())
-                    tasks[workload] = tried.get(workload) or Task(untried)
+            for workload in {workload for workload, _ in pairs} - tasks.keys():
+                untried = History(workload, target, key, [], ())
+                tasks[workload] = tried.get(workload) or Task(untried)
             rows = [Row(tasks[workload], count) for workload, count in pairs]
             groups.append(Group(name, rows, seen[name] if names[name] > 1 else 0))
     if loose := [Row(task, 1) for workload, task in tried.items() if workload not in tasks]:
@@ -197,7 +191,7 @@ def _section(histories: Sequence[History], models: Sequence[Model]) -> Section:
 
 
 def sections(histories: Sequence[History], models: Sequence[Model]) -> list[Section]:
-    """A model is shown under each target that has a trial of any of its tasks."""
+    """Makes a section for each target. It shows the models that have any trial there."""
     by_key: dict[str, list[History]] = {}
     for history in histories:
         by_key.setdefault(history.key, []).append(history)

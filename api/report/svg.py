@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from metaschedule.common.formatting import visible
 
-# Each stands for one of the page's colours, which follow the reader's light or dark scheme.
+# Placeholder colours. They become CSS variables, which follow the reader's light or dark scheme.
 INK, MUTED, GRID, PAPER, ACCENT, BAD = (f"#01020{n}" for n in range(6))
 _VARIABLES = {INK: "ink", MUTED: "muted", GRID: "line", PAPER: "card", ACCENT: "accent", BAD: "bad"}
 _COLOUR = re.compile("|".join(_VARIABLES))
@@ -22,7 +22,7 @@ _REFERENCE = re.compile(r"(?:^|url\()#([\w-]+)")
 
 
 def _tidy(element: Element, prefix: str, used: set[str]) -> None:
-    """HTML has no namespaces, and one set of ids for all its figures."""
+    """Removes namespaces, shortens numbers, and prefixes ids so that figures can share a page."""
     given, element.attrib = element.attrib, {}
     element.tag = element.tag.rpartition("}")[2]
     element.tail = None
@@ -44,7 +44,7 @@ def _tidy(element: Element, prefix: str, used: set[str]) -> None:
     for each in element:
         _tidy(each, prefix, used)
     styles = {each.get("style") if each.tag == "use" else None for each in element}
-    if len(styles) == 1 and (style := styles.pop()):  # once for a thousand dots
+    if len(styles) == 1 and (style := styles.pop()):  # dots share their parent's style
         element.set("style", style)
         for each in element:
             del each.attrib["style"]
@@ -53,9 +53,9 @@ def _tidy(element: Element, prefix: str, used: set[str]) -> None:
 def inline(
     figure: Figure, prefix: str, description: str, links: Mapping[str, tuple[str, str]] = {}
 ) -> Markup:
-    """`links` gives an address and a tooltip for each artist with such a `gid`.
+    """Returns a figure as an `<svg>`. `links` maps an artist's `gid` to an address and a tooltip.
 
-    Names come in only here, as the text of a tree that is then written out, and so escaped.
+    A user's names enter the figure only here, as an element's text, which is written out escaped.
     """
     file = io.BytesIO()
     figure.savefig(file, format="svg", transparent=True)

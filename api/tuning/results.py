@@ -14,7 +14,7 @@ from metaschedule.codegen.target import Target
 from metaschedule.common.formatting import printable
 from metaschedule.cost_model.records.history import worth_retiming
 from metaschedule.cost_model.records.record import Record
-from metaschedule.envs.search.task_table import task_table, total_seconds
+from metaschedule.envs.search.budget import task_table, total_seconds
 from metaschedule.tuning.finalists import failure_causes
 from metaschedule.workloads.compiling import Schedule, build
 from metaschedule.workloads.tasks import Task

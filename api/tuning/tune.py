@@ -1,20 +1,24 @@
-"""`tune`: runs an agent against the hardware, and returns the fastest kernel that it finds."""
+"""`tune` and `tune_tasks`: run an agent against the hardware, for one workload or a model."""
 
 from __future__ import annotations
 
 from metaschedule.agents import Agent, Search, as_agent
+from metaschedule.agents.allocation import Allocator, as_allocator
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
 from metaschedule.common.errors import whole_number
 from metaschedule.common.files import PathLike
+from metaschedule.cost_model.measuring.measure import NoKernelError
 from metaschedule.cost_model.model import ModelSource
+from metaschedule.envs.search.budget import Budget, checked_trials
 from metaschedule.envs.search.search import checked_queries
-from metaschedule.envs.search.trials import Proposer
+from metaschedule.envs.search.trials import Proposer, Trial
 from metaschedule.envs.space.presets import Rules
 from metaschedule.envs.space.space import Space
-from metaschedule.tuning.results import TuneResult
+from metaschedule.tuning.results import TasksResult, TuneResult
 from metaschedule.tuning.run import OnTrial, open_run
 from metaschedule.workloads.names import as_workload
+from metaschedule.workloads.tasks import Task, Tasks, as_tasks, name_of
 
 
 def tune(
@@ -67,3 +71,74 @@ def tune(
         take = Proposer(search, agent).take_if_due
         with run.searching([search], search.trials_left, take, on_trial):
             return run.result(search)
+
+
+def tune_tasks(
+    tasks: Tasks,
+    trials: int = 2000,
+    agent: Agent | str = "evolution",
+    target: Target | str = "cpu",
+    seed: int = 0,
+    rules: Rules = "default",
+    cost_model: ModelSource = "pretrained",
+    queries: int | None = None,
+    database: PathLike | None = None,
+    on_trial: OnTrial | None = None,
+    ray: str | None = None,
+    allocator: Allocator | str = "gain",
+) -> TasksResult:
+    """Searches for a fast schedule of each of a model's tasks, within one shared budget.
+
+    If Ctrl-C or an `Error` ends the search, the exception's `history` has the trials so far.
+
+    Args:
+        tasks: What `tasks_from_onnx` returns, or a list of tasks, workloads, or pairs of a
+            workload and how often it runs. Equal workloads become one task.
+        trials: How many candidates go to the hardware, for all the tasks together.
+        agent: As for `tune`. Its `propose` is called for each task, and the calls are interleaved.
+        target: As for `tune`.
+        seed: As for `tune`.
+        rules: As for `tune`.
+        cost_model: As for `tune`. One model learns from all the tasks.
+        queries: The most candidates that the cost model may score, for all the tasks together.
+        database: As for `tune`. It also stores the list of tasks, for reports and exports.
+        on_trial: Is called with the history of all the tasks, at the start and after each trial.
+        ray: As for `tune`.
+        allocator: Picks the task that gets each round of trials: `"gain"`, `"round-robin"`, or a
+            function from an observation of `MetaScheduleTasks-v0` to an action.
+
+    Returns:
+        Each task's result, and the model's total time.
+
+    Raises:
+        InputError: An argument is invalid, there are fewer trials than tasks, or the database
+            cannot be used.
+        MeasurementError: Nothing can be measured, or no task has a working kernel.
+    """
+    members = as_tasks(tasks)
+    trials, seed = checked_trials(trials, members), whole_number("seed", seed, least=0)
+    queries, agent, allocator = checked_queries(queries), as_agent(agent), as_allocator(allocator)
+    name, workloads = name_of(tasks, members), [task.workload for task in members]
+    results: list[TuneResult | None] = []
+    failed: dict[Task, str] = {}
+    with open_run(workloads, target, rules, cost_model, database, ray) as run:
+        budget = Budget(
+            members, run.target, run.rules, agent, run.model, trials, queries, seed, run.earlier
+        )
+        if store := run.writable_database:
+            store.save_tasks(name, members)
+
+        def take() -> Trial | None:
+            return budget.take(allocator, run.machines.room)
+
+        with run.searching(budget.searches, budget.left, take, on_trial):
+            for task, search in zip(members, budget.searches, strict=True):
+                try:
+                    results.append(run.result(search))
+                except NoKernelError as error:
+                    results.append(None)
+                    failed[task] = str(error)
+            if not any(results):
+                raise NoKernelError(f"no task has a kernel; {workloads[0]}: {failed[members[0]]}")
+    new = len(run.history) - len(run.earlier)
+    return TasksResult(name, run.target, members, results, failed, run.history, new, budget.queries)

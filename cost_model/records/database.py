@@ -22,14 +22,14 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
 from metaschedule.common import locks
 from metaschedule.common.documents import convert, plain
-from metaschedule.common.errors import InputError, whole_number
+from metaschedule.common.errors import InputError
 from metaschedule.common.files import why_unwritable
 from metaschedule.cost_model.records import tables
 from metaschedule.cost_model.records.history import History
 from metaschedule.cost_model.records.record import Record
 from metaschedule.cost_model.records.stored import Seconds, SecondsOrZero
 from metaschedule.cost_model.records.tables import ROW_SIZE, Model
-from metaschedule.workloads.names import as_workload
+from metaschedule.workloads.tasks import Task, as_tasks
 
 APPLICATION_ID = int.from_bytes(b"MSGY")
 FORMAT = 1
@@ -101,13 +101,13 @@ class Database:
 
     def _is_blank(self, db: sqlite3.Connection) -> bool:
         """Whether the file is new. Raises if it is another program's or a newer release's."""
-        owner, version, tables = db.execute(
+        owner, version, entries = db.execute(
             "SELECT *, (SELECT count(*) FROM sqlite_master) "
             "FROM pragma_application_id, pragma_user_version"
         ).fetchone()
         if self.path.stat().st_size == 1:  # SQLite takes any one-byte file for an empty database
             raise sqlite3.DatabaseError("file is not a database")
-        if owner != APPLICATION_ID and (owner or version or tables):
+        if owner != APPLICATION_ID and (owner or version or entries):
             raise sqlite3.DatabaseError("it is another program's SQLite file")
         if version > FORMAT:
             raise sqlite3.DatabaseError(
@@ -117,15 +117,11 @@ class Database:
 
     def _transact(self, work: Callable[[sqlite3.Connection], T], may_create: bool = False) -> T:
         """Commits all that `work` does, or none. While the file is locked, it starts over."""
-        address = f"{self.path.as_uri()}?mode={'rwc' if may_create else 'rw'}"
+        uri = f"{self.path.as_uri()}?mode={'rwc' if may_create else 'rw'}"
         deadline = time.monotonic() + BUSY_SECONDS
         while True:
             try:
-                with (
-                    _in_use,
-                    closing(sqlite3.connect(address, ATTEMPT_SECONDS, uri=True)) as db,
-                    db,
-                ):
+                with _in_use, closing(sqlite3.connect(uri, ATTEMPT_SECONDS, uri=True)) as db, db:
                     db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, ROW_SIZE.nbytes)
                     db.set_authorizer(_no_recursion)
                     return work(db)
@@ -198,8 +194,7 @@ class Database:
     def add(self, *records: Record) -> None:
         """Stores the records in one transaction, and sets the `id` of each."""
         numbers = self._change(
-            [],
-            lambda db: [tables.insert_record(db, each, self.key(each.target)) for each in records],
+            [], lambda db: [tables.insert_record(db, r, self.key(r.target)) for r in records]
         )
         for record, row in zip(records, numbers, strict=True):
             record.id = row
@@ -209,7 +204,8 @@ class Database:
         """Stores the second timing, `retimed`, of a record that is in the database."""
         if record.retimed is not None:
             convert(plain(record.retimed), SecondsOrZero, "a record's second time")
-        self._change([record], partial(tables.update_retimed, record))
+        update = "UPDATE records SET retimed = ? WHERE id = ?"
+        self._change([record], lambda db: db.execute(update, (record.retimed, record.id)))
 
     def save_corrected(self, record: Record) -> None:
         """Stores the time that `Record.correct` has set, unless the stored time is clean."""
@@ -233,35 +229,28 @@ class Database:
         Database(path, self.machine).add(*map(replace, records))
         return path
 
-    def save_tasks(self, name: str, tasks: Iterable[tuple[Workload | str, int]]) -> None:
+    def save_tasks(self, name: str, tasks: Iterable[Task | tuple[Workload | str, int]]) -> None:
         """Notes a network's workloads, for reports and exports.
 
         Args:
             name: The network's name. With other tasks than before, it names another network.
-            tasks: Each workload, with how often it runs in one pass of the network.
+            tasks: `Task`s, or pairs of a workload and how often it runs in one pass of the network.
 
         Raises:
             InputError: The name is empty, there is no task, or a count is not a positive integer.
         """
         if not isinstance(name, str) or not name:
             raise InputError(f"a model's name must be a string that is not empty, got {name!r}")
-        counts: dict[Workload, int] = {}
-        for given, count in tasks:
-            workload = as_workload(given)
-            total = counts.get(workload, 0) + whole_number("a task's count", count)
-            counts[workload] = convert(total, tables.TaskCount, "a task's count")
-        if not counts:
+        if not (given := list(tasks)):
             raise InputError("a model needs at least one task")
+        counts = {task.workload: task.count for task in as_tasks(given)}
+        convert(max(counts.values()), tables.TaskCount, "a task's count")
         name = name.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
         self._transact(partial(tables.insert_model, name, counts))
 
     def models(self) -> list[Model]:
         """The `name` and `tasks` of each network that `save_tasks` has noted, oldest first."""
-        rows = self._transact(tables.tasks)
-        try:
-            return tables.models(rows)
-        except sqlite3.DataError as error:
-            raise self._unusable(error) from None
+        return self._transact(tables.models)
 
     def targets(self) -> dict[str, Target]:
         """The targets that have records, from any machine, by the key of their records."""
@@ -306,11 +295,8 @@ class Database:
 
     def histories(self) -> list[History]:
         """The `history` of each workload and target. Other processes may write meanwhile."""
-        least, rows = self._transact(tables.count_records), self._transact(tables.subjects)
-        try:
-            histories = [self.history(*tables.subject(row)) for row in rows]
-        except sqlite3.DataError as error:
-            raise self._unusable(error) from None
+        least = self._transact(tables.count_records)
+        histories = [self.history(*each) for each in self._transact(tables.subjects)]
         if (found := sum(len(each.records) for each in histories)) < least:
             raise self._unusable(f"it is damaged: {found} of its {least} records can be found")
         return histories

@@ -112,18 +112,11 @@ def require_stored(db: sqlite3.Connection, records: Iterable[Record]) -> None:
     for record in records:
         if record.id is not None:
             row = db.execute(f"{query} WHERE id = ?", [record.id]).fetchone()
-            ours = record.workload.key, record.trace, record.status
-            if not row or row[:3] != ours or _stored_key(row[3]) != record.target.key:
+            if not row or row[:3] != (record.workload.key, record.trace, record.status):
                 raise Replaced
-
-
-def _stored_key(description: str) -> str:
-    with _within("its targets"):
-        return target_from_json(description).key
-
-
-def update_retimed(record: Record, db: sqlite3.Connection) -> None:
-    db.execute("UPDATE records SET retimed = ? WHERE id = ?", (record.retimed, record.id))
+            with _within("its targets"):
+                if target_from_json(row[3]).key != record.target.key:
+                    raise Replaced
 
 
 def update_corrected(record: Record, db: sqlite3.Connection) -> None:
@@ -186,24 +179,22 @@ def count_records(db: sqlite3.Connection) -> int:
     return sum(n for (n,) in _rows(db, "records", "SELECT count(trace) FROM records NOT INDEXED"))
 
 
-def subjects(db: sqlite3.Connection) -> list[Any]:
-    """A row for each workload and target with records. `subject` parses it afterwards."""
+def subjects(db: sqlite3.Connection) -> list[tuple[Workload, Target, str]]:
+    """Each workload and target that have records together, with the key of those records."""
     query = (
         "SELECT min(id), workload, name, definition, target, description FROM records "
         "LEFT JOIN workloads ON workload = workloads.key "
         "LEFT JOIN targets ON target = targets.key "
         "GROUP BY workload, target ORDER BY min(id)"
     )
-    return _rows(db, "records", query)
-
-
-def subject(row: Sequence[Any]) -> tuple[Workload, Target, str]:
-    first, digest, name, definition, key, description = row
-    with _within(f"the record whose id is {first}"):
-        if definition is None or description is None:
-            raise InputError("its workload or its target is missing")
-        workload, target = _workload(digest, name, definition), target_from_json(description)
-        return workload, target, string("its target's key", key)
+    found = []
+    for first, digest, name, definition, key, description in _rows(db, "records", query):
+        with _within(f"the record whose id is {first}"):
+            if definition is None or description is None:
+                raise InputError("its workload or its target is missing")
+            workload, target = _workload(digest, name, definition), target_from_json(description)
+            found.append((workload, target, string("its target's key", key)))
+    return found
 
 
 def targets(db: sqlite3.Connection) -> dict[str, Target]:
@@ -236,18 +227,13 @@ def insert_model(name: str, counts: dict[Workload, int], db: sqlite3.Connection)
         db.execute("INSERT INTO tasks VALUES (?, ?, ?)", (model, workload.key, count))
 
 
-def tasks(db: sqlite3.Connection) -> list[Any]:
-    """A row for each task of each model. `models` parses them after the transaction."""
+def models(db: sqlite3.Connection) -> list[Model]:
     query = (
         "SELECT id, models.name, count, workload, workloads.name, definition FROM models "
         "JOIN tasks ON model = id LEFT JOIN workloads ON workload = key ORDER BY id, tasks.rowid"
     )
-    return _rows(db, "models", query)
-
-
-def models(rows: Sequence[Any]) -> list[Model]:
     found: dict[int, Model] = {}
-    for row, name, count, key, title, definition in rows:
+    for row, name, count, key, title, definition in _rows(db, "models", query):
         with _within(f"the model whose id is {row}"):
             if definition is None:
                 raise InputError("a task's workload is missing")

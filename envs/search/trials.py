@@ -39,17 +39,13 @@ class Proposer:
 
     def take(self) -> Trial | None:
         """Returns the next trial. If the budget has grown, an agent that used it all restarts."""
-        search, space = self.search, self.search.space
+        search = self.search
+        workload, target = search.space.workload, search.space.target
         for candidate in self._candidates:
-            if (
-                not isinstance(candidate, Candidate)
-                or candidate.schedule.workload != space.workload
-            ):
+            if not isinstance(candidate, Candidate) or candidate.schedule.workload != workload:
                 raise InputError(f"an agent must yield candidates of its space, got {candidate!r}")
-            if candidate.target != space.target:
-                raise InputError(
-                    f"a candidate is for {candidate.target}, and not for {space.target}"
-                )
+            if candidate.target != target:
+                raise InputError(f"a candidate is for {candidate.target}, and not for {target}")
             return Trial(search, candidate)
         if self._promised <= search.begun < search.trials:
             self._candidates, self._promised = iter(self._agent.propose(search)), search.trials

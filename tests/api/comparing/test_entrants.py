@@ -63,7 +63,7 @@ UNSEEDED = np.random.default_rng()
 DIGEST = """
 import json, pathlib, sys
 import metaschedule as ms
-from metaschedule.comparing.entrant_digests import entrant_digest
+from metaschedule.comparing.saved_runs import entrant_digest
 
 def digest(text):
     for name in ("base", "helper", "late", "late.part", "mine"):
