@@ -336,11 +336,6 @@ def unflatten(offset: Affine, extents: Mapping[T, int]) -> dict[T, Affine]:
     return indices | dict.fromkeys(keys[:1], offset)
 
 
-def counter(loops: Sequence[Var]) -> Affine:
-    """The number of the present iteration of nested loops, which are given outermost first."""
-    return flatten(map(of, loops), [var.extent for var in loops])
-
-
 def strided(indices: Iterable[Affine], strides: Iterable[int]) -> Affine:
     """The offset of `indices` in a buffer with these strides."""
     total = ZERO

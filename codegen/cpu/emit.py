@@ -23,7 +23,7 @@ from metaschedule.codegen.cpu import entries, foreign
 from metaschedule.codegen.cpu.entries import Scratch
 from metaschedule.codegen.cpu.memory import NOWHERE, Lanes, Memory, can_transpose, padded_bytes
 from metaschedule.codegen.ir.arithmetic import Arithmetic, Value, literal
-from metaschedule.codegen.ir.function import Function
+from metaschedule.codegen.ir.function import Function, phi
 from metaschedule.codegen.ir.positions import position
 from metaschedule.codegen.language.dtypes import INDEX
 from metaschedule.codegen.language.expr import POSITION, Expr
@@ -132,13 +132,9 @@ class _Emitter:
         if op == POSITION:
             status, where = f"ptr {self.memory.bases[STATUS]}", partial(self.memory.where, lanes)
             return position(self.a, args[0], node.value, status, where)
-        if expanded := expansion(op, node.dtype):
+        if node.dtype != "float64" and (expanded := expansion(op, node.dtype)):  # else libm's
             return self.evaluate(expanded.value, lanes, expanded.given(args))
-        if op == "cast":
-            return self.a.cast(args[0], node.dtype)
-        if op in ("and", "or"):
-            return self.a.logic(op, *args)
-        return self.a.apply(op, *args)
+        return self.a.operation(op, node.dtype, args)
 
     def _select(self, node: Expr, lanes: Lanes, done: MutableMapping[int, Value]) -> Value:
         """Evaluates both sides, each with its loads masked, so that there is no branch."""
@@ -160,7 +156,7 @@ class _Emitter:
             elif isinstance(statement, For):
                 kinds = {UNROLL: self._unroll, VECTOR: self._vector, PARALLEL: self._parallel}
                 kinds.get(statement.kind, self._serial)(statement)
-            else:
+            elif isinstance(statement, tree.Registers):
                 self.block(statement.body)
                 self.registers = {
                     k: v for k, v in self.registers.items() if k[0] not in statement.buffers
@@ -206,27 +202,21 @@ class _Emitter:
         self.lanes = outside
 
     def _branch(self, test: Value, body: Block, otherwise: Block) -> None:
-        yes, no, end = (self.f.fresh(name) for name in ("then", "else", "merge"))
-        self.f.line(f"br {test}, label %{yes}, label %{no}")
-        before, arms = self.registers, []
-        for label, block in ((yes, body), (no, otherwise)):
-            self.f.label(label)
+        def arm(block: Block, before: Slots = self.registers) -> Slots:
             self.registers = dict(before)
-            with self.f.branch():
-                self.block(block)
-            self.f.line(f"br label %{end}")
-            arms.append((self.f.block, self.registers))
-        self._merge(end, arms)
+            self.block(block)
+            return self.registers
 
-    def _merge(self, label: str, arms: Sequence[tuple[str, Slots]]) -> None:
-        self.f.label(label)
-        self.registers = {key: value for _, slots in arms for key, value in slots.items()}
+        arms = {"then": partial(arm, body), "else": partial(arm, otherwise)}
+        self._merge(self.f.branches(test.text, arms, "merge"))
+
+    def _merge(self, arms: Sequence[tuple[Slots, str]]) -> None:
+        self.registers = {key: value for slots, _ in arms for key, value in slots.items()}
         for key, value in self.registers.items():
-            texts = [slots[key].text if key in slots else "zeroinitializer" for _, slots in arms]
-            if texts[0] != texts[1]:
+            sources = [(e[key].text if key in e else "zeroinitializer", at) for e, at in arms]
+            if sources[0][0] != sources[1][0]:
                 self.registers[key] = value._replace(text=self.f.fresh())
-                sources = ", ".join(f"[{t}, %{b}]" for t, (b, _) in zip(texts, arms, strict=True))
-                self.f.line(f"{self.registers[key].text} = phi {value.type} {sources}")
+                self.f.line(phi(self.registers[key].text, value.type, *sources))
 
     def _unroll(self, loop: For) -> None:
         outside = self.quads
@@ -265,30 +255,18 @@ class _Emitter:
             else:
                 stop = self.a.apply("min", stop, Value(f.index(steps + 1).text, INDEX))
             may_be_empty = True
-        head, done = f.fresh("loop"), f.fresh("done")
-        if may_be_empty:
-            f.line(f"br {self.a.apply('lt', first, stop)}, label %{head}, label %{done}")
-        else:
-            f.line(f"br label %{head}")
         entry, before = f.block, self.registers
-        phis, counter, following, again = f.label(head), f.fresh("%i"), f.fresh(), f.fresh()
-        carried = {key: value._replace(text=f.fresh()) for key, value in before.items()}
-        self.registers = dict(carried)
-        with f.loop(var, counter):
+        copies = var.extent if loop.kind == tree.HINTED else 1 if self.module.has_hints else None
+        with f.loop(var, first.text, stop.text, copies, may_be_empty) as phis:
+            carried = {key: value._replace(text=f.fresh()) for key, value in before.items()}
+            self.registers = dict(carried)
             self._conditional(tests, loop.body)
-        f.line(f"{following} = add nuw nsw i64 {counter}, 1")
-        f.line(f"{again} = icmp ne i64 {following}, {stop.text}")
-        copies = var.extent if loop.kind == tree.HINTED else 1
-        note = f.unrolling(copies) if self.module.has_hints else ""
-        f.line(f"br i1 {again}, label %{head}, label %{done}{note}")
-        phis.append(f"{counter} = phi i64 [{first.text}, %{entry}], [{following}, %{f.block}]")
+            last = f.block
         for key, value in carried.items():
-            sources = f"[{before[key].text}, %{entry}], [{self.registers[key].text}, %{f.block}]"
-            phis.append(f"{value.text} = phi {value.type} {sources}")
+            sources = (before[key].text, entry), (self.registers[key].text, last)
+            phis.append(phi(value.text, value.type, *sources))
         if may_be_empty:
-            self._merge(done, [(entry, before), (f.block, self.registers)])
-        else:
-            f.label(done)
+            self._merge([(before, entry), (self.registers, last)])
 
     def _parallel(self, loop: For) -> None:
         module, task = self.module, _Emitter(self.module, self.frame)

@@ -1,70 +1,12 @@
-"""What NVPTX lacks, or has only roughly: functions of float64, `fmod`, and shuffles of any type.
-
-There is no libdevice, and LLVM ends the process on an intrinsic that it cannot select. The series
-are Taylor's, except for the tail of `erf`. Each function is within 3 units in the last place.
-"""
+"""What NVPTX lacks, or has only roughly: `fmod`, and shuffles of any type."""
 
 from __future__ import annotations
 
 import math
-from fractions import Fraction
-from functools import cache
-
-import numpy as np
 
 from metaschedule.codegen.ir.arithmetic import Arithmetic, Value, literal
+from metaschedule.codegen.ir.function import phi
 from metaschedule.codegen.language.dtypes import BYTES, FLOATS
-from metaschedule.codegen.language.expr import Expr, if_then_else
-from metaschedule.codegen.lowering import elementary
-from metaschedule.codegen.lowering.floats import F64, at_most, fma, polynomial, with_sign
-from metaschedule.codegen.lowering.powers import exp64, log64
-
-
-@cache
-def _tanh_series() -> list[float]:
-    """Of x³, x⁵ and so on, from tanh' = 1 - tanh²."""
-    terms = [Fraction(1)]
-    for n in range(1, 22):
-        terms.append(
-            -sum((terms[k] * terms[n - 1 - k] for k in range(n)), Fraction()) / (2 * n + 1)
-        )
-    return [float(each) for each in terms[1:]]
-
-
-def _tanh(x: Expr) -> Expr:
-    size, square = abs(x), x * x
-    near = fma(polynomial(_tanh_series(), square) * square, size, size)
-    return with_sign(if_then_else(size < 0.625, near, 1.0 - 2.0 / (exp64(size + size) + 1.0)), x)
-
-
-@cache
-def _erfc_series() -> list[float]:
-    """erfc(x) e^(x²) from 1 to 6, in t = (x - 2.5) / (x + 2.5), by least squares."""
-    t = 0.43 * np.cos(np.linspace(0, math.pi, 4000))
-    scaled = [math.erfc(x) * math.exp(x * x) for x in (2.5 * (1 + t) / (1 - t)).tolist()]
-    fit = np.polynomial.Chebyshev.fit(t, scaled, 15)
-    fit += np.polynomial.Chebyshev.fit(t, scaled - fit(t), 15)
-    return [float(each) for each in fit.convert(kind=np.polynomial.Polynomial).coef]
-
-
-def _erf(x: Expr) -> Expr:
-    size, scale = abs(x), 2 / math.sqrt(math.pi)
-    series = [scale * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(19)]
-    near = fma(polynomial([scale - 1, *series[1:]], x * x), size, size)
-    y = at_most(size, 6.0)
-    far = fma(-exp64(-(y * y)), polynomial(_erfc_series(), (y - 2.5) / (y + 2.5)), 1.0)
-    return with_sign(if_then_else(size < 1.0, near, far), x)
-
-
-_DOUBLES = elementary.EXPANSIONS | {"exp": exp64, "log": log64, "tanh": _tanh, "erf": _erf}
-
-
-@cache
-def expansion(op: str, dtype: str) -> elementary.Expansion | None:
-    if op in _DOUBLES and dtype == F64:
-        operands = elementary.operands_of(op, F64)
-        return elementary.Expansion(operands, _DOUBLES[op](*operands))
-    return elementary.expansion(op, dtype)
 
 
 class CudaArithmetic(Arithmetic):
@@ -80,18 +22,15 @@ class CudaArithmetic(Arithmetic):
         f.line(f"br {work}, label %{up}, label %{done}")
         with f.branch():
             phis, doubled = f.label(up), apply("add", step, step)
-            phis.append(
-                f"{step.text} = phi {x.type} [{unit.text}, %{entry}], [{doubled.text}, %{up}]"
-            )
+            phis.append(phi(step.text, x.type, (unit.text, entry), (doubled.text, up)))
             f.line(f"br {apply('le', doubled, size)}, label %{up}, label %{down}")
             phis, halved = f.label(down), apply("mul", part, literal(0.5, dtype))
             less = apply("select", apply("le", part, rest), apply("sub", rest, part), rest)
             for value, first, following in ((part, step, halved), (rest, size, less)):
-                sources = f"[{first.text}, %{up}], [{following.text}, %{down}]"
-                phis.append(f"{value.text} = phi {x.type} {sources}")
+                phis.append(phi(value.text, x.type, (first.text, up), (following.text, down)))
             f.line(f"br {apply('lt', unit, part)}, label %{down}, label %{done}")
         f.label(done)
-        f.line(f"{result.text} = phi {x.type} [{size.text}, %{entry}], [{less.text}, %{down}]")
+        f.line(phi(result.text, x.type, (size.text, entry), (less.text, down)))
         signed = self.intrinsic("copysign", result, x)
         return apply("select", defined, signed, literal(math.nan, dtype))
 

@@ -10,27 +10,28 @@ from __future__ import annotations
 import math
 from collections import ChainMap
 from collections.abc import MutableMapping, Sequence
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Part, Var
-from metaschedule.codegen.cuda import tree
-from metaschedule.codegen.cuda.arithmetic import CudaArithmetic, expansion
+from metaschedule.codegen.cuda.arithmetic import CudaArithmetic
+from metaschedule.codegen.cuda.lower import Entry, Program
 from metaschedule.codegen.cuda.memory import POINTERS, Memory, run_length
 from metaschedule.codegen.cuda.plan import VECTOR_BYTES, WARP, aligned
 from metaschedule.codegen.cuda.swizzle import swizzles
-from metaschedule.codegen.cuda.tree import Block, Call, Entry, For, If, Program, Store
 from metaschedule.codegen.ir.arithmetic import ELEMENTS, Value, literal
-from metaschedule.codegen.ir.function import Function
+from metaschedule.codegen.ir.function import Function, phi
 from metaschedule.codegen.ir.module import compiled
 from metaschedule.codegen.ir.positions import position
 from metaschedule.codegen.language.dtypes import BOOL, BYTES, INDEX
 from metaschedule.codegen.language.expr import POSITION, Expr, walk
 from metaschedule.codegen.language.normal import vars_in
-from metaschedule.codegen.lowering.tree import HINTED, Buffer
+from metaschedule.codegen.lowering import tree
+from metaschedule.codegen.lowering.elementary import expansion
+from metaschedule.codegen.lowering.tree import HINTED, Block, Buffer, Call, For, If, Store
 from metaschedule.codegen.schedule.stage import BLOCKS, GLOBAL, LOCAL, MMA, SERIAL, SHARED, THREADS
 
 TRIPLE, PTX_VERSION = "nvptx64-nvidia-cuda", "+ptx78"  # the first that has sm_90
@@ -114,7 +115,7 @@ class _Emitter:
         threads = [
             self.entry.indices[tag] for tag in reversed(THREADS) if self.entry.indices[tag].hi
         ]
-        position = affine.counter(threads)
+        position = affine.position(threads)
         spare = (position.hi + 1) % WARP
         full = self.test(affine.below(position, position.hi + 1 - spare))
         masks = literal(-1, "int32"), literal(2**spare - 1, "int32")
@@ -149,17 +150,13 @@ class _Emitter:
         return [self._apply(node, args) for args in zip(*operands, strict=True)]
 
     def _apply(self, node: Expr, args: Sequence[Value]) -> Value:
-        if node.op == "cast":
-            return self.a.cast(args[0], node.dtype)
         if node.op == POSITION:
             return position(
                 self.a, args[0], node.value, " ".join(self.memory.address(STATUS, affine.ZERO))
             )
         if node.op == "shuffle":
             return self.a.from_lane(args[0], node.value[0], node.value[1], self._members())
-        if node.op in ("and", "or"):
-            return self.a.logic(node.op, *args)
-        return self.a.apply("select" if node.op == "choose" else node.op, *args)
+        return self.a.operation("select" if node.op == "choose" else node.op, node.dtype, args)
 
     def _load(self, node: Expr, points: Sequence[Point], done: Done) -> list[Value]:
         buffer, form = node.value, node.args[0].value
@@ -197,18 +194,11 @@ class _Emitter:
             ]
             apart = zip(tests, points, known, strict=True)
             return [self._select([test], sides, [point], own)[0] for test, point, own in apart]
-        labels, end, arms = [self.f.fresh("then"), self.f.fresh("else")], self.f.fresh("end"), []
-        self.f.line(f"br {tests[0]}, label %{labels[0]}, label %{labels[1]}")
-        for label, side in zip(labels, sides, strict=True):
-            self.f.label(label)
-            with self.f.branch():
-                arms.append((self.evaluate(side, points, ChainMap({}, done)), self.f.block))
-            self.f.line(f"br label %{end}")
-        self.f.label(end)
+        then, otherwise = (partial(self.evaluate, e, points, ChainMap({}, done)) for e in sides)
+        arms = self.f.branches(tests[0].text, {"then": then, "else": otherwise}, "end")
         results = [value._replace(text=self.f.fresh()) for value in arms[0][0]]
         for n, result in enumerate(results):
-            sources = ", ".join(f"[{values[n].text}, %{block}]" for values, block in arms)
-            self.f.line(f"{result.text} = phi {result.type} {sources}")
+            self.f.line(phi(result.text, result.type, *[(e[n].text, at) for e, at in arms]))
         return results
 
     def _whole_under(self, condition: Expr) -> dict[Var, set[Buffer]]:
@@ -262,28 +252,13 @@ class _Emitter:
             self.block(guard.body)
         elif all(test.hi >= 0 for test in tests):
             holds = reduce(lambda a, b: self.a.apply("and", a, b), map(self.test, tests))
-            then, end = self.f.fresh("then"), self.f.fresh("end")
-            self.f.line(f"br {holds}, label %{then}, label %{end}")
-            self.f.label(then)
-            with self.f.branch():
-                self.block(guard.body)
-            self.f.line(f"br label %{end}")
-            self.f.label(end)
+            self.f.branches(holds.text, {"then": partial(self.block, guard.body)}, "end")
 
     def _serial(self, loop: For) -> None:
-        f, integer = self.f, self.f.integer
-        entry, head, done = f.block, f.fresh("loop"), f.fresh("done")
-        f.line(f"br label %{head}")
-        phis, counter, following, again = f.label(head), f.fresh("%i"), f.fresh(), f.fresh()
-        self.memory.forget(self.memory.written)
-        with f.loop(loop.var, counter):
+        extent = loop.var.extent
+        with self.f.loop(loop.var, "0", str(extent), extent if loop.kind == HINTED else 1):
+            self.memory.forget(self.memory.written)
             self.block(loop.body)
-        f.line(f"{following} = add nuw nsw {integer} {counter}, 1")
-        f.line(f"{again} = icmp ne {integer} {following}, {loop.var.extent}")
-        note = f.unrolling(loop.var.extent if loop.kind == HINTED else 1)
-        f.line(f"br i1 {again}, label %{head}, label %{done}{note}")
-        phis.append(f"{counter} = phi {integer} [0, %{entry}], [{following}, %{f.block}]")
-        f.label(done)
 
     def _static(self, loop: For) -> None:
         steps = [affine.constant(step) for step in range(loop.var.extent)]
@@ -306,7 +281,7 @@ class _Emitter:
                 self._call(statement)
             elif isinstance(statement, If):
                 self._conditional(statement)
-            else:
+            elif isinstance(statement, For):
                 (self._serial if statement.kind in (SERIAL, HINTED) else self._static)(statement)
 
 

@@ -11,11 +11,11 @@ from collections.abc import Callable
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
-from metaschedule.codegen.cuda import tree
 from metaschedule.codegen.cuda.plan import WARP, Launch, Role
-from metaschedule.codegen.cuda.tree import Block
 from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.expr import Expr, joined, merged, parts
+from metaschedule.codegen.lowering import tree
+from metaschedule.codegen.lowering.tree import Block
 from metaschedule.codegen.lowering.values import Accumulator, Buffers, load_from, writes
 from metaschedule.codegen.schedule.stage import SERIAL, THREADS, UNROLL
 
@@ -50,7 +50,7 @@ def all_reduce(
         if where is not None:
             sides = zip(parts(value), parts(total), strict=True)
             value = joined([Expr("choose", new.dtype, (where, new, old)) for new, old in sides])
-        return tree.stores(fetch + place.set_to(value))
+        return fetch + place.set_to(value)
 
     total, (size, neighbours) = place.value, launch.group(role)
     reducer = role.nest.stage.definition.reducer or ""
@@ -76,14 +76,14 @@ def all_reduce(
             given += merged_with_lane("down", by, normal.fold(Expr("and", "bool", near)))
         leads = [(-lane,)] + [(-rank, lane - 1)] * bool(size % WARP)
         for tests in leads:
-            given += tree.guarded(tests, tree.stores(writes(meeting, seat(warp), total)))
+            given += tree.guarded(tests, writes(meeting, seat(warp), total))
         exists = (first + (size - 1) - affine.of(part) * WARP,)
     else:
-        given = tree.stores(writes(meeting, seat(rank), total))
+        given = writes(meeting, seat(rank), total)
     more = place.set_to(merged(reducer, total, load_from(meeting, seat(affine.of(part)))))
-    rest = tree.guarded((affine.of(part) - 1, *exists), tree.stores(more))
+    rest = tree.guarded((affine.of(part) - 1, *exists), more)
     taken = (
-        *tree.stores(writes(place.buffers, place.slot, load_from(meeting, seat(affine.ZERO)))),
+        *writes(place.buffers, place.slot, load_from(meeting, seat(affine.ZERO))),
         *tree.loop(part, UNROLL if count <= MAX_UNROLLED_PARTIALS else SERIAL, rest),
     )
     return (*each_slot(given), *each_slot(taken))

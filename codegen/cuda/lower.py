@@ -18,18 +18,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
-from metaschedule.codegen.cuda import exchange, passes, plan, tensor_cores, totals, tree
+from metaschedule.codegen.cuda import exchange, passes, plan, tensor_cores, totals
 from metaschedule.codegen.cuda.plan import LANES, PER_LANE_OF_TILE, Launch, Role
-from metaschedule.codegen.cuda.tree import Block, Call, Entry, Program, Store
 from metaschedule.codegen.cuda.views import View
 from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.dtypes import fields
 from metaschedule.codegen.language.expr import POSITION, Expr, Reducer, const, rewrite, start_of
-from metaschedule.codegen.lowering.size import operations, require_compilable
-from metaschedule.codegen.lowering.tree import HINTED, Buffer
+from metaschedule.codegen.lowering import tree
+from metaschedule.codegen.lowering.tree import HINTED, Block, Buffer, Call, Statement, Store
 from metaschedule.codegen.lowering.unrolling import unrolled_copies
 from metaschedule.codegen.lowering.values import Accumulator, combined, flat_load, lowered, writes
 from metaschedule.codegen.schedule import scans
@@ -51,6 +51,28 @@ from metaschedule.codegen.schedule.stage import (
 )
 from metaschedule.codegen.target import CudaTarget
 from metaschedule.common.errors import ScheduleError
+
+
+class Entry(NamedTuple):
+    """One launch. `indices` are the variables for blockIdx and threadIdx, by tag."""
+
+    indices: dict[str, Var]
+    buffers: tuple[Buffer, ...]  # its shared and local ones
+    body: Block
+    gathers: bool  # whether any index is checked as it runs
+
+
+class Program(NamedTuple):
+    globals: tuple[Buffer, ...]  # the inputs, the outputs, then what launches leave for others
+    names: dict[Buffer, str]
+    entries: tuple[Entry, ...]
+
+
+def _filled(buffers: Sequence[Buffer], value: Expr) -> Block:
+    """Sets every element of a thread's own buffers, one for each field of `value`."""
+    every = Var("slot", buffers[0].size)
+    kind = UNROLL if every.extent <= 256 else SERIAL
+    return tree.loop(every, kind, writes(buffers, affine.of(every), value))
 
 
 class _Entry:
@@ -98,6 +120,15 @@ class _Entry:
         copy = affine.flatten(which, counts)
         return View(name, buffer, home, copy, self.forms[LANES], transposed, tuple(others))
 
+    def _reading_own_buffer(self, statement: Statement) -> Block | None:
+        def convert(node: Expr) -> Expr:
+            moved = node.op == "load" and node.value in self.pasts
+            return Expr("load", node.dtype, node.args, self.pasts[node.value]) if moved else node
+
+        if not isinstance(statement, Store):
+            return None
+        return (statement._replace(value=rewrite(statement.value, convert)),)
+
     def lower(self) -> Entry:
         root = self.launch.root
         bound = {
@@ -107,9 +138,9 @@ class _Entry:
             if loop.kind in self.forms
         }
         body = passes.finished(tree.substituted(_Stage(self, root, (), bound).lower(), bound))
-        body = tree.reading(body, self.pasts) if self.pasts else body
+        body = tree.replaced(body, self._reading_own_buffer) if self.pasts else body
         gathers = any(POSITION in e.nest.stage.definition.ops for e in self.launch.roles.values())
-        return Entry(root.nest.stage.name, self.indices, tuple(self.buffers), body, gathers)
+        return Entry(self.indices, tuple(self.buffers), body, gathers)
 
 
 class _Stage:
@@ -179,9 +210,8 @@ class _Stage:
     def _result(self, value: Expr, tests: tuple[Affine, ...]) -> Block:
         """Stores a point, or in a tensorized stage the lane's eight."""
         at = [index.substitute(self.in_tile) for index in self.nest.stored_at]
-        stores = tree.stores(writes(self.view.buffers, self.view.offset(at), value))
         tests = tuple([test.substitute(self.in_tile) for test in (*tests, *self._is_storer())])
-        body = tree.guarded(tests, stores)
+        body = tree.guarded(tests, writes(self.view.buffers, self.view.offset(at), value))
         if not self.in_tile:
             return body
         pair, half = Var("pair", PER_LANE_OF_TILE // 2), Var("half", 2)
@@ -262,16 +292,13 @@ class _Stage:
         filled = {e for role in roles for e in self.entry.views[role.nest.stage.name].buffers}
         shared = any(buffer.space == SHARED for buffer in filled)
 
-        def marked(block: Block, ahead: bool) -> Block:
-            return tuple([
-                e._replace(deferred=True, ahead=ahead)
-                if isinstance(e, Store) and e.buffer in filled and e.buffer.space == SHARED
-                else e if isinstance(e, Store | Call) else e._replace(body=marked(e.body, ahead))
-                for e in block
-            ])  # fmt: skip
-
         def step(at: Affine, ahead: bool) -> Block:
-            body = marked(tree.substituted(fetch, {var: at}), ahead)
+            def deferred(e: Statement) -> Block | None:
+                if isinstance(e, Store) and e.buffer in filled and e.buffer.space == SHARED:
+                    return (e._replace(deferred=True, ahead=ahead),)
+                return None
+
+            body = tree.replaced(tree.substituted(fetch, {var: at}), deferred)
             real = tree.guarded((affine.below(at, var.extent),), body)
             return (*real, *[Call(tree.COMMIT)] * shared)
 
@@ -309,11 +336,11 @@ class _Stage:
         first = min(next(n for n, loop in enumerate(loops) if loop.reduces), self.plain)
         start = min(nest.init_depth(), first)
         sums = entry.allocate(f"{self.name}'s accumulators", wide, role.accumulators, LOCAL)
-        slot = affine.counter(role.slots)
+        slot = affine.position(role.slots)
         tile = slot * PER_LANE_OF_TILE
         place = Accumulator(sums, tile + affine.of(self.slot) if role.intrinsic else slot)
         if isinstance(reducer, Reducer):  # two for each virtual thread, since those take turns
-            aside = affine.counter(role.virtual) * 2
+            aside = affine.position(role.virtual) * 2
             spares = entry.allocate(f"{self.name}'s spares", wide, aside.hi + 2, LOCAL)
             place = place._replace(spares=spares, aside=aside)
         inner = [n for n in range(first, self.plain) if loops[n].spatial]
@@ -321,7 +348,7 @@ class _Stage:
         def update() -> Block:
             if role.intrinsic:
                 return self._for_warp(tensor_cores.multiply(role, entry.views, (sums[0], tile)))
-            stores = tree.stores(place.set_to(combined(reducer, place.value, self._term())))
+            stores = place.set_to(combined(reducer, place.value, self._term()))
             return tree.guarded(self._tests(set()), stores)
 
         def each_point(body: Block) -> Block:
@@ -357,9 +384,8 @@ class _Stage:
 
         def initialised() -> Block:
             nothing = start_of(reducer, wide)
-            fill = tree.filled(sums, nothing) + (
-                tree.filled(blocks.buffers, nothing) if blocks else ()
-            )
+            fill = _filled(sums, nothing)
+            fill += _filled(blocks.total.buffers, nothing) if blocks else ()
             return (*fill, *self._loops(start, first, reduced))
 
         return self._loops(0, start, initialised)
@@ -378,7 +404,6 @@ def lower(nests: LoopNest, target: CudaTarget) -> Program:
     for launch in plan.launches(nests):
         plan.check_limits(launch, target)
         entries.append(_Entry(nests, launch, views, names).lower())
-        name, body = entries[-1].stage, entries[-1].body
-        counts = tree.unrolled_size(body), tree.unrolled_size(body, operations)
-        require_compilable(name, *counts, "give unroll a factor, or use fewer virtual threads")
+        advice = "give unroll a factor, or use fewer virtual threads"
+        tree.require_compilable(launch.root.nest.stage.name, entries[-1].body, tree.STATIC, advice)
     return Program(tuple([b for b in names if b.space == GLOBAL]), names, tuple(entries))

@@ -8,10 +8,9 @@ from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine
 from metaschedule.codegen.cuda.plan import VECTOR_BYTES
 from metaschedule.codegen.cuda.swizzle import Swizzle
-from metaschedule.codegen.cuda.tree import LDMATRIX_TRANSPOSED, Call
 from metaschedule.codegen.ir.arithmetic import ELEMENTS, Arithmetic, Value, type_of
 from metaschedule.codegen.language.dtypes import BYTES
-from metaschedule.codegen.lowering.tree import Buffer
+from metaschedule.codegen.lowering.tree import LDMATRIX_TRANSPOSED, Buffer, Call
 from metaschedule.codegen.schedule.stage import GLOBAL, LOCAL, SHARED
 
 POINTERS = {GLOBAL: "ptr addrspace(1)", SHARED: "ptr addrspace(3)", LOCAL: "ptr"}

@@ -18,9 +18,9 @@ from collections.abc import Iterator
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Part, Var
-from metaschedule.codegen.cuda import tree
 from metaschedule.codegen.cuda.tensor_cores import MATRIX_LOADS
-from metaschedule.codegen.cuda.tree import Block, Call, For, If, Statement, Store
+from metaschedule.codegen.lowering import tree
+from metaschedule.codegen.lowering.tree import Block, Call, For, If, Statement, Store
 from metaschedule.codegen.schedule.stage import LOCAL, MMA, SERIAL, UNROLL
 
 
@@ -50,7 +50,7 @@ def _shares(copies: Block, count: int) -> list[Block]:
     if not all(tree.is_vector(piece.body[0]) for piece in pieces):
         return [copies]
     cuts = [pieces[n * len(pieces) // count : (n + 1) * len(pieces) // count] for n in range(count)]
-    return [tuple([each for piece in cut for each in tree.guarded(*piece)]) for cut in cuts]
+    return [tuple([each for piece in cut for each in tree.guarded(*piece[:2])]) for cut in cuts]
 
 
 def _only(block: Block, *ops: str) -> bool:
@@ -84,16 +84,15 @@ def _is_private(statement: Statement) -> bool:
     return not calls and all(buffer.space == LOCAL for buffer, _ in tree.accesses((statement,)))
 
 
-def overlapped(loop: For) -> Block | None:
+def overlapped(loop: Statement) -> Block | None:
     """The reordered loop with its prologue, or None if it is not such a pipeline."""
-    match loop.body:
-        case (Call(tree.WAIT) as wait, Call(tree.BARRIER) as barrier, *rest) if (
-            loop.kind == SERIAL and Call(tree.COMMIT) in rest
-        ):
-            at = rest.index(Call(tree.COMMIT))
-            copies, commit, work = tuple(rest[:at]), rest[at], tuple(rest[at + 1 :])
-        case _:
-            return None
+    if not isinstance(loop, For) or loop.kind != SERIAL or Call(tree.COMMIT) not in loop.body[2:]:
+        return None
+    (wait, barrier), commit = loop.body[:2], Call(tree.COMMIT)
+    if not isinstance(wait, Call) or wait.op != tree.WAIT or barrier != Call(tree.BARRIER):
+        return None
+    at = loop.body.index(commit)
+    copies, work = loop.body[2:at], loop.body[at + 1 :]
     last = work[-1:] if work and _is_private(work[-1]) else ()  # a long sum's end of a block
     work = work[: len(work) - len(last)]
     inner = work[0] if len(work) == 1 else None

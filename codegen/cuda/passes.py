@@ -6,56 +6,50 @@ from functools import partial
 from typing import NamedTuple
 
 from metaschedule.codegen import affine
-from metaschedule.codegen.affine import Var
-from metaschedule.codegen.cuda import tree
 from metaschedule.codegen.cuda.overlap import overlapped
-from metaschedule.codegen.cuda.tree import BARRIER, Block, Call, For, If, Statement, Store
-from metaschedule.codegen.lowering.tree import STATIC, Buffer
+from metaschedule.codegen.lowering import tree
+from metaschedule.codegen.lowering.tree import (
+    BARRIER,
+    STATIC,
+    Block,
+    Buffer,
+    Call,
+    For,
+    If,
+    Statement,
+    Store,
+)
 from metaschedule.codegen.schedule.stage import LOCAL, UNROLL, VTHREAD
 
 
-def _in_turns(var: Var, block: Block) -> Block:
-    """Repeats each statement for each virtual thread, unless it is the same for all of them."""
-    result: list[Statement] = []
-    for each in block:
-        if not any(var in form.vars for form in tree.forms((each,))):
-            result.append(each)
-        elif tree.is_vector(each) or isinstance(each, Store | Call):
-            result.append(For(var, UNROLL, (each,)))
-        elif isinstance(each, If) and any(var in test.vars for test in each.tests):
-            result.append(For(var, UNROLL, (each,)))  # such a guard stands around one statement
-        else:
-            result.append(each._replace(body=_in_turns(var, each.body)))
-    return tuple(result)
-
-
-def _expanded(loop: For) -> Block | None:
-    """The body of a loop over virtual threads, once it and any inside it are expanded."""
-    if loop.kind != VTHREAD:
+def _expanded(loop: Statement) -> Block | None:
+    """Expands a loop over virtual threads: each statement that varies with it runs for each."""
+    if not isinstance(loop, For) or loop.kind != VTHREAD:
         return None
-    return tree.with_loops_replaced(_in_turns(loop.var, loop.body), _expanded)
+
+    def in_turns(each: Statement) -> Block | None:
+        if not any(loop.var in form.vars for form in tree.forms((each,))):
+            return (each,)
+        # A guard that varies with the virtual thread stands around one statement.
+        guards = isinstance(each, If) and any(loop.var in test.vars for test in each.tests)
+        single = guards or tree.is_vector(each) or isinstance(each, Store | Call)
+        return (For(loop.var, UNROLL, (each,)),) if single else None
+
+    return tree.replaced(tree.replaced(loop.body, in_turns), _expanded)
 
 
-def hoist_guards(block: Block) -> Block:
+def _hoisted(loop: Statement) -> Block | None:
     """Moves out of a loop each guard that is all of its body and does not vary with it."""
-    result: list[Statement] = []
-    for each in block:
-        if not isinstance(each, For | If):
-            result.append(each)
-            continue
-        body = hoist_guards(each.body)
-        if isinstance(each, If):
-            result.append(If(each.tests, body))
-            continue
-        if each.kind in STATIC and any(each.var in t.vars for t in tree.forms(body, "test")):
-            body = tree.mapped(body, lambda form: form, partial(affine.without, var=each.var))
-        if len(body) == 1 and isinstance(guard := body[0], If):
-            varying = tuple([test for test in guard.tests if each.var in test.vars])
-            inner = tree.loop(each.var, each.kind, tree.guarded(varying, guard.body))
-            result += tree.guarded(tuple([t for t in guard.tests if t not in varying]), inner)
-        else:
-            result += tree.loop(each.var, each.kind, body)
-    return tuple(result)
+    if not isinstance(loop, For):
+        return None
+    var, kind, body = loop.var, loop.kind, tree.replaced(loop.body, _hoisted)
+    if kind in STATIC and tree.is_tested(For(var, kind, body)):
+        body = tree.mapped(body, partial(affine.without, var=var))
+    if len(body) != 1 or not isinstance(guard := body[0], If):
+        return tree.loop(var, kind, body)
+    varying = tuple([test for test in guard.tests if var in test.vars])
+    inner = tree.loop(var, kind, tree.guarded(varying, guard.body))
+    return tree.guarded(tuple([test for test in guard.tests if test not in varying]), inner)
 
 
 Uses = frozenset[tuple[Buffer, bool]]
@@ -89,6 +83,7 @@ def _synced_statement(statement: Statement) -> _Synced:
 
 
 def _synced(block: Block) -> _Synced:
+    """Puts a barrier between each write and read, in either order, of a buffer threads share."""
     result: list[Statement] = []
     head, tail, waits = Uses(), Uses(), False
     for each in map(_synced_statement, block):
@@ -102,11 +97,7 @@ def _synced(block: Block) -> _Synced:
     return _Synced(tuple(result), head, tail, waits)
 
 
-def insert_barriers(block: Block) -> Block:
-    """Puts a barrier between each write and read, in either order, of a buffer threads share."""
-    return _synced(block).block
-
-
 def finished(block: Block) -> Block:
-    block = hoist_guards(tree.with_loops_replaced(block, _expanded))
-    return insert_barriers(tree.with_loops_replaced(block, overlapped))
+    for rewriting in (_expanded, _hoisted, overlapped):
+        block = tree.replaced(block, rewriting)
+    return _synced(block).block

@@ -10,12 +10,12 @@ import math
 from typing import NamedTuple
 
 from metaschedule.codegen import affine
-from metaschedule.codegen.cuda import tree
+from metaschedule.codegen.cuda.lower import Entry
 from metaschedule.codegen.cuda.plan import LANES
 from metaschedule.codegen.cuda.tensor_cores import MATRIX_LOADS, ROW_HALVES
-from metaschedule.codegen.cuda.tree import Call, Entry, Store
 from metaschedule.codegen.language.expr import walk
-from metaschedule.codegen.lowering.tree import Buffer
+from metaschedule.codegen.lowering import tree
+from metaschedule.codegen.lowering.tree import Buffer, Call, Store
 
 PIECES_IN_LINE = 8  # which is one word of each bank
 

@@ -7,10 +7,9 @@ from collections.abc import Mapping, Sequence
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.cuda.plan import Launch, Role
-from metaschedule.codegen.cuda.tree import LDMATRIX_TRANSPOSED, Call
 from metaschedule.codegen.cuda.views import View, held_by
 from metaschedule.codegen.language.expr import Expr
-from metaschedule.codegen.lowering.tree import Buffer
+from metaschedule.codegen.lowering.tree import LDMATRIX_TRANSPOSED, Buffer, Call
 from metaschedule.codegen.schedule.bounds import LoopNest, Nest
 from metaschedule.codegen.schedule.primitives.binding import half_factors
 from metaschedule.codegen.schedule.stage import FRAGMENT, INTRINSICS, LDMATRIX, MMA, SHARED

@@ -18,12 +18,10 @@ from typing import NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine
-from metaschedule.codegen.cuda import tree
 from metaschedule.codegen.cuda.plan import MAX_LOCAL_BYTES, Role
-from metaschedule.codegen.cuda.tree import Block
 from metaschedule.codegen.language.expr import Reducer, start_of
 from metaschedule.codegen.lowering import summation
-from metaschedule.codegen.lowering.tree import Buffer
+from metaschedule.codegen.lowering.tree import Block, Buffer
 from metaschedule.codegen.lowering.values import Accumulator, load_from, writes
 from metaschedule.codegen.schedule.stage import INTRINSICS, LOCAL, THREADS, Graph
 from metaschedule.common.errors import ScheduleError
@@ -42,16 +40,12 @@ class Totals(NamedTuple):
     depth: int
     ended: Affine
 
-    @property
-    def buffers(self) -> list[Buffer]:
-        return list(self.total.buffers)
-
     def add_block(self) -> Block:
         """Adds one accumulator to its total, and empties it."""
         running, total = self.running, self.total._replace(slot=self.total.slot + self.copy)
         added = total.set_to(summation.with_block(self.reducer, total.value, running.value))
         nothing = start_of(self.reducer, running.value.dtype)
-        return tree.stores(added + writes(running.buffers, running.slot, nothing))
+        return added + writes(running.buffers, running.slot, nothing)
 
     def finish(self) -> Block:
         """Leaves the whole sum in one accumulator."""
@@ -62,7 +56,7 @@ class Totals(NamedTuple):
             for part in (*others, running.value)
             for write in total.set_to(summation.with_block(self.reducer, total.value, part))
         ]
-        return tree.stores([*steps, *writes(running.buffers, running.slot, total.value)])
+        return (*steps, *writes(running.buffers, running.slot, total.value))
 
 
 def of(
@@ -88,7 +82,7 @@ def of(
     position, most = limit.cut(extents)
     steps = 1 << (most.bit_length() - 1)  # a power of two, so that no division is needed
     outer = list(serial.values())[: position + 1]
-    block, step = affine.counter(outer).divmod(steps)
+    block, step = affine.position(outer).divmod(steps)
     dtype = limit.total_type(wide, steps * math.prod(extents[position + 1 :]), block.hi + 2)
     copies = 1 if role.accumulators <= MAX_TOTALS_IN_REGISTERS else 2
     buffers = allocate(f"{name}'s totals", dtype, copies * role.accumulators, LOCAL)

@@ -96,12 +96,12 @@ class Arithmetic:
             vector = vector._replace(text=text)
         return vector
 
-    def logic(self, op: str, a: Value, b: Value) -> Value:
-        """`and` or `or`, with no instruction if one side is known."""
-        for known, other in ((a, b), (b, a)):
+    def operation(self, op: str, dtype: str, args: Sequence[Value]) -> Value:
+        """Computes a node of type `dtype`. `and` and `or` emit nothing if one side is known."""
+        for known, other in (args, args[::-1]) if op in ("and", "or") else ():
             if known.text in ("true", "false"):
                 return other if (known.text == "true") == (op == "and") else known
-        return self.apply(op, a, b)
+        return self.cast(args[0], dtype) if op == "cast" else self.apply(op, *args)
 
     def apply(self, op: str, *operands: Value) -> Value:
         lanes = max([each.lanes for each in operands])

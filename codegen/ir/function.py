@@ -7,12 +7,14 @@ common subexpressions: it reuses an equal instruction that dominates the current
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from metaschedule.codegen.affine import Affine, Atom, Part, Var
 from metaschedule.codegen.ir.module import UNROLL_HINT
+
+T = TypeVar("T")
 
 
 class Hoisted(NamedTuple):
@@ -20,6 +22,11 @@ class Hoisted(NamedTuple):
 
     text: str
     depth: int
+
+
+def phi(name: str, kind: str, *sources: tuple[str, str]) -> str:
+    """Returns the line that defines `name` from pairs of a value and the block it comes from."""
+    return f"{name} = phi {kind} {', '.join(f'[{text}, %{block}]' for text, block in sources)}"
 
 
 class Function:
@@ -83,31 +90,58 @@ class Function:
         self._known[-1][action] = ""
         return new
 
-    @contextmanager
-    def rarely(self, condition: str) -> Iterator[None]:
-        """Encloses code that runs only if the unlikely `condition` holds, and writes no tensor."""
-        stretch, then, end = self.stretch, self.fresh("rare"), self.fresh("usual")
-        weights = '!prof !{!"branch_weights", i32 1, i32 1000000}'
-        self.line(f"br i1 {condition}, label %{then}, label %{end}, {weights}")
-        self.label(then)
-        with self.branch():
-            yield
-        self.line(f"br label %{end}")
-        self.label(end)
+    def branches(
+        self, condition: str, arms: Mapping[str, Callable[[], T]], end: str, note: str = ""
+    ) -> list[tuple[T, str]]:
+        """Emits an `if` with one or two arms, each given by its label and a function to write it.
+
+        Returns each function's result, with the block from which that arm reaches `end`.
+        """
+        labels, results = [self.fresh(name) for name in (*arms, end)], []
+        self.line(f"br i1 {condition}, label %{labels[0]}, label %{labels[1]}{note}")
+        for label, write in zip(labels, arms.values(), strict=False):
+            self.label(label)
+            with self.branch():
+                results.append((write(), self.block))
+            self.line(f"br label %{labels[-1]}")
+        self.label(labels[-1])
+        return results
+
+    def rarely(self, condition: str, write: Callable[[], None]) -> None:
+        """Emits code that runs only if the unlikely `condition` holds, and writes no tensor."""
+        stretch, weights = self.stretch, ', !prof !{!"branch_weights", i32 1, i32 1000000}'
+        self.branches(condition, {"rare": write}, "usual", weights)
         self.stretch = stretch
 
     @contextmanager
-    def loop(self, var: Var, counter: str) -> Iterator[None]:
-        """Encloses a loop's body. Index arithmetic that depends on `var` goes to its top."""
+    def loop(
+        self, var: Var, first: str, stop: str, copies: int | None, may_be_empty: bool = False
+    ) -> Iterator[list[str]]:
+        """Encloses a loop's body, and yields the lines to which its phis may be added.
+
+        LLVM is asked to unroll it to `copies`, if that is given. Index arithmetic that depends on
+        `var` goes to the top of the body.
+        """
+        entry, head, done = self.block, self.fresh("loop"), self.fresh("done")
+        runs = may_be_empty and self.value(f"icmp slt {self.integer} {first}, {stop}")
+        self.line(f"br i1 {runs}, label %{head}, label %{done}" if runs else f"br label %{head}")
+        phis, counter = self.label(head), self.fresh("%i")
+        following, again = self.fresh(), self.fresh()
         self._chunks += [[], []]
         self._heads.append((self._chunks[-2], {}))
         self._vars[var] = Hoisted(counter, len(self._heads) - 1)
         with self.branch():
-            yield
+            yield phis
         del self._vars[var]
         self._heads.pop()
+        self.line(f"{following} = add nuw nsw {self.integer} {counter}, 1")
+        self.line(f"{again} = icmp ne {self.integer} {following}, {stop}")
+        note = self._unrolling(copies) if copies else ""
+        self.line(f"br i1 {again}, label %{head}, label %{done}{note}")
+        phis.append(phi(counter, self.integer, (first, entry), (following, self.block)))
+        self.label(done)
 
-    def unrolling(self, count: int) -> str:
+    def _unrolling(self, count: int) -> str:
         """Returns the metadata for a loop's back edge that asks LLVM to unroll `count` times."""
         hint = f'!"{UNROLL_HINT}", i32 {count}' if count > 1 else '!"llvm.loop.unroll.disable"'
         self.declarations[f"!{count} = distinct !{{!{count}, !{{{hint}}}}}"] = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from metaschedule.codegen.ir.arithmetic import Arithmetic, Value, literal, suffix_of
 from metaschedule.codegen.language.dtypes import INDEX
@@ -21,22 +22,23 @@ def position(
     `at_work` maps a condition to the active lanes in which it holds, and to whether there are any.
     """
 
-    def number(n: int) -> Value:
-        return literal(n, INDEX)
-
+    number = partial(literal, dtype=INDEX)
     negative = a.apply("lt", index, number(0))
     found = a.apply("select", negative, a.apply("add", index, number(site.extent)), index)
     bad = a.apply("or", a.apply("lt", found, number(0)), a.apply("le", number(site.extent), found))
     lanes, any_bad = at_work(bad)
+
+    def report() -> None:
+        kept = a.apply("max", index, number(-LARGEST_REPORTED))
+        kept = a.apply("min", kept, number(LARGEST_REPORTED))
+        code = a.apply("or", a.apply("shl", kept, number(SITE_BITS)), number(site.number))
+        code = a.apply("select", lanes, code, number(0))
+        text = code.text
+        if code.lanes > 1:
+            name = f"llvm.vector.reduce.umax.{suffix_of(INDEX, code.lanes)}"
+            text = a.f.call("i64", name, code.typed)
+        a.f.line(f"store atomic i64 {text}, {status} monotonic, align 8")
+
     if a.f.is_new(f"{any_bad} {site}"):
-        with a.f.rarely(any_bad.text):
-            kept = a.apply("max", index, number(-LARGEST_REPORTED))
-            kept = a.apply("min", kept, number(LARGEST_REPORTED))
-            code = a.apply("or", a.apply("shl", kept, number(SITE_BITS)), number(site.number))
-            code = a.apply("select", lanes, code, number(0))
-            text = code.text
-            if code.lanes > 1:
-                name = f"llvm.vector.reduce.umax.{suffix_of(INDEX, code.lanes)}"
-                text = a.f.call("i64", name, code.typed)
-            a.f.line(f"store atomic i64 {text}, {status} monotonic, align 8")
+        a.f.rarely(any_bad.text, report)
     return found

@@ -1,7 +1,7 @@
-"""Lowers a schedule to a tree of loops over flat buffers, which the CPU back end prints as it is.
+"""Lowers a schedule to a tree of loops over flat buffers, which a back end prints as it is.
 
-The passes are in `lower`. The CUDA back end has its own tree, and shares `values`, `summation`,
-`size` and the expansions of the elementary functions.
+The CPU's passes are in `lower`. The CUDA back end has passes of its own, and shares `tree`,
+`values`, `summation` and `elementary`.
 """
 
 from __future__ import annotations

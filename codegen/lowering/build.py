@@ -31,7 +31,7 @@ from metaschedule.codegen.affine import Affine, Part, Var
 from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.dtypes import fields
 from metaschedule.codegen.language.expr import POSITION, Expr, Reducer, start_of
-from metaschedule.codegen.lowering import prefetch, size, summation, tree, unrolling
+from metaschedule.codegen.lowering import prefetch, summation, tree, unrolling
 from metaschedule.codegen.lowering.storage import Storage, View
 from metaschedule.codegen.lowering.tree import Block, Buffer, For, If, Program, Registers
 from metaschedule.codegen.lowering.values import Accumulator, combined, load_from, lowered, writes
@@ -157,7 +157,7 @@ class _Stage:
         levels = [level for level in inside if level.loop.spatial]
         for n in reversed(range(len(levels))):
             limits = self._limits(levels[n], levels[n + 1 :], absent)
-            body = (For(levels[n].var, levels[n].kind, limits, body),)
+            body = (For(levels[n].var, levels[n].kind, body, limits),)
         return body
 
     def _loops(self, start: int, stop: int, core: Callable[[], Block]) -> Block:
@@ -184,7 +184,7 @@ class _Stage:
         for n in reversed(range(len(self.levels))):
             if (level := self.levels[n]) in levels:
                 limits = self._limits(level, self.levels[n + 1 :], set())
-                body = (For(level.var, level.kind, limits, body),)
+                body = (For(level.var, level.kind, body, limits),)
         return body
 
     def _term(self) -> Expr:
@@ -382,8 +382,7 @@ def _nests(program: Storage, roots: Sequence[str]) -> tuple[tuple[Buffer, ...], 
     count, body = len(program.temporaries), list[tree.Statement]()
     for root in roots:
         nest = _Stage(program, program.nests[root]).lower()
-        counts = tree.unrolled_size(nest), tree.unrolled_size(nest, size.operations)
-        size.require_compilable(root, *counts, "give unroll a factor")
+        tree.require_compilable(root, nest, (UNROLL,), "give unroll a factor")
         body += nest
     return tuple(program.temporaries[count:]), tuple(body)
 

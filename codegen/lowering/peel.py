@@ -12,13 +12,13 @@ and the border. A condition that is not peeled is still correct, as a branch or 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.language import normal
-from metaschedule.codegen.language.expr import Expr, rewrite, walk
+from metaschedule.codegen.language.expr import walk
 from metaschedule.codegen.lowering import tree
 from metaschedule.codegen.lowering.tree import Block, For, If, Registers, Statement, Store
 from metaschedule.codegen.schedule.stage import SERIAL, UNROLL, VECTOR
@@ -33,34 +33,6 @@ class Context(NamedTuple):
     bound: frozenset[Var] = frozenset()
     facts: tuple[Affine, ...] = ()
     lane: Var | None = None
-
-
-def _mapped(block: Block, change: Callable[[Affine], Affine]) -> Block:
-    """Returns `block` with `change` applied to every condition, and dead code removed."""
-
-    def convert(node: Expr) -> Expr:
-        return normal.test(change(node.value)) if node.op == "test" else normal.fold(node)
-
-    result: list[Statement] = []
-    for statement in block:
-        if isinstance(statement, Store):
-            result.append(statement._replace(value=rewrite(statement.value, convert)))
-        elif isinstance(statement, Registers):
-            body = _mapped(statement.body, change)
-            stores = (each for each in tree.statements(body) if isinstance(each, Store))
-            if any(store.buffer.space != tree.REGISTER for store in stores):
-                result.append(statement._replace(body=body))
-        else:
-            given = statement.limits if isinstance(statement, For) else statement.tests
-            tests = affine.undecided(map(change, given))
-            body = () if any(test.hi < 0 for test in tests) else _mapped(statement.body, change)
-            if isinstance(statement, For):
-                result += [statement._replace(limits=tests, body=body)] if body else []
-            elif not tests:
-                result += body
-            elif (otherwise := _mapped(statement.otherwise, change)) or body:
-                result.append(If(tests, body, otherwise))
-    return tuple(result)
 
 
 def _outer_part(test: Affine, bound: frozenset[Var]) -> tuple[Affine, int]:
@@ -83,7 +55,7 @@ def _assuming(block: Block, bound: frozenset[Var], outer: Affine, lo: int, hi: i
             return inner + scale * least
         return inner + scale * most if inner.hi + scale * most < 0 else test
 
-    return _mapped(block, change)
+    return tree.mapped(block, change)
 
 
 def _guards(block: Block, context: Context) -> Iterator[tuple[Affine, Affine, int]]:
@@ -169,7 +141,7 @@ def _interior(block: Block, context: Context) -> Block:
         tightest[terms] = min(tightest.get(terms, need.const), need.const)
     if not tightest or any(tightest.get(-e, math.inf) + n < 0 for e, n in tightest.items()):
         return _within(block, context)
-    inside = _mapped(block, lambda test: affine.ZERO if test in needs else test)
+    inside = tree.mapped(block, lambda test: affine.ZERO if test in needs else test)
     tests = tuple(terms + const for terms, const in tightest.items())
     return (If(tests, _within(inside, context), _within(block, context)),)
 

@@ -21,7 +21,7 @@ def _repeated(var: Var, body: Block) -> Block:
         return body
     few = var.extent * tree.unrolled_size(body) <= MAX_UNROLLED_LINES
     rolled = any(isinstance(each, For) and each.kind == SERIAL for each in body)
-    return (For(var, UNROLL if few and not rolled else SERIAL, (), body),)
+    return (For(var, UNROLL if few and not rolled else SERIAL, body),)
 
 
 def requests(storage: Storage, fetch: Fetch, loop: Var) -> Block:

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import metaschedule as ms
-from metaschedule.codegen.cuda import tree
 from metaschedule.codegen.cuda.lower import lower
-from metaschedule.codegen.lowering import summation
+from metaschedule.codegen.lowering import summation, tree
 from support import assert_emulates, assert_right, on_gpu
 from support.ptxas import assemble
 

@@ -57,7 +57,7 @@ def offset_in(buffer: Buffer, indices: Sequence[Affine | None], statement: State
     for index, base in zip(indices, home.box.base, strict=True):
         if index is None:
             moving = [*[each.var for each in statement.levels], *[v for v, _ in statement.bound]]
-            anywhere = affine.counter(moving)
+            anywhere = affine.position(moving)
             local.append(anywhere * SCATTERED % home.box.extents[len(local)])
         else:
             local.append(index.plus(base, -1) if base.terms or base.const else index)

@@ -115,7 +115,7 @@ def _turns(at: Statement) -> float:
 
 def _accumulators(role: Role, at: Statement) -> list[Access]:
     definition = role.nest.stage.definition
-    slot = affine.counter(role.slots)
+    slot = affine.position(role.slots)
     home = Home(FRAGMENT if role.intrinsic else LOCAL, whole(()), role.accumulators, ())
     buffer = Buffer(accumulators_of(role), home, BYTES[definition.term.dtype])
     read = access(buffer, slot, at, False)
