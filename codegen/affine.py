@@ -307,6 +307,11 @@ def of(atom: Atom) -> Affine:
     return Affine({atom: 1})
 
 
+def value_of(var: Var) -> Affine:
+    """The variable as a form, or 0 if its loop has only one iteration."""
+    return of(var) if var.hi else ZERO
+
+
 def constant(value: int) -> Affine:
     return Affine({}, value)
 

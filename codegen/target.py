@@ -1,6 +1,6 @@
 """Targets: plain descriptions of the processors that code is generated for.
 
-Nothing here looks at the machine. `cpu.host` and `cuda.device` describe the one that is running.
+Nothing here looks at the machine. `cpu.host` and `cuda.driver` describe the one that is running.
 """
 
 from __future__ import annotations

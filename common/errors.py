@@ -45,7 +45,7 @@ class ScheduleError(Error, ValueError):
         return ScheduleError, (str(self),)
 
 
-def one_of(what: str, name: object, known: Iterable[str]) -> str:
+def one_of(what: str, name: object, known: Iterable[str], error: type[Error] = InputError) -> str:
     """Returns the entry of `known` that `name` spells, ignoring letter case and spaces."""
     options = list(known)
     if isinstance(name, str):
@@ -53,7 +53,7 @@ def one_of(what: str, name: object, known: Iterable[str]) -> str:
         for option in options:
             if option.lower() == wanted:
                 return option
-    raise InputError(f"unknown {what} {name!r}; expected one of: {', '.join(options)}")
+    raise error(f"unknown {what} {name!r}; expected one of: {', '.join(options)}")
 
 
 def whole_number(

@@ -21,14 +21,8 @@ from filelock import FileLock, Timeout
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from metaschedule.common.documents import (
-    Document,
-    Size,
-    convert,
-    dumps,
-    plain,
-    require_known_format,
-)
+from metaschedule.common import documents
+from metaschedule.common.documents import Document, Size
 from metaschedule.common.errors import Error, InputError
 
 T = TypeVar("T")
@@ -144,9 +138,9 @@ class Kind(NamedTuple):
 
     def write(self, path: PathLike, contents: object) -> None:
         """Writes a struct or a dict. The file is compressed if its name ends in `.xz`."""
-        whole = {"kind": self.label, "format": self.format, **plain(contents)}
+        whole = {"kind": self.label, "format": self.format, **documents.plain(contents)}
         try:
-            text = SIZE.checked(dumps(whole)).encode()
+            text = SIZE.checked(documents.dumps(whole)).encode()
         except InputError as error:
             raise InputError(f"cannot write {path}: {error}") from None
         write_whole(path, lzma.compress(text) if Path(path).suffix.lower() == ".xz" else text)
@@ -158,8 +152,8 @@ class Kind(NamedTuple):
             data = SIZE.parsed(_json_text(path))
             if (kind := data.get("kind")) != self.label:
                 raise InputError("it is a file of another kind" + f", {kind!r:.60}" * bool(kind))
-            require_known_format(data, self.format)
-            data = convert(data, declared)  # which frees the parsed form
+            documents.require_known_format(data, self.format)
+            data = documents.convert(data, declared)  # which frees the parsed form
             yield data
         except _DAMAGE as error:
             cause = getattr(error, "strerror", None) or str(error)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol, Self
 
 from metaschedule.codegen.backends import as_target, lowered
-from metaschedule.codegen.cpu.tensor_intrinsic import admit
+from metaschedule.codegen.cpu.foreign import admit
 from metaschedule.codegen.kernel import Kernel
 from metaschedule.codegen.language.tensor import checked_name
 from metaschedule.codegen.language.workload import Workload

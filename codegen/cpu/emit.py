@@ -22,9 +22,8 @@ from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.cpu import entries, foreign
 from metaschedule.codegen.cpu.entries import Scratch
 from metaschedule.codegen.cpu.memory import NOWHERE, Lanes, Memory, can_transpose, padded_bytes
-from metaschedule.codegen.ir.arithmetic import Arithmetic, Value, literal
+from metaschedule.codegen.ir.arithmetic import Arithmetic, Value, gather_position, literal
 from metaschedule.codegen.ir.function import Function, phi
-from metaschedule.codegen.ir.positions import position
 from metaschedule.codegen.language.dtypes import INDEX
 from metaschedule.codegen.language.expr import POSITION, Expr
 from metaschedule.codegen.lowering import tree
@@ -131,7 +130,7 @@ class _Emitter:
         args = [self.evaluate(arg, lanes, done) for arg in node.args]
         if op == POSITION:
             status, where = f"ptr {self.memory.bases[STATUS]}", partial(self.memory.where, lanes)
-            return position(self.a, args[0], node.value, status, where)
+            return gather_position(self.a, args[0], node.value, status, where)
         if node.dtype != "float64" and (expanded := expansion(op, node.dtype)):  # else libm's
             return self.evaluate(expanded.value, lanes, expanded.given(args))
         return self.a.operation(op, node.dtype, args)

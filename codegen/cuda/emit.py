@@ -19,13 +19,11 @@ from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Part, Var
 from metaschedule.codegen.cuda.arithmetic import CudaArithmetic
 from metaschedule.codegen.cuda.lower import Entry, Program
-from metaschedule.codegen.cuda.memory import POINTERS, Memory, run_length
+from metaschedule.codegen.cuda.memory import POINTERS, Memory, run_length, swizzles
 from metaschedule.codegen.cuda.plan import VECTOR_BYTES, WARP, aligned
-from metaschedule.codegen.cuda.swizzle import swizzles
-from metaschedule.codegen.ir.arithmetic import ELEMENTS, Value, literal
+from metaschedule.codegen.ir.arithmetic import ELEMENTS, Value, gather_position, literal
 from metaschedule.codegen.ir.function import Function, phi
 from metaschedule.codegen.ir.module import compiled
-from metaschedule.codegen.ir.positions import position
 from metaschedule.codegen.language.dtypes import BOOL, BYTES, INDEX
 from metaschedule.codegen.language.expr import POSITION, Expr, walk
 from metaschedule.codegen.language.normal import vars_in
@@ -151,9 +149,8 @@ class _Emitter:
 
     def _apply(self, node: Expr, args: Sequence[Value]) -> Value:
         if node.op == POSITION:
-            return position(
-                self.a, args[0], node.value, " ".join(self.memory.address(STATUS, affine.ZERO))
-            )
+            status = " ".join(self.memory.address(STATUS, affine.ZERO))
+            return gather_position(self.a, args[0], node.value, status)
         if node.op == "shuffle":
             return self.a.from_lane(args[0], node.value[0], node.value[1], self._members())
         return self.a.operation("select" if node.op == "choose" else node.op, node.dtype, args)

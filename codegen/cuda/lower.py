@@ -85,18 +85,15 @@ class _Entry:
         self.buffers: list[Buffer] = []
         extents = zip(BLOCKS + THREADS, launch.grid + launch.block, strict=True)
         self.indices = {tag: Var(tag, extent) for tag, extent in extents}
-        self.forms = {
-            t: affine.of(var) if var.hi else affine.ZERO for t, var in self.indices.items()
-        }
+        self.forms = {t: affine.value_of(var) for t, var in self.indices.items()}
         for name, role in launch.roles.items():
             self.views[name] = self.views.get(name) or self._view(name, role)
         self.pasts: dict[Buffer, Buffer] = {}
         scan = launch.root.nest.stage
-        for state, buffer in zip(
-            scan.definition.states, self.views[scan.name].buffers, strict=False
-        ):
-            self.views[state] = self.views[scan.name]._replace(buffer=replace(buffer), others=())
-            self.pasts[self.views[state].buffer] = buffer
+        view = self.views[scan.name]
+        for state, buffer in zip(scan.definition.states, view.buffers, strict=False):
+            past = replace(buffer)
+            self.views[state], self.pasts[past] = view._replace(buffers=[past]), buffer
 
     def allocate(self, name: str, dtype: str, size: int, space: str) -> list[Buffer]:
         """Allocates a buffer for each field of `dtype`."""
@@ -108,9 +105,8 @@ class _Entry:
     def _view(self, name: str, role: Role) -> View:
         home, launch = role.home, self.launch
         space = LOCAL if home.space == FRAGMENT else home.space
-        buffer, *others = self.allocate(
-            name, role.nest.stage.definition.dtype, launch.elements(role), space
-        )
+        dtype = role.nest.stage.definition.dtype
+        own = self.allocate(name, dtype, launch.elements(role), space)
         which = [*map(affine.of, home.virtual), *[self.forms[tag] for tag in home.threads]]
         counts = [*[var.extent for var in home.virtual], *map(launch.extent, home.threads)]
         if (buffers := launch.buffers(role)) > 1:
@@ -118,7 +114,7 @@ class _Entry:
             which, counts = [affine.of(step) % buffers, *which], [buffers, *counts]
         transposed = home.space == FRAGMENT and tensor_cores.is_transposed(self.nests, name)
         copy = affine.flatten(which, counts)
-        return View(name, buffer, home, copy, self.forms[LANES], transposed, tuple(others))
+        return View(name, own, home, copy, self.forms[LANES], transposed)
 
     def _reading_own_buffer(self, statement: Statement) -> Block | None:
         def convert(node: Expr) -> Expr:
@@ -178,7 +174,7 @@ class _Stage:
     def _is_storer(self) -> tuple[Affine, ...]:
         role, tests = self.role, list[Affine]()
         spread = {*role.around, *role.own, *[LANES] * bool(role.intrinsic)} - {*role.reduced}
-        for tag in THREADS if self.view.buffer.space != LOCAL else ():
+        for tag in THREADS if self.view.buffers[0].space != LOCAL else ():
             if tag not in spread:
                 miss = self.entry.forms[tag] - dict(self.nest.stage.settings.storers).get(tag, 0)
                 tests += [miss, -miss]
@@ -234,7 +230,7 @@ class _Stage:
         if step >= var.extent:
             return tree.loop(var, kind, body)
         outer, inner = Var(var.name, -(-var.extent // step)), Var(var.name, step)
-        value = affine.of(outer) * step + (affine.of(inner) if inner.hi else affine.ZERO)
+        value = affine.of(outer) * step + affine.value_of(inner)
         body = tree.guarded(
             (affine.below(value, var.extent),), tree.substituted(body, {var: value})
         )
@@ -398,8 +394,8 @@ def lower(nests: LoopNest, target: CudaTarget) -> Program:
     for name, label in zip((*graph.inputs, *graph.outputs), labels, strict=True):
         shape, dtype = graph.tensor_type(name)
         home = plan.argument_home(shape)
-        views[name] = View(name, Buffer(dtype, home.size, GLOBAL), home)
-        names[views[name].buffer] = label
+        buffer = Buffer(dtype, home.size, GLOBAL)
+        views[name], names[buffer] = View(name, [buffer], home), label
     entries = []
     for launch in plan.launches(nests):
         plan.check_limits(launch, target)

@@ -2,19 +2,64 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine
-from metaschedule.codegen.cuda.plan import VECTOR_BYTES
-from metaschedule.codegen.cuda.swizzle import Swizzle
+from metaschedule.codegen.cuda.lower import Entry
+from metaschedule.codegen.cuda.plan import LANES, VECTOR_BYTES
+from metaschedule.codegen.cuda.tensor_cores import MATRIX_LOADS, ROW_HALVES
 from metaschedule.codegen.ir.arithmetic import ELEMENTS, Arithmetic, Value, type_of
 from metaschedule.codegen.language.dtypes import BYTES
-from metaschedule.codegen.lowering.tree import LDMATRIX_TRANSPOSED, Buffer, Call
+from metaschedule.codegen.language.expr import walk
+from metaschedule.codegen.lowering import tree
+from metaschedule.codegen.lowering.tree import LDMATRIX_TRANSPOSED, Buffer, Call, Store
 from metaschedule.codegen.schedule.stage import GLOBAL, LOCAL, SHARED
 
 POINTERS = {GLOBAL: "ptr addrspace(1)", SHARED: "ptr addrspace(3)", LOCAL: "ptr"}
 _PAIR = "<2 x half>"
+PIECES_IN_LINE = 8  # which is one word of each bank
+
+
+class Swizzle(NamedTuple):
+    """Permutes the 16-byte pieces of a shared tile's rows, so `ldmatrix` has no bank conflict.
+
+    An offset `x` becomes `x ^ (x >> shift & mask)`. Adding `period` commutes with that. Padded rows
+    have no conflict either, but then each copy straddles two lines, and asks L2 twice.
+    """
+
+    shift: int
+    mask: int
+    period: int
+
+
+def for_pitch(pitch: int) -> Swizzle | None:
+    """The swizzle for rows that are `pitch` halves apart. An odd number of pieces needs none."""
+    pieces = pitch // ROW_HALVES
+    even = pieces & -pieces
+    ways, line = min(even, PIECES_IN_LINE), max(even, PIECES_IN_LINE)
+    if ways < 2:
+        return None
+    return Swizzle(line.bit_length() - 1, (ways - 1) * ROW_HALVES, line * ways * ROW_HALVES)
+
+
+def swizzles(entry: Entry) -> dict[Buffer, Swizzle]:
+    """The swizzle of each buffer that `ldmatrix` reads, unless something gathers from it."""
+    pitches: dict[Buffer, int] = {}
+    gathered = set[Buffer]()
+    for each in tree.statements(entry.body):
+        if isinstance(each, Store):
+            gathered |= {e.value for e in walk(each.value) if e.op == "load" and len(e.args) > 1}
+        elif isinstance(each, Call) and each.op in MATRIX_LOADS:
+            buffer, offset = each.places[1]
+            origin = dict.fromkeys(offset.vars, affine.ZERO)
+            second = origin | {entry.indices[LANES]: affine.constant(1)}
+            pitch = offset.substitute(second).const - offset.substitute(origin).const
+            pitches[buffer] = math.gcd(pitches.get(buffer, buffer.size), pitch)
+    found = {each: for_pitch(pitch) for each, pitch in pitches.items() if each not in gathered}
+    return {buffer: swizzle for buffer, swizzle in found.items() if swizzle}
 
 
 def run_length(buffer: Buffer, offsets: Sequence[Affine]) -> int:

@@ -8,17 +8,7 @@ from typing import NamedTuple
 from metaschedule.codegen import affine
 from metaschedule.codegen.cuda.overlap import overlapped
 from metaschedule.codegen.lowering import tree
-from metaschedule.codegen.lowering.tree import (
-    BARRIER,
-    STATIC,
-    Block,
-    Buffer,
-    Call,
-    For,
-    If,
-    Statement,
-    Store,
-)
+from metaschedule.codegen.lowering.tree import Block, Call, For, If, Statement, Store
 from metaschedule.codegen.schedule.stage import LOCAL, UNROLL, VTHREAD
 
 
@@ -43,7 +33,7 @@ def _hoisted(loop: Statement) -> Block | None:
     if not isinstance(loop, For):
         return None
     var, kind, body = loop.var, loop.kind, tree.replaced(loop.body, _hoisted)
-    if kind in STATIC and tree.is_tested(For(var, kind, body)):
+    if kind in tree.STATIC and tree.is_tested(For(var, kind, body)):
         body = tree.mapped(body, partial(affine.without, var=var))
     if len(body) != 1 or not isinstance(guard := body[0], If):
         return tree.loop(var, kind, body)
@@ -52,7 +42,7 @@ def _hoisted(loop: Statement) -> Block | None:
     return tree.guarded(tuple([test for test in guard.tests if test not in varying]), inner)
 
 
-Uses = frozenset[tuple[Buffer, bool]]
+Uses = frozenset[tuple[tree.Buffer, bool]]
 
 
 class _Synced(NamedTuple):
@@ -72,13 +62,13 @@ def _synced_statement(statement: Statement) -> _Synced:
         uses = {use for use in tree.accesses((statement,)) if use[0].space != LOCAL}
         if isinstance(statement, Store) and statement.ahead:
             uses.discard((statement.buffer, True))
-        waits = isinstance(statement, Call) and statement.op == BARRIER
+        waits = isinstance(statement, Call) and statement.op == tree.BARRIER
         return _Synced((statement,), frozenset(uses), frozenset(uses), waits)
     body, head, tail, waits = _synced(statement.body)
     if isinstance(statement, If):
         return _Synced((If(statement.tests, body),), head, tail, False)
     if _clash(tail, head):
-        body, head, waits = (Call(BARRIER), *body), frozenset(), True
+        body, head, waits = (Call(tree.BARRIER), *body), frozenset(), True
     return _Synced((statement._replace(body=body),), head, tail, waits)
 
 
@@ -88,7 +78,7 @@ def _synced(block: Block) -> _Synced:
     head, tail, waits = Uses(), Uses(), False
     for each in map(_synced_statement, block):
         if _clash(tail, each.head):
-            result.append(Call(BARRIER))
+            result.append(Call(tree.BARRIER))
             tail, waits = Uses(), True
         result += each.block
         head |= Uses() if waits else each.head

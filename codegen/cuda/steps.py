@@ -48,7 +48,7 @@ def _reads_elsewhere(scan: Nest, member: Nest, free: list[int]) -> bool:
     anywhere: dict[Var, Affine] = {}
     for axis, base, extent in zip(definition.axes, region.base, region.extents, strict=True):
         box.add(var := Var(axis.name, extent))
-        anywhere[axis] = base + affine.of(var) * bool(var.hi)
+        anywhere[axis] = base + affine.value_of(var)
     return not all(
         _is_own(index.substitute(anywhere).recombined(), scan.stored_at[dim], together, box)
         for tensor, indices in definition.reads

@@ -68,7 +68,7 @@ def _tile_of(view: View, indices: Sequence[Affine], row: Var, column: Var) -> tu
     start = view.offset([index.substitute(held) for index in indices]) - slot
     if not slot.terms.keys().isdisjoint(start.vars) or affine.alignment(start, 8) != 8:
         raise ScheduleError(f"the loops {row} and {column} do not run over a tile of {view.name}")
-    return view.buffer, start
+    return view.buffers[0], start
 
 
 def multiply(role: Role, views: Mapping[str, View], totals: tuple[Buffer, Affine]) -> Call:
@@ -116,5 +116,5 @@ def load_matrix(launch: Launch, role: Role, views: Mapping[str, View]) -> Call:
     if not runs or affine.alignment(start, ROW_HALVES) != ROW_HALVES:
         raise ScheduleError(f"ldmatrix needs rows of {source.name} that start on 16 bytes")
     target = _tile_of(views[name], nest.stored_at, row, column)
-    op, places = LDMATRIX if straight else LDMATRIX_TRANSPOSED, (target, (source.buffer, start))
+    op, places = LDMATRIX if straight else LDMATRIX_TRANSPOSED, (target, (source.buffers[0], start))
     return Call(op, places, pairs=(0, 2, 1, 3) if right else (0, 1, 2, 3))

@@ -26,16 +26,11 @@ def held_by(lane: Affine, slot: Affine) -> tuple[Affine, Affine]:
 
 class View(NamedTuple):
     name: str
-    buffer: Buffer
+    buffers: Sequence[Buffer]  # one for each field of a record
     home: Home
     copy: Affine = affine.ZERO  # which of the buffer's copies is this thread's
     lane: Affine = affine.ZERO
     transposed: bool = False  # of a fragment: whether its rows are the tensor's last dimension
-    others: tuple[Buffer, ...] = ()  # of a record: the fields after the first
-
-    @property
-    def buffers(self) -> tuple[Buffer, ...]:
-        return self.buffer, *self.others
 
     def offset(self, indices: Sequence[Affine]) -> Affine:
         local = self.home.box.local(indices)
@@ -43,13 +38,10 @@ class View(NamedTuple):
             return self._in_fragment(local) + self.copy * self.home.size
         return affine.strided(local, self.home.strides) + self.copy * self.home.size
 
-    def row_and_column(self, indices: Sequence[Affine]) -> tuple[Affine, Affine]:
-        return (indices[-1], indices[-2]) if self.transposed else (indices[-2], indices[-1])
-
     def _in_fragment(self, local: Sequence[Affine]) -> Affine:
         *extents, height, width = self.home.box.extents
         tiles = [*local[:-2], *[index // TILE for index in local[-2:]]]
-        row, column = (index % TILE for index in self.row_and_column(local))
+        row, column = (index % TILE for index in local[-2:][:: -1 if self.transposed else 1])
         if ((row % 8) * 4 + column % 8 // 2).recombined() != self.lane:
             raise ScheduleError(
                 f"the fragment {self.name} is used where its elements are in other lanes: "

@@ -27,16 +27,8 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from metaschedule.codegen.language.dtypes import (
-    BOOL,
-    FLOATS,
-    INDEX,
-    common_type,
-    element_type,
-    fields,
-    identity,
-    numpy_type,
-)
+from metaschedule.codegen.language import dtypes
+from metaschedule.codegen.language.dtypes import BOOL, FLOATS, INDEX, identity
 from metaschedule.common.errors import InputError, LimitError
 
 ARITHMETIC = ("add", "sub", "mul", "div", "floordiv", "mod", "max", "min", "pow")
@@ -131,7 +123,7 @@ class Expr:
 
     def astype(self, dtype: Any) -> Expr:
         """Returns the value converted to `dtype`, which is a string or a NumPy type."""
-        return cast(as_expr(self), element_type(dtype))
+        return cast(as_expr(self), dtypes.element_type(dtype))
 
     def __repr__(self) -> str:
         return f"<{self.dtype} expression: {self.op}>"
@@ -140,9 +132,9 @@ class Expr:
 def const(value: float, dtype: str) -> Expr:
     try:
         with np.errstate(over="ignore"):
-            return Expr("const", dtype, value=numpy_type(dtype).type(value).item())
+            return Expr("const", dtype, value=dtypes.numpy_type(dtype).type(value).item())
     except OverflowError:
-        raise InputError(f"the constant {value} does not fit {numpy_type(dtype)}") from None
+        raise InputError(f"the constant {value} does not fit {dtypes.numpy_type(dtype)}") from None
 
 
 def as_expr(operand: object, beside: str = INDEX) -> Expr:
@@ -168,7 +160,7 @@ def cast(operand: Expr, dtype: str) -> Expr:
     if operand.dtype == dtype:
         return operand
     if "," in dtype:
-        return joined(list(map(cast, parts(operand), fields(dtype))))
+        return joined(list(map(cast, parts(operand), dtypes.fields(dtype))))
     return Expr("cast", dtype, (operand,))
 
 
@@ -181,7 +173,9 @@ def parts(value: Expr) -> tuple[Expr, ...]:
     if value.op == "select":
         sides = zip(*map(parts, value.args[1:]), strict=True)
         return tuple([Expr("select", a.dtype, (value.args[0], a, b)) for a, b in sides])
-    return tuple([Expr("field", each, (value,), n) for n, each in enumerate(fields(value.dtype))])
+    return tuple(
+        [Expr("field", each, (value,), n) for n, each in enumerate(dtypes.fields(value.dtype))]
+    )
 
 
 def joined(values: Sequence[Expr]) -> Expr:
@@ -222,7 +216,7 @@ def merged(reducer: str | Reducer, a: Expr, b: Expr) -> Expr:
 def _unified(a: object, b: object) -> tuple[Expr, Expr]:
     left = as_expr(a, b.dtype if isinstance(b, Expr) else INDEX)
     right = as_expr(b, left.dtype)
-    dtype = common_type(left.dtype, right.dtype)
+    dtype = dtypes.common_type(left.dtype, right.dtype)
     return cast(left, dtype), cast(right, dtype)
 
 

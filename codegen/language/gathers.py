@@ -13,18 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metaschedule.codegen.language import reference
+from metaschedule.codegen.language import expr, reference
 from metaschedule.codegen.language.dtypes import BOOL, INDEX, Array
-from metaschedule.codegen.language.expr import (
-    POSITION,
-    Expr,
-    axes_in,
-    cast,
-    const,
-    node_count,
-    rewrite,
-    walk,
-)
+from metaschedule.codegen.language.expr import POSITION, Expr
 from metaschedule.codegen.language.tensor import MAX_RANK, Tensor
 from metaschedule.common.errors import InputError
 
@@ -47,7 +38,7 @@ def with_positions(body: Expr, names: Mapping[Tensor, str]) -> Expr:
         if node.op == "load" and not loaded.isdisjoint(map(id, node.args)):
             first = 1 + MAX_RANK * list(names).index(node.value)
             indices = [
-                Expr(POSITION, INDEX, (cast(index, INDEX),), Site(first + dim, extent))
+                Expr(POSITION, INDEX, (expr.cast(index, INDEX),), Site(first + dim, extent))
                 if id(index) in loaded
                 else index
                 for dim, (index, extent) in enumerate(zip(node.args, node.value.shape, strict=True))
@@ -57,7 +48,7 @@ def with_positions(body: Expr, names: Mapping[Tensor, str]) -> Expr:
             loaded.add(id(node))
         return node
 
-    return rewrite(body, convert)
+    return expr.rewrite(body, convert)
 
 
 def error_of(status: int, names: Mapping[Tensor, str]) -> InputError:
@@ -75,16 +66,16 @@ def error_of(status: int, names: Mapping[Tensor, str]) -> InputError:
 def _status(body: Expr) -> Expr | None:
     """Returns an expression for the status at each point. Untaken branches report nothing."""
     found: dict[int, Expr | None] = {}
-    fine = const(0, INDEX)
+    fine = expr.const(0, INDEX)
 
     def apply(op: str, a: Expr, b: Expr | int, dtype: str = INDEX) -> Expr:
-        return Expr(op, dtype, (a, b if isinstance(b, Expr) else const(b, INDEX)))
+        return Expr(op, dtype, (a, b if isinstance(b, Expr) else expr.const(b, INDEX)))
 
     def choice(test: Expr, then: Expr | None, otherwise: Expr | None) -> Expr:
         sides = (fine if side is None else side for side in (then, otherwise))
         return Expr("select", INDEX, (test, *sides))
 
-    for node in walk(body):
+    for node in expr.walk(body):
         parts = [found[id(arg)] for arg in node.args]
         if node.op == "select" and any(side is not None for side in parts[1:]):
             parts = [parts[0], choice(node.args[0], parts[1], parts[2])]
@@ -109,11 +100,11 @@ def require_in_range(
     assert stage.body is not None
     if (status := _status(with_positions(stage.body, names))) is None:
         return
-    axes = axes_in(status)
+    axes = expr.axes_in(status)
     whole = reference.whole_box(axes)
     if start and stage.axes[0] in whole:
         whole[stage.axes[0]] = whole[stage.axes[0]][start:]
-    for box in reference.boxes(whole, [axes], node_count(status)):
+    for box in reference.boxes(whole, [axes], expr.node_count(status)):
         with np.errstate(all="ignore"):
             statuses = reference.evaluate(status, box, values)
         if statuses.any():

@@ -16,26 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from metaschedule.codegen.language.dtypes import (
-    BYTES,
-    FLOATS,
-    Array,
-    accumulator_type,
-    fields,
-    identity,
-    numpy_type,
-)
-from metaschedule.codegen.language.expr import (
-    Expr,
-    Reducer,
-    as_expr,
-    cast,
-    const,
-    joined,
-    parts,
-    rewrite,
-    walk,
-)
+from metaschedule.codegen.language import dtypes, expr
+from metaschedule.codegen.language.dtypes import BYTES, FLOATS, Array, identity
+from metaschedule.codegen.language.expr import Expr, Reducer
 from metaschedule.codegen.language.reference import values_of
 from metaschedule.codegen.language.tensor import MAX_FIELDS, checked_name, reduction, stored
 from metaschedule.common.errors import InputError, as_tuple
@@ -46,34 +29,36 @@ Values = list[Array]
 
 def _start(name: str, number: float, dtype: str) -> Expr:
     if dtype not in FLOATS and abs(number) == math.inf:
-        return const(identity("min" if number > 0 else "max", dtype), dtype)
+        return expr.const(identity("min" if number > 0 else "max", dtype), dtype)
     if dtype not in FLOATS and number % 1 != 0:
         raise InputError(f"the identity of {name} has {number} for a value that is {dtype}")
-    return const(number if dtype in FLOATS else int(number), dtype)
+    return expr.const(number if dtype in FLOATS else int(number), dtype)
 
 
 def traced(
     name: str, combine: Callable[..., Sequence[Any]], start: Sequence[float], dtype: str
 ) -> Reducer:
     """Traces `combine`, which takes both values' fields in one list, for terms of `dtype`."""
-    types = fields(accumulator_type(dtype))
+    types = dtypes.fields(dtypes.accumulator_type(dtype))
     given = combine(*(Expr("operand", each, value=n) for n, each in enumerate(types * 2)))
     if not len(given) == len(start) == len(types):
         raise InputError(
             f"{name} has {len(start)} values in its identity, {len(types)} in its term, and "
             f"{len(given)} from its combine; they must be as many"
         )
-    results = list(map(as_expr, given, types))
+    results = list(map(expr.as_expr, given, types))
     for n, (result, wanted) in enumerate(zip(results, types, strict=True)):
         if result.dtype in FLOATS and wanted not in FLOATS:
             raise InputError(
                 f"{name} combines value {n} to {result.dtype}, but that of its term is {wanted}; "
                 "make the term's a float"
             )
-    value = joined(list(map(cast, results, types)))
-    if any(node.op in ("load", "axis", "reduce") for node in walk(value)):
+    value = expr.joined(list(map(expr.cast, results, types)))
+    if any(node.op in ("load", "axis", "reduce") for node in expr.walk(value)):
         raise InputError(f"the combine of {name} may use only its two arguments, and numbers")
-    return Reducer(name, joined([_start(name, *e) for e in zip(start, types, strict=True)]), value)
+    return Reducer(
+        name, expr.joined([_start(name, *e) for e in zip(start, types, strict=True)]), value
+    )
 
 
 def _samples(term: Expr) -> list[Values]:
@@ -83,7 +68,7 @@ def _samples(term: Expr) -> list[Values]:
     axes: dict[object, Expr] = {}
 
     def leaf(values: Array, dtype: str) -> Expr:
-        leaves.append(values.astype(numpy_type(dtype)))
+        leaves.append(values.astype(dtypes.numpy_type(dtype)))
         return Expr("operand", dtype, value=len(leaves) - 1)
 
     def drawn(node: Expr) -> Expr:
@@ -92,10 +77,10 @@ def _samples(term: Expr) -> list[Values]:
             return axes.setdefault(node.value, leaf(steps + node.value.start, node.dtype))
         if node.op in ("load", "field"):
             scale = 0.5 if node.dtype in FLOATS else 1
-            return leaf(scale * rng.integers(1, 6, turns.shape), fields(node.dtype)[0])
+            return leaf(scale * rng.integers(1, 6, turns.shape), dtypes.fields(node.dtype)[0])
         return node
 
-    sampled = rewrite(cast(term, accumulator_type(term.dtype)), drawn)
+    sampled = expr.rewrite(expr.cast(term, dtypes.accumulator_type(term.dtype)), drawn)
     values = values_of(sampled, [*leaves, turns])
     finite = np.logical_and.reduce([np.isfinite(each).all(axis=0) for each in values])
     return [[each[n, finite] for each in values] for n in range(3)]
@@ -152,12 +137,14 @@ class UserReducer:
         if len(given) != len(self.identity):
             raise InputError(f"{self.name} reduces {len(self.identity)} values, not {len(given)}")
         floats = [each.dtype for each in given if isinstance(each, Expr) and each.dtype in FLOATS]
-        wide = accumulator_type(max(floats, key=BYTES.__getitem__, default="float32"))
-        value = joined([stored(as_expr(e, wide) if isinstance(e, float) else e) for e in given])
+        wide = dtypes.accumulator_type(max(floats, key=BYTES.__getitem__, default="float32"))
+        value = expr.joined(
+            [stored(expr.as_expr(e, wide) if isinstance(e, float) else e) for e in given]
+        )
         reducer = traced(self.name, self._combined, self.identity, value.dtype)
         result = reduction(reducer, value, axis)
         check_laws(reducer, value)
-        return parts(result) if self.several else result
+        return expr.parts(result) if self.several else result
 
 
 def reducer(

@@ -14,20 +14,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from metaschedule.codegen.language import recurrence
+from metaschedule.codegen.language import expr, recurrence
 from metaschedule.codegen.language.dtypes import FLOATS, Array, identity, numpy_type
-from metaschedule.codegen.language.expr import (
-    POSITION,
-    TRANSCENDENTAL,
-    Axis,
-    Expr,
-    Reducer,
-    axes_in,
-    in_float64,
-    node_count,
-    parts,
-    walk,
-)
+from metaschedule.codegen.language.expr import POSITION, TRANSCENDENTAL, Axis, Expr, Reducer
 from metaschedule.codegen.language.tensor import Tensor
 
 BOX_ELEMENTS, ALL_ELEMENTS = 2**20, 2**25  # the most values held for one node, and for all nodes
@@ -67,7 +56,7 @@ def evaluate(
     """Evaluates `root` over `box`. The result has a dimension for each axis, of 1 if unused."""
     grids = dict(zip(box, np.ix_(*(np.arange(r.start, r.stop) for r in box.values())), strict=True))
     values: dict[int, Array] = {}
-    for node in walk(root):
+    for node in expr.walk(root):
         args = [values[id(arg)] for arg in node.args]
         if node.op == "const":
             value = node.value
@@ -136,7 +125,7 @@ def boxes(box: Box, operands: Sequence[Sequence[Axis]], nodes: int) -> Iterator[
     yield from boxes(box | {axis: box[axis][middle:]}, operands, nodes)
 
 
-_size = lru_cache(maxsize=64)(node_count)
+_size = lru_cache(maxsize=64)(expr.node_count)
 
 
 def whole_box(axes: Sequence[Axis]) -> Box:
@@ -171,7 +160,7 @@ def _by_reducer(
     body: Expr, whole: Box, rank: int, tensors: Mapping[Tensor, Array], rounding: Rounding | None
 ) -> Array:
     """Evaluates a user's reduction pairwise: each pass combines the two halves of the terms."""
-    combine, start = in_float64(body.value[0].combine), in_float64(body.value[0].identity)
+    combine, start = expr.in_float64(body.value[0].combine), expr.in_float64(body.value[0].identity)
     shape, nothing = [len(each) for each in whole.values()][:rank], values_of(start, ())
     totals, sizes = [np.full(shape, each) for each in nothing], [np.zeros(shape) for _ in nothing]
     for box in boxes(whole, [list(whole)], _size(body) + _size(combine)):
@@ -190,7 +179,7 @@ def _by_reducer(
         for total, value in zip(totals, values_of(combine, both), strict=True):
             total[at] = value
     if rounding:
-        totals = list(map(rounding, parts(body), totals, sizes))
+        totals = list(map(rounding, expr.parts(body), totals, sizes))
     return _record(totals, body.dtype)
 
 
@@ -216,7 +205,7 @@ def _stage(
     contracts = reducer == "add" and term.op == "mul"
     spans: list[Sequence[Axis]] = [list(whole)]
     if contracts:
-        spans = [list({*axes_in(factor), *tensor.reduce_axes}) for factor in term.args]
+        spans = [list({*expr.axes_in(factor), *tensor.reduce_axes}) for factor in term.args]
         spans = [tensor.axes, *([axis for axis in whole if axis in span] for span in spans)]
     for box in boxes(whole, spans, _size(body)):
         lengths, at = [len(each) for each in box.values()], _slices(box, whole, rank)

@@ -32,18 +32,8 @@ from metaschedule.codegen.language.tensor import (
     reduction,
     stored,
 )
-from metaschedule.common.documents import (
-    Document,
-    Row,
-    Size,
-    convert,
-    dumps,
-    entry,
-    plain,
-    prefixed,
-    require_known_format,
-    word,
-)
+from metaschedule.common import documents
+from metaschedule.common.documents import Document, Row, Size
 from metaschedule.common.errors import InputError, LimitError
 
 FORMAT = 4
@@ -163,9 +153,9 @@ def _stored_tensor(tensor: Tensor, names: Mapping[Tensor, str]) -> _Tensor:
 
 def to_json(names: Mapping[Tensor, str], outputs: Sequence[Tensor]) -> str:
     """The definition of the tensors in `names`, each of which comes after those that it reads."""
-    tensors = plain([_stored_tensor(tensor, names) for tensor in names])
+    tensors = documents.plain([_stored_tensor(tensor, names) for tensor in names])
     definition = _Definition(_lowest_format(list(names)), tensors, [names[e] for e in outputs])
-    return SIZE.checked(dumps(definition))
+    return SIZE.checked(documents.dumps(definition))
 
 
 def _number(data: object, dtype: str) -> Any:
@@ -203,31 +193,30 @@ def _expression(
     nodes: list[Expr] = []
     axes = [*point, *summed]
     for each in data:
-        op, dtype = word(each.op), word(each.dtype)
-        value = each.value if op == "load" else word(each.value)
-        args = [entry("an operand", nodes, n) for n in each.operands]
+        op, dtype = documents.word(each.op), documents.word(each.dtype)
+        value = each.value if op == "load" else documents.word(each.value)
+        args = [documents.entry("an operand", nodes, n) for n in each.operands]
         is_root, is_plain = len(nodes) == len(data) - 1, dtype in (*FLOATS, *INTEGERS, BOOL, INDEX)
         match op, args, value:
             case "const", [], _ if is_plain:
                 node = expr.const(_number(value, dtype), dtype)
             case "axis", [], _:
-                node = entry("an axis", axes, value)
+                node = documents.entry("an axis", axes, value)
             case "operand", [], _:
-                node = entry("a reducer's operand", operands, value)
+                node = documents.entry("a reducer's operand", operands, value)
             case "load", _, _:
                 node = _defined(value, known)[tuple(args)]
             case "tuple", [_, _, *_], None:
                 node = expr.joined(list(map(stored, args)))
             case "field", [record], _:
-                node = entry("a field", expr.parts(record), value)
+                node = documents.entry("a field", expr.parts(record), value)
             case "reduce", [term], "add" | "max" | "min" if is_root and summed:
                 node = reduction(value, term, summed)
             case "reduce", [term], _Reducer() if is_root and summed:
                 term = expr.joined(list(map(stored, expr.parts(term))))
                 node = reduction(_reducer(value, term), term, summed)
-            case "cast", [source], None if dtype in FLOATS + INTEGERS or (source.dtype, dtype) == (
-                BOOL,
-                INDEX,
+            case "cast", [source], None if dtype in FLOATS + INTEGERS or (
+                source.dtype == BOOL and dtype == INDEX
             ):
                 node = expr.cast(expr.as_expr(source), dtype)
             case "select", [condition, then, otherwise], None:
@@ -237,7 +226,7 @@ def _expression(
             case _, [left, right], None if op in expr.ARITHMETIC + expr.COMPARISONS + expr.LOGIC:
                 node = expr.binary(op, left, right)
             case _:
-                shown = reprlib.repr(plain(each))
+                shown = reprlib.repr(documents.plain(each))
                 raise InputError(f"node {len(nodes)}, {shown}, is no operation here")
         if node.dtype != dtype:
             raise InputError(f"node {len(nodes)} is {node.dtype}, not {reprlib.repr(dtype)}")
@@ -263,7 +252,7 @@ def _tensor(data: _Tensor, known: Mapping[str, Tensor]) -> Tensor:
         tensor = compute(
             data.shape, lambda *i: _expression(data.body, known, i, summed), data.name, data.axes
         )
-    if (tensor.shape, tensor.dtype) != (data.shape, word(data.dtype)):
+    if (tensor.shape, tensor.dtype) != (data.shape, documents.word(data.dtype)):
         raise InputError(
             f"it computes {tensor.dtype} of shape {list(tensor.shape)}, "
             f"not {reprlib.repr(data.dtype)} of shape {list(data.shape)}"
@@ -273,8 +262,8 @@ def _tensor(data: _Tensor, known: Mapping[str, Tensor]) -> Tensor:
 
 def _checked_tensor(data: dict[str, Any]) -> _Tensor:
     declared = _Scan if "scan" in data else _Stage if "body" in data else _Placeholder
-    with prefixed(f"in {checked_name(data.get('name'))}:"):
-        return convert(data, declared)
+    with documents.prefixed(f"in {checked_name(data.get('name'))}:"):
+        return documents.convert(data, declared)
 
 
 def _count_nodes(stage: _Stage) -> int:
@@ -289,14 +278,14 @@ def require_few(what: str, count: int, limit: int) -> None:
 
 def from_json(text: str | bytes) -> tuple[list[Tensor], list[Tensor]]:
     """Returns all the tensors of a definition, and those that are its outputs."""
-    require_known_format(data := SIZE.parsed(text), FORMAT)
-    definition = convert(data, _Definition)
+    documents.require_known_format(data := SIZE.parsed(text), FORMAT)
+    definition = documents.convert(data, _Definition)
     tensors = list(map(_checked_tensor, definition.tensors))
     require_few("nodes", sum(_count_nodes(e) for e in tensors if isinstance(e, _Stage)), MAX_NODES)
     known: dict[str, Tensor] = {}
     for each in tensors:
         if each.name in known:
             raise InputError(f"two tensors are called {each.name}")
-        with prefixed(f"in {each.name}:"):
+        with documents.prefixed(f"in {each.name}:"):
             known[each.name] = _tensor(each, known)
     return list(known.values()), [_defined(name, known) for name in definition.outputs]

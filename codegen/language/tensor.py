@@ -11,20 +11,9 @@ from typing import Any, NamedTuple, NoReturn, overload
 
 import numpy as np
 
+from metaschedule.codegen.language import expr
 from metaschedule.codegen.language.dtypes import BOOL, BYTES, FLOATS, INDEX, element_type, fields
-from metaschedule.codegen.language.expr import (
-    Axis,
-    Expr,
-    Operand,
-    Reducer,
-    as_expr,
-    axes_in,
-    cast,
-    joined,
-    parts,
-    rewrite,
-    walk,
-)
+from metaschedule.codegen.language.expr import Axis, Expr, Operand, Reducer
 from metaschedule.common import documents
 from metaschedule.common.errors import InputError, LimitError, whole_number
 
@@ -78,7 +67,7 @@ class Tensor:
                 f"{self.name} has shape {self.shape}, so it takes {len(self.shape)} indices, "
                 f"not {len(given)}"
             )
-        args = tuple(as_expr(index) for index in given)
+        args = tuple(expr.as_expr(index) for index in given)
         for arg in args:
             if arg.dtype in FLOATS or arg.dtype == BOOL:
                 raise InputError(f"an index of {self.name} must be an integer, got {arg.dtype}")
@@ -105,7 +94,7 @@ class Tensor:
     @property
     def sources(self) -> list[Tensor]:
         """The tensors that this one reads."""
-        nodes = walk(self.body) if self.body is not None else ()
+        nodes = expr.walk(self.body) if self.body is not None else ()
         return list(dict.fromkeys(node.value for node in nodes if node.op == "load"))
 
 
@@ -183,8 +172,8 @@ def reduce_axis(extent: int | tuple[int, int], name: str = "k") -> Expr:
 
 def stored(value: Operand) -> Expr:
     """Converts a condition or an index, which no tensor can hold, to int32."""
-    source = as_expr(value)
-    return cast(source, "int32") if source.dtype in (BOOL, INDEX) else source
+    source = expr.as_expr(value)
+    return expr.cast(source, "int32") if source.dtype in (BOOL, INDEX) else source
 
 
 def reduction(reducer: str | Reducer, term: Operand, axis: Expr | Sequence[Expr]) -> Expr:
@@ -199,9 +188,11 @@ def reduction(reducer: str | Reducer, term: Operand, axis: Expr | Sequence[Expr]
     if len(set(axes)) < len(axes):
         raise InputError("a reduction names the same axis twice")
     source = (
-        term if isinstance(reducer, Reducer) and isinstance(term, Expr) else as_expr(stored(term))
+        term
+        if isinstance(reducer, Reducer) and isinstance(term, Expr)
+        else expr.as_expr(stored(term))
     )
-    if any(node.op == "reduce" for node in walk(source)):
+    if any(node.op == "reduce" for node in expr.walk(source)):
         raise InputError("reductions cannot nest; give the inner one a compute of its own")
     return Expr("reduce", source.dtype, (source,), (reducer, axes))
 
@@ -294,7 +285,7 @@ def compute(
     several = isinstance(result, tuple | list)
     if several and not 1 <= len(result) <= MAX_FIELDS:
         raise InputError(f"{name} has {len(result)} values; it may have from 1 to {MAX_FIELDS}")
-    values = [as_expr(each) for each in (result if several else [result])]
+    values = [expr.as_expr(each) for each in (result if several else [result])]
     if any(value.dtype == BOOL for value in values):
         raise InputError(f"{name} would hold conditions; give it a type with .astype(dtype)")
 
@@ -303,7 +294,7 @@ def compute(
             return node
         return stage(name if several else f"{name}.reduce", own, node)[point]
 
-    value = rewrite(joined(list(map(stored, values))), outline)
+    value = expr.rewrite(expr.joined(list(map(stored, values))), outline)
     return stage_of_each(name, own, value) if several else stage(name, own, value)
 
 
@@ -312,14 +303,14 @@ def point_of(axes: Sequence[Axis]) -> tuple[Expr, ...]:
 
 
 def stage_of_each(name: str, axes: tuple[Axis, ...], value: Expr) -> tuple[Tensor, ...]:
-    return tuple(stage(f"{name}.v{n}", axes, each) for n, each in enumerate(parts(value)))
+    return tuple(stage(f"{name}.v{n}", axes, each) for n, each in enumerate(expr.parts(value)))
 
 
 def stage(name: str, axes: tuple[Axis, ...], body: Expr) -> Tensor:
     tensor = Tensor(name, tuple(axis.extent for axis in axes), body.dtype, axes, body)
     if tensor.iterations > MAX_ITERATIONS:
         raise LimitError(f"{name} has too many iterations; the limit is 2^62")
-    for axis in axes_in(body):
+    for axis in expr.axes_in(body):
         if axis not in axes and axis not in tensor.reduce_axes:
             why = "no reduction runs over it" if axis.reduces else "it belongs to another compute"
             raise InputError(f"{name} uses the axis {axis.name}, but {why}")

@@ -31,8 +31,8 @@ from metaschedule.codegen.affine import Affine, Part, Var
 from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.dtypes import fields
 from metaschedule.codegen.language.expr import POSITION, Expr, Reducer, start_of
-from metaschedule.codegen.lowering import prefetch, summation, tree, unrolling
-from metaschedule.codegen.lowering.storage import Storage, View
+from metaschedule.codegen.lowering import summation, tree, unrolling
+from metaschedule.codegen.lowering.storage import Storage, View, prefetches
 from metaschedule.codegen.lowering.tree import Block, Buffer, For, If, Program, Registers
 from metaschedule.codegen.lowering.values import Accumulator, combined, load_from, lowered, writes
 from metaschedule.codegen.schedule import legality, precompute
@@ -168,7 +168,7 @@ class _Stage:
         after: Block = ()
         for fetch in self.fetches:
             if fetch.position == start:
-                before += prefetch.requests(self.program, fetch, self.nest.vars[start])
+                before += prefetches(self.program, fetch, self.nest.vars[start])
         for guest in self.guests:
             if guest.depth == start + 1 and guest.stage.attachment:
                 block = _Stage(self.program, guest).lower()

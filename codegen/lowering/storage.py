@@ -1,4 +1,4 @@
-"""Assigns each tensor its buffers on a CPU, and maps its indices to offsets."""
+"""Assigns each tensor its buffers on a CPU, and maps indices to offsets and to cache lines."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.language.dtypes import BYTES, fields
 from metaschedule.codegen.language.expr import Expr
 from metaschedule.codegen.lowering import tree
-from metaschedule.codegen.lowering.tree import Buffer
+from metaschedule.codegen.lowering.tree import Block, Buffer, For, Store
 from metaschedule.codegen.lowering.values import flat_load
-from metaschedule.codegen.schedule.bounds import Box, LoopNest, pitches, whole
-from metaschedule.codegen.schedule.stage import LOCAL, Stage
+from metaschedule.codegen.schedule.bounds import LINE, Box, LoopNest, pitches, whole
+from metaschedule.codegen.schedule.primitives.prefetching import Fetch
+from metaschedule.codegen.schedule.stage import LOCAL, SERIAL, UNROLL, Stage
 from metaschedule.codegen.target import CpuTarget
 
 MAX_STACK_BYTES = 64 * 1024  # for all of a kernel's local buffers
+MAX_UNROLLED_LINES = 32  # of one prefetch
 
 
 class View(NamedTuple):
@@ -89,3 +91,40 @@ class Storage:
     def flat_load(self, load: Expr) -> Expr:
         view = self.view(load.value)
         return flat_load(load, view.buffers, view.offset, view.box.extents, view.steps)
+
+
+def _repeated(var: Var, body: Block) -> Block:
+    if not var.hi:
+        return body
+    few = var.extent * tree.unrolled_size(body) <= MAX_UNROLLED_LINES
+    rolled = any(isinstance(each, For) and each.kind == SERIAL for each in body)
+    return (For(var, UNROLL if few and not rolled else SERIAL, body),)
+
+
+def prefetches(storage: Storage, fetch: Fetch, loop: Var) -> Block:
+    """Returns the prefetches for a box, which is treated as rows of contiguous elements.
+
+    A row may start anywhere in a cache line, so its last element is requested too, unless the next
+    iteration of `loop` continues from there.
+    """
+    view, block = storage.view(fetch.tensor), list[tree.Statement]()
+    stride = affine.strided(fetch.box.base, view.steps).stride(loop)
+    for buffer in view.buffers:
+        step, run, rows, at = LINE // BYTES[buffer.dtype], 1, list[Var](), list(fetch.box.base)
+        for dim in reversed(range(len(at))):
+            extent, pitch = fetch.box.extents[dim], view.steps[dim]
+            if dim != view.box.ring and pitch < run + step:
+                run += pitch * (extent - 1)
+            elif extent > 1:
+                rows.append(Var("row", extent))
+                at[dim] += affine.of(rows[-1])
+        start, line = storage.offset(fetch.tensor, at), Var("line", -(-run // step))
+        request = Expr(tree.PREFETCH, buffer.dtype, value=fetch.writes)
+        offset = start + affine.value_of(line) * step
+        body = _repeated(line, (Store(buffer, offset, request),))
+        if (run - 1) % step and stride != run:
+            body += (Store(buffer, start + (run - 1), request),)
+        for row in rows:
+            body = _repeated(row, body)
+        block += body
+    return tuple(block)

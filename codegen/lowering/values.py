@@ -10,36 +10,28 @@ from typing import NamedTuple, TypeAlias
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine
-from metaschedule.codegen.language import normal
+from metaschedule.codegen.language import expr, normal
 from metaschedule.codegen.language.dtypes import FLOATS, INDEX
-from metaschedule.codegen.language.expr import (
-    Expr,
-    Reducer,
-    cast,
-    const,
-    joined,
-    merged,
-    parts,
-    rewrite,
-    start_of,
-)
+from metaschedule.codegen.language.expr import Expr, Reducer
 from metaschedule.codegen.lowering.tree import Buffer, Store
 
 Buffers: TypeAlias = Sequence[Buffer]
 
 
 def load_from(buffers: Buffers, offset: Affine) -> Expr:
-    return joined([Expr("load", each.dtype, (normal.index(offset),), each) for each in buffers])
+    return expr.joined(
+        [Expr("load", each.dtype, (normal.index(offset),), each) for each in buffers]
+    )
 
 
 def writes(buffers: Buffers, offset: Affine, value: Expr) -> tuple[Store, ...]:
     """Returns the stores that write `value`: one for each field, cast to its buffer's type."""
-    pairs = zip(buffers, parts(value), strict=True)
-    return tuple([Store(buffer, offset, cast(field, buffer.dtype)) for buffer, field in pairs])
+    pairs = zip(buffers, expr.parts(value), strict=True)
+    return tuple([Store(buffer, offset, expr.cast(field, buffer.dtype)) for buffer, field in pairs])
 
 
 def _is_start(reducer: str | Reducer, value: Expr) -> bool:
-    pairs = zip(parts(value), parts(start_of(reducer, value.dtype)), strict=True)
+    pairs = zip(expr.parts(value), expr.parts(expr.start_of(reducer, value.dtype)), strict=True)
     return all(each.op == "const" and each.value == start.value for each, start in pairs)
 
 
@@ -49,7 +41,7 @@ def combined(reducer: str | Reducer, total: Expr, term: Expr) -> Expr:
         return Expr("select", term.dtype, (test, combined(reducer, total, then), total))
     if reducer == "add" and term.op == "mul" and term.dtype in FLOATS:
         return Expr("fma", term.dtype, (*term.args, total))
-    return merged(reducer, total, term)
+    return expr.merged(reducer, total, term)
 
 
 class Accumulator(NamedTuple):
@@ -74,7 +66,9 @@ class Accumulator(NamedTuple):
 
 def lowered(term: Expr, convert: Callable[[Expr], Expr]) -> Expr:
     """Rewrites `term` with a back end's `convert`, and picks each field out of its record."""
-    return rewrite(term, lambda e: parts(e.args[0])[e.value] if e.op == "field" else convert(e))
+    return expr.rewrite(
+        term, lambda e: expr.parts(e.args[0])[e.value] if e.op == "field" else convert(e)
+    )
 
 
 def flat_load(
@@ -88,11 +82,11 @@ def flat_load(
     gathered: Expr | None = None
     for arg, extent, stride in zip(load.args, extents, strides, strict=True):
         if arg.op != "index":
-            positive = Expr("max", INDEX, (cast(arg, INDEX), const(0, INDEX)))
-            clamped = Expr("min", INDEX, (positive, const(extent - 1, INDEX)))
-            step = Expr("mul", INDEX, (clamped, const(stride, INDEX)))
+            positive = Expr("max", INDEX, (expr.cast(arg, INDEX), expr.const(0, INDEX)))
+            clamped = Expr("min", INDEX, (positive, expr.const(extent - 1, INDEX)))
+            step = Expr("mul", INDEX, (clamped, expr.const(stride, INDEX)))
             gathered = step if gathered is None else Expr("add", INDEX, (gathered, step))
     exact = [arg.value if arg.op == "index" else affine.ZERO for arg in load.args]
     offset = normal.index(offset_of(exact))
     args = (offset,) if gathered is None else (offset, gathered)
-    return joined([Expr("load", each.dtype, args, each) for each in buffers])
+    return expr.joined([Expr("load", each.dtype, args, each) for each in buffers])

@@ -89,7 +89,7 @@ def _clipped(spans: Sequence[tuple[Affine, int]], shape: tuple[int, ...]) -> Box
 def _variable(stage: str, loop: str, extent: int) -> tuple[Var, Affine]:
     """Interns a loop's variable, so that schedules share the work of simplifying its forms."""
     var = Var(loop, extent)
-    return var, affine.of(var) if extent > 1 else affine.ZERO
+    return var, affine.value_of(var)
 
 
 class _Frame(NamedTuple):
@@ -349,7 +349,7 @@ def _consumer_region(consumer: Definition, host: Nest, depth: int) -> tuple[Box,
             point[axis.name] = affine.of(axis) - base
         owner = relations.loop_values(host.stage, host.extents, point)
         for var in host.vars[:depth]:
-            miss = owner[var.name] - (affine.of(var) if var.hi else affine.ZERO)
+            miss = owner[var.name] - affine.value_of(var)
             conditions += [miss, -miss]
     region = _clipped(list(spans.values()), consumer.shape)
     return region, [condition.substitute(read_at) for condition in conditions]

@@ -196,8 +196,8 @@ def root_order(graph: Graph) -> list[str]:
     return _root_order(graph.wiring, tuple([place.host if place else None for place in places]))
 
 
-def check(graph: Graph, *changed: str) -> None:
-    """Raises `Illegal` unless the graph follows the rules at the top of this file.
+def check(graph: Graph, *changed: str) -> Graph:
+    """Returns the graph, or raises `Illegal` if it breaks a rule at the top of this file.
 
     The check is incremental. It assumes that the graph was legal before the `changed` stages were
     added, removed or altered, and looks only at them, the stages inside them, and their readers.
@@ -209,7 +209,7 @@ def check(graph: Graph, *changed: str) -> None:
             guests.setdefault(place.host, []).append(name)
             follows |= place.after
     if not guests and not any(stage.init_before for stage in stages.values()):
-        return
+        return graph
     check_nesting(graph)
     affected = set(moved)
     for name in moved:
@@ -247,3 +247,4 @@ def check(graph: Graph, *changed: str) -> None:
                     )  # fmt: skip
     if follows and not _nests_are_in_order(graph):
         root_order(graph)
+    return graph

@@ -14,7 +14,7 @@ from metaschedule.codegen.schedule.legality import Illegal
 from metaschedule.codegen.schedule.primitives import groups
 from metaschedule.codegen.schedule.stage import Graph, Stage, initial_graph
 from metaschedule.codegen.schedule.trace import Step
-from metaschedule.common.errors import InputError, ScheduleError, one_of, whole_number
+from metaschedule.common.errors import ScheduleError, one_of, whole_number
 
 T = TypeVar("T")
 
@@ -27,10 +27,7 @@ def checked_count(what: str, value: object, least: int = 1) -> int:
 
 
 def checked_choice(what: str, word: object, known: Iterable[str]) -> str:
-    try:
-        return one_of(what, word, known)
-    except InputError as error:
-        raise ScheduleError(str(error)) from None
+    return one_of(what, word, known, ScheduleError)
 
 
 class Handle:

@@ -12,19 +12,8 @@ from msgspec import Meta
 from metaschedule.codegen.language.expr import MAX_DEPTH
 from metaschedule.codegen.language.tensor import checked_name
 from metaschedule.codegen.schedule.index_map import Index, IndexMap
-from metaschedule.common.documents import (
-    Document,
-    Int64,
-    Row,
-    Size,
-    Text,
-    convert,
-    dumps,
-    entry,
-    prefixed,
-    require_known_format,
-    word,
-)
+from metaschedule.common import documents
+from metaschedule.common.documents import Document, Int64, Row, Size, Text
 from metaschedule.common.errors import InputError
 
 FORMAT = 1
@@ -88,7 +77,7 @@ def _index(data: Any, rank: int, depth: int = 0) -> Index:
         raise InputError(f"an index is nested too deeply; the limit is {MAX_DEPTH}")
     match data:
         case ["axis", position]:
-            return ("axis", entry("an axis", range(rank), position))
+            return ("axis", documents.entry("an axis", range(rank), position))
         case ["add" | "sub" | "mul" | "floordiv" | "mod" as op, *sides] if len(sides) == 2:
             return (op, *[_index(each, rank, depth + 1) for each in sides])
         case int() if type(data) is int and -(2**63) <= data < 2**63:
@@ -97,19 +86,19 @@ def _index(data: Any, rank: int, depth: int = 0) -> Index:
 
 
 def _step(data: object) -> Step:
-    step = convert(data, _Step)
-    primitive = word(step.primitive)
+    step = documents.convert(data, _Step)
+    primitive = documents.word(step.primitive)
     if primitive not in (SCHEDULE_PRIMITIVES if step.stage is None else STAGE_PRIMITIVES):
         raise InputError(f"{reprlib.repr(data)} is no primitive")
     if primitive == "transform_layout" and len(step.args) == 1 and not step.keywords:
-        layout = convert(step.args[0], _IndexMap, "its index map")
+        layout = documents.convert(step.args[0], _IndexMap, "its index map")
         indices = tuple(_index(each, layout.rank) for each in layout.indices)
         return Step(primitive, step.stage, (IndexMap(layout.rank, indices),))
     for each in (*step.args, *step.keywords.values()):
         if type(each) is dict:
             if primitive != "tensorize":
                 raise InputError(f"an argument cannot be the object {reprlib.repr(each)}")
-            checked_name(convert(each, _Intrinsic, "its intrinsic").name)
+            checked_name(documents.convert(each, _Intrinsic, "its intrinsic").name)
     return Step(primitive, step.stage, tuple(step.args), tuple(step.keywords.items()))
 
 
@@ -128,15 +117,15 @@ class Trace:
         if len(self) > MAX_STEPS:
             raise InputError(f"the trace has {len(self):,} steps; the limit is {MAX_STEPS:,}")
         steps = [[s.primitive, s.stage, s.args, dict(s.keywords)] for s in self.steps]
-        return SIZE.checked(dumps({"format": FORMAT, "steps": steps}))
+        return SIZE.checked(documents.dumps({"format": FORMAT, "steps": steps}))
 
     @staticmethod
     def from_json(text: str | bytes) -> Trace:
         """Reads what `to_json` wrote. Raises `InputError` if the text is malformed."""
         steps: list[Step] = []
-        with prefixed("cannot read the trace:"):
-            require_known_format(data := SIZE.parsed(text), FORMAT)
-            for each in convert(data, _Trace).steps:
+        with documents.prefixed("cannot read the trace:"):
+            documents.require_known_format(data := SIZE.parsed(text), FORMAT)
+            for each in documents.convert(data, _Trace).steps:
                 try:
                     steps.append(_step(each))
                 except InputError as error:

@@ -19,15 +19,7 @@ import numpy as np
 from metaschedule.codegen.cpu import machine as native
 from metaschedule.codegen.cpu.host import host
 from metaschedule.codegen.cuda.emulator import memory
-from metaschedule.codegen.cuda.emulator.memory import (
-    READY,
-    STOP,
-    Context,
-    Fault,
-    GlobalMemory,
-    KernelFault,
-    Memory,
-)
+from metaschedule.codegen.cuda.emulator.memory import READY, STOP, Fault, GlobalMemory, Memory
 from metaschedule.codegen.cuda.emulator.operations import TYPES
 from metaschedule.codegen.cuda.emulator.ptx import Function
 from metaschedule.codegen.cuda.emulator.translation import SPECIAL, translate
@@ -132,7 +124,9 @@ class _Launch:
         for _, name, start, nbytes, itemsize in self.tiles:
             memories.append(Memory(name, nbytes, itemsize, "shared", count, start))
         local = self.local_bytes, self.local_itemsize, "local", len(rows)
-        context = Context([*memories, Memory("local memory", *local)], self.size, self.row_words)
+        context = memory.Context(
+            [*memories, Memory("local memory", *local)], self.size, self.row_words
+        )
         run, fault = _Run(_runtime()["run"]), None
         arguments = self.mapped["thread"], rows.ctypes.data, len(rows), context.words.ctypes.data
         while not fault and rows[:, READY].any():
@@ -148,7 +142,7 @@ class _Launch:
             for each in ((thread, self.block), (block + first, self.grid))
         ]
         detail = f"{fault.detail}; thread {where[0]} of block {where[1]}, at `{fault.text}`"
-        raise KernelFault(fault.kind, detail)
+        raise memory.KernelFault(fault.kind, detail)
 
 
 def launch(

@@ -42,9 +42,7 @@ def _inserted(graph: Graph, new: Stage, changed: dict[str, Stage]) -> Graph:
         if name in changed:
             stages.setdefault(new.name, new)
         stages[name] = changed.get(name, stage)
-    graph = graph.with_stages(stages)
-    legality.check(graph, new.name, *changed)
-    return graph
+    return legality.check(graph.with_stages(stages), new.name, *changed)
 
 
 @lru_cache(maxsize=4096)

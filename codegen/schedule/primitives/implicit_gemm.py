@@ -54,12 +54,10 @@ def _widens(node: Expr) -> bool:
     return source != "bool" and BYTES[source] < BYTES[node.dtype]
 
 
-def _split_grouped_axis(
-    axis: Var, factors: Sequence[Expr]
-) -> tuple[dict[Var, Affine], Affine] | None:
+def _split_grouped_axis(axis: Var, factors: Sequence[Expr]) -> tuple[dict[Var, Affine], Affine]:
     """Splits an axis that is read as `(axis + c) // n`, as in a grouped convolution, in two.
 
-    Returns the two new axes in terms of `axis`, and `axis` in terms of them.
+    Returns the new axes in terms of `axis`, and `axis` in terms of them. Other axes stay whole.
     """
     forms = [node.value for each in factors for node in walk(each) if node.op == "index"]
     for part in (atom for form in forms for atom in form.terms if isinstance(atom, Part)):
@@ -70,7 +68,7 @@ def _split_grouped_axis(
             values = (affine.of(axis) + shift).divmod(part.by)
             whole = affine.of(high) * part.by + affine.of(low) - shift
             return dict(zip((high, low), values, strict=True)), whole
-    return None
+    return {axis: affine.of(axis)}, affine.of(axis)
 
 
 def _stride(factor: Expr, axes: Sequence[Var], shapes: dict[str, tuple[int, ...]]) -> float:
@@ -101,10 +99,7 @@ def _contraction(definition: Definition, shapes: Shapes) -> Contraction | None:
 
     spatial, values = list[Var](), dict[Var, Affine]()
     for axis in definition.axes:
-        parts, whole = _split_grouped_axis(axis, factors) or (
-            {axis: affine.of(axis)},
-            affine.of(axis),
-        )
+        parts, whole = _split_grouped_axis(axis, factors)
         spatial += parts
         values |= parts
         factors = [normal.substitute(each, {axis: whole}) for each in factors]
@@ -216,9 +211,7 @@ def to_gemm(
             stages |= {n: new_stage(n, d) for n, d in zip((a, b, c), added, strict=True)}
             each = stage.redefined(copy)
         stages[name] = each
-    graph = graph.with_stages(stages)
-    legality.check(graph, a, b, c, stage.name)
-    return graph, (a, b, c)
+    return legality.check(graph.with_stages(stages), a, b, c, stage.name), (a, b, c)
 
 
 @lru_cache(maxsize=2048)
@@ -246,5 +239,4 @@ def reindex(graph: Graph, stage: Stage, tensor: str) -> Graph:
     except Illegal as error:
         raise Illegal(f"cannot {action}: {error.reason}", stage.name) from None
     graph = graph.with_stages({**graph.stages, stage.name: stage.redefined(definition)})
-    legality.check(graph, stage.name)
-    return graph
+    return legality.check(graph, stage.name)

@@ -130,8 +130,7 @@ def transform_layout(graph: Graph, stage: Stage, index_map: IndexMap) -> Graph:
         redirected = _redirected(reader.definition, stage.name, stage.definition, index_map)
         stages[reader.name] = reader._replace(definition=redirected)
     graph = graph.with_stages(stages)
-    legality.check(graph, stage.name, *graph.wiring.readers[stage.name])
-    return graph
+    return legality.check(graph, stage.name, *graph.wiring.readers[stage.name])
 
 
 def storage_align(graph: Graph, stage: Stage, axis: str, factor: int, offset: int) -> Graph:

@@ -171,6 +171,4 @@ def decompose_reduction(graph: Graph, stage: Stage, name: str) -> Graph:
     position_of(stage, name)
     if stage.definition.reducer is None:
         raise Illegal(f"cannot decompose {stage.name}: it is no reduction", stage.name, name)
-    graph = graph.with_stage(stage._replace(init_before=name))
-    legality.check(graph, stage.name)
-    return graph
+    return legality.check(graph.with_stage(stage._replace(init_before=name)), stage.name)

@@ -36,9 +36,7 @@ def moved(graph: Graph, stage: Stage, place: Attachment | None) -> Graph:
 
 
 def attach(graph: Graph, stage: Stage, place: Attachment | None) -> Graph:
-    graph = moved(graph, stage, place)
-    legality.check(graph, stage.name)
-    return graph
+    return legality.check(moved(graph, stage, place), stage.name)
 
 
 def with_loads(definition: Definition, tensor: str, change: Callable[[Expr], Expr]) -> Definition:
@@ -94,9 +92,7 @@ def inline(graph: Graph, stage: Stage) -> Graph:
     for consumer in graph.consumers(stage.name):
         definition = _inlined(consumer.definition, stage.name, stage.definition)
         stages[consumer.name] = consumer._replace(definition=definition)
-    graph, readers = graph.with_stages(stages), graph.wiring.readers[stage.name]
-    legality.check(graph, stage.name, *readers)
-    return graph
+    return legality.check(graph.with_stages(stages), stage.name, *graph.wiring.readers[stage.name])
 
 
 def reverse_inline(graph: Graph, stage: Stage) -> Graph:
@@ -144,6 +140,4 @@ def reverse_inline(graph: Graph, stage: Stage) -> Graph:
         elif name != merged.name:
             stages[name] = each
     outputs = tuple(merged.name if name == stage.name else name for name in graph.outputs)
-    graph = Graph.of(graph.workload, stages, outputs)
-    legality.check(graph, *stages)
-    return graph
+    return legality.check(Graph.of(graph.workload, stages, outputs), *stages)

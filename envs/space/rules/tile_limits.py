@@ -31,9 +31,7 @@ def _tile_elements(
     values, moving = {}, set()
     for axis, size in zip(definition.axes + definition.reduce_axes, tile, strict=True):
         outer, inner = Var("outer", axis.extent // size), Var("inner", size)
-        values[axis] = affine.flatten(
-            [affine.of(v) * bool(v.hi) for v in (outer, inner)], (1, size)
-        )
+        values[axis] = affine.value_of(outer) * size + affine.value_of(inner)
         moving.add(inner)
     reads = [
         [(index and index.substitute(values), moving) for index in read.indices]

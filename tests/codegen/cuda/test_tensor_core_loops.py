@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from metaschedule.codegen.backends import as_target
-from metaschedule.codegen.cuda import swizzle
+from metaschedule.codegen.cuda import memory
 from metaschedule.codegen.cuda.lower import lower
 from support import assert_emulates
 from support.on_gpu import on_tensor_cores
@@ -19,7 +19,7 @@ def halves(k, more=""):
 @pytest.mark.parametrize("pitch", [8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512])
 def test_any_eight_rows_of_a_swizzled_tile_are_in_different_banks(pitch):
     offsets = np.arange(32 * pitch).reshape(32, pitch)
-    shift, mask, period = swizzle.for_pitch(pitch) or (0, 0, 1)
+    shift, mask, period = memory.for_pitch(pitch) or (0, 0, 1)
     moved = offsets ^ (offsets >> shift & mask)
     np.testing.assert_array_equal(np.sort(moved), offsets)  # each row keeps its own elements
     np.testing.assert_array_equal(
@@ -36,7 +36,7 @@ def test_any_eight_rows_of_a_swizzled_tile_are_in_different_banks(pitch):
 def test_only_tiles_whose_rows_would_conflict_are_swizzled(more, padded, pitches):
     schedule = on_tensor_cores(halves(96, more), "C", padded=padded)
     (entry,) = lower(schedule.nests, as_target("cuda:sm_80")).entries
-    assert list(swizzle.swizzles(entry).values()) == list(map(swizzle.for_pitch, pitches))
+    assert list(memory.swizzles(entry).values()) == list(map(memory.for_pitch, pitches))
     assert_emulates(schedule)
 
 
