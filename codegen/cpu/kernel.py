@@ -96,7 +96,7 @@ class CpuKernel(Calling, Kernel):
         """The packed block, and the status of the gathers that filled it."""
         require_memory(self.workload.name, self.packed_bytes + self.scratch_of(PACK))
         block = aligned_bytes(self.packed_bytes)
-        block[:] = 0  # as scratch is, for its padding
+        block[:] = 0  # idle lanes read its padding, where a denormal would be slow
         scratch = aligned_bytes(self.scratch_of(PACK))
         return block, self.run_unchecked([*constants, block], scratch, PACK)
 

@@ -237,18 +237,16 @@ class _Stage:
         return tree.loop(outer, outer_kind, tree.loop(inner, kind, body) if inner.hi else body)
 
     def _guests(self, depth: int) -> list[Role]:
-        guests = (self.entry.launch.roles[e.name] for e in self.entry.nests.graph.guests(self.name))
-        return [role for role in guests if role.nest.depth == depth + 1]
+        guests = self.entry.nests.guests_at(self.name, depth)
+        return [self.entry.launch.roles[nest.stage.name] for nest in guests]
 
     def _ahead(self, depth: int) -> list[Role]:
         return [role for role in self._guests(depth) if role.nest.stage.settings.buffers > 1]
 
     def _lower_guest(self, role: Role) -> Block:
         """Lowers an attached stage. A consumer takes its host's guards; a producer has its own."""
-        place, inherited = role.nest.stage.attachment, list[Affine]()
-        if place and place.after:
-            inner = set(self.nest.vars[role.nest.depth :])
-            inherited = [guard for guard in self.guards if inner.isdisjoint(guard.vars)]
+        inner, follows = set(self.nest.vars[role.nest.depth :]), not role.nest.stage.computed_at
+        inherited = [guard for guard in self.guards if follows and inner.isdisjoint(guard.vars)]
         return _Stage(self.entry, role, inherited, self.bound).lower()
 
     def _loops(self, start: int, stop: int, core: Callable[[], Block]) -> Block:
@@ -258,8 +256,7 @@ class _Stage:
         before: Block = ()
         after: Block = ()
         for role in self._guests(start):
-            place = role.nest.stage.attachment
-            if place and place.after:
+            if not role.nest.stage.computed_at:
                 after += self._lower_guest(role)
             elif role.nest.stage.settings.buffers == 1:
                 before += self._lower_guest(role)

@@ -169,13 +169,11 @@ class _Stage:
         for fetch in self.fetches:
             if fetch.position == start:
                 before += prefetches(self.program, fetch, self.nest.vars[start])
-        for guest in self.guests:
-            if guest.depth == start + 1 and guest.stage.attachment:
-                block = _Stage(self.program, guest).lower()
-                if guest.stage.attachment.after:
-                    after += block
-                else:
-                    before += block
+        for guest in self.program.nests.guests_at(self.nest.stage.name, start):
+            if guest.stage.computed_at:
+                before += _Stage(self.program, guest).lower()
+            else:
+                after += _Stage(self.program, guest).lower()
         body = (*before, *self._loops(start + 1, stop, core), *after)
         own = [e for e in self.levels if e.depth == start and e not in self.block_levels]
         return self._under(own, body)

@@ -395,6 +395,11 @@ class LoopNest:
         """Returns the nests that read a tensor, last first, which keeps recursion shallow."""
         return tuple(map(self.__getitem__, reversed(self.graph.wiring.readers[name])))
 
+    def guests_at(self, name: str, position: int) -> list[Nest]:
+        """Returns the nests that are attached to a stage's loop at `position`."""
+        guests = (self[each.name] for each in self.graph.guests(name))
+        return [nest for nest in guests if nest.depth == position + 1]
+
     def all(self) -> list[Nest]:
         """Returns all nests in order. Inferring consumers first keeps the recursion shallow."""
         return [self[name] for name in reversed(self.graph.stages)][::-1]

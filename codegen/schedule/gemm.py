@@ -50,11 +50,18 @@ class GemmSchedule:
         return any(e.reduces and e.kind in THREADS and var.hi for var, e in self.nest.loops)
 
     def group_tile(self, operand: str) -> Tile:
-        """Returns the tile of operand "A", "B" or "C" that a block of threads uses."""
+        """Returns the tile of an operand that a block of threads uses.
+
+        Args:
+            operand: `"A"`, `"B"` or `"C"`.
+
+        Raises:
+            InputError: If the operand is not read directly from one box of one tensor.
+        """
         return self._tile(operand, (GROUP, TENSORIZED))
 
     def thread_tile(self, operand: str) -> Tile:
-        """Returns the tile of an operand that one thread uses, or one warp on tensor cores."""
+        """Does what `group_tile` does for one thread, or for one warp on tensor cores."""
         return self._tile(operand, (TENSORIZED,))
 
     def _tile(self, operand: str, inner: Sequence[str]) -> Tile:
@@ -74,7 +81,11 @@ class GemmSchedule:
         return Tile(tuple(start for start, _ in spans), tuple(size for _, size in spans))
 
     def to_bmnk(self, blocks: Blocks) -> Blocks:
-        """Converts a layout of (axis, extent) to one of (kind, extent), merging neighbours."""
+        """Converts a layout of (axis, extent) to one of (kind, extent), merging neighbours.
+
+        Raises:
+            InputError: If an axis is unknown, or neither factor uses it.
+        """
         joined: Blocks = []
         for axis, extent in blocks:
             kind = self.view.kinds[one_of("axis", axis, self.view.kinds)]
@@ -86,7 +97,11 @@ class GemmSchedule:
         return joined
 
     def from_bmnk(self, blocks: Blocks) -> Blocks:
-        """Converts a layout of (kind, extent) to one of (axis, extent), from the last axis."""
+        """Converts a layout of (kind, extent) to one of (axis, extent), from the last axis.
+
+        Raises:
+            InputError: If a kind is unknown, or an extent does not divide that kind's axes.
+        """
         definition = self.nest.stage.definition
         left = {axis.name: axis.extent for axis in definition.axes + definition.reduce_axes}
         found: Blocks = []

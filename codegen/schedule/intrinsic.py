@@ -57,6 +57,7 @@ class Intrinsic:
         return hashlib.sha256(json.dumps(self.to_data()).encode()).hexdigest()[:32]
 
     def to_data(self) -> dict[str, Any]:
+        """Returns the intrinsic as a trace stores it."""
         return {
             "name": self.name,
             "workload": self.workload.to_json(),

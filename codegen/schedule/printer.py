@@ -129,7 +129,7 @@ class _Printer:
         yield from (f"  pragma({key}={value})" for key, value in loop.pragmas)
         for tensor, offset in loop.prefetches:
             yield f"  prefetch({self.labels.get(tensor, tensor)}, {loop.name} + {offset})"
-        guests = [g for g in self.graph.guests(stage.name) if self.nests[g.name].depth == depth + 1]
+        guests = [each.stage for each in self.nests.guests_at(stage.name, depth)]
         body = [self.stage(g.name) for g in guests if g.computed_at]
         body.append(self.loops(nest, depth + 1))
         body += [self.stage(g.name) for g in guests if not g.computed_at]

@@ -60,7 +60,7 @@ class Operation:
         return x if bits == old.bits else self.write(f"{how} {old} {x} to i{bits}")
 
     def _shifted(self, x: str, dtype: Type, left: bool, by: str) -> str:
-        """By a 32-bit count, which saturates."""
+        """Shifts `x` by a 32-bit count, which saturates at the width of its type."""
         count = self._call("umin", U32, (U32, by), (U32, str(dtype.bits)))
         wide, how = 2 * dtype.bits, "shl" if left else "ashr"
         operands = self._resized(x, dtype, wide), self._resized(count, U32, wide)
@@ -116,7 +116,7 @@ class Operation:
         return x if to == source else self.write(f"{how} {source} {x} to {to}")
 
     def _two_halves(self) -> str:
-        """The first operand is the high half."""
+        """Packs two floats as halves. The first operand becomes the high half."""
         pair = "poison"
         for n in (0, 1):
             half = self.write(f"fptrunc float {self.read(n, self.type)} to half")

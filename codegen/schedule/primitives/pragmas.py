@@ -43,9 +43,8 @@ class _Unroller:
         loop, extent = nest.stage.loops[depth], nest.vars[depth].extent
         options = options | dict(loop.pragmas)
         steps = self.steps(name, depth + 1, options)
-        for guest in self.nests.graph.guests(name):
-            if self.nests[guest.name].depth == depth + 1:
-                steps += self.steps(guest.name, 0, options)
+        for guest in self.nests.guests_at(name, depth):
+            steps += self.steps(guest.stage.name, 0, options)
         kind, factor = loop.kind, loop.unroll_factor
         if kind == SERIAL and extent > 1 and steps * extent <= options[MAX_STEP]:
             kind = UNROLL

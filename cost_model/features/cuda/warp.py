@@ -30,7 +30,7 @@ class Activity(NamedTuple):
 
 
 def _value(form: Affine, values: Mapping[Atom, Array]) -> Any:
-    """For many threads at once. Any other loop is at its first iteration."""
+    """Evaluates a form for many threads at once. Other loops are at their first iteration."""
     total: Any = form.const
     for atom, k in form.terms.items():
         if isinstance(atom, Part):

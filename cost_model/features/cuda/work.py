@@ -150,7 +150,7 @@ def work(launch: Launch, role: Role, buffers: Mapping[str, Buffer]) -> Work:
     exchanges = 0.0
     if definition.reducer:
         indexing += _indexing(last, accesses, last.guards)[0]
-        arithmetic += last.trips  # to clear them
+        arithmetic += last.trips  # to clear the accumulators
         accesses += _accumulators(role, at)
         if role.reduced:
             size, neighbours = launch.group(role)

@@ -88,7 +88,7 @@ class CrossThreadReduction:
         along = reads_along_rows(draft, max(summing, key=lengths.__getitem__))
 
         def cost(lanes: int) -> float:
-            """In loads that a thread waits for."""
+            """The rough time with groups of `lanes` threads, in loads that a thread waits for."""
             steps = sum(ceil_div(n, 4 * lanes) for n in lengths.values() if n > 1)
             crowd = count * lanes / capacity * (max(min(longest / 4, 8) / lanes, 1) if along else 1)
             exchange = len(summing) * (math.log2(lanes) / 10 + (lanes > WARP or not along) / 2)

@@ -19,7 +19,7 @@ from metaschedule.envs.space.places import can_inline
 
 MAX_EXCHANGED_BYTES = 32 * 1024  # of partial results, where K is sliced
 LAUNCH = 256  # steps of K that take about as long as a second launch
-WARPS_TO_FILL = 8  # a multiprocessor
+WARPS_TO_FILL = 8  # that keep a multiprocessor busy
 
 
 class Shape(NamedTuple):
@@ -116,7 +116,7 @@ class GemmTiling:
             f"{name}.buffers", "pack", counts, [1 if n == 1 else 4 for n in counts], name,
             effect=lambda n: Effect(footprint=sizes[n]),
         )  # fmt: skip
-        padded = any(found.k_last) and not self._tensor_cores  # whose tiles are swizzled
+        padded = any(found.k_last) and not self._tensor_cores  # those swizzle their tiles instead
         padding = yield Decision(
             f"{name}.padding", "pack", (0, 1)[: 1 + padded], (1, 2)[: 1 + padded], name
         )

@@ -7,7 +7,7 @@ from metaschedule.envs.space.analysis import points
 from metaschedule.envs.space.draft import Draft, Tiling
 from metaschedule.envs.space.places import can_inline, evaluations
 
-MOST_REPEATS = 4  # of a cell's stage that is inlined
+MOST_REPEATS = 4  # how often inlining may compute each point of a cell's stage
 
 
 def untouched_scans(draft: Draft) -> list[str]:
