@@ -1,0 +1,68 @@
+"""Copies Python's objects of compiled classes into memory that compiled code can read."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from dataclasses import fields
+from functools import cache
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from metaschedule.common.native.memory import WORD
+
+_FLOAT, _INT = struct.Struct("d"), struct.Struct("q")
+
+
+@cache
+def _reader(kind: type) -> Callable[[Any], Any]:
+    get = attrgetter(*[field.name for field in fields(kind)])
+    return get if len(fields(kind)) > 1 else lambda value: (get(value),)
+
+
+class Image:
+    """An object, with all that it points to, at `address`. Compiled code must not change it.
+
+    Other images may stand for objects in it. A float must be a `float`, and not an `int`.
+    """
+
+    def __init__(self, root: Any, keeps_words: bool = False) -> None:
+        self.words: list[int] = []
+        self.pointers: list[int] = []  # the words that hold an offset into the image
+        self._others: list[Image] = []
+        self._placed: dict[int, int] = {}
+        self._place(root)
+        self._array = np.array(self.words, np.int64)
+        self.address: int = self._array.ctypes.data
+        self._array[self.pointers] += self.address
+        del self._placed
+        if not keeps_words:
+            del self.words, self.pointers
+
+    def _place(self, value: Any) -> int:
+        words, pointers = self.words, self.pointers
+        self._placed[id(value)] = offset = len(words) * WORD
+        if type(value) is list:
+            pointers.append(len(words) + 2)
+            words += len(value), len(value), offset + 3 * WORD
+        else:
+            value = _reader(value.__class__)(value)
+        start = len(words)
+        words += value
+        for position, item in enumerate(value, start):
+            kind = type(item)
+            if kind is int or kind is bool:
+                continue
+            if item is None:
+                words[position] = 0
+            elif kind is float:
+                (words[position],) = _INT.unpack(_FLOAT.pack(item))
+            elif kind is Image:
+                words[position] = item.address
+                self._others.append(item)
+            else:
+                words[position] = self._placed.get(id(item)) or self._place(item)
+                pointers.append(position)
+        return offset
