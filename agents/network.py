@@ -22,8 +22,7 @@ from metaschedule.agents.policy import (
     ROW_WIDTH,
     Policy,
 )
-from metaschedule.envs.episode import ACTIONS
-from metaschedule.envs.observation import SIZES
+from metaschedule.envs.observation import ACTIONS, SIZES
 
 WIDE, NARROW = 128, 64
 LEAST_SPREAD = 0.08  # the least standard deviation that an input is divided by

@@ -17,8 +17,8 @@ from msgspec import Struct, structs
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.common.documents import Document
 from metaschedule.common.files import Kind, Packed, PathLike
-from metaschedule.envs.episode import ACTIONS, Episode
-from metaschedule.envs.observation import CHOICE_COLUMNS, SIZES, Observer
+from metaschedule.envs.episode import Episode
+from metaschedule.envs.observation import ACTIONS, CHOICE_COLUMNS, SIZES
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.draft import Choice
 from metaschedule.envs.space.space import Space
@@ -107,19 +107,17 @@ class Policy:
             The candidate that the answers make.
         """
         episode = Episode(space)
-        observer = Observer(episode)
         while not episode.done:
-            name = episode.asked.name
+            name = episode.asked.name if keep or avoid else ""
             action = episode.action_for(keep[name]) if keep and name in keep else None
             if action is None:
-                logits = self.logits(observer.observe())
+                logits = self.logits(episode.observe())
                 if rng:
                     logits = logits + temperature * rng.gumbel(size=len(logits))
                 if avoid and (shunned := episode.action_for(avoid.get(name))) is not None:
                     logits[shunned] = -np.inf
                 action = int(logits.argmax())
-            observer.step(action)
-        assert episode.candidate
+            episode.step(action)
         return episode.candidate
 
     def save(self, path: PathLike, **more: Any) -> None:

@@ -30,6 +30,7 @@ from metaschedule.codegen.target import Target
 from metaschedule.common.errors import Error, InputError, ScheduleError
 from metaschedule.comparing.compare import compare
 from metaschedule.comparing.entrants import Entrant
+from metaschedule.cost_model.features.rows import feature_matrix
 from metaschedule.cost_model.measuring.measure import MeasurementError, measure
 from metaschedule.cost_model.model import CostModel
 from metaschedule.cost_model.records.archive import load_records, save_records
@@ -59,10 +60,11 @@ __all__ = [
     "InputError", "Kernel", "KernelFault", "Measurement", "MeasurementError", "Network", "Record",
     "Schedule", "ScheduleError", "Space", "Target", "Task", "TasksResult", "Tensor",
     "TensorIntrinsic", "TuneResult", "Workload", "best_kernel", "build", "collect", "compare",
-    "compute", "cos", "dataset", "einsum", "erf", "exp", "expm1", "if_then_else", "load_records",
-    "log", "log1p", "max", "maximum", "measure", "min", "minimum", "operator", "placeholder",
-    "reduce_axis", "reducer", "rules", "save_records", "scan", "sin", "specialize", "sqrt", "sum",
-    "tanh", "target", "tasks_from_onnx", "tune", "tune_tasks", "workload", "write_report",
+    "compute", "cos", "dataset", "einsum", "erf", "exp", "expm1", "feature_matrix", "if_then_else",
+    "load_records", "log", "log1p", "max", "maximum", "measure", "min", "minimum", "operator",
+    "placeholder", "reduce_axis", "reducer", "rules", "save_records", "scan", "sin", "specialize",
+    "sqrt", "sum", "tanh", "target", "tasks_from_onnx", "tune", "tune_tasks", "workload",
+    "write_report",
 ]  # fmt: skip
 
 _register(

@@ -1,15 +1,17 @@
 """The rules, postprocessors and mutators from which a search space is put together."""
 
 from metaschedule.envs.space.cpu.add_rfactor import AddRFactor
-from metaschedule.envs.space.cpu.fit_untiled import FitUntiledStages
-from metaschedule.envs.space.cpu.pack_operands import PackOperands
+from metaschedule.envs.space.cpu.compiled.rules import (
+    FitUntiledStages,
+    PackOperands,
+    RandomComputeLocation,
+    RegisterTiling,
+    SplitReduction,
+)
 from metaschedule.envs.space.cpu.prefetch_operands import PrefetchOperands
-from metaschedule.envs.space.cpu.random_compute_location import RandomComputeLocation
-from metaschedule.envs.space.cpu.register_tiling import RegisterTiling
 from metaschedule.envs.space.cpu.roll_buffers import RollBuffers
 from metaschedule.envs.space.cpu.roll_stencils import RollStencils
 from metaschedule.envs.space.cpu.separate_rows import SeparateRows
-from metaschedule.envs.space.cpu.split_reduction import SplitReduction
 from metaschedule.envs.space.cpu.tile_scans import TileScans
 from metaschedule.envs.space.cuda.bind_scans import BindScans
 from metaschedule.envs.space.cuda.bind_threads import BindThreads

@@ -1,4 +1,4 @@
-"""XGBoost's trees as flat arrays, walked by a kernel of our own.
+"""XGBoost's trees as flat arrays, walked by compiled code.
 
 XGBoost takes as long over one row as over a hundred, and an episode ends in one row. Leaves are
 fixed-point numbers, so their sum is the same on every machine.
@@ -8,54 +8,70 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from metaschedule.codegen.kernel import Kernel
 from metaschedule.codegen.language.dtypes import Array
-from metaschedule.codegen.language.expr import Expr, if_then_else
-from metaschedule.codegen.language.tensor import (
-    Tensor,
-    compute,
-    placeholder,
-    reduce_axis,
-    reduce_sum,
-)
-from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.documents import Document
+from metaschedule.common.errors import InputError
 from metaschedule.common.files import Packed
-from metaschedule.workloads.compiling import build
+from metaschedule.common.native.image import Image
+from metaschedule.common.native.library import Entry
+from metaschedule.common.native.marks import (
+    Bytes,
+    Floats32,
+    Ints,
+    Ints32,
+    cast,
+    compiled,
+    compiled_class,
+)
 
 UNIT = 2.0**-16  # the value of a leaf of 1
 MAX_DEPTH, MAX_TREES = 12, 10_000
-MAX_REACH = 500  # the largest output, so that neither its exponential nor the sum overflows
+MAX_REACH = 500  # of a logarithm, so that neither it nor a sum of leaves overflows
+TOGETHER = 4  # trees
+BLOCK = 32  # rows, which stay in the nearest cache while every tree is walked
 _ARRAYS = {"columns": "uint8", "thresholds": "float32", "leaves": "int32"}
 
 
-@lru_cache(maxsize=16)
-def _walker(trees: int, depth: int, width: int) -> Kernel:
-    """All trees take one step down together, so that their loads overlap."""
-    row = placeholder(width, "float32", "row")
-    columns, thresholds, leaves = (
-        placeholder((2**depth, trees), dtype, name) for name, dtype in _ARRAYS.items()
-    )
+@compiled_class
+class _Trees:
+    """The arrays go by group of `TOGETHER` trees, then by node, and then by tree."""
 
-    def below(above: Tensor | None) -> Tensor:
-        def child(t: Expr) -> Expr:
-            node = 1 if above is None else above[t]
-            right = row[columns[node, t]] >= thresholds[node, t]
-            return (2 * node + if_then_else(right, 1, 0)).astype("int32")
+    groups: int
+    depth: int
+    columns: Bytes
+    thresholds: Floats32
+    leaves: Ints32
 
-        return compute(trees, child, "node")
+    def child(self, tree: int, node: int, row: Floats32) -> int:
+        """`tree` is where its node 0 would be."""
+        at = tree + node * TOGETHER
+        return 2 * node + int(row[self.columns[at]] >= self.thresholds[at])
 
-    nodes = below(None)
-    for _ in range(depth - 1):
-        nodes = below(nodes)
-    t = reduce_axis(trees, "t")
-    total = compute(1, lambda i: reduce_sum(leaves[nodes[t] - 2**depth, t], t), "total")
-    return build(Workload([row, columns, thresholds, leaves], total))
+    def leaves_of(self, group: int, row: Floats32) -> int:
+        """The trees of a group step down together, so that their loads overlap."""
+        first, a, b, c, d = (group * TOGETHER) << self.depth, 1, 1, 1, 1
+        for _ in range(self.depth):
+            a, b = self.child(first, a, row), self.child(first + 1, b, row)
+            c, d = self.child(first + 2, c, row), self.child(first + 3, d, row)
+        leaves, at = self.leaves, first - (TOGETHER << self.depth)
+        near = leaves[at + a * TOGETHER] + leaves[at + 1 + b * TOGETHER]
+        return int(near + leaves[at + 2 + c * TOGETHER] + leaves[at + 3 + d * TOGETHER])
+
+
+@compiled
+def _add_leaves(trees: _Trees, rows: int, count: int, width: int, sums: Ints) -> None:
+    for first in range(0, count, BLOCK):
+        for group in range(trees.groups):
+            for n in range(first, min(first + BLOCK, count)):
+                sums[n] += trees.leaves_of(group, cast(Floats32, rows + 4 * n * width))
+
+
+_walk = Entry(_add_leaves, concurrent=True)
 
 
 class StoredForest(Document):
@@ -107,14 +123,29 @@ class Forest:
             leaves[:, t] = [round(values[n] / UNIT) for n in nodes[2**depth :]]
         return Forest(base, columns, thresholds, leaves)
 
+    @cached_property
+    def _compiled(self) -> tuple[Image, int, list[Array]]:
+        """The trees, the width of row that they need, and the arrays that they point into."""
+        (nodes, count), arrays = self.leaves.shape, []
+        for name, dtype in _ARRAYS.items():  # the trees that fill the last group add nothing
+            padded = np.pad(getattr(self, name), [(0, 0), (0, -count % TOGETHER)])
+            arrays.append(
+                np.ascontiguousarray(padded.reshape(nodes, -1, TOGETHER).swapaxes(0, 1), dtype)
+            )
+        trees = _Trees(len(arrays[0]), nodes.bit_length() - 1, *[e.ctypes.data for e in arrays])
+        return Image(trees), int(self.columns.max(initial=0)) + 1, arrays
+
     def __call__(self, rows: Array) -> Array:
-        """Predicts a number for each row of a float32 matrix."""
-        nodes, trees = self.leaves.shape
-        walk = _walker(trees, nodes.bit_length() - 1, rows.shape[1])
-        sums = np.empty((len(rows), 1), np.int32)
-        for n in range(len(rows)):
-            walk(rows[n], self.columns, self.thresholds, self.leaves, out=sums[n])
-        return sums[:, 0] * UNIT + self.base
+        """The sum of the trees, for each row of a matrix."""
+        (trees, width, _), rows = self._compiled, np.ascontiguousarray(rows, np.float32)
+        if rows.ndim != 2 or rows.shape[1] < width:
+            raise InputError(f"the trees need rows of {width} features; got the shape {rows.shape}")
+        sums = np.zeros(len(rows), np.int64)
+        _walk(trees.address, rows.ctypes.data, *rows.shape, sums.ctypes.data)
+        return sums * UNIT + self.base
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Forest, (self.base, self.columns, self.thresholds, self.leaves)
 
     def to_stored(self) -> StoredForest:
         arrays = np.array([self.base]), self.columns, self.thresholds, self.leaves

@@ -19,16 +19,22 @@ from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
 from metaschedule.common.documents import entry, plain
-from metaschedule.common.errors import InputError, ScheduleError
+from metaschedule.common.errors import InputError
 from metaschedule.common.files import Kind, PathLike
-from metaschedule.cost_model.features.rows import CPU, Layout, extract, layout_of
+from metaschedule.cost_model.features.rows import (
+    CPU,
+    Layout,
+    Scorable,
+    describe_all,
+    layout_of,
+    require_alike,
+)
 from metaschedule.cost_model.forest import Forest
 from metaschedule.cost_model.prior import Prior, StoredPrior
 from metaschedule.cost_model.records.archive import Archive
-from metaschedule.cost_model.records.record import Measurable, Record
+from metaschedule.cost_model.records.record import Record
 from metaschedule.cost_model.records.stored import target_from_json
 from metaschedule.cost_model.usage import querying
-from metaschedule.workloads.compiling import Schedule
 
 MODEL = Kind("cost model", 1)
 SHIPPED = Path(__file__).with_name("pretrained-cpu.json")
@@ -42,7 +48,6 @@ PARAMETERS = {  # cautious, so that a few noisy records do not spoil the estimat
     "eta": 0.2, "min_child_weight": 0.5, "colsample_bynode": 0.25, "subsample": 0.85, "max_bin": 32,
 }  # fmt: skip
 COLD_UNCERTAINTY, LEAST_UNCERTAINTY = 0.3, 0.01
-Scorable: TypeAlias = Measurable | Schedule
 
 
 class _StoredModel(Archive):
@@ -120,28 +125,11 @@ class CostModel:
 
     def require_serves(self, target: Target) -> None:
         """Raises `InputError` if `target` is a GPU and the model is for CPUs, or the reverse."""
-        if (layout := layout_of(self.target)) is not layout_of(target):
-            raise InputError(
-                f"this cost model is for {layout.kind}s ({self.target}), and cannot serve "
-                f"{target}; make one with that target"
-            )
+        require_alike(self.target, target)
 
-    def _uncorrected(self, given: Sequence[Scorable | Record]) -> tuple[Array, Array]:
+    def _uncorrected(self, given: Sequence[Scorable]) -> tuple[Array, Array]:
         """Returns the rows of features, and the seconds by the estimate and the prior alone."""
-        rows = np.zeros((len(given), layout_of(self.target).width), np.float32)
-        seconds = np.full(len(given), math.inf)
-        for n, each in enumerate(given):
-            if getattr(each, "rejection", None) is not None:
-                continue
-            schedule, target = (
-                (each, self.target) if isinstance(each, Schedule) else (each.schedule, each.target)
-            )
-            self.require_serves(target)
-            try:
-                seconds[n], rows[n] = extract(schedule, target)
-            except ScheduleError:
-                if isinstance(each, Record) or layout_of(target) == CPU:
-                    raise
+        rows, seconds = describe_all(given, self.target)
         if self.prior:
             seconds *= np.exp(self.prior.errors(rows))
         return rows, seconds

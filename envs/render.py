@@ -44,7 +44,7 @@ _EFFECT_COLUMNS = {
 
 def as_text(episode: Episode, outcome: Outcome | None) -> str:
     space, decision = episode.space, episode.decision
-    lines = [f"{space.workload} on {space.target}", "", str(episode.draft.schedule), ""]
+    lines = [f"{space.workload} on {space.target}", "", str(episode.schedule), ""]
     if decision:
         if episode.answers:
             lines += ["Decided: " + ", ".join(f"{k} = {v}" for k, v in episode.answers.items())]
@@ -160,9 +160,7 @@ def as_picture(episode: Episode, outcome: Outcome | None) -> Array:
     progress = f"{'finished ' * episode.done}after {counted(len(episode.actions), 'step')}"
     frame = Frame(str(space.workload), f"on {space.target}, {progress}")
     frame.draw.rectangle((SIDEBAR, TOP - 10, WIDTH, HEIGHT), PANEL)
-    _draw_nest(
-        frame, str(episode.draft.schedule).splitlines(), decision.stage if decision else None
-    )
+    _draw_nest(frame, str(episode.schedule).splitlines(), decision.stage if decision else None)
     top = TOP
     if decision:
         top = _draw_choices(frame, decision)

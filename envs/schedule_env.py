@@ -6,8 +6,6 @@ import copy
 import os
 from typing import Any
 
-import numpy as np
-
 from metaschedule.codegen.backends import as_target
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.workload import Workload
@@ -18,8 +16,8 @@ from metaschedule.cost_model.model import CostModel, ModelSource, as_cost_model
 from metaschedule.cost_model.records.database import Database
 from metaschedule.envs import render
 from metaschedule.envs.base import BaseEnv, require_reset
-from metaschedule.envs.episode import ACTIONS, Episode
-from metaschedule.envs.observation import Observer, observation_space
+from metaschedule.envs.episode import Episode
+from metaschedule.envs.observation import ACTIONS, observation_space
 from metaschedule.envs.reward import MODES, Ending, Outcome, Scorer, reward_of
 from metaschedule.envs.search.budget import Observation
 from metaschedule.envs.space.draft import Decision
@@ -27,10 +25,6 @@ from metaschedule.envs.space.presets import Rules, as_rule_set
 from metaschedule.envs.space.space import Space
 from metaschedule.workloads.compiling import Schedule
 from metaschedule.workloads.names import Workloads, as_workload, dataset
-
-# Row n has n legal actions. With none, action 0 is marked, so that sampling under the mask works.
-MASKS: Array = (np.arange(ACTIONS) < np.arange(ACTIONS + 1).clip(1)[:, None]).astype(np.int8)
-_MASK_ROWS: list[Array] = list(MASKS)
 
 
 class MetaScheduleEnv(BaseEnv):
@@ -88,34 +82,25 @@ class MetaScheduleEnv(BaseEnv):
             self.reward_mode, model, None if database is None else Database(database)
         )
         self.observation_space = observation_space()
-        self._observer: Observer | None = None
+        self.episode = Episode()
         self._outcome: Outcome | None = None
 
     def _require_usable(self, workload: Workload) -> None:
         if self.reward_mode != "model":
             require_measurable(workload, self.target)
 
-    @property
-    def has_begun(self) -> bool:
-        """Whether the environment has been reset at least once."""
-        return self._observer is not None
+    def _running(self, call: str) -> Episode:
+        return require_reset(self.episode if self.episode.has_begun else None, call)
 
-    @property
-    def observer(self) -> Observer:
-        """The current episode, with the state that its observations are made from."""
-        return require_reset(self._observer, "looking at the episode")
-
-    def begin(self, workload: Workload | None = None) -> Workload:
-        """Starts an episode on `workload`, or on a random one, and returns that workload."""
+    def begin(self, workload: Workload | None = None) -> str:
+        """Readies an episode on `workload`, or on a random one, and returns that one's name."""
         workload = workload or self.workloads[int(self.np_random.random() * len(self.workloads))]
-        self._observer = Observer(Episode(Space(workload, self.target, self.rules)))
-        return workload
+        self.episode.begin(Space(workload, self.target, self.rules))
+        return workload.name
 
     def ending(self) -> Ending:
         """Returns the finished episode in the form that `Scorer.score` takes."""
-        episode = self.observer.episode
-        assert episode.candidate
-        return Ending(episode.space, episode.candidate, self.np_random)
+        return Ending(self.episode.space, self.episode.candidate, self.np_random)
 
     def conclude(self, outcome: Outcome) -> tuple[float, dict[str, Any]]:
         """Keeps a scored episode, and returns its reward and what the last `info` adds."""
@@ -147,8 +132,9 @@ class MetaScheduleEnv(BaseEnv):
         workload = as_workload(*options.values()) if options else None
         if workload:
             self._require_usable(workload)
-        name = self.begin(workload).name
-        return self.observer.observe(), {"action_mask": self._mask(), "workload": name}
+        name = self.begin(workload)
+        self.episode.advance()
+        return self.episode.observe(), {"action_mask": self.episode.mask(), "workload": name}
 
     def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         """Answers the pending decision with its choice number `action`.
@@ -161,38 +147,28 @@ class MetaScheduleEnv(BaseEnv):
             InputError: `action` is not an integer from 0 to 31.
             EpisodeError: No episode is running.
         """
-        observer = require_reset(self._observer, "step()")
-        episode = observer.episode
+        episode = self._running("step()")
         action = self._checked_action(action, episode.done)
-        taken = episode.legal(action)
-        observer.step(taken)
-        info: dict[str, Any] = {
-            "action_mask": self._mask(),
-            "action": taken,
-            "masked": taken != action,
-        }
-        reward = 0.0
-        if episode.done:
+        taken, reward = episode.step(action), 0.0
+        info = {"action_mask": episode.mask(), "action": taken, "masked": taken != action}
+        if done := episode.done:
             reward, last = self.conclude(*self.scorer.score([self.ending()]))
             info |= last
-        return observer.observe(), reward, episode.done, False, info
-
-    def _mask(self) -> Array:
-        return _MASK_ROWS[len(self._observer.episode.options) if self._observer else 0].copy()
+        return episode.observe(), reward, done, False, info
 
     def action_masks(self) -> Array:
         """Returns which actions are legal, as the booleans that sb3-contrib expects."""
-        return self._mask().astype(bool)
+        return self.episode.mask().astype(bool)
 
     @property
     def decision(self) -> Decision | None:
         """The pending decision, with its `name`, `kind` and `choices`; None after the end."""
-        return require_reset(self._observer, "asking for the decision").episode.decision
+        return self._running("asking for the decision").decision
 
     @property
     def workload(self) -> Workload:
         """The workload of this episode."""
-        return self._observer.episode.space.workload if self._observer else self.workloads[0]
+        return self.episode.space.workload if self.episode.has_begun else self.workloads[0]
 
     @property
     def outcome(self) -> Outcome | None:
@@ -227,18 +203,14 @@ class MetaScheduleEnv(BaseEnv):
         twin = copy.copy(self)
         twin.action_space = copy.deepcopy(self.action_space)
         twin._np_random = copy.deepcopy(self._np_random)
-        if self._observer:
-            episode = self._observer.episode
-            twin._observer = copy.copy(self._observer)
-            twin._observer.history = self._observer.history.copy()
-            twin._observer.episode = Episode(episode.space, episode.actions)
+        twin.episode = copy.copy(self.episode)
         return twin
 
     def _text(self) -> str:
-        return render.as_text(require_reset(self._observer, "render()").episode, self._outcome)
+        return render.as_text(self._running("render()"), self._outcome)
 
     def _picture(self) -> Array:
-        return render.as_picture(require_reset(self._observer, "render()").episode, self._outcome)
+        return render.as_picture(self._running("render()"), self._outcome)
 
     def close(self) -> None:
         """Ends the measuring worker, unless another environment or search is using it."""

@@ -14,14 +14,16 @@ from gymnasium.vector.utils import batch_space
 
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.common.errors import InputError, one_of, whole_number
-from metaschedule.envs import observation
 from metaschedule.envs.base import EpisodeError, require_reset
-from metaschedule.envs.episode import ACTIONS, Episode
-from metaschedule.envs.schedule_env import MASKS, MetaScheduleEnv
+from metaschedule.envs.episode import Batch
+from metaschedule.envs.observation import ACTIONS
+from metaschedule.envs.schedule_env import MetaScheduleEnv
 from metaschedule.envs.search.budget import Observation
+from metaschedule.envs.stepping import ENDED
 
 _VECTOR_ARGUMENTS = (
     "num_envs", "vectorization_mode", "autoreset_mode", "max_episode_steps", "disable_env_checker",
+    "threads",
 )  # fmt: skip
 
 
@@ -36,6 +38,7 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
         autoreset_mode: Gymnasium's `"NextStep"`, `"SameStep"` or `"Disabled"`.
         max_episode_steps: Truncates episodes after that many steps, as `TimeLimit` does.
         disable_env_checker: Has no effect, because no checker wraps these environments.
+        threads: How many threads step the episodes. The results are the same for any number.
         **settings: The arguments of `MetaScheduleEnv`.
 
     Raises:
@@ -50,6 +53,7 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
         max_episode_steps: int | None = None,
         disable_env_checker: bool | None = None,
+        threads: int = 1,
         **settings: Any,
     ) -> None:
         if not isinstance(autoreset_mode, AutoresetMode):
@@ -66,6 +70,7 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
         self._spec: EnvSpec | None = None
         first = MetaScheduleEnv(**settings)
         self.envs = [first, *(first.fork() for _ in range(self.num_envs - 1))]
+        self._batch = Batch([env.episode for env in self.envs], whole_number("threads", threads))
         self.render_mode = first.render_mode
         self.single_action_space = first.action_space
         self.single_observation_space = first.observation_space
@@ -94,15 +99,9 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
         """The seed of each environment."""
         return self.get_attr("np_random_seed")
 
-    def _observe(self) -> Observation:
-        return observation.batched([env.observer for env in self.envs])
-
-    def _masks(self) -> Array:
-        return MASKS[[len(env.observer.episode.options) for env in self.envs]]
-
     def action_masks(self) -> Array:
         """Returns which actions are legal, as a row of booleans for each environment."""
-        return self._masks().astype(bool)
+        return self._batch.masks.astype(bool)
 
     def reset(
         self,
@@ -136,32 +135,72 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
                 f"reset_mask must be {self.num_envs} booleans, of which at least one is true; "
                 f"got {given!r}"
             )
-        if not all(marked or env.has_begun for marked, env in zip(mask, self.envs, strict=True)):
+        if not all(
+            marked or env.episode.has_begun for marked, env in zip(mask, self.envs, strict=True)
+        ):
             raise EpisodeError("the first reset() must reset all the environments")
         infos: dict[str, Any] = {}
         for n in np.flatnonzero(mask).tolist():
             own = int(seeds[n]) if isinstance(seeds[n], Integral) else seeds[n]
             self._add_info(infos, self.envs[n].reset(seed=own, options=options)[1], n)
-        return self._observe(), infos
+        return self._batch.observe(), infos
 
-    def _is_over(self, episode: Episode) -> bool:
-        return episode.done or len(episode.actions) == self.max_episode_steps
+    def _over(self) -> tuple[Array, Array]:
+        """Which episodes have ended, and which are at the limit of steps."""
+        slots = self._batch.slots
+        return slots["status"] == ENDED, slots["steps"] == (self.max_episode_steps or -1)
 
-    def _checked(self, actions: Array) -> list[int | None]:
-        """Each environment's action, or None where the episode is over, so that it is ignored."""
-        over = [self._is_over(require_reset(env._observer, "step()").episode) for env in self.envs]
-        if any(over) and self.autoreset_mode == AutoresetMode.DISABLED:
+    def _checked(self, actions: Array, over: Array) -> Array:
+        """Each environment's action. Where the episode is over, it is ignored."""
+        require_reset(self._batch.slots["status"].all() or None, "step()")
+        if self.autoreset_mode == AutoresetMode.DISABLED and over.any():
             raise EpisodeError(
                 f"the episodes of the environments {np.flatnonzero(over).tolist()} have ended, and "
                 'autoreset is disabled; call reset(options={"reset_mask": ended}) first'
             )
         given, count = np.asarray(actions), self.num_envs
         if given.shape in ((count,), (count, 1)) and given.dtype.kind in "iu":
-            pairs = zip(over, given.ravel().tolist(), strict=True)
-            wanted = [None if ignored else action for ignored, action in pairs]
-            if all(action is None or 0 <= action < ACTIONS for action in wanted):
+            wanted = np.where(over, 0, given.ravel())
+            if wanted.min() >= 0 and wanted.max() < ACTIONS:
                 return wanted
         raise InputError(f"expected {count} integers from 0 to {ACTIONS - 1}, got {actions!r}")
+
+    def _column(self, key: str, rows: list[int], values: Sequence[Any]) -> dict[str, Array]:
+        """An entry of `info` for some of the environments, with its mask, as Gymnasium has them."""
+        if not rows:
+            return {}
+        kind = type(values[0]) if type(values[0]) in (bool, int, float) else None
+        column = np.zeros(self.num_envs, kind) if kind else np.full(self.num_envs, None)
+        present = np.zeros(self.num_envs, bool)
+        column[rows], present[rows] = values, True
+        return {key: column, f"_{key}": present}
+
+    def _begin(self, rows: list[int]) -> dict[str, Array]:
+        return self._column("workload", rows, [self.envs[n].begin() for n in rows])
+
+    def _of_actions(self, wanted: Array, stepped: Array) -> dict[str, Array]:
+        taken = self._batch.slots["taken"]
+        info = {"action": taken * stepped, "masked": (taken != wanted) & stepped}
+        return info | {f"_{key}": stepped.copy() for key in info} if stepped.any() else {}
+
+    def _conclude(self, rows: list[int], rewards: Array) -> dict[str, Array]:
+        """Scores the episodes that have just ended. Returns what their last `info` adds."""
+        envs, info = [self.envs[n] for n in rows], dict[str, Array]()
+        outcomes = self.envs[0].scorer.score([env.ending() for env in envs]) if rows else []
+        results = [env.conclude(each) for env, each in zip(envs, outcomes, strict=True)]
+        rewards[rows] = [reward for reward, _ in results]
+        for key in results[0][1] if rows else ():
+            info |= self._column(key, rows, [last[key] for _, last in results])
+        return info
+
+    def _start_again(self, ended: Array, last: dict[str, Array]) -> dict[str, Any]:
+        """For the mode `"SameStep"`. `last` is the `info` of the episodes that have ended."""
+        rows, masks = np.flatnonzero(ended).tolist(), self._batch.masks * ended[:, None]
+        last |= {"action_mask": masks, "_action_mask": ended.copy()}
+        info = self._column("final_obs", rows, [self.envs[n].episode.observe() for n in rows])
+        begun = self._begin(rows)
+        self._batch.advance()
+        return {**info, "final_info": last, "_final_info": ended, **begun}
 
     def step(self, actions: Array) -> tuple[Observation, Array, Array, Array, dict[str, Any]]:
         """Takes an action in each environment, and returns Gymnasium's five batched values.
@@ -170,42 +209,22 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
             InputError: `actions` is not `num_envs` integers from 0 to 31.
             EpisodeError: An environment needs a reset, and autoreset will not give it one.
         """
-        wanted, count = self._checked(actions), self.num_envs
-        taken, rewards = np.zeros(count, int), np.zeros(count)
-        stepped, masked, terminated, truncated = (np.zeros(count, bool) for _ in range(4))
-        infos: dict[str, Any] = {}
-        ended: dict[int, dict[str, Any]] = {}  # what the last `info` of each adds
-        for n, (env, action) in enumerate(zip(self.envs, wanted, strict=True)):
-            if action is None:
-                self._add_info(infos, {"workload": env.begin().name}, n)
-                continue
-            episode = env.observer.episode
-            taken[n] = legal = episode.legal(action)
-            stepped[n], masked[n] = True, legal != action
-            env.observer.step(legal)
-            if self._is_over(episode):
-                terminated[n], ended[n] = episode.done, {}
-                truncated[n] = len(episode.actions) == self.max_episode_steps
-        complete = [n for n in ended if terminated[n]]
-        outcomes = self.envs[0].scorer.score([self.envs[n].ending() for n in complete])
-        for n, outcome in zip(complete, outcomes, strict=True):
-            rewards[n], ended[n] = self.envs[n].conclude(outcome)
-        for n, info in ended.items():
-            if self.autoreset_mode == AutoresetMode.SAME_STEP:
-                env, stepped[n] = self.envs[n], False
-                info |= {
-                    "action_mask": MASKS[len(env.observer.episode.options)],
-                    "action": int(taken[n]),
-                    "masked": bool(masked[n]),
-                }
-                last = {"final_obs": env.observer.observe(), "final_info": info}
-                info = last | {"workload": env.begin().name}
-            self._add_info(infos, info, n)
-        infos |= {"action_mask": self._masks(), "_action_mask": np.ones(count, bool)}
-        if stepped.any():
-            infos |= {"action": taken * stepped, "_action": stepped}
-            infos |= {"masked": masked & stepped, "_masked": stepped.copy()}
-        return self._observe(), rewards, terminated, truncated, infos
+        over, rewards = np.logical_or(*self._over()), np.zeros(self.num_envs)
+        wanted, stepped = self._checked(actions, over), ~over
+        info: dict[str, Any] = self._begin(np.flatnonzero(over).tolist())
+        self._batch.advance(wanted)
+        terminated, truncated = self._over()
+        last, ended = (
+            self._conclude(np.flatnonzero(terminated).tolist(), rewards),
+            terminated | truncated,
+        )
+        if self.autoreset_mode == AutoresetMode.SAME_STEP and ended.any():
+            info |= self._of_actions(wanted, stepped & ~ended)
+            info |= self._start_again(ended, last | self._of_actions(wanted, ended))
+        else:
+            info |= last | self._of_actions(wanted, stepped)
+        info |= {"action_mask": self._batch.masks.copy(), "_action_mask": np.ones_like(over)}
+        return self._batch.observe(), rewards, terminated, truncated, info
 
     def call(self, name: str, *args: Any, **keywords: Any) -> tuple[Any, ...]:
         """Calls a method of each environment, or reads an attribute."""

@@ -73,7 +73,7 @@ def test_no_folder_has_a_cycle_among_its_files_and_subfolders():
 def test_what_both_targets_rules_use_imports_from_neither_and_nor_do_they_from_each_other():
     pairs = {(a[2], b[2]) for a, b in imports(ROOT) if a[:2] == b[:2] == ("envs", "space")}
     users = {user for user, used in pairs if used in ("cpu", "cuda") and user != used}
-    assert users == {"presets.py"}
+    assert users == {"presets.py", "space.py"}  # which runs the compiled space that presets picks
 
 
 def test_no_module_at_the_top_hides_a_public_name():

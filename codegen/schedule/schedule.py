@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 from metaschedule.codegen.language.tensor import MAX_ELEMENTS, Tensor
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule import intrinsic, printer
 from metaschedule.codegen.schedule.handle import StageHandle
 from metaschedule.codegen.schedule.primitives import caching, groups, implicit_gemm
-from metaschedule.codegen.schedule.stage import SCOPES, Attachment, Graph, Stage
+from metaschedule.codegen.schedule.stage import SCOPES, Attachment, Graph
 from metaschedule.codegen.schedule.state import ScheduleState, checked_choice, checked_count
 from metaschedule.codegen.schedule.trace import Step, Trace
 from metaschedule.common.errors import InputError, ScheduleError, as_tuple, fresh_name, whole_number
@@ -208,19 +208,3 @@ def _unpickled(
     """Restores a schedule and the trust in its intrinsics. A pickle can run any code anyway."""
     intrinsic.trusted.update(trusted)
     return kind.from_json(workload, trace)
-
-
-class Change(NamedTuple):
-    """A recorded change to one stage's loops, which can be repeated without its primitives."""
-
-    stage: Stage
-    steps: list[Step]
-
-    @staticmethod
-    def between(earlier: Schedule, later: Schedule, stage: str) -> Change:
-        return Change(later.graph.stages[stage], later._steps[len(earlier._steps) :])
-
-    def repeat(self, schedule: Schedule) -> None:
-        """Applies the change. The stage must be as it was before, with nothing attached to it."""
-        schedule.graph = schedule.graph.with_stage(self.stage)
-        schedule._steps += self.steps

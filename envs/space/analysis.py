@@ -9,26 +9,20 @@ from typing import NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
+from metaschedule.codegen.backends import BACKENDS
 from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.schedule.bounds import Nest
-from metaschedule.codegen.schedule.stage import Loops
+from metaschedule.codegen.schedule.legality import is_legal
+from metaschedule.codegen.schedule.precompute import precomputed
+from metaschedule.codegen.schedule.primitives import placement
 from metaschedule.codegen.target import CudaTarget
 from metaschedule.common.errors import InputError
-from metaschedule.envs.space.constants import ahead, is_packed
+from metaschedule.common.native.marks import compiled
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
-from metaschedule.workloads.compiling import Schedule
 
 # Rough cycles of work below which threads cannot pay for their start, and above which they must.
 NEVER_PARALLEL, ALWAYS_PARALLEL = 1_000, 100_000
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def fill(extent: int, step: int) -> float:
-    """The share of `extent`, rounded up to whole steps, that is real."""
-    return extent / (ceil_div(extent, step) * step)
+SERIAL_WEIGHT = 3.0 * NEVER_PARALLEL  # in between, the weight of threads is the cycles
 
 
 @lru_cache(maxsize=4096)
@@ -96,36 +90,37 @@ def accesses(draft: Draft, stage: str) -> tuple[Access, ...]:
     return _accesses(nest, tuple([graph.tensor_type(tensor)[0] for tensor in tensors]))
 
 
-def panel_dimension(indices: Sequence[Affine], var: Var) -> int | None:
-    """The one dimension that `var` walks through, a whole aligned panel at a time."""
-    dims = [dim for dim, index in enumerate(indices) if var in index.vars]
-    if len(dims) != 1 or indices[dims[0]].stride(var) != 1:
-        return None
-    index = indices[dims[0]]
-    others = [index.const, *(k for atom, k in index.terms.items() if atom is not var)]
-    return dims[0] if all(k % var.extent == 0 for k in others) else None
-
-
-def only_read(nest: Nest, tensor: str) -> list[Affine] | None:
-    """The indices at which it reads `tensor`, if that is one place, and no gather."""
-    first, *others = (read.indices for read in nest.reads if read.tensor == tensor)
-    indices = [index for index in first if index is not None]
-    return None if others or len(indices) < len(first) else indices
-
-
-def packs_for_free(draft: Draft, stage: str, tensor: str, loop: str) -> bool:
-    """Whether an operand can be cut into panels along `loop`, ahead of time."""
-    if tensor not in ahead(draft):
-        return False
-    nest = draft.schedule.nests[stage]
-    indices, var = only_read(nest, tensor), nest.vars[nest.stage.position(loop)]
-    return indices is not None and panel_dimension(indices, var) is not None
-
-
 def contiguous(found: Iterable[Access], outer: str, inner: str, inner_extent: int) -> bool:
     """Whether every access would see the two loops, once fused, as one even run."""
     steps = ((each.strides.get(outer, 0), each.strides.get(inner, 0)) for each in found)
     return all(step is not None and over == step * inner_extent for over, step in steps)
+
+
+def ahead(draft: Draft) -> frozenset[str]:
+    """The constants, and the stages that run ahead of time as things stand. A GPU has none."""
+    precomputes = BACKENDS[draft.target.backend].precomputes
+    return precomputed(draft.schedule.graph) if precomputes else frozenset()
+
+
+def is_packed(draft: Draft, stage: str) -> bool:
+    """Whether it runs ahead of time, for a stage that does not."""
+    known = ahead(draft)
+    return stage in known and not known.issuperset(draft.schedule.graph.wiring.readers[stage])
+
+
+def evaluations(draft: Draft, stage: str) -> int:
+    """How many times the stage's expression would be evaluated if it were inlined."""
+    return sum(
+        consumer.definition.iterations
+        for consumer in draft.schedule.graph.consumers(stage)
+        for read in consumer.definition.reads
+        if read.tensor == stage
+    )
+
+
+def can_inline(draft: Draft, stage: str) -> bool:
+    graph = draft.schedule.graph
+    return is_legal(placement.inline, graph, graph.stages[stage])
 
 
 def follower(draft: Draft, stage: str) -> str | None:
@@ -145,30 +140,18 @@ def follower(draft: Draft, stage: str) -> str | None:
     return consumers[0].name if plain and free and once else None
 
 
-@lru_cache(maxsize=4096)
-def _completed(loops: Loops, order: tuple[str, ...]) -> list[str] | None:
-    summed = [loop.name for loop in loops if loop.reduces]
-    early = [loop.name for loop in loops if loop.name not in order and not loop.reduces]
-    cut = next((n for n, loop in enumerate(order) if loop in summed), len(order))
-    whole = [*early, *order[:cut], *[e for e in summed if e not in order], *order[cut:]]
-    return None if whole == [loop.name for loop in loops] else whole
-
-
-def arrange(schedule: Schedule, stage: str, order: list[str]) -> None:
-    """Puts loops in `order`. The rest have one iteration, and go where they get in nobody's way:
-    outermost, or next to the other reduction loops."""
-    if whole := _completed(schedule.graph.stages[stage].loops, tuple(order)):
-        schedule[stage].reorder(*whole)
+@compiled
+def repays_threads(cores: int, cycles: float, jobs: int) -> bool:
+    """Whether threads may make this much work any faster."""
+    return cores > 1 and jobs != 1 and cycles >= NEVER_PARALLEL
 
 
 def ask_parallel(stage: str, cores: int, cycles: float, jobs: int) -> Asking[bool]:
     """Whether to use threads. It is a question only where the work leaves room for doubt."""
-    if cores == 1 or jobs == 1 or cycles < NEVER_PARALLEL:
-        return False
-    if cycles > ALWAYS_PARALLEL:
-        return True
+    if not repays_threads(cores, cycles, jobs) or cycles > ALWAYS_PARALLEL:
+        return repays_threads(cores, cycles, jobs)
     answer = yield Decision(
-        f"{stage}.parallel", "parallel", (0, 1), (3 * NEVER_PARALLEL, cycles), stage,
+        f"{stage}.parallel", "parallel", (0, 1), (SERIAL_WEIGHT, cycles), stage,
         effect=lambda on: Effect(jobs=jobs if on else 1),
     )  # fmt: skip
     return bool(answer)

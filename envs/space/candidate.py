@@ -20,13 +20,21 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """A schedule with the decisions that made it. `rejection` says why it must not run, if so."""
+    """A schedule, with the decisions that made it.
+
+    Attributes:
+        schedule: The schedule.
+        target: What it is for.
+        decisions: The answer to each decision, by its name.
+        rejection: Why it must not run, or None.
+        asked: The decisions that had more than one choice, in order.
+    """
 
     schedule: Schedule
     target: Target
     decisions: dict[str, Choice] = field(default_factory=dict)
     rejection: str | None = None
-    asked: Sequence[Decision] = field(default=(), repr=False)  # those that had a choice
+    asked: Sequence[Decision] = field(default=(), repr=False)
 
     @cached_property
     def key(self) -> frozenset[tuple[str, Choice]]:

@@ -31,26 +31,45 @@ KINDS = (*TILE_KINDS, *LOCATION_KINDS, "unroll", "parallel", "rfactor", "axis", 
 
 
 class Effect(NamedTuple):
-    """What a choice would mean, for a policy to read. 0 stands for "does not apply"."""
+    """What a choice would mean, for a policy to read. 0 stands for "does not apply".
 
-    footprint: float = 0  # bytes
-    vector_use: float = 0  # the share of lanes at work
-    accumulators: float = 0  # vector registers
-    recompute: float = 0  # how many times each element is computed or copied
-    jobs: float = 0  # iterations of the parallel loop
+    Attributes:
+        footprint: The bytes that the tile, block or buffer would touch.
+        vector_use: The share of a vector's lanes that would do work.
+        accumulators: The vector registers that would hold results.
+        recompute: How many times each element would be computed or copied.
+        jobs: The iterations of the parallel loop.
+    """
+
+    footprint: float = 0
+    vector_use: float = 0
+    accumulators: float = 0
+    recompute: float = 0
+    jobs: float = 0
 
 
 class Decision(NamedTuple):
-    """A question to the search. Its answer is stored under `name`, which is asked only once."""
+    """A question that a rule asks the search.
+
+    Attributes:
+        name: The key of its answer in a candidate's `decisions`. It may be asked only once.
+        kind: One of `KINDS`, which an observation tells apart, or any other word.
+        choices: The possible answers, which are integers or strings.
+        weights: How often sampling takes each choice. By default they are equal.
+        stage: The stage that it is about.
+        extent: That of the loop of which an integer choice is a part.
+        effect: Gives the `Effect` of a choice.
+        group: A name that tile sizes share if their product is bounded.
+    """
 
     name: str
-    kind: str  # one of KINDS, or any other word
-    choices: Sequence[Any]  # integers or strings
-    weights: Sequence[float] | None = None  # how often sampling takes each; equal by default
+    kind: str
+    choices: Sequence[Any]
+    weights: Sequence[float] | None = None
     stage: str | None = None
-    extent: int = 0  # of the loop that an integer choice is a part of
+    extent: int = 0
     effect: Callable[[Any], Effect] | None = None
-    group: str | None = None  # tile sizes whose product is bounded together
+    group: str | None = None
 
     def __repr__(self) -> str:
         return f"Decision(name={self.name!r}, kind={self.kind!r}, choices={tuple(self.choices)})"
@@ -77,30 +96,49 @@ class Plan(NamedTuple):
 
 
 class Fetch(NamedTuple):
-    """How `RewriteCooperativeFetch` will fill a shared tile."""
+    """How `RewriteCooperativeFetch` will fill a shared tile.
 
-    width: int  # of a thread's vectors
-    unroll: int = 0  # the factor of its loop over them
+    Attributes:
+        width: The elements in each of a thread's vector loads.
+        unroll: The factor by which its loop over those is unrolled, or 0.
+    """
+
+    width: int
+    unroll: int = 0
 
 
 @dataclass
 class Draft:
-    """A schedule in the making, with what one rule leaves for another."""
+    """A schedule in the making, with what one rule leaves for another.
+
+    Attributes:
+        schedule: What a rule applies its primitives to.
+        target: What the schedule is for.
+        tilings: The stages that a rule has tiled. Later rules leave their loops alone.
+        plans: The limits that `RewriteParallelVectorizeUnroll` will apply to each stage.
+        lane_partials: The stages of partial results whose last axis is a vector's lanes.
+        packs: The copies of operands, which are already in their place.
+        combiners: The stages that only add up partial results.
+        fetches: How each shared tile will be filled.
+        intrinsics: For each stage that will be tensorized, the loop and its intrinsic.
+    """
 
     schedule: Schedule
     target: Target
     tilings: dict[str, Tiling] = field(default_factory=dict)
     plans: dict[str, Plan] = field(default_factory=dict)
-    lane_partials: set[str] = field(default_factory=set)  # their last axis is a vector's lanes
-    packs: set[str] = field(default_factory=set)  # copies of operands, already in their place
-    combiners: set[str] = field(default_factory=set)  # they only add up partial results
+    lane_partials: set[str] = field(default_factory=set)
+    packs: set[str] = field(default_factory=set)
+    combiners: set[str] = field(default_factory=set)
     fetches: dict[str, Fetch] = field(default_factory=dict)
-    intrinsics: dict[str, tuple[str, str]] = field(default_factory=dict)  # a loop, and its own
+    intrinsics: dict[str, tuple[str, str]] = field(default_factory=dict)
 
     def definition(self, stage: str) -> Definition:
+        """Returns what a stage computes, with its axes and its reads."""
         return self.schedule.graph.stages[stage].definition
 
     def consumers_first(self) -> list[str]:
+        """Returns the names of the stages, each before those that it reads."""
         return self.schedule.stages[::-1]
 
 

@@ -4,20 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
 
+from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
 from metaschedule.common.errors import InputError, one_of
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.cpu.add_rfactor import AddRFactor
-from metaschedule.envs.space.cpu.fit_untiled import FitUntiledStages
-from metaschedule.envs.space.cpu.pack_operands import PackOperands
-from metaschedule.envs.space.cpu.random_compute_location import RandomComputeLocation
-from metaschedule.envs.space.cpu.register_tiling import RegisterTiling
+from metaschedule.envs.space.cpu.compiled.rules import (
+    FitUntiledStages,
+    PackOperands,
+    RandomComputeLocation,
+    RegisterTiling,
+    SplitReduction,
+)
+from metaschedule.envs.space.cpu.compiled.space import (
+    CompiledSpace,
+    compiled_space,
+)
 from metaschedule.envs.space.cpu.roll_stencils import RollStencils
-from metaschedule.envs.space.cpu.split_reduction import SplitReduction
 from metaschedule.envs.space.cpu.tile_scans import TileScans
 from metaschedule.envs.space.cuda.bind_scans import BindScans
 from metaschedule.envs.space.cuda.bind_threads import BindThreads
@@ -185,6 +193,20 @@ PRESETS = {
     "cuda": {"default": DEFAULT_CUDA, "legacy": LEGACY_CUDA},
 }
 Rules: TypeAlias = str | RuleSet | Sequence[Rule]
+
+
+@lru_cache(maxsize=1024)
+def _default_space(workload: Workload, target: Target) -> CompiledSpace | None:
+    return compiled_space(workload, target, DEFAULT.rules) if target.backend == "cpu" else None
+
+
+def compiled_space_of(workload: Workload, target: Target, rules: RuleSet) -> CompiledSpace | None:
+    """The space in compiled code, if it is that of the default CPU rules."""
+    is_default = rules is DEFAULT or (
+        (*rules.rules, None, *rules.postprocessors)
+        == (*DEFAULT.rules, None, *DEFAULT.postprocessors)
+    )
+    return _default_space(workload, target) if is_default else None
 
 
 def as_rule_set(given: Rules, target: Target) -> RuleSet:

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Generator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from metaschedule.codegen.backends import as_target
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
-from metaschedule.common.errors import InputError, ScheduleError
+from metaschedule.common.errors import InputError, ScheduleError, whole_number
 from metaschedule.envs.space.candidate import Candidate, pick
+from metaschedule.envs.space.cpu.compiled.space import CompiledCandidate, CompiledSpace
 from metaschedule.envs.space.draft import Asking, Choice, Decision, Draft, Rejected
-from metaschedule.envs.space.presets import Rules, as_rule_set
+from metaschedule.envs.space.presets import Rules, as_rule_set, compiled_space_of
 from metaschedule.workloads.compiling import Schedule
 from metaschedule.workloads.names import as_workload
 
 ATTEMPTS = 64  # at a candidate that is not rejected
+BATCH = 1024  # candidates in one call of compiled code, which Ctrl-C has to wait for
 
 
 def _plain(decision: Decision, answer: Any) -> Choice:
@@ -30,7 +32,16 @@ def _plain(decision: Decision, answer: Any) -> Choice:
 
 
 class Space:
-    """The schedules that `rules` can make of a workload, on a target."""
+    """The schedules that some rules can make of a workload, on a target.
+
+    Args:
+        workload: A workload, or its string.
+        target: A target, or its name.
+        rules: `"default"`, `"legacy"`, a list of rules or a `RuleSet`.
+
+    Raises:
+        InputError: An argument names nothing, or a rule is not callable.
+    """
 
     def __init__(
         self, workload: Workload | str, target: Target | str = "cpu", rules: Rules = "default"
@@ -39,7 +50,14 @@ class Space:
         self.target = as_target(target)
         self.rules = as_rule_set(rules, self.target)
 
+    @property
+    def compiled(self) -> CompiledSpace | None:
+        """The same space in compiled code. There is one for the default rules on a CPU, unless the
+        workload has a scan or a chain of stencils."""
+        return compiled_space_of(self.workload, self.target, self.rules)
+
     def new_draft(self) -> Draft:
+        """Returns what the first rule starts from."""
         return Draft(Schedule(self.workload), self.target)
 
     def decide(self, draft: Draft) -> Asking[Candidate]:
@@ -77,9 +95,10 @@ class Space:
             rejection = str(error.args[0])
         return Candidate(draft.schedule, self.target, decisions, rejection, asked)
 
-    def build(self, choose: Callable[[Decision], Any]) -> Candidate:
-        """The candidate that results when `choose` answers each decision."""
-        questions, answer = self.decide(self.new_draft()), None
+    def _answered(
+        self, questions: Asking[Candidate], choose: Callable[[Decision], Any]
+    ) -> Candidate:
+        answer = None
         while True:
             try:
                 decision = questions.send(answer)
@@ -88,27 +107,79 @@ class Space:
                 return candidate
             answer = choose(decision)
 
-    def sample(self, rng: np.random.Generator, weighted: bool = True) -> Candidate:
-        """A random candidate, by the rules' weights or with all choices equal.
+    def checked(self, candidate: CompiledCandidate) -> Candidate:
+        """Returns a candidate of `compiled`, or what the rules make of its decisions on a real
+        schedule if it is so near a limit that they may reject it."""
+        if candidate.is_certain:
+            return candidate
+        answers = candidate.decisions
+        return self._answered(self.decide(self.new_draft()), lambda each: answers[each.name])
 
-        It is a rejected one only if `ATTEMPTS` in a row were.
+    def build(self, choose: Callable[[Decision], Any]) -> Candidate:
+        """Returns the candidate that results when `choose` answers each decision.
+
+        Args:
+            choose: Takes a `Decision`, and returns one of its choices.
         """
-        for _ in range(ATTEMPTS):
-            candidate = self.build(
-                lambda each: pick(each.choices, each.weights if weighted else None, rng)
-            )
-            if candidate.rejection is None:
-                break
-        return candidate
+        if compiled := self.compiled:
+            return self.checked(cast(CompiledCandidate, self._answered(compiled.decide(), choose)))
+        return self._answered(self.decide(self.new_draft()), choose)
+
+    def _draw(self, rng: np.random.Generator, count: int, weighted: bool) -> list[Candidate]:
+        if isinstance(rng, np.random.Generator) and (compiled := self.compiled):
+            return [self.checked(each) for each in compiled.samples(rng, count, weighted)]
+
+        def choose(decision: Decision) -> Any:
+            return pick(decision.choices, decision.weights if weighted else None, rng)
+
+        return [self.build(choose) for _ in range(count)]
+
+    def samples(
+        self, rng: np.random.Generator, count: int, weighted: bool = True
+    ) -> list[Candidate]:
+        """Draws random candidates, as that many calls of `sample` would, but faster.
+
+        Args:
+            rng: The source of randomness.
+            count: How many to draw. They need not be distinct.
+            weighted: Whether to follow the rules' weights. Otherwise all choices are equal.
+
+        Returns:
+            The candidates. One is rejected only if 64 attempts in a row were. Under the default
+            rules on a CPU, a candidate's `schedule` is built when it is first read, and a cost
+            model does not need it.
+
+        Raises:
+            InputError: `count` is not a whole number.
+        """
+        found, misses = list[Candidate](), 0
+        count = whole_number("count", count, 0)
+        while len(found) < count:
+            for each in self._draw(rng, min(count - len(found), BATCH), weighted):
+                misses = 0 if each.rejection is None else (misses + 1) % ATTEMPTS
+                if not misses:
+                    found.append(each)
+        return found
+
+    def sample(self, rng: np.random.Generator, weighted: bool = True) -> Candidate:
+        """Returns one random candidate; see `samples`."""
+        return self.samples(rng, 1, weighted)[0]
 
     def replay(
         self, decisions: Mapping[str, Choice], rng: np.random.Generator | None = None
     ) -> Candidate:
-        """The candidate with these decisions.
+        """Returns the candidate with these decisions.
 
-        With `rng`, a size that is no longer legal becomes the nearest that is, and any other
-        missing answer is sampled. Without it, either is an error.
+        Args:
+            decisions: The answers, by the names of their decisions.
+            rng: If it is given, a size that is no longer legal becomes the nearest that is, and
+                any other missing answer is sampled.
+
+        Raises:
+            InputError: Without `rng`, an answer is missing or is not one of the choices.
         """
+        if (compiled := self.compiled) and (found := compiled.replay(decisions, rng)):
+            return self.checked(found)
 
         def choose(decision: Decision) -> Any:
             wanted = decisions.get(decision.name)
@@ -124,7 +195,7 @@ class Space:
         return self.build(choose)
 
     def mutate(self, candidate: Candidate, rng: np.random.Generator) -> Candidate:
-        """A legal neighbour of `candidate`, or `candidate` itself if none is found."""
+        """Returns a legal neighbour of `candidate`, or `candidate` itself if none is found."""
         mutators = [mutator for mutator, _ in self.rules.mutators]
         weights = [weight for _, weight in self.rules.mutators]
         for _ in range(ATTEMPTS if candidate.asked and mutators else 0):

@@ -14,7 +14,7 @@ import metaschedule as ms
 from metaschedule.cli import fit as cli
 from metaschedule.cost_model.features import rows as features
 from metaschedule.cost_model.features.cuda import warp
-from metaschedule.cost_model.features.cuda.features import VERSION, WIDTH, estimates, summary
+from metaschedule.cost_model.features.cuda.features import NAMES, VERSION, estimates, summary
 from metaschedule.cost_model.model import model_digest
 from support import ROOT, made_up, packed, ptxas
 from support.on_gpu import on_tensor_cores, threaded, with_shared_memory
@@ -256,7 +256,7 @@ def test_every_schedule_has_a_finite_row_and_is_no_quicker_than_the_roofline():
         for schedule in (ms.Schedule(text), scrambled, *[each.schedule for each in drawn]):
             estimate, row = features.extract(schedule, target)
             assert target.roofline_seconds(schedule.workload) <= estimate < math.inf
-            assert len(row) == WIDTH and np.isfinite(row).all()
+            assert len(row) == len(NAMES) and np.isfinite(row).all()
 
 
 def test_a_gather_is_taken_to_be_scattered():
@@ -274,7 +274,7 @@ def test_the_estimate_changes_only_with_its_version():
     """If this fails, raise `gpu.features.VERSION`, and renew the numbers."""
     halves = on_tensor_cores("matmul(m=500, n=512, k=512, dtype=float16)", "C")
     found = [features.extract(each, A100) for each in (product(), transposed(), halves)]
-    assert (VERSION, WIDTH) == (2, 91)
+    assert (VERSION, len(NAMES)) == (2, 91)
     assert [each.seconds for each in found] == pytest.approx(
         [1.1724270e-03, 1.0044900e-05, 6.1004574e-06]
     )

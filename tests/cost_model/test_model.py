@@ -9,7 +9,7 @@ import pytest
 
 import metaschedule as ms
 from metaschedule.cost_model import model as model_module
-from metaschedule.cost_model.features.cpu.footprint import Stream, footprints
+from metaschedule.cost_model.features.cpu.footprint import Move, stream_of
 from metaschedule.cost_model.features.rows import extract
 from support.shapes import EVERY_SHAPE
 
@@ -105,11 +105,11 @@ def test_a_saved_model_predicts_the_same(tmp_path):
 
 
 def test_footprints_count_overlap_lines_and_conflicts():
-    window = footprints(Stream(4, {0: [(1, 30)], 1: [(1, 3)]}), 2)
-    assert [run for _, _, run in window] == [32 * 4, 3 * 4, 4]
+    window = stream_of(4, [Move(0, 1, 30), Move(1, 1, 3)], 2).table
+    assert [each.run for each in window] == [32 * 4, 3 * 4, 4]
     for pitch, room in [(1024, 100 * 4096), (1040, 100 * 64)]:
-        panel = footprints(Stream(4, {0: [(pitch, 100)], 1: [(1, 16)]}), 2)[0]
-        assert panel[:2] == (100 * 64, room)
+        panel = stream_of(4, [Move(0, pitch, 100), Move(1, 1, 16)], 2).table[0]
+        assert (panel.nbytes, panel.room) == (100 * 64, room)
 
 
 @pytest.mark.parametrize("rules", ["default", "legacy"])

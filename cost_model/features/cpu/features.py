@@ -1,134 +1,275 @@
-"""A CPU schedule as a row of numbers, and the analytic estimate of its time."""
+"""A CPU schedule as a row of the features in `columns`, and the analytic estimate of its time."""
 
 from __future__ import annotations
 
 import math
-from functools import lru_cache
 
-from metaschedule.codegen.language.definition import main_stage
-from metaschedule.codegen.language.dtypes import BYTES
-from metaschedule.codegen.schedule.bounds import LINE, LoopNest, whole
-from metaschedule.codegen.schedule.precompute import precomputed
-from metaschedule.codegen.schedule.stage import Wiring
+import numpy as np
+
+from metaschedule.codegen.compact.export import graph_of
+from metaschedule.codegen.compact.forms import Form
+from metaschedule.codegen.compact.graph import Graph, Machine, Stage
+from metaschedule.codegen.language.dtypes import Array
+from metaschedule.codegen.schedule.bounds import LINE, LoopNest
 from metaschedule.codegen.target import CpuTarget
-from metaschedule.cost_model.features.cpu.profile import (
-    TRANSFER_CYCLES,
-    Buffer,
-    Profile,
-    instructions,
-    profile,
+from metaschedule.common.native.image import Image
+from metaschedule.common.native.library import Entry
+from metaschedule.common.native.marks import (
+    Floats,
+    compiled,
+    compiled_class,
+    completes,
+    empty,
+    floats,
 )
-from metaschedule.cost_model.features.cpu.sharing import Exchange, exchange
+from metaschedule.common.native.memory import use_scratch
+from metaschedule.common.native.numbers import power_of_two_in, total
+from metaschedule.cost_model.features.cpu import columns
+from metaschedule.cost_model.features.cpu.columns import BASIC, OTHER_STAGES, STREAMS_SHOWN, WIDTH
+from metaschedule.cost_model.features.cpu.profile import TRANSFER_CYCLES, Profile, profile_of
+from metaschedule.cost_model.features.cpu.sharing import Exchange, Portion
 
-VERSION, WIDTH = 2, 132  # of a row. Any change to a feature or to the estimate is a new version
-BASIC = 95  # the first columns, which are what the estimate is made from
+VERSION = 2  # any change to a feature or to the estimate is a new version
 CALL_CYCLES = 1500  # of a call from Python
-OTHER_STAGES = 3  # beside the main one, the dearest that are described one by one
+MAX_ITERATIONS = 2.0**62
 
 
-def _in_full(profile: Profile, total: float) -> list[float]:
-    cycles, compute, memory, points, *plain, caches, resident, streams, _ = profile
-    ratios = [cycles / total, cycles / points, compute / points, memory / compute]
-    return [*ratios, points, *plain, *[each / compute for each in caches], *resident, *streams]
+@compiled
+def _alignment(profile: Profile, access: int) -> int:
+    """The bytes, up to a cache line, that the address of each of its vectors is a multiple of."""
+    offset: Form = profile.offsets[access]
+    steps, vector = offset.const, profile.statement.vector
+    for term in offset.terms:
+        if term.atom.arg or not vector or term.atom.innermost != vector.level:
+            steps |= term.k
+    return power_of_two_in(profile.streams[access].width * (steps & -steps), LINE)
 
 
-def _brief(profile: Profile, total: float) -> list[float]:
-    p = profile
-    return [
-        p.cycles / total, p.memory_cycles / p.compute_cycles, p.recompute, p.share, p.lane_use,
-        p.unrolled, p.inner_trips, p.gathers_per_update, p.conditions, p.outer_loops,
-        p.buffer_bytes, p.cycles / p.points,
-    ]  # fmt: skip
+@compiled
+def _spare_lanes(profile: Profile, machine: Machine) -> int:
+    vector = profile.statement.vector
+    return -vector.extent % machine.lanes(profile.nest.definition) if vector else 0
 
 
-def _detail(main: Profile, others: list[Profile], lines: Exchange, total: float) -> list[float]:
-    """Counts are for each estimated cycle, so each stands for a cost that the estimate may miss."""
-    compute = fills = bodies = exits = updates = tested = ragged = straddling = 0.0
+@compiled
+def _access(main: Profile, n: int) -> columns.Access:
+    if n >= len(main.streams):
+        return columns.Access(0.0, 0.0, 0.0, 0.0, 0.0)
+    stream, points, jump, innermost = main.streams[n], main.loops.points, 0, -1
+    for move in stream.moves:
+        if move.stride > 1 and move.position > innermost:
+            jump, innermost = move.stride * stream.width, move.position
+    l1, l2 = main.caches[0].fetched[n], main.caches[1].fetched[n]
+    run = stream.table[min(1, len(stream.table) - 1)].run
+    return columns.Access(l1 / points, l2 / points, jump, jump & -jump, run)
+
+
+@compiled
+def _operand(main: Profile) -> columns.Operand:
+    """The largest of the reads that the vector loop moves."""
+    statement, n, best = main.statement, 0, -1
+    for read in range(1, len(main.streams)):
+        is_moved = statement.vector is not None and main.offsets[read].uses(statement.vector.level)
+        merit = main.streams[read].table[0].nbytes + (is_moved << 60)
+        if merit > best:
+            n, best = read, merit
+    stream, own, points, row_stride = main.streams[n], main.portions[n], main.loops.points, 0
+    for each in statement.unrolled:
+        if each.loop is not statement.vector and not each.loop.reduces:
+            row_stride = max(row_stride, abs(main.offsets[n].coefficient(each.loop.level)))
+    in_pass = stream.table[max(len(statement.loops) - statement.held - 1, 0)]
+    return columns.Operand(
+        main.caches[0].fetched[n] / points,
+        main.caches[1].fetched[n] / points,
+        own.nbytes,
+        own.run,
+        own.nbytes / own.of_all,
+        _alignment(main, n),
+        stream.width * row_stride,
+        stream.table[main.in_job].run,
+        in_pass.nbytes,
+        in_pass.run,
+    )
+
+
+@compiled
+def _main(main: Profile, machine: Machine, cycles: float) -> list[float]:
+    compute, points, fills = main.compute_cycles, main.loops.points, main.fills
+    costs = columns.Costs(
+        main.cycles / cycles, main.cycles / points, compute / points, main.memory_cycles / compute
+    )
+    caches = columns.Caches(
+        fills[0] / compute,
+        fills[1] / compute,
+        fills[2] / compute,
+        main.caches[0].resident / machine.caches[0],
+        main.caches[1].resident / machine.caches[1],
+    )
+    row = floats(costs) + floats(main.loops) + floats(caches)
+    for n in range(STREAMS_SHOWN):
+        row = row + floats(_access(main, n))
+    return row
+
+
+@compiled
+def _brief(profile: Profile, cycles: float) -> columns.Brief:
+    loops = profile.loops
+    return columns.Brief(
+        profile.cycles / cycles,
+        profile.memory_cycles / profile.compute_cycles,
+        loops.recompute,
+        loops.busiest_core_share,
+        loops.lane_use,
+        loops.unrolled,
+        loops.inner_trips,
+        loops.gathers_per_update,
+        loops.conditions,
+        loops.outer_loops,
+        loops.buffer_bytes,
+        profile.cycles / loops.points,
+    )
+
+
+@compiled
+def _counts(
+    main: Profile, others: list[Profile], lines: Exchange, machine: Machine
+) -> columns.PerCycle:
+    """They are yet to be divided by the cycles."""
+    found = columns.PerCycle()
     for each in others:
-        share, detail = each.share, each.detail
-        own = share * each.points / each.lanes
-        compute += share * each.compute_cycles
-        fills += share * each.cache_cycles[0]
-        bodies += share * detail.bodies
-        exits += share * detail.bodies / each.inner_trips
-        updates += own
-        tested += own * each.conditions
-        ragged += own / max(each.vectors, 1) if detail.spare_lanes else 0
-        straddling += own if detail.alignment < LINE // 2 else 0
-    stages, (portions, _, _, spare_lanes, guarded, alignment, operand) = (
-        [main, *others],
-        main.detail,
+        loops, share = each.loops, each.loops.busiest_core_share
+        updates = share * loops.points / loops.lanes
+        found.others_compute += share * each.compute_cycles
+        found.others_l1_fills += share * each.fills[0]
+        found.others_bodies += share * each.bodies
+        found.others_loop_exits += share * each.bodies / loops.inner_trips
+        found.others_updates += updates
+        found.others_tests += updates * loops.conditions
+        found.others_ragged_updates += (
+            updates / max(loops.vectors, 1) * (_spare_lanes(each, machine) > 0)
+        )
+        found.others_misaligned_updates += updates * (_alignment(each, 0) < LINE // 2)
+    for each in [main] + others:
+        found.contested_lines += each.loops.contested_lines
+        found.launches += 0 if each.loops.outer_loops else each.launches
+    found.lines_kept, found.lines_moved = lines.kept / LINE, lines.moved / LINE
+    found.rows_cut, found.lines_per_core = lines.cuts, total([e / LINE for e in lines.touched])
+    return found
+
+
+@compiled
+def _detail(
+    main: Profile, others: list[Profile], lines: float, machine: Machine, cycles: float
+) -> columns.Detail:
+    loops, write, stages = main.loops, main.portions[0], [main] + others
+    return columns.Detail(
+        cycles,
+        lines,
+        total([each.loops.unrolled for each in stages]),
+        total([each.loops.buffer_bytes for each in stages]),
+        total([float(each.nbytes) for each in main.portions]),
+        write.nbytes / write.of_all,
+        write.run,
+        main.portions[-1].run,
+        loops.unrolled / loops.unrolled_depth / max(loops.vectors, 1),
+        main.compute_cycles / loops.jobs,
+        _spare_lanes(main, machine),
+        main.guarded,
+        _alignment(main, 0),
     )
-    contested = sum([each.contested_lines for each in stages])
-    launches = sum([each.detail.launches for each in stages if not each.outer_loops])
-    counts = compute, fills, bodies, exits, updates, tested, ragged, straddling, contested, launches
-    return [
-        *[count / total for count in (*counts, *lines)],
-        total,
-        lines.resident,
-        sum([each.unrolled for each in stages]),
-        sum([each.buffer_bytes for each in stages]),
-        sum([each.nbytes for each in portions]),
-        portions[0].nbytes / portions[0].of_all,
-        portions[0].run,
-        portions[-1].run,
-        main.unrolled / main.unrolled_depth / max(main.vectors, 1),
-        main.compute_cycles / main.jobs,
-        spare_lanes,
-        guarded,
-        alignment,
-        *operand,
-    ]
 
 
-@lru_cache(maxsize=1024)
-def _main_stage(wiring: Wiring, free: frozenset[str]) -> str:
-    """The one with the most arithmetic, which is the same however it is scheduled."""
-    stages = {name: each for name, each in wiring.definitions.items() if name not in free}
-    return main_stage(stages, lambda each: each.iterations * (instructions(each) + 0.1))
+@compiled
+def _is_dearer(one: Profile, other: Profile) -> bool:
+    """Ties go by the other features, so that the order of the stages does not matter."""
+    if one.cycles != other.cycles:
+        return one.cycles > other.cycles
+    theirs = [other.compute_cycles, other.memory_cycles] + floats(other.loops)
+    for n, value in enumerate([one.compute_cycles, one.memory_cycles] + floats(one.loops)):
+        if value != theirs[n]:
+            return value > theirs[n]
+    return False
 
 
-def describe(nests: LoopNest, target: CpuTarget) -> tuple[float, list[float]]:
-    """The estimated seconds, and the row of features."""
-    graph, free = nests.graph, precomputed(nests.graph)  # to a call, those are as inputs are
-    stages = {nest.stage.name: nest for nest in nests.all() if nest.stage.name not in free}
-    stored = {name: nests.storage(name) for name in graph.stages}
-    buffers: dict[str, Buffer] = {}
-    for tensor in graph.wiring.readers:
-        shape, dtype = graph.tensor_type(tensor)
-        buffers[tensor] = stored[tensor].box if tensor in stored else whole(shape), BYTES[dtype]
+@compiled
+def _ranked(profiles: list[Profile]) -> tuple[Profile, list[Profile]]:
+    """The main stage, which is the same however it is scheduled; and the others, dearest first."""
+    main, most, others = profiles[0], 0.0, empty(Profile)
+    for each in profiles:
+        work = each.nest.definition.iterations * (each.nest.definition.instructions + 0.1)
+        if work > most:
+            main, most = each, work
+    for each in profiles:
+        if each is not main:
+            n = len(others)
+            others.append(each)
+            while n and _is_dearer(each, others[n - 1]):
+                others[n], others[n - 1], n = others[n - 1], each, n - 1
+    return main, others
 
-    chief, profiles, accesses = _main_stage(graph.wiring, free), [], []
-    for name, nest in stages.items():
-        tensors = [name, *[read.tensor for read in nest.stage.definition.reads]]
-        found = profile(nest, tuple(map(buffers.__getitem__, tensors)), target, name == chief)
-        profiles.append(found)
-        accesses.append((tensors, found.detail.portions, found.jobs > 1))
-    total = CALL_CYCLES + sum([each.cycles for each in profiles])
-    shared = sum(
-        each.buffer_bytes
-        for each, name in zip(profiles, stages, strict=True)
-        if name not in graph.outputs and not stored[name].outer
-    )
-    if any(each.share < 1 for each in profiles):  # what one thread has written, another reads
-        total += shared / LINE * TRANSFER_CYCLES / target.cores
 
-    main = profiles.pop(list(stages).index(chief))
-    profiles.sort(reverse=True)
-    seconds = total / target.hertz
-    limit = target.roofline_seconds(graph.workload)
-    row = [
-        math.log2(seconds / limit),
-        math.log2(limit),
-        len(stages),
-        sum([not nest.host for nest in stages.values()]),
+@compiled_class
+class Description:
+    graph: Graph
+    row: Floats  # gets the estimate in seconds, and then the features
+
+
+@compiled
+def _describe(wanted: Description) -> None:
+    graph, program, machine = wanted.graph, wanted.graph.program, wanted.graph.program.machine
+    # To a call, the stages that run ahead of time are as inputs are.
+    profiles = [profile_of(graph, each) for each in graph.stages[::-1] if not each.is_ahead][::-1]
+    lines = Exchange(empty(Stage), empty(int), empty(Portion), empty(int))
+    shared, roots, is_threaded = 0.0, 0, False
+    for each in profiles:
+        lines.add(each.portions, each.job is not None, each.is_local)
+        shared += 0 if each.is_local or each.nest.stage.is_output else each.loops.buffer_bytes
+        roots += each.nest.host is None
+        is_threaded |= each.loops.busiest_core_share < 1
+        if each.statement.trips[-1] > MAX_ITERATIONS:
+            return
+    cycles = CALL_CYCLES + total([each.cycles for each in profiles])
+    if is_threaded:  # what one thread has written, another reads
+        cycles += shared / LINE * TRANSFER_CYCLES / machine.cores
+    seconds, (main, others) = cycles / machine.hertz, _ranked(profiles)
+    overall = columns.Overall(
+        math.log2(seconds / program.roofline_seconds),
+        math.log2(program.roofline_seconds),
+        len(profiles),
+        roots,
         shared,
-        sum([each.buffer_bytes for each in profiles if each.outer_loops]),
-        sum([each.cycles for each in profiles if each.share == 1]) / total,
-        *_in_full(main, total),
-    ]
-    for each in profiles[:OTHER_STAGES]:
-        row += _brief(each, total)
-    lines = exchange(accesses, {name for name, each in stored.items() if each.outer})
-    row += [0.0] * (BASIC - len(row)) + _detail(main, profiles, lines, total)
-    return seconds, row
+        total([each.loops.buffer_bytes for each in others if each.loops.outer_loops]),
+        total([each.cycles for each in others if each.loops.busiest_core_share == 1]) / cycles,
+    )
+    row, counts = (
+        floats(overall) + _main(main, machine, cycles),
+        _counts(main, others, lines, machine),
+    )
+    for each in others[:OTHER_STAGES]:
+        row = row + floats(_brief(each, cycles))
+    row = row + [0.0] * (BASIC - len(row)) + [count / cycles for count in floats(counts)]
+    detail = _detail(main, others, counts.lines_per_core, machine, cycles)
+    for n, value in enumerate([seconds] + row + floats(detail) + floats(_operand(main))):
+        wanted.row[n] = value
+
+
+@compiled
+def describe_graph(graph: Graph, row: Floats) -> None:
+    """Writes the estimate in seconds, and then the features. The estimate is infinite if the
+    loops have too many iterations to count."""
+    row[0] = math.inf
+    completes(_describe, Description(graph, row))
+
+
+@Entry
+@compiled
+def _describe_export(exported: Graph, row: Floats) -> None:
+    use_scratch()
+    describe_graph(exported.copy(), row)
+
+
+def describe(nests: LoopNest, target: CpuTarget) -> Array:
+    """The estimated seconds, followed by the features."""
+    row, exported = np.zeros(1 + WIDTH), Image(graph_of(nests, target))
+    _describe_export(exported.address, row.ctypes.data)
+    return row

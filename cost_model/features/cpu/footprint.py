@@ -2,79 +2,98 @@
 
 from __future__ import annotations
 
-import math
-from bisect import insort
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import NamedTuple, TypeAlias
-
 from metaschedule.codegen.schedule.bounds import LINE
+from metaschedule.common.native.marks import compiled, compiled_class, empty
+from metaschedule.common.native.numbers import ceil_div, power_of_two_in
 
 PAGE, WAYS = 4096, 8
 
 
-class Stream(NamedTuple):
-    """One access, as (stride in elements, extent) for the loops that move it, by loop position."""
+@compiled_class
+class Move:
+    """How one loop moves an access."""
+
+    position: int  # of the loop
+    stride: int  # in elements
+    extent: int
+
+
+@compiled_class
+class Footprint:
+    nbytes: int  # in whole cache lines
+    room: int  # that they take up in a cache, where rows a power of two apart share sets
+    run: int  # the bytes that are contiguous
+
+
+@compiled_class
+class Stream:
+    """One access."""
 
     width: int  # bytes of an element
-    steps: dict[int, list[tuple[int, int]]]
+    moves: list[Move]
+    table: list[Footprint]  # entry `n` is what one pass through the loops from `n` inward touches
     writes: bool = False
     held: int = 0  # innermost loops through which it stays in registers
 
 
-# Bytes, in whole cache lines; the room that they take up, since rows a power of two apart share
-# sets; and the bytes that are contiguous. The garbage collector soon stops visiting a plain tuple.
-Footprint: TypeAlias = tuple[int, int, int]
+@compiled
+def by_stride(moves: list[Move]) -> list[Move]:
+    ordered = moves[:]
+    for n in range(1, len(ordered)):
+        move = ordered[n]
+        while (
+            n and (ordered[n - 1].stride - move.stride or ordered[n - 1].extent - move.extent) > 0
+        ):
+            ordered[n], n = ordered[n - 1], n - 1
+        ordered[n] = move
+    return ordered
 
 
-@lru_cache(maxsize=16384)
-def footprint(width: int, steps: tuple[tuple[int, int], ...]) -> Footprint:
-    """`steps` are sorted by stride. Those that overlap, as a window does, extend one another."""
+@compiled
+def footprint(width: int, moves: list[Move], outermost: int) -> Footprint:
+    """Of the loops from `outermost` inward, with their moves sorted `by_stride`. Moves that
+    overlap, as those of a window do, extend one another."""
     unit, count, rows, run, pitch = 1, 1, 1, 0, 0
-    for stride, extent in steps:
+    for move in moves:
+        stride = move.stride
+        if move.position < outermost:
+            continue
         if (stride <= unit * count and not stride % unit) or (not run and stride * width <= LINE):
-            count += stride // unit * (extent - 1)
+            count += stride // unit * (move.extent - 1)
         else:
             if run:
                 rows *= count
             else:
                 run, pitch = count * width, stride * width
-            unit, count = stride, extent
+            unit, count = stride, move.extent
     if run:
         rows *= count
     else:
         run = count * width
-    row = -(-run // LINE) * LINE
-    crowded = max(row, math.gcd(pitch, PAGE)) if rows > WAYS else row
-    return rows * row, rows * crowded, run
+    row = ceil_div(run, LINE) * LINE
+    crowded = max(row, power_of_two_in(pitch, PAGE)) if rows > WAYS else row
+    return Footprint(rows * row, rows * crowded, run)
 
 
-def footprints(stream: Stream, depth: int) -> list[Footprint]:
-    """Entry `n` is what one pass through loops `n` and inward touches; entry `depth`, one point."""
-    steps: list[tuple[int, int]] = []
-    found = [footprint(stream.width, ())]
-    for position in range(depth - 1, -1, -1):
-        if position in stream.steps:
-            for step in stream.steps[position]:
-                insort(steps, step)
-            found.append(footprint(stream.width, tuple(steps)))
-        else:
-            found.append(found[-1])
-    return found[::-1]
+@compiled
+def stream_of(width: int, moves: list[Move], loops: int) -> Stream:
+    ordered, moved = by_stride(moves), [move.position for move in moves]
+    table = [footprint(width, ordered, loops)] * (loops + 1)
+    for n in range(loops - 1, -1, -1):
+        table[n] = footprint(width, ordered, n) if n in moved else table[n + 1]
+    return Stream(width, moves, table)
 
 
-class Traffic(NamedTuple):
+@compiled_class
+class Traffic:
     fetched: list[float]  # bytes, for each stream
-    cost: float  # the same in total, weighted up for short runs and for writes
-    resident: float  # the bytes that stay in the cache
+    cost: float = 0.0  # the same in total, weighted up for short runs and for writes
+    resident: float = 0.0  # the bytes that stay in the cache
 
 
+@compiled
 def traffic(
-    streams: Sequence[Stream],
-    tables: Sequence[Sequence[Footprint]],
-    totals: Sequence[float],
-    trips: Sequence[float],
-    capacity: float,
+    streams: list[Stream], totals: list[float], trips: list[float], capacity: float
 ) -> Traffic:
     """What a cache fetches. `totals[n]` is the footprint of all streams from loop `n` in, and
     `trips[n]` how often that loop starts.
@@ -82,23 +101,26 @@ def traffic(
     Data outlives an iteration of a loop only if that iteration's footprint fits. A stream that
     crowds into a few sets evicts only itself.
     """
-    fetched, cost = [], 0.0
-    for stream, table in zip(streams, tables, strict=True):
-        level, deepest, excess = 0, len(totals) - 1 - stream.held, 0.0
-        while level < deepest:
-            nbytes, room, _ = table[level]
-            need = (totals[level] + room - nbytes) / capacity
+    found = Traffic(empty(float))
+    for stream in streams:
+        level, excess, fetched = 0, 0.0, 0.0
+        while level < len(totals) - 1 - stream.held:
+            need = (
+                totals[level] + stream.table[level].room - stream.table[level].nbytes
+            ) / capacity
             if need <= 1:
                 break
             level, excess = level + 1, need
-        if not level:
-            fetched.append(0.0)
-            continue
-        nbytes, _, run = table[level - 1]
-        part = min(excess - 0.7, 1)  # a slight excess evicts only some of it
-        fetched.append(nbytes * trips[level - 1] * part)
-        cost += fetched[-1] * (1 + LINE / max(run, LINE)) * (1.5 if stream.writes else 1)
+        if level:
+            missed = stream.table[level - 1]
+            part = min(excess - 0.7, 1)  # a slight excess evicts only some of it
+            fetched = missed.nbytes * trips[level - 1] * part
+            found.cost += (
+                fetched * (1 + LINE / max(missed.run, LINE)) * (1.5 if stream.writes else 1)
+            )
+        found.fetched.append(fetched)
     for each in totals:
         if each <= capacity:
-            return Traffic(fetched, cost, each)
-    return Traffic(fetched, cost, 0)
+            found.resident = each
+            break
+    return found

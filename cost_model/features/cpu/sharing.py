@@ -6,68 +6,79 @@ Each core takes a run of the parallel loop, so what it touches is cut along the 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence, Set
-from typing import NamedTuple
 
-from metaschedule.codegen.affine import Affine, Part, Var
+from metaschedule.codegen.compact.forms import Form
+from metaschedule.codegen.compact.graph import Loop, Stage
 from metaschedule.codegen.schedule.bounds import LINE
-from metaschedule.cost_model.features.cpu.footprint import Footprint, Stream, footprint
+from metaschedule.common.native.marks import compiled, compiled_class
+from metaschedule.common.native.numbers import ceil_div
+from metaschedule.cost_model.features.cpu.footprint import Move, Stream, by_stride, footprint
 
 ALIKE = 1.5  # two cuts whose spans are within this ratio leave the same part to each core
 
 
-class Portion(NamedTuple):
+@compiled_class
+class Portion:
     """What one core touches through one access."""
 
+    tensor: Stage
     span: int  # elements in the dimension that is cut, and those inside it; 0 if none is
     nbytes: int
     run: int  # bytes that are contiguous
     of_all: int  # the bytes that all the cores touch
 
 
-def portion(
-    offset: Affine, stream: Stream, whole: Footprint, job: Var | None, cores: int
-) -> Portion:
-    stride = extent = 0
-    for atom, k in offset.terms.items() if job else ():
-        leads = atom is job or (type(atom) is Part and atom.is_quotient and job in atom.vars)
-        if leads and abs(k) * atom.hi > stride * max(extent - 1, 0):
-            stride, extent = abs(k), atom.hi + 1
+@compiled
+def portion(tensor: Stage, offset: Form, stream: Stream, job: Loop | None, cores: int) -> Portion:
+    stride, extent, whole = 0, 0, stream.table[0]
+    for term in offset.terms:
+        atom = term.atom
+        leads = job is not None and (atom.is_quotient or not atom.arg) and atom.uses(job.level)
+        if leads and abs(term.k) * atom.hi > stride * max(extent - 1, 0):
+            stride, extent = abs(term.k), atom.hi + 1
     if not stride:
-        return Portion(0, whole[0], whole[2], whole[0])
-    steps = [step for each in stream.steps.values() for step in each]
-    steps[steps.index((stride, extent))] = stride, -(-extent // cores)
-    nbytes, _, run = footprint(stream.width, tuple(sorted(steps)))
-    return Portion(stride * extent, nbytes, run, whole[0])
+        return Portion(tensor, 0, whole.nbytes, whole.run, whole.nbytes)
+    moves = stream.moves[:]
+    for n, move in enumerate(moves):
+        if move.stride == stride and move.extent == extent:
+            moves[n] = Move(0, stride, ceil_div(extent, cores))
+            break
+    own = footprint(stream.width, by_stride(moves), 0)
+    return Portion(tensor, stride * extent, own.nbytes, own.run, whole.nbytes)
 
 
-class Exchange(NamedTuple):
-    """Cache lines, over a whole run."""
+@compiled_class
+class Exchange:
+    """Follows the stages in order. It counts bytes, over a whole run."""
 
-    kept: float  # of what a stage writes, those that the same core reads
-    moved: float  # and those that another does
-    cut: float  # rows that end where another core's begin
-    resident: float  # all that one core touches
+    tensors: list[Stage]
+    touched: list[int]  # of each of those, by one core
+    writes: list[Portion]  # of the tensors that leave the loop that they are made in,
+    threaded: list[int]  # and whether each was parallel
+    kept: float = 0.0  # of what a stage writes, what the same core reads,
+    moved: float = 0.0  # and what another does
+    cuts: float = 0.0  # rows that end where another core's begin
 
+    def _read(self, read: Portion, is_parallel: bool) -> None:
+        for n, write in enumerate(self.writes):
+            if write.tensor is not read.tensor:
+                continue
+            if read.span and write.span and abs(math.log(read.span / write.span)) < math.log(ALIKE):
+                self.kept += read.of_all
+            elif is_parallel or self.threaded[n]:
+                self.moved += read.of_all / (1 if is_parallel and not read.span else 2)
 
-def exchange(
-    stages: Sequence[tuple[Sequence[str], Sequence[Portion], bool]], local: Set[str]
-) -> Exchange:
-    """Each stage, in order, gives its tensors (its own first), their portions, and whether it is
-    parallel. `local` tensors never leave the loop that they are made in."""
-    kept = moved = cut = 0.0
-    written: dict[str, tuple[int, bool]] = {}
-    touched: dict[str, int] = {}
-    for tensors, portions, parallel in stages:
-        for tensor, (span, nbytes, _, of_all) in zip(tensors, portions, strict=True):
-            touched[tensor] = max(touched.get(tensor, 0), nbytes)
-            if tensor in written and tensor not in local:
-                their_span, theirs_parallel = written[tensor]
-                if span and their_span and abs(math.log(span / their_span)) < math.log(ALIKE):
-                    kept += of_all
-                elif parallel or theirs_parallel:
-                    moved += of_all if parallel and not span else of_all / 2
-        span, nbytes, run, _ = portions[0]
-        written[tensors[0]] = span, parallel
-        cut += nbytes / max(run, LINE) if span else 0
-    return Exchange(kept / LINE, moved / LINE, cut, sum(touched.values()) / LINE)
+    def add(self, portions: list[Portion], is_parallel: bool, is_local: bool) -> None:
+        """Takes the portions of a stage's write, and then of its reads."""
+        for each in portions:
+            if each.tensor not in self.tensors:
+                self.tensors.append(each.tensor)
+                self.touched.append(0)
+            n = self.tensors.index(each.tensor)
+            self.touched[n] = max(self.touched[n], each.nbytes)
+            self._read(each, is_parallel)
+        write = portions[0]
+        if not is_local:
+            self.writes.append(write)
+            self.threaded.append(int(is_parallel))
+        self.cuts += write.nbytes / max(write.run, LINE) if write.span else 0

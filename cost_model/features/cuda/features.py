@@ -59,8 +59,15 @@ class Summary(NamedTuple):
     memory_bytes: float
 
 
-_PER_LAUNCH = len(Summary._fields) + len(Demand._fields) + len(Waits._fields)
-WIDTH = 5 + LAUNCHES_SHOWN * _PER_LAUNCH
+_PER_LAUNCH = (
+    *Summary._fields,
+    *[f"demand.{name}" for name in Demand._fields],
+    *[f"wait.{name}" for name in Waits._fields],
+)
+NAMES = (
+    *("seconds_over_roofline", "roofline_microseconds", "launches", "launch_share", "stages"),
+    *[f"launch_{n + 1}.{name}" for n in range(LAUNCHES_SHOWN) for name in _PER_LAUNCH],
+)
 
 
 def estimates(nests: LoopNest, target: CudaTarget) -> list[Estimate]:
@@ -144,8 +151,8 @@ def summary(found: Estimate, target: CudaTarget, cycles: float) -> Summary:
     )
 
 
-def describe(nests: LoopNest, target: CudaTarget) -> tuple[float, list[float]]:
-    """The estimated seconds, and the row of features."""
+def describe(nests: LoopNest, target: CudaTarget) -> list[float]:
+    """The estimated seconds, followed by the features."""
     found = sorted(estimates(nests, target), key=lambda each: -each.cycles)
     cycles, limit = sum([e.cycles for e in found]), target.roofline_seconds(nests.graph.workload)
     seconds = max(cycles / target.hertz + len(found) * LAUNCH_SECONDS, limit)
@@ -157,4 +164,4 @@ def describe(nests: LoopNest, target: CudaTarget) -> tuple[float, list[float]]:
         row += summary(each, target, cycles)
         row += [blocks * unit / each.cycles for unit in each.demand]
         row += [rounds * wait / each.cycles for wait in each.waits]
-    return seconds, row + [0.0] * (WIDTH - len(row))
+    return [seconds, *row] + [0.0] * (len(NAMES) - len(row))

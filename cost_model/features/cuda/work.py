@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Part
+from metaschedule.codegen.compact.export import definition_of
 from metaschedule.codegen.cuda.plan import WARP, Home, Launch, Role
 from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.language.dtypes import BYTES, INDEX
 from metaschedule.codegen.language.expr import walk
 from metaschedule.codegen.schedule.bounds import whole
 from metaschedule.codegen.schedule.stage import FRAGMENT, GLOBAL, LDMATRIX, LOCAL, MMA, SHARED
-from metaschedule.cost_model.features.cpu.profile import instructions
 from metaschedule.cost_model.features.cuda.access import (
     Access,
     Buffer,
@@ -63,7 +63,7 @@ def _term(definition: Definition) -> _Term:
         term = term.args[1]
     is_copy = term.op == "load" and len(definition.reads) == 1 and not definition.reducer
     wide = 2 if BYTES[definition.term.dtype] > WORD else 1
-    arithmetic = 0 if is_copy else (instructions(definition) - len(casts)) * wide
+    arithmetic = 0 if is_copy else (definition_of(definition).instructions - len(casts)) * wide
     tests = tuple([node.value for node in nodes if node.op == "test"])
     sides = [side for node in nodes if node.op == "select" for side in node.args[1:]]
     selected = [each.value for side in sides for each in walk(side) if each.op == "load"]

@@ -10,7 +10,12 @@ from metaschedule.envs.space.draft import Asking, Decision, Draft
 
 @dataclass(frozen=True)
 class AddRFactor:
-    """Fuses the reduction loops, splits them in two, and factors the outer part or the inner."""
+    """Fuses the reduction loops, splits them in two, and factors the outer part or the inner.
+
+    Args:
+        max_jobs_per_core: A stage with this many results for each core is left alone.
+        max_innermost_factor: The largest extent of the inner part.
+    """
 
     max_jobs_per_core: int = 16
     max_innermost_factor: int = 64

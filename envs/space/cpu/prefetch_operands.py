@@ -11,8 +11,14 @@ from metaschedule.envs.space.draft import Asking, Decision, Draft
 
 @dataclass(frozen=True)
 class PrefetchOperands:
-    """`distances` are in iterations of the stage's innermost real loop. A tiled stage may also ask
-    for its next tile of results. It comes after the rules that shape loops."""
+    """Offers to prefetch the operands of each tiled stage, and its next tile of results.
+
+    It comes after the rules that shape loops.
+
+    Args:
+        distances: How far ahead to ask, in iterations of the stage's innermost loop that is not
+            unrolled.
+    """
 
     distances: tuple[int, ...] = (4, 16)
 

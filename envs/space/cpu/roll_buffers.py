@@ -9,7 +9,8 @@ from metaschedule.envs.space.draft import Asking, Decision, Draft
 
 @dataclass(frozen=True)
 class RollBuffers:
-    """It comes after the rules that place stages."""
+    """Offers to make a rolling buffer of each attached producer that would otherwise compute some
+    points again. It comes after the rules that place stages."""
 
     def __call__(self, draft: Draft) -> Asking[None]:
         s = draft.schedule

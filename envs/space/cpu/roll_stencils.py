@@ -16,8 +16,8 @@ from metaschedule.codegen.affine import Var
 from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule.stage import Wiring
-from metaschedule.envs.space.analysis import ask_parallel, ceil_div, fill, points
-from metaschedule.envs.space.constants import ahead
+from metaschedule.common.native.numbers import ceil_div, fill
+from metaschedule.envs.space.analysis import ahead, ask_parallel, points
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect, Tiling
 
 MIN_ROWS = 8  # of a strip
@@ -83,7 +83,19 @@ def _is_free(draft: Draft, name: str) -> bool:
 
 @dataclass(frozen=True)
 class RollStencils:
-    """For stages that no rule has tiled."""
+    """Offers to compute a chain of stencils a row at a time, in rolling buffers.
+
+    It takes only stages that no rule has tiled.
+    """
+
+    def may_apply(self, draft: Draft) -> bool:
+        """Whether it could ask anything, now or after reductions are split and tiled."""
+        graph = draft.schedule.graph
+        reads = [
+            (name, read.tensor) for name in graph.stages for read in draft.definition(name).reads
+        ]
+        of_stages = [each for each in reads if each[1] in graph.stages]
+        return len(set(of_stages)) < len(of_stages)  # a window is several reads of one stage
 
     def __call__(self, draft: Draft) -> Asking[None]:
         for name in _readers_of_windows(draft.schedule.graph.wiring):

@@ -13,8 +13,8 @@ CROWDING = 8 * LINE  # rows that are a multiple of this apart share a few of a c
 
 @dataclass(frozen=True)
 class SeparateRows:
-    """Where rows of several lines start inside a line, or would crowd each other. It comes after
-    the rules that place stages."""
+    """Offers to give a temporary's rows cache lines of their own, where they start inside a line or
+    would crowd each other. It comes after the rules that place stages."""
 
     def __call__(self, draft: Draft) -> Asking[None]:
         s = draft.schedule

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from metaschedule.envs.space.analysis import ask_parallel, ceil_div, fill
+from metaschedule.common.native.numbers import ceil_div, fill
+from metaschedule.envs.space.analysis import ask_parallel
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
 from metaschedule.envs.space.rules.scans import cell_stages, prepare_scan, untouched_scans
 

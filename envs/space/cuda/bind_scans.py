@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from metaschedule.codegen.cuda.plan import WARP
 from metaschedule.codegen.language.dtypes import BYTES, fields
-from metaschedule.envs.space.analysis import fill, gpu_of
+from metaschedule.common.native.numbers import fill
+from metaschedule.envs.space.analysis import gpu_of
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
 from metaschedule.envs.space.rules.scans import cell_stages, prepare_scan, untouched_scans
 

@@ -7,7 +7,8 @@ from functools import partial
 
 from metaschedule.codegen.cuda.plan import VECTOR_BYTES, WARP
 from metaschedule.codegen.language.dtypes import BYTES
-from metaschedule.envs.space.analysis import ceil_div, gpu_of, has_data_reuse, points
+from metaschedule.common.native.numbers import ceil_div
+from metaschedule.envs.space.analysis import gpu_of, has_data_reuse, points
 from metaschedule.envs.space.cuda.analysis import POWERS, attach_reductions, is_free
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
 from metaschedule.workloads.compiling import Schedule

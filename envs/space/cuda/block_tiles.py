@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from metaschedule.codegen.cuda.plan import BLOCK_REGISTERS, PER_LANE_OF_TILE, TILE, WARP
 from metaschedule.codegen.target import CudaTarget
-from metaschedule.envs.space.analysis import ceil_div
+from metaschedule.common.native.numbers import ceil_div
 from metaschedule.envs.space.rules.tile_tree import Tiles, tree_of
 
 KEEP = 0.6  # of the best merit

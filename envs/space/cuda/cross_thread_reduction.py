@@ -9,7 +9,8 @@ from typing import NamedTuple
 from metaschedule.codegen.cuda.plan import VECTOR_BYTES, WARP
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule.state import adopt
-from metaschedule.envs.space.analysis import accesses, ceil_div, fill, gpu_of, points
+from metaschedule.common.native.numbers import ceil_div, fill
+from metaschedule.envs.space.analysis import accesses, gpu_of, points
 from metaschedule.envs.space.cuda.analysis import (
     POWERS,
     attach_reductions,

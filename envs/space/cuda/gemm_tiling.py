@@ -11,11 +11,11 @@ from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule.primitives.implicit_gemm import Contraction, contraction
 from metaschedule.codegen.schedule.stage import LOCAL, SHARED
 from metaschedule.codegen.target import CudaTarget
-from metaschedule.envs.space.analysis import ceil_div, fill, follower, gpu_of
+from metaschedule.common.native.numbers import ceil_div, fill
+from metaschedule.envs.space.analysis import can_inline, follower, gpu_of
 from metaschedule.envs.space.cuda.analysis import POWERS, by_merit, is_free, widest_vector
 from metaschedule.envs.space.cuda.block_tiles import MAX_TILING_THREADS, Problem, block_tiles
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect, Fetch, Tiling
-from metaschedule.envs.space.places import can_inline
 
 MAX_EXCHANGED_BYTES = 32 * 1024  # of partial results, where K is sliced
 LAUNCH = 256  # steps of K that take about as long as a second launch

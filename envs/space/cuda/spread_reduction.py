@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from metaschedule.envs.space.analysis import ceil_div, gpu_of, points
+from metaschedule.common.native.numbers import ceil_div
+from metaschedule.envs.space.analysis import gpu_of, points
 from metaschedule.envs.space.cuda.analysis import POWERS, by_merit, is_free
 from metaschedule.envs.space.cuda.cross_thread_reduction import LAUNCH_STEPS, reads_along_rows
 from metaschedule.envs.space.draft import Asking, Draft, Effect

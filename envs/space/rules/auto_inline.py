@@ -8,10 +8,8 @@ from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.schedule.legality import is_legal
 from metaschedule.codegen.schedule.primitives import placement
 from metaschedule.codegen.schedule.stage import GLOBAL
-from metaschedule.envs.space.analysis import points
-from metaschedule.envs.space.constants import is_packed
+from metaschedule.envs.space.analysis import can_inline, evaluations, is_packed, points
 from metaschedule.envs.space.draft import Draft
-from metaschedule.envs.space.places import can_inline, evaluations
 
 
 def _injective_and_ordered(definition: Definition) -> tuple[bool, bool]:

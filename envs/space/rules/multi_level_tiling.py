@@ -11,7 +11,8 @@ from metaschedule.codegen.schedule.legality import is_legal
 from metaschedule.codegen.schedule.primitives import placement
 from metaschedule.codegen.schedule.stage import SHARED, TAGS, Attachment
 from metaschedule.common.errors import InputError, one_of
-from metaschedule.envs.space.analysis import divisors, fill, follower, gpu_of, has_data_reuse
+from metaschedule.common.native.numbers import fill
+from metaschedule.envs.space.analysis import divisors, follower, gpu_of, has_data_reuse
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect, Fetch, Tiling
 from metaschedule.envs.space.rules.tile_limits import TileLimits
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from metaschedule.codegen.schedule import scans
-from metaschedule.envs.space.analysis import points
+from metaschedule.envs.space.analysis import can_inline, evaluations, points
 from metaschedule.envs.space.draft import Draft, Tiling
-from metaschedule.envs.space.places import can_inline, evaluations
 
 MOST_REPEATS = 4  # how often inlining may compute each point of a cell's stage
 

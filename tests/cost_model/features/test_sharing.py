@@ -1,12 +1,14 @@
+from collections import namedtuple
+
 import pytest
 
 import metaschedule as ms
-from metaschedule.cost_model.features import rows as features
 
 LINES = 64 * 128 * 4 / 64  # of B
+Lines = namedtuple("Lines", "kept moved cut resident")
 
 
-def exchanged(monkeypatch, producer, consumer, fused=False):
+def exchanged(producer, consumer, fused=False):
     """On eight cores, where each stage is parallel over the loop that is named for it."""
     a = ms.placeholder((64, 128), name="A")
     b = ms.compute((64, 128), lambda i, j: a[i, j] * 2, "B")
@@ -15,10 +17,10 @@ def exchanged(monkeypatch, producer, consumer, fused=False):
         if loop:
             s[name].reorder(loop, *{"i", "j"} - {loop})
             s[name].parallel(s[name].fuse(*s[name].loops) if fused else loop)
-    found, real = [], features.exchange
-    monkeypatch.setattr(features, "exchange", lambda *a: found.append(real(*a)) or found[-1])
-    features._extract(s.nests, ms.target("x86-avx2"))
-    return found[0]
+    (row,), names = ms.feature_matrix([s], "x86-avx2")
+    named = dict(zip(names, row, strict=True))
+    counts = ("lines_kept", "lines_moved", "rows_cut", "lines_per_core")
+    return Lines(*[round(named[f"per_cycle.{each}"] * named["cycles"]) for each in counts])
 
 
 @pytest.mark.parametrize(
@@ -33,13 +35,11 @@ def exchanged(monkeypatch, producer, consumer, fused=False):
     ],
 )
 @pytest.mark.parametrize("fused", [False, True])
-def test_lines_move_unless_both_stages_are_cut_alike(
-    monkeypatch, producer, consumer, kept, moved, fused
-):
-    assert exchanged(monkeypatch, producer, consumer, fused)[:2] == (kept, moved)
+def test_lines_move_unless_both_stages_are_cut_alike(producer, consumer, kept, moved, fused):
+    assert exchanged(producer, consumer, fused)[:2] == (kept, moved)
 
 
-def test_a_core_holds_its_share_and_a_cut_across_rows_ends_each_of_them(monkeypatch):
-    serial, rows, columns = (exchanged(monkeypatch, loop, loop) for loop in (None, "i", "j"))
+def test_a_core_holds_its_share_and_a_cut_across_rows_ends_each_of_them():
+    serial, rows, columns = (exchanged(loop, loop) for loop in (None, "i", "j"))
     assert (serial.resident, rows.resident, columns.resident) == (3 * LINES, *[3 * LINES / 8] * 2)
     assert (serial.cut, rows.cut, columns.cut) == (0, 2, 2 * 64)

@@ -6,7 +6,6 @@ import pytest
 import metaschedule as ms
 from metaschedule.codegen.schedule import precompute
 from metaschedule.cost_model.features import rows as features
-from metaschedule.envs.space.cpu.register_tiles import axis_merits
 from support import assert_right, weights
 
 TARGET = "x86-avx2"
@@ -68,7 +67,11 @@ def test_both_layouts_are_right_where_the_reduction_is_cut():
 def test_a_strided_constant_does_not_count_against_a_vector_axis():
     def merit(constant):
         text = f"matmul(m=2, n=512, k=64, transpose_b=true, constant={constant})"
-        return axis_merits(ms.Space(text, TARGET).new_draft(), "C")["j"]
+        space = ms.Space(text, TARGET, [ms.rules.RegisterTiling()])
+        decision = next(space.decide(space.new_draft()))
+        if decision.name != "C.vector_axis":  # the other axis is far behind, or far ahead
+            return decision.name == "C.registers.j"
+        return decision.effect("j").vector_use
 
     assert merit("B") == 1 > 4 * merit("none")
 

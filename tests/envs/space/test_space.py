@@ -8,7 +8,6 @@ import pytest
 
 import metaschedule as ms
 from metaschedule import rules as R
-from metaschedule.envs.space.cpu import fit_untiled
 from support import assert_right
 from support.shapes import AWKWARD, EVERY_SHAPE
 
@@ -80,20 +79,6 @@ def test_under_the_default_rules_no_choice_is_a_dead_end(target):
         for _ in range(6):
             candidate = space.build(lambda d: d.choices[rng.integers(len(d.choices))])
             assert candidate.rejection is None, workload
-
-
-def test_remembered_work_gives_the_schedules_that_fresh_work_does(monkeypatch):
-    def described(candidate):
-        asked = [(each.name, each.choices, each.weights) for each in candidate.asked]
-        return candidate.schedule.trace, str(candidate.schedule), asked
-
-    rng, wide = np.random.default_rng(0), replace(ms.target(TARGET), cores=3, vector_bytes=64)
-    workloads = ["SFM:0", "layer_norm(m=33, n=40)", "GMM:0", "CBR:0", "transpose((301, 203))"]
-    spaces = [ms.Space(each, target) for each in workloads for target in (TARGET, wide)]
-    drawn = [(space, space.sample(rng, weighted=False)) for space in spaces for _ in range(20)]
-    monkeypatch.setattr(fit_untiled, "per_stage", lambda s, name, ask, given: ask(s, name, given))
-    for space, candidate in drawn:
-        assert described(space.replay(candidate.decisions)) == described(candidate)
 
 
 def test_padding_is_not_inlined_into_hundreds_of_gathers():

@@ -1,0 +1,183 @@
+"""The compiled rules as plain generators, which work on any draft and beside any other rules."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+from metaschedule.codegen.compact import export
+from metaschedule.common.errors import InputError
+from metaschedule.common.native import memory
+from metaschedule.common.native.image import Image
+from metaschedule.common.native.library import Arena, Entry, items_at, words_at
+from metaschedule.common.native.marks import compiled
+from metaschedule.envs.space.cpu.compiled import driver, play
+from metaschedule.envs.space.cpu.compiled.driver import Report, Start
+from metaschedule.envs.space.cpu.compiled.play import Play
+from metaschedule.envs.space.draft import KINDS, Asking, Decision, Draft, Effect, Tiling
+
+_NUMBERS = 1 + len(Effect._fields)  # for each choice, in a report
+
+
+class Progress(NamedTuple):
+    """A `Report`, as Python reads it."""
+
+    steps: list[list[Any]]
+    decisions: list[Decision]
+    all_steps: int
+    all_questions: int
+    is_pending: int
+    has_ended: int
+
+
+class _Effects(NamedTuple):
+    """A decision's `effect`. Unlike a closure, it equals another with the same values."""
+
+    choices: Sequence[Any]
+    numbers: Sequence[float]
+
+    def __call__(self, choice: Any) -> Effect:
+        start = _NUMBERS * self.choices.index(choice)
+        return Effect(*self.numbers[start + 1 : start + _NUMBERS])
+
+
+def read_report(address: int, with_effects: bool = True) -> Progress:
+    text, numbers_at = words_at(address, 2)
+    (steps, questions, *counts), decisions = json.loads(ctypes.string_at(text)), []
+    numbers, end = items_at(numbers_at, "d"), 0
+    for name, stage, group, kind, extent, is_weighted, has_effects, *choices in questions:
+        own = numbers[end : (end := end + _NUMBERS * len(choices))]
+        effect = _Effects(choices, own) if has_effects and with_effects else None
+        weights = own[::_NUMBERS] if is_weighted else None
+        decisions.append(
+            Decision(name, KINDS[kind], choices, weights, stage, extent, effect, group)
+        )
+    return Progress(steps, decisions, *counts)
+
+
+def start_of(draft: Draft, rules: list[int]) -> Image:
+    name = export.name
+    tilings = [
+        play.Tiling(
+            name(stage),
+            name(label),
+            [*map(name, outer)],
+            name(vector) if vector else None,
+            [*map(name, rows)],
+        )
+        for stage, (label, outer, vector, rows) in draft.tilings.items()
+    ]
+    sets = draft.lane_partials, draft.packs, draft.combiners
+    notes = play.Notes(tilings, *[[export.spelled(stage).key for stage in each] for each in sets])
+    return Image(Start(export.graph_of(draft.schedule.nests, draft.target), notes, rules))
+
+
+def take_steps(draft: Draft, steps: Sequence[Sequence[Any]]) -> None:
+    """Does to a draft what compiled rules have done to its export."""
+    for step in steps:
+        kind, stage, *arguments = step
+        if kind == "tilings":
+            label, vector, *loops, count = arguments
+            outer, rows = loops[: len(loops) - count], loops[len(loops) - count :]
+            draft.tilings[stage] = Tiling(label, tuple(outer), vector or None, tuple(rows))
+        elif kind in ("lane_partials", "packs", "combiners"):
+            getattr(draft, kind).add(stage)
+        else:
+            export.replay(draft.schedule, step)
+
+
+@Entry
+@compiled
+def _begin(arena: memory.Arena, start: Start) -> Play:
+    memory.use(arena)
+    return driver.new_play(start, None)
+
+
+@Entry
+@compiled
+def _resume(arena: memory.Arena, given: Play, choice: int, steps: int, questions: int) -> Report:
+    memory.use(arena)
+    question = given.pending
+    if question:
+        question.answer = question.options[choice]
+    driver.advance(given)
+    memory.use_scratch()
+    return driver.report_of(given, steps, questions)
+
+
+def converse(
+    arena: Arena, start: Image, on_steps: Callable[[list[Any]], None] | None
+) -> Asking[int]:
+    """Runs compiled rules, and yields every decision. Returns the finished `Play`'s address."""
+    address, choice, steps, questions = _begin(arena.address, start.address), 0, 0, 0
+    while True:
+        first_step = steps if on_steps else 2**62
+        progress = read_report(_resume(arena.address, address, choice, first_step, questions))
+        steps, questions = progress.all_steps, progress.all_questions
+        if on_steps:
+            on_steps(progress.steps)
+        for decision in progress.decisions:
+            answer = yield decision
+            if answer not in decision.choices:
+                raise InputError(
+                    f"{decision.name} must be one of {decision.choices}, got {answer!r}"
+                )
+            choice = decision.choices.index(answer)
+        if progress.has_ended:
+            return address
+        if not progress.is_pending:
+            raise RuntimeError("a compiled rule has failed, or has run out of memory")
+
+
+@dataclass(frozen=True)
+class CompiledRule:
+    number: ClassVar[int]
+
+    def __call__(self, draft: Draft) -> Asking[None]:
+        yield from converse(Arena(), start_of(draft, [self.number]), partial(take_steps, draft))
+
+
+@dataclass(frozen=True)
+class SplitReduction(CompiledRule):
+    """Offers to spread a reduction over threads, and over vector lanes, by `rfactor`. It asks
+    where the reduction's results alone cannot fill them."""
+
+    number = driver.SPLIT_REDUCTION
+
+
+@dataclass(frozen=True)
+class RegisterTiling(CompiledRule):
+    """Tiles each reduction into parallel blocks, passes and a register tile, and moves its
+    elementwise consumers in. The sizes need not divide their loops."""
+
+    number = driver.REGISTER_TILING
+
+
+@dataclass(frozen=True)
+class PackOperands(CompiledRule):
+    """Offers to copy a tiled stage's operands into the order in which its tile reads them.
+
+    Packing is `cache_read`, `transform_layout` and `compute_at`, at any level of the tiling. A
+    constant is packed ahead of time, however few its uses.
+    """
+
+    number = driver.PACK_OPERANDS
+
+
+@dataclass(frozen=True)
+class FitUntiledStages(CompiledRule):
+    """Asks where each untiled stage is computed, and fits its loops to vectors and threads."""
+
+    number = driver.FIT_UNTILED
+
+
+@dataclass(frozen=True)
+class RandomComputeLocation(CompiledRule):
+    """Asks where each untiled producer is computed: inline, at the root, or in a consumer's loop.
+    All places have the same weight."""
+
+    number = driver.PLACE_ANYWHERE
