@@ -34,7 +34,8 @@ class Progress(NamedTuple):
     has_ended: int
 
 
-class _Effects(NamedTuple):
+@dataclass(frozen=True)
+class _Effects:
     """A decision's `effect`. Unlike a closure, it equals another with the same values."""
 
     choices: Sequence[Any]
