@@ -158,6 +158,7 @@ HARD = [  # data on which a narrow intermediate value overflows, underflows or c
     ("layer_norm(2, 768)", "float16", layer_norm(), [normal((2, 768), 200, 2), *AFFINE]),
     ("layer_norm(2, 768, 1e-12)", "float16", layer_norm(1e-12), [full((2, 768), 3), *AFFINE]),
     ("layer_norm(2, 768)", "float16", layer_norm(), [normal((2, 768), 0, 1e-4), *AFFINE]),
+    ("layer_norm(2, 768)", "float32", layer_norm(), [full((2, 768), 1234.567), *AFFINE]),
     ("layer_norm(2, 768)", "int32", layer_norm(), [near(2**30, (2, 768)), *[near(3, 768)] * 2]),
     ("norm(256, 256)", "float16", torch.linalg.matrix_norm, [full((1, 256, 256), 1)]),
     ("norm(16, 16)", "float16", torch.linalg.matrix_norm, [full((1, 16, 16), 1e-4)]),

@@ -30,15 +30,25 @@ def softmax(m: int, n: int, dtype: str = "float32") -> Workload:
 
 
 @operator
-def layer_norm(m: int, n: int, epsilon: float = 1e-5, dtype: str = "float32") -> Workload:
-    """Normalises each of `m` rows. The inputs are X, gamma and beta. Integers give float32."""
+def layer_norm(
+    m: int, n: int, epsilon: float = 1e-5, dtype: str = "float32", shifted: bool = True
+) -> Workload:
+    """Normalises each of `m` rows. The inputs are X, gamma and beta. Integers give float32.
+
+    The mean is `shifted`: it is summed relative to the row's first element, so that it is exact for
+    a constant row. The datasets of version 1 sum the elements themselves.
+    """
     require_positive(m=m, n=n)
     if isinstance(epsilon, bool) or not isinstance(epsilon, int | float) or not 0 <= epsilon < 1e30:
         raise InputError(f"epsilon must be a number that is not negative, got {epsilon!r}")
     x, k = placeholder((m, n), dtype, "X"), reduce_axis(n, "k")
     gamma, beta = placeholder(n, dtype, "gamma"), placeholder(n, dtype, "beta")
-    total = compute(m, lambda i: reduce_sum(as_float(x[i, k]), k), "sum")
-    mean = mapped("mean", lambda s: s / n, total)
+    if shifted:
+        total = compute(m, lambda i: reduce_sum(as_float(x[i, k]) - as_float(x[i, 0]), k), "sum")
+        mean = compute(m, lambda i: total[i] / n + as_float(x[i, 0]), "mean")
+    else:
+        total = compute(m, lambda i: reduce_sum(as_float(x[i, k]), k), "sum")
+        mean = mapped("mean", lambda s: s / n, total)
     squares = compute(m, lambda i: reduce_sum((x[i, k] - mean[i]) ** 2, k), "squares")
     scale = mapped("scale", lambda s: 1.0 / sqrt(s / n + epsilon), squares)
 
