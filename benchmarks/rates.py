@@ -1,19 +1,23 @@
-"""Episodes and candidates a second on one core, beside TVM's sampling and featurising.
+"""Steps, episodes and candidates a second, beside TVM and beside another release of this package.
 
-python benchmarks/rates.py --tvm PYTHON
+python benchmarks/rates.py --tvm PYTHON --release PYTHON
+
+Each figure comes from a new process, on one core unless it says otherwise. Actions are random and
+legal, every observation is made, and the shipped model scores every schedule.
 """
 
 from __future__ import annotations
 
-import json
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Generator
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import gymnasium as gym
 import numpy as np
@@ -22,89 +26,168 @@ import typer
 import metaschedule as ms
 
 CASES = {"GMM:2": "batch_matmul(b=1, m=512, n=512, k=512)", "C2D:0": "C2D:0", "SFM:0": "SFM:0"}
-WARM_UP = "dense(m=40, n=72, k=56)"  # loads the model; it shares no cache with a case
 DRIVER = str(Path(__file__).with_name("tvm_driver.py"))
+Work = Generator[int, None, None]  # yields how many it has done since the last time
 
 
-def episodes(workload: str, count: int) -> None:
-    """Played at random, with every observation made."""
-    env, rng = (
-        gym.make("MetaSchedule-v0", workload=workload, reward="model"),
-        np.random.default_rng(0),
-    )
-    for _ in range(count):
+def unroll_outermost(draft: Any) -> Generator[Any, int, None]:
+    """A user's own rule."""
+    name = draft.schedule.stages[-1]
+    if (yield ms.Decision("own.unroll", "unroll", (0, 1), stage=name)):
+        draft.schedule[name].pragma(draft.schedule[name].loops[0], "auto_unroll_max_step", 16)
+
+
+def chain(stages: int) -> ms.Workload:
+    """Products, each with a bias and a ReLU, so three stages for each."""
+    inputs = [x := ms.placeholder((64, 96), name="X")]
+    for n in range(stages // 3):
+        w, b = ms.placeholder((96, 96), name=f"W{n}"), ms.placeholder(96, name=f"b{n}")
+        k, inputs = ms.reduce_axis(96, "k"), [*inputs, w, b]
+        y = ms.compute(
+            (64, 96), partial(lambda x, w, k, i, j: ms.sum(x[i, k] * w[k, j], k), x, w, k)
+        )
+        z = ms.compute((64, 96), partial(lambda y, b, i, j: y[i, j] + b[j], y, b))
+        x = ms.compute((64, 96), partial(lambda z, i, j: ms.maximum(z[i, j], 0.0), z))
+    return ms.Workload(inputs, [x])
+
+
+def single(workload: Any, **settings: Any) -> Work:
+    env = gym.make("MetaSchedule-v0", workload=workload, reward="model", **settings)
+    env.reset(seed=0)
+    rng = np.random.default_rng(0)
+    while True:
         (_, info), done = env.reset(), False
         while not done:
             legal = np.count_nonzero(info["action_mask"])
             _, _, done, _, info = env.step(int(rng.random() * legal))
+        yield 1
 
 
-def vector_episodes(workload: str, count: int) -> None:
-    envs = gym.make_vec("MetaSchedule-v0", 16, workload=workload, reward="model")
+def vector(workload: Any, count: int = 256, of_steps: bool = False, **settings: Any) -> Work:
+    """A step that only starts an episode is not counted."""
+    envs = gym.make_vec("MetaSchedule-v0", count, workload=workload, reward="model", **settings)
     (_, info), rng = envs.reset(seed=0), np.random.default_rng(0)
-    while count > 0:
+    while True:
         _, _, done, _, info = envs.step(rng.integers(info["action_mask"].sum(1)))
-        count -= np.count_nonzero(done)
+        yield np.count_nonzero(info.get("_action", 0) if of_steps else done)
 
 
-def batches(workload: str, count: int) -> None:
+def samples(workload: Any) -> Work:
     space, model, rng = ms.Space(workload), ms.CostModel.pretrained(), np.random.default_rng(0)
-    for _ in range(count // 250):
-        model.predict([space.sample(rng) for _ in range(250)])
+    while True:
+        yield len(model.predict(space.samples(rng, 2000)))
 
 
-WAYS: dict[str, Callable[[str, int], None]] = {
-    "episodes": episodes,
-    "episodes, 16 at a time": vector_episodes,
-    "sampled and scored": batches,
+def mutants(workload: Any) -> Work:
+    """As evolution makes them: 64 from 16 parents, which come from the generation before."""
+    space, model, rng = ms.Space(workload), ms.CostModel.pretrained(), np.random.default_rng(0)
+    children = space.samples(rng, 64)
+    while True:
+        parents = [children[n] for n in rng.permutation(64)[:16]]
+        children = [space.mutate(parent, rng) for parent in parents * 4]
+        yield len(model.predict(children))
+
+
+steps = partial(vector, "train", of_steps=True)
+BESIDE_TVM: dict[str, Callable[[Any], Work]] = {
+    "episodes, 256 environments": vector,
+    "episodes, one environment": single,
+    "samples, scored": samples,
+    "mutants, scored": mutants,
+}
+BESIDE_RELEASE: dict[str, Callable[[], Work]] = {
+    "steps, 256 environments": steps,
+    "steps, 16 environments": partial(steps, count=16),
+    "episodes, one environment": partial(single, "train"),
+    'episodes, `"legacy"`': partial(single, "train", rules="legacy"),
+    "episodes, CUDA": partial(single, "train", target="cuda:sm_90"),
+    "episodes, with a user's rule": lambda: single(
+        "train", rules=[*ms.rules.DEFAULT.rules, unroll_outermost]
+    ),
+    "episodes, a chain of 30 stages": lambda: single(chain(30)),
+    "episodes, a chain of 300 stages": lambda: single(chain(300)),
+}
+ON_THREADS: dict[str, Callable[[], Work]] = {
+    f"steps, {count:,} environments, threads={threads}": partial(steps, count, threads=threads)
+    for count in (256, 2048)
+    for threads in (1, 2)
 }
 
 
-def in_new_process(*command: str) -> float:
-    """So that every figure starts from empty caches."""
-    return float(json.loads(subprocess.check_output(command).splitlines()[-1]))
+def rate(work: Work, seconds: float) -> float:
+    """After as long again to warm up."""
+    for _ in range(2):
+        start, done = time.perf_counter(), 0
+        while time.perf_counter() - start < seconds:
+            done += next(work)
+    return done / (time.perf_counter() - start)
 
 
 def tvm_rates(python: str) -> Generator[float, str, None]:
     """One process for all rounds, since TVM takes a minute to start."""
     command, pipe = [python, DRIVER, "rates"], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, bufsize=1) as process:
-        rate = 0.0
+        found = 0.0
         while True:
-            print((yield rate), file=process.stdin)
-            rate = next(float(e.split()[1]) for e in process.stdout if e.startswith("rate "))
+            print((yield found), file=process.stdin)
+            found = next(float(e.split()[1]) for e in process.stdout if e.startswith("rate "))
+
+
+def medians(measures: list[Callable[[], float]], rounds: int) -> list[float]:
+    """The measures are interleaved, so that a drift of the machine's speed reaches them all."""
+    turns = [[measure() for measure in measures] for _ in range(rounds)]
+    return [statistics.median(each) for each in zip(*turns, strict=True)]
+
+
+def table(*header: str) -> None:
+    print(f"\n| {' | '.join(header)} |\n| --- |{' ---: |' * (len(header) - 1)}")
 
 
 def main(
     tvm: Annotated[str | None, typer.Option(help="A Python that has Apache TVM.")] = None,
-    count: Annotated[int, typer.Option(help="Episodes or candidates in a round.")] = 2000,
+    release: Annotated[str | None, typer.Option(help="A Python that has another release.")] = None,
+    seconds: Annotated[float, typer.Option(help="Of each measurement.")] = 1.5,
     rounds: int = 3,
     one: Annotated[tuple[str, str] | None, typer.Option(hidden=True)] = None,
 ) -> None:
     if one:
+        way, case = one
         ms.target("cpu")  # the space is that of all the cores
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-1:])
-        WAYS[one[0]](WARM_UP, 250)
-        start = time.perf_counter()
-        WAYS[one[0]](one[1], count)
-        print(count / (time.perf_counter() - start))
+        if "threads=2" not in way:
+            os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-1:])
+        work = BESIDE_TVM[way](CASES[case]) if case else (BESIDE_RELEASE | ON_THREADS)[way]()
+        print(rate(work, seconds))
         return
-    columns = ["TVM"] * bool(tvm) + list(WAYS)
-    print(f"| case | {' | '.join(columns)} |\n| --- |{' ---: |' * len(columns)}")
+
+    def ours(way: str, case: str = "", python: str = sys.executable) -> Callable[[], float]:
+        command = [
+            python,
+            str(Path(__file__).resolve()),
+            f"--seconds={seconds}",
+            "--one",
+            way,
+            case,
+        ]
+        return lambda: float(subprocess.check_output(command, cwd=tempfile.gettempdir()))
+
     if tvm:
         next(peer := tvm_rates(tvm))
-    ours = [sys.executable, __file__, "--count", str(count), "--one"]
-    for case, workload in CASES.items():
-        turns = [
-            [peer.send(case) if e == "TVM" else in_new_process(*ours, e, workload) for e in columns]
-            for _ in range(rounds)
+        rates = [
+            medians([partial(peer.send, case), *[ours(way, case) for way in BESIDE_TVM]], rounds)
+            for case in CASES
         ]
-        rates = [statistics.median(each) for each in zip(*turns, strict=True)]
-        cells = [
-            f"{rate:,.0f}" + f" ({rate / rates[0]:.1f}×)" * bool(tvm and n)
-            for n, rate in enumerate(rates)
-        ]
-        print(f"| {case} | {' | '.join(cells)} |", flush=True)
+        table("a second", *CASES, "over TVM")
+        for way, row in zip(["TVM", *BESIDE_TVM], zip(*rates, strict=True), strict=True):
+            ratio = statistics.geometric_mean(a / b[0] for a, b in zip(row, rates, strict=True))
+            print(f"| {way} | {' | '.join(f'{each:,.0f}' for each in row)} | {ratio:.1f} |")
+    if release:
+        table('a second, on `"train"`', "other release", "this one", "ratio")
+        for way in BESIDE_RELEASE:
+            old, new = medians([ours(way, python=release), ours(way)], rounds)
+            print(f"| {way} | {old:,.1f} | {new:,.1f} | {new / old:.1f} |", flush=True)
+    table('on `"train"`', "a second")
+    for way, found in zip(ON_THREADS, medians([*map(ours, ON_THREADS)], rounds), strict=True):
+        print(f"| {way} | {found:,.0f} |")
 
 
 if __name__ == "__main__":

@@ -96,15 +96,16 @@ class _WorkloadState:
 
     def __init__(self, times: MeasuredTimes) -> None:
         self.best: Outcome | None = None
+        self._best_rank = True, True, math.inf
         self.recent: deque[float] = deque(maxlen=RECENT)  # optimistic predictions
         self.times = times
         self.retakes: dict[bytes, Outcome] = {}  # schedules that have only a disturbed time
 
     def update_best(self, outcome: Outcome) -> None:
         """A clean time ranks before a disturbed one, and that before a prediction."""
-        if outcome.status == OK:
-            both = [self.best or outcome, outcome]
-            self.best = min(both, key=lambda e: (not e.measured, e.disturbed, e.seconds))
+        rank = not outcome.measured, outcome.disturbed, outcome.seconds
+        if outcome.status == OK and (self.best is None or rank < self._best_rank):
+            self.best, self._best_rank = outcome, rank
 
     def update_retakes(self, key: bytes, outcome: Outcome) -> None:
         if not outcome.disturbed:
@@ -202,7 +203,7 @@ class Scorer:
     def score(self, endings: Sequence[Ending]) -> list[Outcome]:
         """Returns the outcome of each episode. The cost model predicts them as one batch."""
         legal = [each for each in endings if each.candidate.rejection is None]
-        for each in legal:
+        for each in legal if self.database else ():
             self._state(each.space)  # first trains the model on the workload's stored records
         with querying(len(legal)):
             guesses = iter(self._predict([each.candidate for each in legal]) if legal else ())
