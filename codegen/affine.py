@@ -32,7 +32,7 @@ class Atom:
 class Var(Atom):
     """A loop variable, which runs from 0 to `extent - 1`."""
 
-    __slots__ = ("extent", "name")
+    __slots__ = ("__weakref__", "extent", "name")
 
     def __init__(self, name: str, extent: int) -> None:
         self.name = name
@@ -71,23 +71,24 @@ class Part(Atom):
         return f"{arg} {'//' if self.is_quotient else '%'} {self.by}"
 
 
-_parts: WeakValueDictionary[tuple[Affine, int, bool], Part] = WeakValueDictionary()
+_parts: WeakValueDictionary[object, Part] = WeakValueDictionary()
 
 
 def _part(arg: Affine, by: int, is_quotient: bool) -> Affine:
     """The quotient or the remainder as a form. Equal parts are one object, as atoms must be."""
-    key = arg, by, is_quotient
-    return of(_parts.get(key) or _parts.setdefault(key, Part(*key)))
+    key = frozenset(arg.terms.items()), arg.const, by, is_quotient
+    return of(_parts.get(key) or _parts.setdefault(key, Part(arg, by, is_quotient)))
 
 
 class Affine:
     """`const + sum(coefficient * atom)`. Immutable; no coefficient is 0."""
 
-    __slots__ = ("const", "terms")
+    __slots__ = ("_vars", "const", "terms")
 
     def __init__(self, terms: dict[Atom, int], const: int = 0) -> None:
         self.terms = terms
         self.const = const
+        self._vars: tuple[Var, ...] | None = None
 
     @property
     def lo(self) -> int:
@@ -107,10 +108,9 @@ class Affine:
 
     @property
     def vars(self) -> tuple[Var, ...]:
-        found: tuple[Var, ...] = ()
-        for atom in self.terms:
-            found += atom.vars
-        return tuple(dict.fromkeys(found)) if len(found) > 1 else found
+        if self._vars is None:
+            self._vars = tuple({var: None for atom in self.terms for var in atom.vars})
+        return self._vars
 
     @property
     def size(self) -> int:
@@ -286,7 +286,7 @@ class Affine:
         return text[3:] if text[1] == "+" else "-" + text[3:]
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=2048)
 def _divided(terms: tuple[tuple[Atom, int], ...], const: int, by: int) -> tuple[Affine, Affine]:
     return Affine(dict(terms), const)._divmod(by)
 

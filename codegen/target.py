@@ -81,7 +81,7 @@ class Target(ABC):
         The traffic's key is the memory that the arguments fit, such as `"L2"`.
         """
 
-    @lru_cache(maxsize=4096)  # noqa: B019
+    @lru_cache(maxsize=1024)  # noqa: B019
     def roofline_seconds(self, workload: Workload) -> float:
         """The least time that a workload needs at the nominal rates: the largest of its bounds."""
         return max(self.roofline_bounds(workload).values())

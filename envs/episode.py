@@ -89,7 +89,7 @@ class _PythonRules:
         stage = self.draft.schedule.graph.stages.get(asked.stage or "")
         options, shown = self._posed = (
             _options(asked),
-            stage and definition_of(stage.definition).image,
+            stage and definition_of(stage.definition),
         )
         slot.checksum = zlib.crc32(asked.name.encode(errors="surrogatepass"))
         kind, extent = _KINDS.get(asked.kind, len(KINDS)), min(int(asked.extent), _LARGEST)

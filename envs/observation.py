@@ -141,7 +141,7 @@ def setting_of(workload: Workload, target: Target) -> Image:
         *(_log(size, 30) for size in target.on_chip_bytes),
         float(target.arch == "aarch64"),
     ]
-    exported = export.definition_of(main).image
+    exported = export.definition_of(main)
     return Image(Setting(export.machine_of(target), exported, computation, processor))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from metaschedule.codegen.affine import Affine, Part, Var
@@ -79,19 +79,7 @@ def _term(definition: Definition, levels: Mapping[Var, int]) -> terms.Node:
     return made[definition.term]
 
 
-class Exported(NamedTuple):
-    """A definition in compact form, with what Python asks of it."""
-
-    image: Any
-    instructions: float
-
-
-_definitions: WeakKeyDictionary[Definition, Exported] = WeakKeyDictionary()
-
-
-def definition_of(given: Definition) -> Exported:
-    if found := _definitions.get(given):
-        return found
+def compact_definition(given: Definition) -> terms.Definition:
     levels = {axis: -1 - n for n, axis in enumerate(given.axes + given.reduce_axes)}
     made = terms.Definition(
         [name(each) for each in given.axis_names], list(given.shape), list(given.reduce_shape),
@@ -108,8 +96,15 @@ def definition_of(given: Definition) -> Exported:
         made.stored_at = [_form(each, levels) for each in given.scatter.indices]
     if given.states:
         made.states = [spelled(each).key for each in given.states]
-    terms.defined(made)
-    return _definitions.setdefault(given, Exported(image(made), made.instructions))
+    return terms.defined(made)
+
+
+_images: WeakKeyDictionary[Definition, Any] = WeakKeyDictionary()
+
+
+def definition_of(given: Definition) -> Any:
+    """The `Image` of its compact form."""
+    return _images.get(given) or _images.setdefault(given, image(compact_definition(given)))
 
 
 def machine_of(target: Target) -> graph.Machine:
@@ -120,7 +115,7 @@ def machine_of(target: Target) -> graph.Machine:
     )  # fmt: skip
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=1024)
 def _program(workload: Workload, target: Target) -> Any:
     nothing = terms.literal(False)
     tensors, constants = [], set(workload.constants if BACKENDS[target.backend].precomputes else ())
@@ -166,7 +161,7 @@ def _stage(given: state.Stage) -> graph.Stage:
             relations.append(graph.Relation(whole, [slots[part] for part in each.parts], []))
     axes = definition.axis_names[: len(definition.axes)]
     loops = [_loop(loop, slots[loop.name], axes) for loop in given.loops]
-    exported = definition_of(definition).image
+    exported = definition_of(definition)
     return graph.Stage(name(given.name), exported, loops, relations, _keys(given.loops.taken))
 
 
@@ -201,7 +196,7 @@ def write_steps(steps: list[graph.Step], text: Json) -> None:
     text.close(word("]"))
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=512)
 def _index_map(numbers: tuple[int, ...]) -> IndexMap:
     """From the fields of each `Dimension`, one after another."""
     dimensions = list(zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
 from typing import NamedTuple
 
 from metaschedule.codegen.language.definition import Definition
@@ -28,7 +27,6 @@ def _tensors(factor: Expr) -> tuple[str, ...]:
     return tuple(dict.fromkeys(node.value for node in walk(factor) if node.op == "load"))
 
 
-@lru_cache(maxsize=4096)
 def gemm_view(definition: Definition) -> GemmView | None:
     """Returns the view, or None unless the stage sums products of two factors that read tensors."""
     term = definition.term

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from metaschedule.codegen import affine
@@ -71,7 +70,7 @@ class Storage:
             space = tree.STACK if fits else tree.SCRATCH
             self.temporaries.append(Buffer(field, size, space, private))
         base = tuple(each.substitute(self.values) for each in box.base)
-        return View(tuple(self.temporaries[count:]), replace(box, base=base), strides, lane)
+        return View(tuple(self.temporaries[count:]), box._replace(base=base), strides, lane)
 
     def view(self, name: str) -> View:
         if name in self.views:

@@ -21,9 +21,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
@@ -46,9 +46,8 @@ from metaschedule.codegen.schedule.stage import (
 LINE = 64  # bytes in a CPU's cache line
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Box:
-    """A rectangular part of a tensor. `_box` interns them, so they compare by identity."""
+class Box(NamedTuple):
+    """A rectangular part of a tensor."""
 
     base: tuple[Affine, ...]
     extents: tuple[int, ...]
@@ -61,12 +60,8 @@ class Box:
         return found
 
 
-_box = lru_cache(maxsize=2048)(Box)
-
-
-@lru_cache(maxsize=1024)
 def whole(shape: tuple[int, ...]) -> Box:
-    return _box((affine.ZERO,) * len(shape), shape)
+    return Box((affine.ZERO,) * len(shape), shape)
 
 
 def _clipped(spans: Sequence[tuple[Affine, int]], shape: tuple[int, ...]) -> Box:
@@ -82,14 +77,11 @@ def _clipped(spans: Sequence[tuple[Affine, int]], shape: tuple[int, ...]) -> Box
             extent = limit
         base.append(start if extent < limit else affine.ZERO)
         extents.append(min(extent, limit))
-    return _box(tuple(base), tuple(extents))
+    return Box(tuple(base), tuple(extents))
 
 
-@lru_cache(maxsize=8192)
-def _variable(stage: str, loop: str, extent: int) -> tuple[Var, Affine]:
-    """Interns a loop's variable, so that schedules share the work of simplifying its forms."""
-    var = Var(loop, extent)
-    return var, affine.value_of(var)
+# A loop has one variable for as long as any form uses it, whichever schedule that belongs to.
+_variables: WeakValueDictionary[tuple[str, str, int], Var] = WeakValueDictionary()
 
 
 class _Frame(NamedTuple):
@@ -101,7 +93,7 @@ class _Frame(NamedTuple):
     overflows: dict[str, Affine]
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=256)
 def _frame(
     stage: str, axes: tuple[str, ...], sizes: tuple[int, ...], steps: tuple[Split | Fuse, ...]
 ) -> _Frame:
@@ -114,7 +106,9 @@ def _frame(
     variables, values = {}, {}
     for name, extent in extents.items():
         if name not in gone:
-            variables[name], values[name] = _variable(stage, name, extent)
+            key = stage, name, extent
+            var = _variables.get(key) or _variables.setdefault(key, Var(name, extent))
+            variables[name], values[name] = var, affine.value_of(var)
     return _Frame(extents, variables, values, relations.axis_values(steps, extents, values))
 
 
@@ -288,7 +282,6 @@ def hull(reads: Sequence[tuple[Affine | None, set[Var]]], extent: int) -> tuple[
     return Affine(terms, first), max(start.const + size for start, size in spans) - first
 
 
-@lru_cache(maxsize=256)
 def needed(
     tensor: str,
     shape: tuple[int, ...],
@@ -326,7 +319,6 @@ def _tile_is_box(host: Nest, depth: int, tile: Sequence[tuple[Affine, int]]) -> 
     )
 
 
-@lru_cache(maxsize=256)
 def _consumer_region(consumer: Definition, host: Nest, depth: int) -> tuple[Box, list[Affine]]:
     """Returns the box that a follower runs over, and the conditions that select its points."""
     axes = host.stage.definition.axes
@@ -355,7 +347,7 @@ def _consumer_region(consumer: Definition, host: Nest, depth: int) -> tuple[Box,
     return region, [condition.substitute(read_at) for condition in conditions]
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=128)
 def _placed(stage: Stage, host: Nest | None, region: Box | None) -> Nest:
     """Builds a stage's nest. `region` is given only for an attached producer."""
     if host is None or stage.attachment is None:
@@ -391,6 +383,14 @@ class LoopNest:
         # If another thread stored a nest first, keep it: attached stages already refer to it.
         return self._nests.setdefault(name, _placed(stage, host, region))
 
+    def extents(self, name: str) -> dict[str, int]:
+        """Returns the extent of each of a stage's loops. A root's need no inference."""
+        stage = self.graph.stages[name]
+        if stage.attachment:
+            return {var.name: var.extent for var in self[name].vars}
+        found = relations.root_extents(stage)
+        return {loop.name: found[loop.name] for loop in stage.loops}
+
     def consumers(self, name: str) -> tuple[Nest, ...]:
         """Returns the nests that read a tensor, last first, which keeps recursion shallow."""
         return tuple(map(self.__getitem__, reversed(self.graph.wiring.readers[name])))
@@ -413,7 +413,7 @@ class LoopNest:
             if window.size < box.extents[window.ring]:
                 base, extents = list(box.base), list(box.extents)
                 base[window.ring], extents[window.ring] = affine.ZERO, window.size
-                box = _box(tuple(base), tuple(extents), window.ring)
+                box = Box(tuple(base), tuple(extents), window.ring)
             return Storage(box, nest.outer[: window.depth])
         if stage.computed_at:
             return Storage(nest.region, nest.outer)
@@ -429,4 +429,4 @@ class LoopNest:
         return Storage(nest.box(depth), (*nest.outer, *around))
 
 
-nests_of = lru_cache(maxsize=1024)(LoopNest)
+nests_of = lru_cache(maxsize=256)(LoopNest)

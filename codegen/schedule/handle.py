@@ -59,7 +59,7 @@ class StageHandle(Handle):
     @property
     def extents(self) -> dict[str, int]:
         """Each loop's extent, by name. For an attached stage it depends on the attachment."""
-        return {var.name: var.extent for var in self._schedule.nests[self.name].vars}
+        return self._schedule.nests.extents(self.name)
 
     @property
     def gemm(self) -> gemm.GemmSchedule:

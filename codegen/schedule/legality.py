@@ -15,7 +15,6 @@ Scans and a few primitives have further rules, which are in `global_checks`.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 
 from metaschedule.codegen.schedule.stage import Graph, Stage, Wiring
@@ -157,7 +156,6 @@ def _check_initialisation(stage: Stage, before: str) -> None:
             raise Illegal(f"{action}: {reason}", stage.name, before)
 
 
-@lru_cache(maxsize=1024)
 def _root_order(wiring: Wiring, hosts: tuple[str | None, ...]) -> list[str]:
     host_of, tree = dict(zip(wiring.definitions, hosts, strict=True)), {}
     for name in host_of:

@@ -22,6 +22,13 @@ def extended(extents: dict[str, int], relations: Sequence[Split | Fuse]) -> dict
     return extents
 
 
+def root_extents(stage: Stage) -> dict[str, int]:
+    """The extents of a stage's past and present loops, if it computes all of its tensor."""
+    definition = stage.definition
+    sizes = zip(definition.axis_names, definition.shape + definition.reduce_shape, strict=True)
+    return extended(dict(sizes), stage.relations)
+
+
 def axis_values(
     relations: Sequence[Split | Fuse], extents: dict[str, int], values: dict[str, Affine]
 ) -> dict[str, Affine]:

@@ -60,7 +60,7 @@ class Loop(NamedTuple):
 
 
 class Loops(tuple[Loop, ...]):
-    """A stage's loops, outermost first. `loops_of` interns them, so they compare by identity.
+    """A stage's loops, outermost first.
 
     They hold no extents, so schedules that differ only in tile sizes share all work on them.
     """
@@ -68,15 +68,23 @@ class Loops(tuple[Loop, ...]):
     positions: dict[str, int]
     taken: frozenset[str]  # all past and present loop names, so that none is reused
     noted: bool  # whether any loop has a pragma or a prefetch
-    __hash__, __eq__, __ne__ = object.__hash__, object.__eq__, object.__ne__
+    _hash: int
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Loops) and self.taken == other.taken and super().__eq__(other)
+
+    __ne__ = object.__ne__
 
 
-@lru_cache(maxsize=8192)
 def loops_of(loops: tuple[Loop, ...], taken: frozenset[str]) -> Loops:
     made = Loops(loops)
     made.positions = {loop.name: position for position, loop in enumerate(loops)}
-    made.taken = taken.union(made.positions)
+    made.taken = taken if taken.issuperset(made.positions) else taken.union(made.positions)
     made.noted = any(loop.pragmas or loop.prefetches for loop in loops)
+    made._hash = hash(loops)
     return made
 
 
@@ -152,30 +160,30 @@ class Stage(NamedTuple):
         return serial and not self.loops.noted
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=256)
+def _plain_loops(names: tuple[str, ...], rank: int, is_scan: bool) -> Loops:
+    loops = [Loop(name, frozenset([name]), n < rank, n >= rank) for n, name in enumerate(names)]
+    if is_scan:
+        loops[0] = loops[0]._replace(is_time=True)
+    return loops_of(tuple(loops), frozenset())
+
+
 def new_stage(
     name: str, definition: Definition, attachment: Attachment | None = None, scope: str = "global"
 ) -> Stage:
     """A stage with one serial loop for each axis."""
-    loops = [Loop(a.name, frozenset([a.name]), True, False) for a in definition.axes]
-    loops += [Loop(a.name, frozenset([a.name]), False, True) for a in definition.reduce_axes]
-    if definition.states:
-        loops[0] = loops[0]._replace(is_time=True)
-    return Stage(name, definition, loops_of(tuple(loops), frozenset()), (), attachment, scope)
+    loops = _plain_loops(definition.axis_names, len(definition.axes), bool(definition.states))
+    return Stage(name, definition, loops, (), attachment, scope)
 
 
-class Wiring:
+class Wiring(NamedTuple):
     """Each stage's definition and each tensor's readers. Loops and attachments do not affect it."""
 
-    def __init__(self, names: tuple[str, ...], definitions: tuple[Definition, ...]) -> None:
-        self.definitions = dict(zip(names, definitions, strict=True))
-        self.readers: dict[str, list[str]] = {name: [] for name in names}
-        for name, definition in self.definitions.items():
-            for source in definition.sources:
-                self.readers.setdefault(source, []).append(name)
+    definitions: dict[str, Definition]
+    readers: dict[str, list[str]]
 
-
-_wiring = lru_cache(maxsize=2048)(Wiring)
+    def __hash__(self) -> int:
+        return hash(tuple(self.definitions.values()))
 
 
 class Graph(NamedTuple):
@@ -188,8 +196,12 @@ class Graph(NamedTuple):
 
     @staticmethod
     def of(workload: Workload, stages: dict[str, Stage], outputs: tuple[str, ...]) -> Graph:
-        definitions = tuple([stage.definition for stage in stages.values()])
-        return Graph(workload, stages, outputs, _wiring(tuple(stages), definitions))
+        definitions = {name: stage.definition for name, stage in stages.items()}
+        readers: dict[str, list[str]] = {name: [] for name in stages}
+        for name, definition in definitions.items():
+            for source in definition.sources:
+                readers.setdefault(source, []).append(name)
+        return Graph(workload, stages, outputs, Wiring(definitions, readers))
 
     def with_stage(self, stage: Stage) -> Graph:
         """Replaces one stage. Its definition must be unchanged, since the wiring is reused."""

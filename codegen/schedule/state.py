@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Any, Self, TypeVar
 
 from metaschedule.codegen.language.tensor import MAX_ELEMENTS, Tensor
@@ -26,8 +26,8 @@ def checked_count(what: str, value: object, least: int = 1) -> int:
     return count
 
 
-def checked_choice(what: str, word: object, known: Iterable[str]) -> str:
-    return one_of(what, word, known, ScheduleError)
+def checked_choice(what: str, word: object, known: Collection[str]) -> str:
+    return word if type(word) is str and word in known else one_of(what, word, known, ScheduleError)
 
 
 class Handle:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import struct
+from array import array
 from collections.abc import Callable
 from dataclasses import fields
 from functools import cache
 from operator import attrgetter
 from typing import Any
-
-import numpy as np
 
 from metaschedule.common.native.memory import WORD
 
@@ -28,15 +27,18 @@ class Image:
     Other images may stand for objects in it. A float must be a `float`, and not an `int`.
     """
 
+    __slots__ = ("_array", "_others", "_placed", "address", "pointers", "words")
+
     def __init__(self, root: Any, keeps_words: bool = False) -> None:
         self.words: list[int] = []
         self.pointers: list[int] = []  # the words that hold an offset into the image
         self._others: list[Image] = []
         self._placed: dict[int, int] = {}
         self._place(root)
-        self._array = np.array(self.words, np.int64)
-        self.address: int = self._array.ctypes.data
-        self._array[self.pointers] += self.address
+        words = self._array = array("q", self.words)
+        address = self.address = words.buffer_info()[0]
+        for position in self.pointers:
+            words[position] += address
         del self._placed
         if not keeps_words:
             del self.words, self.pointers

@@ -11,7 +11,6 @@ from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.backends import BACKENDS
 from metaschedule.codegen.language.definition import Definition
-from metaschedule.codegen.schedule.bounds import Nest
 from metaschedule.codegen.schedule.legality import is_legal
 from metaschedule.codegen.schedule.precompute import precomputed
 from metaschedule.codegen.schedule.primitives import placement
@@ -25,7 +24,7 @@ NEVER_PARALLEL, ALWAYS_PARALLEL = 1_000, 100_000
 SERIAL_WEIGHT = 3.0 * NEVER_PARALLEL  # in between, the weight of threads is the cycles
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def divisors(n: int) -> tuple[int, ...]:
     low = [d for d in range(1, math.isqrt(n) + 1) if n % d == 0]
     return tuple(sorted({*low, *(n // d for d in low)}))
@@ -35,7 +34,6 @@ def points(axes: Iterable[Var]) -> int:
     return math.prod([axis.extent for axis in axes])
 
 
-@lru_cache(maxsize=4096)
 def has_data_reuse(definition: Definition) -> bool:
     """Whether it is a reduction in which several results read the same element."""
     spatial = {axis for axis in definition.axes if axis.extent > 1}
@@ -53,9 +51,6 @@ class Access(NamedTuple):
 
     tensor: str
     strides: dict[str, int | None]
-
-    def __hash__(self) -> int:
-        return hash(tuple(self.strides.values()))
 
 
 def strides(
@@ -75,19 +70,11 @@ def strides(
     return {name: step for name, step in found.items() if step}
 
 
-@lru_cache(maxsize=1024)
-def _accesses(nest: Nest, shapes: tuple[tuple[int, ...], ...]) -> tuple[Access, ...]:
-    own = set(nest.vars)
-    written = nest.stage.name, nest.stored_at
-    pairs = zip([written, *nest.reads], shapes, strict=True)
-    return tuple([Access(tensor, strides(at, shape, own)) for (tensor, at), shape in pairs])
-
-
-def accesses(draft: Draft, stage: str) -> tuple[Access, ...]:
+def accesses(draft: Draft, stage: str) -> list[Access]:
     """The write, then the reads, as if every tensor were stored whole."""
     graph, nest = draft.schedule.graph, draft.schedule.nests[stage]
-    tensors = [stage, *[read.tensor for read in nest.reads]]
-    return _accesses(nest, tuple([graph.tensor_type(tensor)[0] for tensor in tensors]))
+    own, every = set(nest.vars), [(stage, nest.stored_at), *nest.reads]
+    return [Access(name, strides(at, graph.tensor_type(name)[0], own)) for name, at in every]
 
 
 def contiguous(found: Iterable[Access], outer: str, inner: str, inner_extent: int) -> bool:

@@ -13,6 +13,7 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
 from metaschedule.common.errors import InputError, ScheduleError, whole_number
 from metaschedule.envs.space.candidate import Candidate, pick
+from metaschedule.envs.space.cpu.compiled.rules import joined
 from metaschedule.envs.space.cpu.compiled.space import CompiledCandidate, CompiledSpace
 from metaschedule.envs.space.draft import Asking, Choice, Decision, Draft, Rejected
 from metaschedule.envs.space.presets import Rules, as_rule_set, compiled_space_of
@@ -66,7 +67,7 @@ class Space:
         asked: list[Decision] = []
         rejection = None
         try:
-            for rule in self.rules.rules:
+            for rule in joined(self.rules.rules, draft):
                 questions, answer = rule(draft), None
                 if questions is not None and not isinstance(questions, Generator):
                     raise InputError(f"{rule!r} must return None, or be a generator")

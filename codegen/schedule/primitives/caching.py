@@ -45,13 +45,13 @@ def _inserted(graph: Graph, new: Stage, changed: dict[str, Stage]) -> Graph:
     return legality.check(graph.with_stages(stages), new.name, *changed)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _copy_of_input(tensor: str, shape: tuple[int, ...], dtype: str) -> Definition:
     axes = tuple(Var(f"ax{dim}", extent) for dim, extent in enumerate(shape))
     return Definition(axes, dtype, load_at(tensor, dtype, axes))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _copy_of_stage(tensor: str, source: Definition) -> Definition:
     term = load_at(tensor, source.dtype, source.axes)
     return Definition(source.axes, source.dtype, term, where=source.where)
@@ -101,13 +101,12 @@ def _spatial_relations(stage: Stage) -> tuple[Split | Fuse, ...]:
     return tuple(kept)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=512)
 def _factored(stage: Stage, name: str, factor_axis: int, partial_name: str) -> tuple[Stage, Stage]:
     """Returns the stage of partial results, and the stage that combines them."""
     definition = stage.definition
     assert definition.reducer
-    sizes = {axis.name: axis.extent for axis in definition.axes + definition.reduce_axes}
-    extents = relations.extended(sizes, stage.relations)
+    extents = relations.root_extents(stage)
     summed = {e.name: Var(e.name, extents[e.name]) for e in stage.loops if e.reduces}
     values = {loop.name: affine.ZERO for loop in stage.loops}
     values |= {each: affine.of(var) for each, var in summed.items()}

@@ -135,7 +135,14 @@ def contraction(graph: Graph, stage: Stage) -> Contraction | None:
     return _contraction(stage.definition, _source_shapes(graph, stage))
 
 
-def _operand(found: Contraction, which: int, extents: dict[str, int]) -> Definition:
+@lru_cache(maxsize=1024)
+def _operand(old: Definition, shapes: Shapes, which: int, sizes: tuple[int, ...]) -> Definition:
+    """`sizes` are the padded B, M or N, and K."""
+    found, extents = (
+        _contraction(old, shapes),
+        dict(zip(("B", "MN"[which], "K"), sizes, strict=True)),
+    )
+    assert found
     order = ("B", "MN"[which], "K") if found.k_last[which] else ("B", "K", "MN"[which])
     axes = {kind: Var(kind.lower(), extents[kind]) for kind in order}
     term = found.factors[which]
@@ -153,19 +160,15 @@ def _operand(found: Contraction, which: int, extents: dict[str, int]) -> Definit
     return Definition(tuple(axes.values()), term.dtype, term)
 
 
-@lru_cache(maxsize=2048)
+@lru_cache(maxsize=512)
 def _definitions(
-    old: Definition, shapes: Shapes, multiples: tuple[int, ...], names: tuple[str, ...]
+    old: Definition, shapes: Shapes, sizes: tuple[int, ...], names: tuple[str, ...]
 ) -> tuple[Definition, ...]:
     """Returns the definitions of the two operands, their product, and the copy out of it."""
     found = _contraction(old, shapes)
     assert found
-    extents = {
-        kind: -(-found.size(kind) // step) * step
-        for kind, step in zip("BMNK", (1, *multiples), strict=True)
-    }
-    operands = [_operand(found, which, extents) for which in (0, 1)]
-    *axes, k = every = [Var(kind.lower(), extent) for kind, extent in extents.items()]
+    operands = [_operand(old, shapes, n, (sizes[0], sizes[1 + n], sizes[3])) for n in (0, 1)]
+    *axes, k = every = [Var(name, extent) for name, extent in zip("bmnk", sizes, strict=True)]
     named = {axis.name: axis for axis in every}
     loads = [
         cast(load_at(name, each.dtype, [named[axis.name] for axis in each.axes]), found.casts[0])
@@ -196,13 +199,13 @@ def to_gemm(
     action = f"turn {stage.name} into matrix products"
     if stage.definition.where:
         raise Illegal(f"cannot {action}: it is padded, or in a scan's cell", stage.name)
-    if contraction(graph, stage) is None:
+    if (found := contraction(graph, stage)) is None:
         raise Illegal(f"cannot {action}: it is not a sum of products", stage.name)
     _require_unscheduled(graph, stage, action)
     a, b, c = (unused_name(graph, f"{stage.name}.{part}") for part in ("a", "b", "gemm"))
-    *added, copy = _definitions(
-        stage.definition, _source_shapes(graph, stage), multiples, (a, b, c)
-    )
+    steps = zip("BMNK", (1, *multiples), strict=True)
+    sizes = tuple([-(-found.size(kind) // step) * step for kind, step in steps])
+    *added, copy = _definitions(stage.definition, _source_shapes(graph, stage), sizes, (a, b, c))
     if any(math.prod(each.shape) > MAX_ELEMENTS for each in added):
         raise Illegal(f"cannot {action}: a matrix would have over 2^40 elements", stage.name)
     stages: dict[str, Stage] = {}
@@ -214,7 +217,7 @@ def to_gemm(
     return legality.check(graph.with_stages(stages), a, b, c, stage.name), (a, b, c)
 
 
-@lru_cache(maxsize=2048)
+@lru_cache(maxsize=512)
 def _reindexed(old: Definition, name: str, source: Definition) -> Definition:
     reads = [read.indices for read in old.reads if read.tensor == name]
     forms = [index for indices in reads for index in indices if index is not None]

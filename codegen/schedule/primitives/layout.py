@@ -76,7 +76,7 @@ def inverted(
     return point, affine.undecided(where)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=512)
 def _transformed(old: Definition, index_map: IndexMap) -> tuple[Definition, tuple[Expr, ...]]:
     stand_ins = {Axis(axis.name, axis.extent): axis for axis in old.axes}
     mapped = index_map(*(Expr("axis", INDEX, value=axis) for axis in stand_ins))
@@ -97,7 +97,7 @@ def _transformed(old: Definition, index_map: IndexMap) -> tuple[Definition, tupl
     return new, forward
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=512)
 def _redirected(reader: Definition, name: str, old: Definition, index_map: IndexMap) -> Definition:
     forward = _transformed(old, index_map)[1]
 

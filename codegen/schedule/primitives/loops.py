@@ -68,7 +68,7 @@ def _replace_loops(
     return graph
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _split(loops: Loops, position: int, count: int) -> tuple[Loops, tuple[str, ...]]:
     loop = loops[position]
     names = tuple([f"{loop.name}_{n}" for n in range(count)])
@@ -87,7 +87,7 @@ def split(
     return _replace_loops(graph, stage, loops, (name,), names, Split(name, names, extents)), names
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _fused(loops: Loops, start: int, count: int) -> Loops:
     parts = loops[start : start + count]
     fused = Loop(
@@ -115,7 +115,7 @@ def fuse(graph: Graph, stage: Stage, names: tuple[str, ...]) -> tuple[Graph, str
     return _replace_loops(graph, stage, loops, names, (fused,), Fuse(names, fused)), fused
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _reordered(loops: Loops, positions: tuple[int, ...]) -> Loops:
     order = list(loops)
     for slot, position in zip(sorted(positions), positions, strict=True):
@@ -133,7 +133,7 @@ def reorder(graph: Graph, stage: Stage, names: Sequence[str]) -> Graph:
     return graph
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=2048)
 def with_kind(loops: Loops, position: int, kind: str, factor: int | None) -> Loops:
     changed = loops[position]._replace(kind=kind, unroll_factor=factor)
     return loops_of((*loops[:position], changed, *loops[position + 1 :]), loops.taken)

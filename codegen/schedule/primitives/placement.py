@@ -48,13 +48,13 @@ def with_loads(definition: Definition, tensor: str, change: Callable[[Expr], Exp
     return replace(definition, term=rewrite(definition.term, convert))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def reading(definition: Definition, old: str, new: str) -> Definition:
     """`definition`, reading the tensor `new` in place of `old`."""
     return with_loads(definition, old, lambda load: Expr("load", load.dtype, load.args, new))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _inlined(consumer: Definition, name: str, producer: Definition) -> Definition:
     loads = sum(read.tensor == name for read in consumer.reads)
     if loads * len(producer.nodes) + len(consumer.nodes) > MAX_INLINED_NODES:

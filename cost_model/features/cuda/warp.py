@@ -52,7 +52,7 @@ def _threads(bound: Bound, block: tuple[int, ...]) -> tuple[dict[Atom, Array], A
     return {var: indices[dim] for var, dim in bound}, runs
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def activity(limits: tuple[Affine, ...], bound: Bound, block: tuple[int, ...]) -> Activity:
     """Which threads run a statement. `limits` are guards, taken at their first iteration."""
     values, runs = _threads(bound, block)
@@ -87,7 +87,7 @@ def from_banks(addresses: Sequence[int], nbytes: int) -> Request:
     return Request(0, turns, turns / len(phases))
 
 
-@lru_cache(maxsize=8192)
+@lru_cache(maxsize=1024)
 def shared_request(
     offset: Affine, nbytes: int, bound: Bound, block: tuple[int, ...], lanes: int
 ) -> Request:
@@ -95,7 +95,7 @@ def shared_request(
     return from_banks(_addresses(offset, bound, block, lanes), nbytes)
 
 
-@lru_cache(maxsize=8192)
+@lru_cache(maxsize=1024)
 def global_request(
     offset: Affine, shift: int, bound: Bound, block: tuple[int, ...], lanes: int
 ) -> Request:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Part
-from metaschedule.codegen.compact.export import definition_of
+from metaschedule.codegen.compact.export import compact_definition
 from metaschedule.codegen.cuda.plan import WARP, Home, Launch, Role
 from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.language.dtypes import BYTES, INDEX
@@ -54,7 +54,7 @@ class _Term(NamedTuple):
     is_copy: bool  # of one element, or else of zero
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _term(definition: Definition) -> _Term:
     nodes, term = definition.nodes, definition.term
     converted = [e.args[0] for e in nodes if e.op == "cast" and e.dtype != INDEX]
@@ -63,7 +63,7 @@ def _term(definition: Definition) -> _Term:
         term = term.args[1]
     is_copy = term.op == "load" and len(definition.reads) == 1 and not definition.reducer
     wide = 2 if BYTES[definition.term.dtype] > WORD else 1
-    arithmetic = 0 if is_copy else (definition_of(definition).instructions - len(casts)) * wide
+    arithmetic = 0 if is_copy else (compact_definition(definition).instructions - len(casts)) * wide
     tests = tuple([node.value for node in nodes if node.op == "test"])
     sides = [side for node in nodes if node.op == "select" for side in node.args[1:]]
     selected = [each.value for side in sides for each in walk(side) if each.op == "load"]

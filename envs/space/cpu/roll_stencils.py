@@ -47,7 +47,7 @@ def _window(reader: Definition, tensor: str, row: Var) -> tuple[int, int] | None
     return dim, max(e.const + n for e, n in spans) - min(e.const for e, _ in spans) - step
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=256)
 def _chain(wiring: Wiring, name: str, free: frozenset[str]) -> tuple[str, dict[str, int]] | None:
     """The stage's outermost axis that has one, and its producers, each with its halo of rows."""
     definitions = wiring.definitions
@@ -66,13 +66,6 @@ def _chain(wiring: Wiring, name: str, free: frozenset[str]) -> tuple[str, dict[s
         if any(halo > 0 for halo in halos.values()):
             return axis.name, {each: halo for each, halo in halos.items() if each != name}
     return None
-
-
-@lru_cache(maxsize=2048)
-def _readers_of_windows(wiring: Wiring) -> list[str]:
-    """The stages that have a chain if nothing is taken, consumers first. Most graphs have none."""
-    plain = [name for name, each in wiring.definitions.items() if not each.reducer]
-    return [name for name in reversed(plain) if _chain(wiring, name, frozenset(plain))]
 
 
 def _is_free(draft: Draft, name: str) -> bool:
@@ -98,7 +91,11 @@ class RollStencils:
         return len(set(of_stages)) < len(of_stages)  # a window is several reads of one stage
 
     def __call__(self, draft: Draft) -> Asking[None]:
-        for name in _readers_of_windows(draft.schedule.graph.wiring):
+        wiring = draft.schedule.graph.wiring
+        plain = frozenset([name for name, each in wiring.definitions.items() if not each.reducer])
+        for name in draft.consumers_first() if self.may_apply(draft) else ():
+            if name not in plain or not _chain(wiring, name, plain):  # even if nothing is taken
+                continue
             graph = draft.schedule.graph
             free = frozenset([each for each in graph.stages if _is_free(draft, each)])
             if name in free and (chain := _chain(graph.wiring, name, free - set(graph.outputs))):

@@ -62,7 +62,7 @@ def _is_vector(definition: Definition, shapes: Sequence[tuple[int, ...]], width:
     return not any(lane in affine.without(test, lane).vars for test in tests)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _widest(definition: Definition, shapes: tuple[tuple[int, ...], ...], extent: int) -> int:
     width = math.gcd(extent, VECTOR_BYTES // BYTES[definition.dtype])
     while width > 1 and not _is_vector(definition, shapes, width):

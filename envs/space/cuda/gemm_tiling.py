@@ -149,7 +149,7 @@ class GemmTiling:
             draft.fetches[operand] = Fetch(widest, unroll=8)
 
     def _ask_tiles(self, name: str, problem: Problem, target: CudaTarget) -> Asking[Shape]:
-        node, sizes = block_tiles(problem, target), list[int]()
+        tiles, sizes = block_tiles(problem, target), list[int]()
 
         def effect(size: int) -> Effect:
             shape = Shape(*[*sizes, size, 1, 1, 1][:4])
@@ -166,12 +166,15 @@ class GemmTiling:
             (problem.sizes[2], problem.sizes[1]) * 2,
             strict=True,
         ):
-            weights = [branch.merit**6 for branch in node.branches.values()]
+            at, best = len(sizes), dict[int, float]()
+            for tile, merit in tiles.items():
+                if merit > best.get(tile[at], 0):
+                    best[tile[at]] = merit
             sizes.append((yield Decision(
-                f"{name}.{part}", kind, list(node.branches), weights, name,
+                f"{name}.{part}", kind, list(best), [merit**6 for merit in best.values()], name,
                 ceil_div(extent, problem.unit), effect, f"{name}.{part[0]}",
             )))  # fmt: skip
-            node = node.branches[sizes[-1]]
+            tiles = {tile: merit for tile, merit in tiles.items() if tile[at] == sizes[at]}
         return Shape(*sizes)
 
     def _ask_depth(

@@ -5,17 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from metaschedule.codegen.cuda.plan import LANES, WARP
+from metaschedule.codegen.schedule.legality import enclosing
 from metaschedule.codegen.schedule.stage import INTRINSICS, THREADS
 from metaschedule.envs.space.draft import Draft
 
 
 def _block(draft: Draft, name: str) -> dict[str, int]:
     """The extents, by tag, of the thread loops around a stage, innermost last."""
-    found = dict.fromkeys(reversed(THREADS), 1)
-    for host in list(draft.schedule.nests[name].lineage())[1:]:
-        loops = draft.schedule.nests[host].loops
-        found |= {loop.kind: var.extent for var, loop in loops if loop.kind in THREADS}
-        if host in draft.intrinsics or any(loop.kind in INTRINSICS for _, loop in loops):
+    graph, found = draft.schedule.graph, dict.fromkeys(reversed(THREADS), 1)
+    for host in enclosing(graph, graph.stages[name]):
+        loops, extents = graph.stages[host].loops, draft.schedule[host].extents
+        found |= {loop.kind: extents[loop.name] for loop in loops if loop.kind in THREADS}
+        if host in draft.intrinsics or any(loop.kind in INTRINSICS for loop in loops):
             found[LANES] = WARP
     return {tag: extent for tag, extent in found.items() if extent > 1}
 

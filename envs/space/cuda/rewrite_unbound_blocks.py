@@ -24,12 +24,12 @@ class RewriteUnboundBlocks:
     def __call__(self, draft: Draft) -> None:
         s = draft.schedule
         bound = {
-            [*nest.lineage()][-1]
-            for nest in s.nests.all()
-            if any(loop.kind in TAGS + INTRINSICS for loop in nest.stage.loops)
+            [name, *legality.enclosing(s.graph, stage)][-1]
+            for name, stage in s.graph.stages.items()
+            if any(loop.kind in TAGS + INTRINSICS for loop in stage.loops)
         }
         for name in legality.root_order(s.graph):
-            if name not in bound and (run := parallel_run(draft, name)):
+            if name not in bound and (run := parallel_run(draft, name, s[name].extents)):
                 count = math.prod([s[name].extents[loop] for loop in run])
                 block, thread = s[name].split(s[name].fuse(*run), min(count, self.threads))
                 s[name].bind(block, "blockIdx.x")

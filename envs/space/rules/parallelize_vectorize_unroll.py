@@ -33,10 +33,11 @@ class ParallelizeVectorizeUnroll:
             stage, jobs = draft.schedule.graph.stages[name], most
             if name in draft.tilings and most:
                 counts = [1]
-                for var, loop in zip(draft.schedule.nests[name].vars, stage.loops, strict=True):
+                extents = draft.schedule[name].extents.values()
+                for extent, loop in zip(extents, stage.loops, strict=True):
                     if loop.reduces or counts[-1] > most:
                         break
-                    counts += [counts[-1] * var.extent] * (var.extent > 1)
+                    counts += [counts[-1] * extent] * (extent > 1)
                 choices = [count for count in counts[1:-1] if count < most] + [most]
                 jobs = yield Decision(
                     f"{name}.jobs", "parallel", choices, [n == most for n in choices], name,

@@ -23,7 +23,7 @@ MAX_VIRTUAL_THREADS = 8
 MAX_TILE_BYTES = 32 * 1024
 
 
-@lru_cache(maxsize=65536)
+@lru_cache(maxsize=4096)
 def _tile_elements(
     definition: Definition, tensor: str, shape: tuple[int, ...], tile: tuple[int, ...]
 ) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -18,7 +18,8 @@ from metaschedule.common.native.marks import compiled
 from metaschedule.envs.space.cpu.compiled import driver, play
 from metaschedule.envs.space.cpu.compiled.driver import Report, Start
 from metaschedule.envs.space.cpu.compiled.play import Play
-from metaschedule.envs.space.draft import KINDS, Asking, Decision, Draft, Effect, Tiling
+from metaschedule.envs.space.cpu.roll_stencils import RollStencils
+from metaschedule.envs.space.draft import KINDS, Asking, Decision, Draft, Effect, Rule, Tiling
 
 _NUMBERS = 1 + len(Effect._fields)  # for each choice, in a report
 
@@ -139,7 +140,38 @@ class CompiledRule:
     number: ClassVar[int]
 
     def __call__(self, draft: Draft) -> Asking[None]:
-        yield from converse(Arena(), start_of(draft, [self.number]), partial(take_steps, draft))
+        yield from _run([self.number], draft)
+
+
+def _run(numbers: list[int], draft: Draft) -> Asking[None]:
+    """Runs rules on one export of the draft, or on none if they could find nothing to do."""
+    graph = draft.schedule.graph
+    untiled = graph.stages.keys() - draft.tilings.keys()
+    reduces = any(each.definition.reducer and not each.relations for each in graph.stages.values())
+    has_work = {
+        driver.SPLIT_REDUCTION: reduces,
+        driver.REGISTER_TILING: reduces,
+        driver.PACK_OPERANDS: draft.tilings,
+        driver.FIT_UNTILED: untiled,
+        driver.PLACE_ANYWHERE: untiled.difference(graph.outputs),
+    }
+    if any(has_work[number] for number in numbers):
+        yield from converse(Arena(), start_of(draft, numbers), partial(take_steps, draft))
+
+
+def joined(rules: Sequence[Rule], draft: Draft) -> Iterator[Rule]:
+    """The rules, with neighbouring compiled ones as one. Each must run before the next is taken."""
+    numbers: list[int] = []
+    for rule in rules:
+        if isinstance(rule, CompiledRule) and type(rule).__module__ == __name__:
+            numbers.append(rule.number)
+        elif type(rule) is not RollStencils or rule.may_apply(draft) or not numbers:
+            if numbers:
+                yield partial(_run, numbers)
+            numbers = []
+            yield rule
+    if numbers:
+        yield partial(_run, numbers)
 
 
 @dataclass(frozen=True)
