@@ -6,10 +6,10 @@ logit   = score(relu(row_2(relu(row_1(row, log prior) + join(context))))) + log 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct, structs
@@ -17,11 +17,12 @@ from msgspec import Struct, structs
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.common.documents import Document
 from metaschedule.common.files import Kind, Packed, PathLike
-from metaschedule.envs.episode import Episode
+from metaschedule.envs.episode import Answers, Batch, Episode
 from metaschedule.envs.observation import ACTIONS, CHOICE_COLUMNS, SIZES
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.draft import Choice
 from metaschedule.envs.space.space import Space
+from metaschedule.envs.stepping import ASKING
 
 POLICY = Kind("policy", 1)
 SHIPPED = Path(__file__).with_name("pretrained-cpu.json")
@@ -30,6 +31,8 @@ CONTEXT_WIDTH, ROW_WIDTH = sum(SIZES[key] for key in CONTEXT), len(CHOICE_COLUMN
 LEGAL, PRIOR = CHOICE_COLUMNS.index("legal"), CHOICE_COLUMNS.index("prior")
 PRIOR_FLOOR, PRIOR_WEIGHT = 1e-3, 0.5
 MAX_WIDTH = 2048  # the most outputs that a stored layer may have
+# Up to this many multiplications, OpenBLAS wakes no threads, whose spinning would disturb timings.
+SERIAL_PRODUCT = 2**18
 
 
 class _Layers(Document):
@@ -46,6 +49,14 @@ class _StoredPolicy(Struct):
 
 
 LAYERS = _Layers.__struct_fields__
+
+
+class Guidance(NamedTuple):
+    """What steers one episode of `Policy.play_many`. The fields are arguments of `Policy.play`."""
+
+    temperature: float = 1.0
+    keep: Mapping[str, Choice] | None = None
+    avoid: Mapping[str, Choice] | None = None
 
 
 class Policy:
@@ -67,19 +78,34 @@ class Policy:
 
     def _linear(self, name: str, x: Array) -> Array:
         weights, bias = self._parts[name]
-        return np.asarray(x @ weights + bias)
+        step = max(SERIAL_PRODUCT // weights.size, 1)
+        return np.asarray(
+            np.concatenate([x[n : n + step] @ weights for n in range(0, len(x) or 1, step)]) + bias
+        )
 
     def logits(self, observation: Mapping[str, Array]) -> Array:
-        """The logit of each legal action, for an observation of the environment."""
-        context = np.concatenate([observation[key] for key in CONTEXT])
+        """Scores the actions of one observation, or of a vector environment's batch of them.
+
+        Returns:
+            The logit of each legal action. For a batch, a row of 32 for each observation, with
+                minus infinity for the actions that are not legal.
+        """
+        context = np.atleast_2d(np.concatenate([observation[key] for key in CONTEXT], -1))
         for name in ("context_1", "context_2"):
             context = np.maximum(self._linear(name, context), 0)
-        rows = observation["choices"].reshape(ACTIONS, -1)
-        rows = rows[: max(np.count_nonzero(rows[:, LEGAL]), 1)]
+        table = observation["choices"].reshape(len(context), ACTIONS, len(CHOICE_COLUMNS))
+        legal = table[..., LEGAL] != 0
+        legal[:, 0] = True
+        rows, joined = table[legal], self._linear("join", context).repeat(legal.sum(1), 0)
         prior = np.log(rows[:, PRIOR, None] + PRIOR_FLOOR)
-        hidden = self._linear("row_1", np.hstack([rows, prior])) + self._linear("join", context)
+        hidden = self._linear("row_1", np.hstack([rows, prior])) + joined
         hidden = np.maximum(self._linear("row_2", np.maximum(hidden, 0)), 0)
-        return (self._linear("score", hidden) + PRIOR_WEIGHT * prior)[:, 0]
+        scores: Array = (self._linear("score", hidden) + PRIOR_WEIGHT * prior)[:, 0]
+        if observation["choices"].ndim == 1:
+            return scores
+        logits = np.full(legal.shape, -np.inf, scores.dtype)
+        logits[legal] = scores
+        return logits
 
     def act(self, observation: Mapping[str, Array], rng: np.random.Generator | None = None) -> int:
         """Chooses the likeliest action for an observation, or samples one if `rng` is given."""
@@ -106,19 +132,43 @@ class Policy:
         Returns:
             The candidate that the answers make.
         """
-        episode = Episode(space)
-        while not episode.done:
-            name = episode.asked.name if keep or avoid else ""
-            action = episode.action_for(keep[name]) if keep and name in keep else None
-            if action is None:
-                logits = self.logits(episode.observe())
-                if rng:
-                    logits = logits + temperature * rng.gumbel(size=len(logits))
-                if avoid and (shunned := episode.action_for(avoid.get(name))) is not None:
-                    logits[shunned] = -np.inf
-                action = int(logits.argmax())
-            episode.step(action)
-        return episode.candidate
+        return self.play_many(space, [Guidance(temperature, keep, avoid)], rng)[0]
+
+    def play_many(
+        self, space: Space, guidance: Sequence[Guidance], rng: np.random.Generator | None = None
+    ) -> list[Candidate]:
+        """Plays episodes together, which is several times as fast as `play` for each.
+
+        Args:
+            space: The search space whose decisions are answered.
+            guidance: For each episode, the `temperature`, `keep` and `avoid` of `play`.
+            rng: The generator to sample choices with. Without one, each is the likeliest.
+
+        Returns:
+            The candidate of each episode.
+        """
+        if not guidance:
+            return []
+        episodes = [Episode(space) for _ in guidance]
+        batch, temperatures = Batch(episodes), np.array([each.temperature for each in guidance])
+        keep = {n: Answers(each.keep) for n, each in enumerate(guidance) if each.keep}
+        avoid = {n: Answers(each.avoid) for n, each in enumerate(guidance) if each.avoid}
+        while True:
+            for n, answers in keep.items():
+                while (action := episodes[n].action_for(answers)) is not None:
+                    episodes[n].step(action)
+            running = np.flatnonzero(batch.slots["status"] == ASKING)
+            if not len(running):
+                return [each.candidate for each in episodes]
+            logits = np.full((len(episodes), ACTIONS), -np.inf)
+            logits[running] = self.logits({k: e[running] for k, e in batch.observe().items()})
+            if rng:
+                rows, actions = np.nonzero(logits > -np.inf)
+                logits[rows, actions] += temperatures[rows] * rng.gumbel(size=len(rows))
+            for n, answers in avoid.items():
+                if (action := episodes[n].action_for(answers)) is not None:
+                    logits[n, action] = -np.inf
+            batch.advance(logits.argmax(1))
 
     def save(self, path: PathLike, **more: Any) -> None:
         """Writes the policy as JSON.

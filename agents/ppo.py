@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from metaschedule.agents.policy import Policy
+from metaschedule.agents.policy import Guidance, Policy
 from metaschedule.agents.rounds import InRounds, Round
 from metaschedule.envs.search.search import Search, runs_ahead
 from metaschedule.envs.space.candidate import Candidate
-from metaschedule.envs.space.draft import Choice
 
 
 @dataclass(frozen=True)
@@ -39,28 +38,28 @@ class PPO(InRounds):
     parents: int = 4
     redrawn: float = 0.15
 
-    def _play(self, search: Search, **answers: Mapping[str, Choice]) -> Candidate:
+    def _guidance(self, search: Search, parent: Candidate | None = None) -> Guidance:
+        """For a variation of `parent`, or without one for a sample."""
         temperature = self.temperature * 2 ** search.rng.uniform(-1, 1)
-        return self.policy.play(search.space, search.rng, temperature, **answers)
-
-    def _variation(self, search: Search, parent: Candidate) -> Candidate:
-        if not parent.asked:
-            return parent
+        if not parent or not parent.asked:
+            return Guidance(temperature)
         changed = parent.asked[int(search.rng.random() * len(parent.asked))].name
         keep = {
             name: answer
             for name, answer in parent.decisions.items()
             if name != changed and search.rng.random() >= self.redrawn
         }
-        return self._play(search, keep=keep, avoid={changed: parent.decisions[changed]})
+        return Guidance(temperature, keep, {changed: parent.decisions[changed]})
+
+    def _play(self, search: Search, parents: Sequence[Candidate | None]) -> list[Candidate]:
+        guidance = [self._guidance(search, each) for each in parents]
+        return self.policy.play_many(search.space, guidance, search.rng)
 
     def explore(self, search: Search, round_: Round) -> None:
         """Scores samples, and then variations until the round is full."""
         samples = round_.size if round_.blind else int(self.sampled_share * round_.size)
-        round_.score(self._play(search) for _ in range(samples))
-        round_.score(
-            search.space.sample(search.rng) for _ in range(int(self.unguided_share * round_.size))
-        )
+        round_.score(self._play(search, [None] * samples))
+        round_.score(search.space.samples(search.rng, int(self.unguided_share * round_.size)))
         measured = search.fastest(self.parents)
         while round_.left:
             count = min(round_.left, 8)
@@ -68,7 +67,7 @@ class PPO(InRounds):
             parents += round_.sample_ranked(
                 round_.best(self.parents) or measured, count - len(parents)
             )
-            round_.score(self._variation(search, parent) for parent in parents)
+            round_.score(self._play(search, parents))
 
     @runs_ahead
     def propose(self, search: Search) -> Iterator[Candidate]:

@@ -11,14 +11,14 @@ from typing import Annotated, Any
 
 import numpy as np
 import torch
-from gymnasium.vector import AutoresetMode
 from msgspec import Meta, Struct
 from sb3_contrib import MaskablePPO
 from stable_baselines3.common.logger import configure
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnvWrapper
 
 from metaschedule.agents.network import ChoicePolicy
 from metaschedule.agents.policy import POLICY, Policy
+from metaschedule.agents.vec_env import NativeVecEnv, joined
 from metaschedule.codegen.backends import as_target
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.target import Target
@@ -28,9 +28,9 @@ from metaschedule.common.files import Packed, PathLike, output_folder
 from metaschedule.cost_model.model import CostModel, ModelSource, model_digest
 from metaschedule.envs.reward import DOUBLINGS
 from metaschedule.envs.schedule_env import MetaScheduleEnv
+from metaschedule.envs.search.budget import Observation
 from metaschedule.envs.space.presets import Rules
 from metaschedule.envs.space.space import Space
-from metaschedule.envs.vector_env import MetaScheduleVectorEnv
 from metaschedule.workloads.names import Workloads
 
 CALIBRATION_STEPS = 64
@@ -77,73 +77,38 @@ class _Checkpoint(Struct):
     training: _TrainingState
 
 
-class _JoinedEnvs(VecEnv):
-    """Native vector environments, one for each target, joined as Stable-Baselines3 wants them.
+class _RelativeRewards(VecEnvWrapper):
+    """Rewards differ far more between workloads than between good schedules. So the learner is
+    given the doublings of speed over a running mean of that workload's rewards, kept in `usual`."""
 
-    Rewards differ far more between workloads than between good schedules. So the learner is given
-    the doublings of speed over a running mean of that workload's rewards, which is kept in `usual`.
-    """
-
-    def __init__(self, parts: Sequence[MetaScheduleVectorEnv]) -> None:
-        self.parts = parts
-        self.envs = [env for part in parts for env in part.envs]
+    def __init__(self, native: NativeVecEnv) -> None:
+        super().__init__(native)
+        self.native, self.envs = native, native.envs
         self.usual: dict[str, float] = {}
-        super().__init__(len(self.envs), self.envs[0].observation_space, self.envs[0].action_space)
 
-    @staticmethod
-    def _joined(observations: Sequence[dict[str, Array]]) -> dict[str, Array]:
-        return {
-            key: np.concatenate([each[key] for each in observations]) for key in observations[0]
-        }
+    def reset(self) -> Observation:
+        observations = self.native.reset()
+        self._workloads = [env.workload for env in self.envs]
+        return observations
 
-    def reset(self) -> dict[str, Array]:
-        seeds = np.array_split(np.array(self._seeds), len(self.parts))
-        self._reset_seeds()
-        started = (p.reset(seed=s.tolist()) for p, s in zip(self.parts, seeds, strict=True))
-        return self._joined([observations for observations, _ in started])
-
-    def step_async(self, actions: Array) -> None:
-        self._actions = np.array_split(actions, len(self.parts))
-
-    def step_wait(self) -> tuple[dict[str, Array], Array, Array, list[dict[str, Any]]]:
-        results = [part.step(a) for part, a in zip(self.parts, self._actions, strict=True)]
-        rewards, done = (np.concatenate([each[n] for each in results]) for n in (1, 2))
-        infos: list[dict[str, Any]] = [{} for _ in self.envs]
+    def step_wait(self) -> tuple[Observation, Array, Array, list[dict[str, Any]]]:
+        observations, rewards, done, infos = self.native.step_wait()
         for n in np.flatnonzero(done):
             env, reward = self.envs[n], float(rewards[n])
-            assert env.outcome
-            key = f"{env.outcome.schedule.workload.key} {env.target.key}"
+            key, self._workloads[n] = f"{self._workloads[n].key} {env.target.key}", env.workload
             usual = self.usual.get(key, reward)
             self.usual[key] = usual + USUAL_RATE * (reward - usual)
             rewards[n] = max(DOUBLINGS * (reward - usual), -MOST_DOUBLINGS)
-            infos[n]["episode"] = {"r": reward, "l": len(env.outcome.candidate.asked)}
-        return self._joined([each[0] for each in results]), rewards, done, infos
-
-    def env_method(self, method_name: str, *args: Any, indices: Any = None, **named: Any) -> Any:
-        return [each(*args, **named) for each in self.get_attr(method_name, indices)]
-
-    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
-        return [getattr(self.envs[n], attr_name) for n in self._get_indices(indices)]
-
-    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
-        for n in self._get_indices(indices):
-            setattr(self.envs[n], attr_name, value)
-
-    def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
-        return [False for _ in self._get_indices(indices)]
-
-    def close(self) -> None:
-        for part in self.parts:
-            part.close()
+        return observations, rewards, done, infos
 
 
-def _typical_observations(envs: _JoinedEnvs, seed: int) -> dict[str, Array]:
+def _typical_observations(envs: _RelativeRewards, seed: int) -> Observation:
     rng, seen = np.random.default_rng(seed), [envs.reset()]
     for _ in range(CALIBRATION_STEPS):
         counts = np.sum(envs.env_method("action_masks"), 1)
         envs.step_async(rng.integers(counts))
         seen.append(envs.step_wait()[0])
-    return envs._joined(seen)
+    return joined(seen)
 
 
 def _probe(env: MetaScheduleEnv) -> list[float]:
@@ -222,13 +187,9 @@ def train(
             training has diverged.
     """
     steps, seed = whole_number("steps", steps), whole_number("seed", seed, least=0)
-    envs = _JoinedEnvs([
-        MetaScheduleVectorEnv(
-            max(settings.environments // len(targets), 1), AutoresetMode.SAME_STEP,
-            workload=workloads, target=target, reward="model", rules=rules, cost_model=cost_model,
-        )
-        for target in targets
-    ])  # fmt: skip
+    shared = {"workload": workloads, "reward": "model", "rules": rules, "cost_model": cost_model}
+    count = max(settings.environments // len(targets), 1)
+    envs = _RelativeRewards(NativeVecEnv(count, [shared | {"target": each} for each in targets]))
     task = {
         "workloads": [each.key for each in envs.envs[0].workloads],
         "targets": [as_target(each).key for each in targets],

@@ -7,7 +7,7 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import fields
 from functools import cache
@@ -24,7 +24,7 @@ from metaschedule.envs.observation import ACTIONS, PARTS, run_length, setting_of
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.cpu.compiled.play import DEFAULT_PLACE, INLINE, PLAIN
 from metaschedule.envs.space.cpu.compiled.rules import read_report
-from metaschedule.envs.space.cpu.compiled.space import CompiledSpace
+from metaschedule.envs.space.cpu.compiled.space import CompiledSpace, packed
 from metaschedule.envs.space.draft import KINDS, Asking, Choice, Decision, Draft, Effect
 from metaschedule.envs.space.space import Space
 from metaschedule.envs.stepping import ANSWERED, ASKING, ENDED, NO_ACTION, STARTING, UNUSED, Slot
@@ -95,6 +95,13 @@ class _PythonRules:
         kind, extent = _KINDS.get(asked.kind, len(KINDS)), min(int(asked.extent), _LARGEST)
         count = len(asked.choices)
         stepping.pose(ctypes.addressof(slot), options, count, kind, extent, shown and shown.address)
+
+
+class Answers:
+    """Answers by the names of their decisions, which compiled code can read if they are plain."""
+
+    def __init__(self, by_name: Mapping[str, Choice]) -> None:
+        self.by_name, self.packed = by_name, packed(by_name)
 
 
 class Episode:
@@ -211,10 +218,16 @@ class Episode:
         choices = parts if len(parts[0]) > 1 else [part[0] for part in parts]
         return asked._replace(choices=choices, weights=weights, effect=None)
 
-    def action_for(self, choice: object) -> int | None:
-        """The action that leads to this answer of the pending decision, if one does."""
-        choices = self.asked.choices
-        at = choices.index(choice) if choice in choices else -1
+    def action_for(self, answers: Answers) -> int | None:
+        """The action that leads to the pending decision's answer among these, if one does."""
+        if self._slot.status != ASKING:
+            return None
+        if self._compiled and answers.packed:
+            action = stepping.action_for(self._address, answers.packed, len(answers.by_name))
+            return action if action < ACTIONS else None
+        asked = self.asked
+        choice = answers.by_name.get(asked.name)
+        at = asked.choices.index(choice) if choice in asked.choices else -1
         return next((action for action, run in enumerate(self._runs()) if at in run), None)
 
     @property

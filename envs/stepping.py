@@ -14,6 +14,7 @@ from metaschedule.common.native.marks import (
     Bytes,
     Floats,
     Floats32,
+    Ints,
     cast,
     compiled,
     compiled_class,
@@ -24,7 +25,7 @@ from metaschedule.envs import observation
 from metaschedule.envs.observation import ACTIONS, Setting
 from metaschedule.envs.space.cpu.compiled import driver
 from metaschedule.envs.space.cpu.compiled.driver import Report, Start
-from metaschedule.envs.space.cpu.compiled.play import Option, Play, Question
+from metaschedule.envs.space.cpu.compiled.play import Chooser, Option, Play, Question, replayed
 from metaschedule.envs.space.cpu.compiled.space import conclude
 from metaschedule.envs.space.draft import KINDS
 
@@ -156,6 +157,20 @@ def pose(
     memory.use(slot.arena)
     offered = [cast(Option, options + n * OPTION_BYTES) for n in range(count)]
     _present(slot, Question(word(""), kind, None, definition, offered, extent) if count else None)
+
+
+@Entry
+@compiled
+def action_for(slot: Slot, wanted: Ints, count: int) -> int:
+    """The action that leads to the `Chooser.wanted` answer, or `ACTIONS` if none does."""
+    memory.use_scratch()
+    question = slot.question
+    assert question
+    answer = replayed(question, Chooser(0, False, wanted, count))
+    for n in range(slot.count):
+        if answer and cast(int, answer) == cast(int, question.options[slot.first + n]):
+            return n // observation.run_length(slot.count)
+    return ACTIONS
 
 
 @Entry

@@ -11,9 +11,9 @@ import gymnasium as gym
 import numpy as np
 import torch
 from sb3_contrib import MaskablePPO
-from stable_baselines3.common.env_util import make_vec_env
 
 import metaschedule as ms
+from metaschedule.agents import make_vec_env
 from metaschedule.agents.network import ChoicePolicy
 
 ENVIRONMENTS = 16
@@ -21,8 +21,7 @@ ENVIRONMENTS = 16
 
 def train(steps, seed):
     """Returns a policy that has seen only the workloads of the training split."""
-    settings = {"workload": "train", "reward": "model"}
-    envs = make_vec_env(lambda: gym.make("MetaSchedule-v0", **settings), ENVIRONMENTS, seed)
+    envs = make_vec_env(ENVIRONMENTS, seed, workload="train", reward="model")
     rollout = min(128, max(steps // ENVIRONMENTS, 16))
     model = MaskablePPO(
         ChoicePolicy,

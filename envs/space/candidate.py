@@ -41,6 +41,10 @@ class Candidate:
         """The same for two candidates of a space that made the same decisions."""
         return frozenset(self.decisions.items())
 
+    def decides_as(self, other: Candidate) -> bool:
+        """Whether another candidate has the same `decisions`."""
+        return self.decisions == other.decisions
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Candidate, (self.schedule, self.target, self.decisions, self.rejection, self.asked)
 

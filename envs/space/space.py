@@ -203,7 +203,7 @@ class Space:
             mutator = pick(mutators, weights, rng)
             if changes := mutator(candidate, rng):
                 child = self.replay(candidate.decisions | changes, rng)
-                if child.rejection is None and child.decisions != candidate.decisions:
+                if child.rejection is None and not child.decides_as(candidate):
                     return child
             elif len(mutators) > 1:  # it has nothing to change here
                 position = mutators.index(mutator)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import metaschedule as ms
-from metaschedule.agents import Policy, as_agent
+from metaschedule.agents import Guidance, Policy, as_agent
 from metaschedule.agents.network import ChoicePolicy
 from metaschedule.agents.policy import SHIPPED
 from metaschedule.agents.training import Training, train
@@ -65,6 +65,28 @@ def test_keeping_and_avoiding_answers():
         policy.play(space, avoid={name: best.decisions[name]}).decisions[name]
         != best.decisions[name]
     )
+
+
+def test_a_batch_has_the_logits_of_each_observation():
+    envs = gym.make_vec("MetaSchedule-v0", 70, workload="suite", target=TARGET, reward="model")
+    observations, info = envs.reset(seed=0)
+    logits = Policy.pretrained().logits(observations)
+    np.testing.assert_array_equal(logits > -np.inf, info["action_mask"])
+    for n, row in enumerate(logits):
+        alone = Policy.pretrained().logits({key: each[n] for key, each in observations.items()})
+        np.testing.assert_allclose(row[: len(alone)], alone, atol=1e-3)
+
+
+@pytest.mark.parametrize("rules", ["default", "legacy"])
+def test_episodes_played_together_follow_their_own_guidance(rules):
+    space, policy = ms.Space("matmul(m=5040, n=720, k=5040)", TARGET, rules), Policy.pretrained()
+    parents = space.samples(rng := np.random.default_rng(0), 6, weighted=False)
+    kept = policy.play_many(space, [Guidance(keep=each.decisions) for each in parents], rng)
+    assert [each.decisions for each in kept] == [each.decisions for each in parents]
+    guidance = [Guidance(0, dict(list(e.decisions.items())[::2]), e.decisions) for e in parents]
+    together = [each.decisions for each in policy.play_many(space, guidance, rng)]
+    assert together == [policy.play(space, None, *each).decisions for each in guidance]
+    assert policy.play_many(space, []) == []
 
 
 def test_training_learns_logs_and_resumes(tmp_path):

@@ -21,12 +21,14 @@ def open_decision(
 
 def other_choice(candidate: Candidate, decision: Decision, rng: np.random.Generator) -> Choice:
     """Draws a new answer. The rule's weights are evened out, so that every choice is in reach."""
-    weights = decision.weights or [1] * len(decision.choices)
+    choices, weights = list(decision.choices), decision.weights or [1] * len(decision.choices)
     floor, now = 0.1 * max(weights), candidate.decisions[decision.name]
-    others: list[tuple[Choice, float]] = [
-        (c, w + floor) for c, w in zip(decision.choices, weights, strict=True) if c != now
-    ]
-    return pick([choice for choice, _ in others], [weight for _, weight in others], rng)
+    evened = [each + floor for each in weights]
+    while now in choices:
+        del evened[choices.index(now)]
+        choices.remove(now)
+    answer: Choice = pick(choices, evened, rng)
+    return answer
 
 
 @dataclass(frozen=True)

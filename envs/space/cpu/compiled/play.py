@@ -160,7 +160,7 @@ def _sampled(question: Question, chooser: Chooser) -> Option:
 
 
 @compiled
-def _replayed(question: Question, chooser: Chooser) -> Option | None:
+def replayed(question: Question, chooser: Chooser) -> Option | None:
     for n in range(0, 3 * chooser.count, 3):
         if chooser.wanted[n] != question.name.key:
             continue
@@ -198,7 +198,7 @@ def ask(play: Play, question: Question) -> Option:
             if not question.answer or each.weight > question.answer.weight:
                 question.answer = each
     elif chooser:
-        question.answer = _replayed(question, chooser)
+        question.answer = replayed(question, chooser)
         if chooser.rng and not question.answer:
             question.answer = _sampled(question, chooser)
     if not question.answer:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
+import msgspec
+
 from metaschedule.codegen.compact import export
 from metaschedule.common.errors import InputError
 from metaschedule.common.native import memory
@@ -47,9 +49,17 @@ class _Effects:
         return Effect(*self.numbers[start + 1 : start + _NUMBERS])
 
 
+def decoded(text: bytes) -> Any:
+    """Reads compiled code's JSON. The fast decoder refuses a name with a lone surrogate."""
+    try:
+        return msgspec.json.decode(text)
+    except (ValueError, msgspec.DecodeError):
+        return json.loads(text)
+
+
 def read_report(address: int, with_effects: bool = True) -> Progress:
     text, numbers_at = words_at(address, 2)
-    (steps, questions, *counts), decisions = json.loads(ctypes.string_at(text)), []
+    (steps, questions, *counts), decisions = decoded(ctypes.string_at(text)), []
     numbers, end = items_at(numbers_at, "d"), 0
     for name, stage, group, kind, extent, is_weighted, has_effects, *choices in questions:
         own = numbers[end : (end := end + _NUMBERS * len(choices))]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import json
 import math
 import struct
 from collections.abc import Mapping, Sequence
@@ -30,6 +29,7 @@ from metaschedule.envs.space.cpu.compiled.play import WANTS_LABEL, WANTS_NUMBER,
 from metaschedule.envs.space.cpu.compiled.rules import (
     CompiledRule,
     converse,
+    decoded,
     read_report,
     start_of,
     take_steps,
@@ -117,8 +117,12 @@ def _wanted(name: str, answer: Choice) -> bytes:
     return _WANTED.pack(spelled(name).key, WANTS_NUMBER, answer)
 
 
-def _packed(decisions: Mapping[str, Choice]) -> bytes:
-    return b"".join(map(_wanted, decisions, decisions.values()))
+def packed(decisions: Mapping[str, Choice]) -> bytes | None:
+    """The decisions as a `Chooser` wants them, or None if they are not plain enough."""
+    try:
+        return b"".join(map(_wanted, decisions, decisions.values()))
+    except (TypeError, AttributeError, struct.error):
+        return None
 
 
 class CompiledCandidate(Candidate):
@@ -146,9 +150,14 @@ class CompiledCandidate(Candidate):
         """Its workload and its decisions, unless the schedule has been changed since."""
         return self._space.key + self._text if self.described else None
 
+    def decides_as(self, other: Candidate) -> bool:
+        if isinstance(other, CompiledCandidate) and other._space is self._space:
+            return self._text == other._text  # which saves decoding
+        return super().decides_as(other)
+
     @cached_property
     def decisions(self) -> dict[str, Choice]:
-        found: dict[str, Choice] = _decode(self._text.decode(errors="surrogatepass"))[0]
+        found: dict[str, Choice] = decoded(self._text)
         return found
 
     @cached_property
@@ -164,7 +173,7 @@ class CompiledCandidate(Candidate):
 
 
 _INFINITY = struct.pack("d", math.inf)
-_decode = json.JSONDecoder().raw_decode
+_Row = ctypes.c_char * ROW_BYTES
 
 
 class CompiledSpace:
@@ -186,13 +195,13 @@ class CompiledSpace:
 
     def report(self, text: bytes, steps: bool) -> int:
         """Of the steps or else of the questions, for the decisions in `text`."""
-        decisions, skipped = json.loads(text), 2**62
+        decisions, skipped = decoded(text), 2**62
         firsts = (0, skipped) if steps else (skipped, 0)
-        return _report(self.start.address, _packed(decisions), len(decisions), *firsts)
+        return _report(self.start.address, packed(decisions), len(decisions), *firsts)
 
     def decide(self) -> Asking[Candidate]:
         """As `Space.decide`."""
-        arena, answer, row = Arena(), None, ctypes.create_string_buffer(ROW_BYTES)
+        arena, answer, row = Arena(), None, _Row()
         questions = converse(arena, self.start, None)
         while True:
             try:
@@ -222,11 +231,10 @@ class CompiledSpace:
         self, decisions: Mapping[str, Choice], rng: np.random.Generator | None
     ) -> CompiledCandidate | None:
         """None if an answer is missing, or if the arguments are not plain enough for it."""
-        try:
-            wanted, source = _packed(decisions), rng and rng.bit_generator
-        except (TypeError, AttributeError, struct.error):
+        wanted, source = packed(decisions), getattr(rng, "bit_generator", None)
+        if wanted is None or (rng and not source):
             return None
-        row = ctypes.create_string_buffer(ROW_BYTES)
+        row = _Row()
         with source.lock if source else nullcontext():
             generator = source and source.ctypes.bit_generator
             text = _replay(self.start.address, generator, wanted, len(decisions), row)
