@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import dataclass
 
@@ -30,7 +29,7 @@ class Annealing(InRounds):
     def explore(self, search: Search, round_: Round) -> None:
         """Runs half the chains from the fastest trials, and the rest from the best samples."""
         count = max(min(self.chains, round_.size // self.steps), 1)
-        round_.score(itertools.islice(search.fresh_samples(), max(round_.size // 6, 1)))
+        round_.score(search.fresh_samples(count=max(round_.size // 6, 1)))
         chains = search.fastest(count // 2)
         chains += round_.best(count - len(chains))
         whole = round_.left

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 
 from metaschedule.agents.rounds import InRounds, Round, Scored
@@ -39,7 +38,7 @@ class Evolution(InRounds):
         if round_.final:
             breed(elite, round_.size // 2)
         else:
-            round_.score(itertools.islice(search.fresh_samples(), max(size, round_.size // 4)))
+            round_.score(search.fresh_samples(count=max(size, round_.size // 4)))
         while round_.left:
             count = min(size, round_.left)
             from_elite = count // 2 * bool(elite)

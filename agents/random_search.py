@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+import sys
 from collections.abc import Iterator
 
 from metaschedule.envs.search.search import Search, runs_ahead
 from metaschedule.envs.space.candidate import Candidate
+
+BATCH = 16  # candidates that are drawn and compiled together
 
 
 class RandomSearch:
@@ -14,4 +18,7 @@ class RandomSearch:
     @runs_ahead
     def propose(self, search: Search) -> Iterator[Candidate]:
         """Yields random candidates that have not been tried."""
-        return search.fresh_samples()
+        fresh = search.fresh_samples(count=sys.maxsize)
+        while batch := list(itertools.islice(fresh, BATCH)):
+            search.planned = batch[: search.trials_left]
+            yield from filter(search.is_new, batch)

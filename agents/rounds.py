@@ -115,9 +115,10 @@ class InRounds(ABC):
             runners_up = round_.best(count + queries // 16)
             at_random = 0 if final else int(count * self.random_share + search.rng.random())
             chosen = round_.diverse_best(count - at_random)
-            chosen += itertools.islice(search.fresh_samples(besides=chosen), count - len(chosen))
+            chosen += search.fresh_samples(besides=chosen, count=count - len(chosen))
             if not chosen:
                 return
+            search.planned = chosen
             yield chosen
 
     @runs_ahead

@@ -30,9 +30,9 @@ BACKENDS = {
 }
 
 
-def lowered(schedule: Schedule, target: Target) -> Kernel:
-    """A kernel whose code LLVM has not compiled yet."""
-    return BACKENDS[target.backend].kernel(schedule, target)
+def lowered(schedule: Schedule, target: Target, *parts: Any) -> Kernel:
+    """A kernel whose code LLVM has not compiled yet, unless a CPU kernel's `parts` are given."""
+    return BACKENDS[target.backend].kernel(schedule, target, *parts)
 
 
 def machine_for(target: Target) -> Target:

@@ -1,7 +1,6 @@
 """A search agent: a hill climber that lets the cost model choose which neighbour to measure."""
 
 import argparse
-from itertools import islice
 
 import numpy as np
 
@@ -22,7 +21,7 @@ class HillClimber:
                 for _ in range(self.pool // 2)
             ]
             pool = [each for each in mutants if search.is_new(each)]
-            pool += islice(search.fresh_samples(), self.pool - len(pool))
+            pool += search.fresh_samples(count=self.pool - len(pool))
             if not pool:
                 return  # every candidate of the space has been tried
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -29,10 +28,11 @@ SEARCH = Evolution(BATCH, random_share=0, final_share=0, queries_per_trial=5, le
 def _batches(search: Search) -> Iterator[list[Candidate]]:
     """Yields random batches, a third of each sampled uniformly, and then searched ones."""
     while (count := min(BATCH, search.trials_left - search.trials // 2)) > 0:
-        batch = list(itertools.islice(search.fresh_samples(weighted=False), count // 3))
-        batch += itertools.islice(search.fresh_samples(besides=batch), count - len(batch))
+        batch = list(search.fresh_samples(weighted=False, count=count // 3))
+        batch += search.fresh_samples(besides=batch, count=count - len(batch))
         if not batch:
             return
+        search.planned = batch
         yield batch
     yield from SEARCH.batches(search)
 

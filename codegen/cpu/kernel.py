@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from base64 import b64decode, b64encode
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -10,8 +11,8 @@ from typing import Any
 
 from metaschedule.codegen.cpu import calling, machine
 from metaschedule.codegen.cpu.calling import Calling, Entry
-from metaschedule.codegen.cpu.emit import emit
-from metaschedule.codegen.cpu.entries import BOUND, PACK, WHOLE
+from metaschedule.codegen.cpu.emit import Code, emit
+from metaschedule.codegen.cpu.entries import BOUND, PACK, WHOLE, Scratch
 from metaschedule.codegen.cpu.export import export
 from metaschedule.codegen.cpu.host import host, require_runnable
 from metaschedule.codegen.cpu.runtime import LLVM_LOCK, aligned_bytes, runtime
@@ -32,17 +33,28 @@ class CpuKernel(Calling, Kernel):
     target: CpuTarget
     _machine = staticmethod(host)
 
-    def __init__(self, schedule: Schedule, target: CpuTarget) -> None:
+    def __init__(self, schedule: Schedule, target: CpuTarget, *parts: Any) -> None:
+        """`parts` are those of the same kernel, from a process that has made it already."""
         super().__init__(schedule, target)
         if target.arch == "x86_64" and "f16c" not in target.features:
             bodies = (t.body for t in self.workload.stages if t.body is not None)
             if any(node.dtype == "float16" for body in bodies for node in walk(body)):
                 raise InputError("float16 needs the F16C instructions, which this processor lacks")
-        self._code = emit(lower(schedule, target), target)
+        if parts:
+            ir, scratch, packed_bytes, image = parts
+            self._code = Code(ir, {name: Scratch(*e) for name, e in scratch.items()}, packed_bytes)
+            if image:
+                self.image = b64decode(image)
+        else:
+            self._code = emit(lower(schedule, target), target)
         self.scratch_bytes = self.scratch_of(WHOLE)
         self.packed_bytes = self._code.packed_bytes
         self._entries: dict[str, Entry] = {}
         self._takes(self.workload.inputs)
+
+    def parts(self, with_image: bool) -> list[Any]:
+        """What lowering and compiling have made, as values that JSON can hold."""
+        return [*self._code, b64encode(self.image).decode() if with_image else None]
 
     def scratch_of(self, entry: str) -> int:
         """Returns the bytes of scratch memory that an entry point needs on this machine."""

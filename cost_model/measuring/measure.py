@@ -10,6 +10,7 @@ import os
 import signal
 import tempfile
 import threading
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -26,7 +27,7 @@ from metaschedule.codegen.schedule import intrinsic
 from metaschedule.codegen.target import Target
 from metaschedule.common import locks
 from metaschedule.common.errors import Error, InputError
-from metaschedule.cost_model.measuring import disturbance
+from metaschedule.cost_model.measuring import compilers, disturbance
 from metaschedule.cost_model.measuring.backends import BACKENDS
 from metaschedule.cost_model.measuring.checks.host import require_checkable
 from metaschedule.cost_model.measuring.process import Message, Process
@@ -140,6 +141,7 @@ class Measurer:
 
     def __init__(self, lock: Callable[[], AbstractContextManager[object]] = machine_lock) -> None:
         self._worker: Process | None = None
+        self._compilers = compilers.Compilers()
         self._lock = lock
         self._run = 0
         self.disturbances = 0  # how many requests have given disturbed times
@@ -167,6 +169,29 @@ class Measurer:
                 f"the measuring worker could not start: {error.strerror}"
             ) from None
         return self._worker
+
+    def _compile_ahead(
+        self, request: Message, following: Iterable[str], limits: dict[str, float]
+    ) -> None:
+        """Compiles a request's traces and the `following` ones, if several processes can."""
+        pool, start = self._compilers, time.perf_counter()
+        others = min(host().cores, compilers.MOST_PROCESSES) - 1
+        if not others or pool.has(request, request["traces"][0]):
+            return
+        traces = list(dict.fromkeys([*request["traces"], *following]))
+        worker = self._idle_worker()
+        if len(traces) >= compilers.FEWEST_AHEAD + len(request["traces"]) - 1:
+            with _spawning, suppress(OSError):
+                while len(pool.processes) < others and not self._aborted:
+                    pool.processes.append(Process(WORKER))
+        if len(traces) > 1 and pool.processes:
+            try:
+                limit = limits["lower"] + limits["compile"]
+                pool.compile(worker, request, traces, START_SECONDS, limit)
+            finally:
+                if any(each.busy for each in (worker, *pool.processes)):
+                    self.close()
+            self.phases["compile"] += time.perf_counter() - start  # type: ignore[assignment]
 
     def _exchange(
         self, request: Message, limits: dict[str, float], may_repeat: bool = True
@@ -208,11 +233,11 @@ class Measurer:
 
     def _request(
         self, workload: Workload, traces: Sequence[str], target: Target, timeout: float | None,
-        options: dict[str, float],
+        options: dict[str, float], following: Iterable[str],
     ) -> Message:  # fmt: skip
         limits = _limits(workload, target, timeout)
         limits["time"] = (limits["time"] + 2 * options.get("seconds_each", 0)) * len(traces)
-        request = {
+        request: Message = {
             "workload": workload.to_json(),
             "target": target_to_json(target),
             "traces": list(traces),
@@ -225,6 +250,9 @@ class Measurer:
             if not self._worker or workload.key not in self._worker.resident:
                 require_measurable(workload, target)
             require_runnable(target)
+            if not BACKENDS[target.backend].on_device and "keep" not in options:
+                self._compile_ahead(request, following, limits)
+            request["compiled"] = self._compilers.take(request)
             reply = self._exchange(request | options, limits)
             if self._worker and self._worker.needs_replacing(workload):
                 self.close()
@@ -232,10 +260,13 @@ class Measurer:
 
     def run(
         self, workload: Workload, traces: Sequence[str], target: Target, options: dict[str, float],
-        timeout: float | None = None,
+        timeout: float | None = None, following: Iterable[str] = (),
     ) -> list[Measurement]:  # fmt: skip
-        """Measures traces with a request's `options`. If one of several fails, each runs alone."""
-        reply = self._request(workload, traces, target, timeout, options)
+        """Measures traces with a request's `options`. If one of several fails, each runs alone.
+
+        `following` are the traces that will be measured next, and may be compiled now.
+        """
+        reply = self._request(workload, traces, target, timeout, options, following)
         if reply["status"] == OK:
             times, disturbed = reply.get("seconds", [math.inf]), reply.get("disturbed", False)
             self.disturbances += disturbed
@@ -261,6 +292,7 @@ class Measurer:
     def forget(self) -> None:
         """Makes the worker drop the kernels that it keeps and the times that it remembers."""
         self._run += 1
+        self._compilers.forget()
 
     def _one(
         self, candidate: Measurable, timeout: float | None, options: dict[str, float]
@@ -268,7 +300,9 @@ class Measurer:
         if candidate.rejection is not None:
             return Measurement(REJECTED, detail=candidate.rejection)
         workload, trace = candidate.schedule.workload, candidate.schedule.trace.to_json()
-        return warn_if_disturbed(self.run(workload, [trace], candidate.target, options, timeout))[0]
+        following = compilers.planned_after(candidate)
+        results = self.run(workload, [trace], candidate.target, options, timeout, following)
+        return warn_if_disturbed(results)[0]
 
     def compare(
         self, schedules: Sequence[Schedule], target: Target, seconds_each: float = 0.1
@@ -277,12 +311,15 @@ class Measurer:
         traces = [schedule.trace.to_json() for schedule in schedules]
         return self.run(schedules[0].workload, traces, target, {"seconds_each": seconds_each})
 
+    def _processes(self) -> list[Process]:
+        return [each for each in (self._worker, *self._compilers.processes) if each]
+
     def abort(self) -> None:
         """From another thread: makes the measurement under way raise, and every later one."""
         with _spawning:
             self._aborted = True
-            if worker := self._worker:
-                worker.process.kill()
+            for each in self._processes():
+                each.process.kill()
 
     def hold(self, user: object) -> None:
         """Keeps the worker from `release` by others, until `user` releases it or is collected."""
@@ -303,12 +340,14 @@ class Measurer:
             if self._worker:
                 self._worker.stop()
             self._worker = None
+            self._compilers.close()
 
     def _disown(self) -> None:
         """In the child of a fork: the worker is the parent's."""
-        if self._worker:
-            self._worker.release()
-            self._worker.process.returncode = 0
+        for each in self._processes():
+            each.release()
+            each.process.returncode = 0
+        self._compilers = compilers.Compilers()
         self._worker, self._mutex = None, threading.RLock()
         self._users.clear()
 

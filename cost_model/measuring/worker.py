@@ -6,6 +6,8 @@ and name it. A request holds a workload, a target and `traces`, and at most one 
 - `rival`: the best time so far. A clear loser is timed briefly, and the same code only once.
 - `seconds_each`: how long to time each trace, interleaved with the others; 0 for one brief pass.
 - `untimed` or `keep`: only compile and check. With `keep`, later requests reuse the kernel.
+- `compile`: only compile, with no phases, and return the kernel for a later request's `compiled`.
+  The option lists the fingerprints of recent kernels, whose machine code is unlikely to be needed.
 """
 
 from __future__ import annotations
@@ -21,6 +23,7 @@ from functools import lru_cache
 from time import perf_counter, process_time
 
 from metaschedule.codegen.backends import lowered
+from metaschedule.codegen.cpu.kernel import CpuKernel
 from metaschedule.codegen.cuda.runtime import DeviceError, OutOfMemory
 from metaschedule.codegen.kernel import Kernel
 from metaschedule.codegen.language.workload import Workload
@@ -43,7 +46,7 @@ Begin = Callable[[str], None]
 
 class _Task:
     def __init__(self, definition: str) -> None:
-        self.checker = Checker(Workload.from_json(definition))
+        self.checker = Checker(_workload(definition))
         self._benches: dict[str, Bench] = {}
 
     def bench(self, backend: str) -> Bench:
@@ -60,6 +63,7 @@ class _Run:
         self.kept: dict[tuple[object, ...], Kernel] = {}  # checked kernels, by trace
 
 
+_workload = lru_cache(maxsize=FEWEST_KEPT)(Workload.from_json)
 _run = lru_cache(maxsize=1)(_Run)
 _tasks: dict[str, _Task] = {}  # the most recently used is last
 _patience = Patience()
@@ -83,13 +87,14 @@ def _trial(request: Message, begin: Begin, checker: Bench, target: Target) -> Me
     run, where = _run(request["run"]), (checker.workload.key, request["target"])
     tolerated, siblings = request["tolerance"], SiblingWatch()
     kernels = []
-    for trace in request["traces"]:
+    for trace, parts in itertools.zip_longest(request["traces"], request.get("compiled", ())):
         if kept := run.kept.get((where, trace)):
             kernels.append(kept)
             continue
         begin("lower")
         try:
-            kernel = lowered(Schedule.from_json(checker.workload, trace), target)
+            schedule = Schedule.from_json(checker.workload, trace)
+            kernel = lowered(schedule, target, *parts or ())
             key = where, kernel.fingerprint
             if "rival" in request and key in run.timed:
                 return {"status": OK, "seconds": [run.timed[key]]}
@@ -136,10 +141,24 @@ def _trial(request: Message, begin: Begin, checker: Bench, target: Target) -> Me
     return {"status": OK, "seconds": seconds, "disturbed": disturbed}
 
 
+def _compile(request: Message) -> Message:
+    try:
+        schedule = Schedule.from_json(_workload(request["workload"]), *request["traces"])
+        kernel = lowered(schedule, target_from_json(request["target"]))
+        assert isinstance(kernel, CpuKernel)
+        fingerprint = kernel.fingerprint
+        parts = kernel.parts(with_image=fingerprint not in request["compile"])
+    except Exception:  # the trial meets it again, and reports it
+        return {}
+    return {"kernel": parts, "fingerprint": fingerprint}
+
+
 def handle(request: Message, begin: Begin) -> Message:
     """Answers one request, and calls `begin` with the name of each phase."""
-    begin("reference")
     intrinsic.trusted.update(request["trusted"])
+    if "compile" in request:
+        return _compile(request)
+    begin("reference")
     try:
         task, target = _task(request["workload"]), target_from_json(request["target"])
         if BACKENDS[target.backend].on_device:

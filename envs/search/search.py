@@ -78,6 +78,8 @@ class Search:
         best: The fastest working trial, or None.
         queries: How many candidates the model has scored.
         hints: The best trials of similar workloads, the most promising first.
+        planned: The candidates that the agent will yield next, if it cares to list them here. They
+            are then compiled together, on several cores.
     """
 
     def __init__(
@@ -101,6 +103,7 @@ class Search:
         self.overspent = False  # it has asked for more queries than it had
         self.tried: dict[object, float] = {}  # seconds, by a candidate's `key`
         self.hints: list[Record] = []
+        self.planned: Sequence[Candidate] = ()
         self._model = model
         self._training_records = [] if training_records is None else training_records
         self._candidates: dict[Record, Candidate | None] = {}
@@ -187,7 +190,7 @@ class Search:
         return candidate.key not in self.tried
 
     def fresh_samples(
-        self, besides: Iterable[Candidate] = (), weighted: bool = True
+        self, besides: Iterable[Candidate] = (), weighted: bool = True, count: int | None = None
     ) -> Iterator[Candidate]:
         """Yields distinct random candidates that have not been tried, while any can be found.
 
@@ -195,16 +198,20 @@ class Search:
             besides: Further candidates to leave out.
             weighted: Whether to sample by the rules' weights. Where those give only known
                 candidates, sampling turns uniform.
+            count: The most to yield. They are then drawn in batches, which is faster.
         """
         misses, given = 0, {candidate.key for candidate in besides}
-        while misses < PATIENCE:
-            candidate = self.space.sample(self.rng, weighted and misses < PATIENCE // 20)
-            if self.is_new(candidate) and candidate.key not in given:
-                given.add(candidate.key)
-                misses = 0
-                yield candidate
-            else:
-                misses += PATIENCE // 8 if candidate.rejection else 1
+        left = math.inf if count is None else whole_number("count", count, least=0)
+        while left and misses < PATIENCE:
+            by_weights = PATIENCE // 20 - misses  # draws that are sure to come before uniform ones
+            size = 1 if count is None else max(int(min(left, by_weights)), 1)
+            for candidate in self.space.samples(self.rng, size, weighted and by_weights > 0):
+                if self.is_new(candidate) and candidate.key not in given:
+                    given.add(candidate.key)
+                    misses, left = 0, left - 1
+                    yield candidate
+                else:
+                    misses += PATIENCE // 8 if candidate.rejection else 1
 
     def fastest(self, count: int) -> list[tuple[Candidate, float]]:
         """Returns the `count` fastest trials that these rules can replay, with their seconds."""

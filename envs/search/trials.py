@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from metaschedule.common.errors import InputError
+from metaschedule.cost_model.measuring.compilers import planning
 from metaschedule.cost_model.measuring.machines import Machines
 from metaschedule.cost_model.records.record import Record
 from metaschedule.envs.search.search import Agent, Search
@@ -62,7 +63,8 @@ def measure_all(
     for number in itertools.count():
         trial = take() if len(in_flight) < machines.room else None
         if trial:
-            machines.send(number, trial.candidate, trial.search.best_seconds)
+            with planning(trial.search.planned):
+                machines.send(number, trial.candidate, trial.search.best_seconds)
             trial.search.await_result(trial.candidate)
             in_flight[number] = trial
         elif not in_flight:

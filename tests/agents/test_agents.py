@@ -1,5 +1,6 @@
 """The agents search a made-up machine here, so that nothing depends on the real one's speed."""
 
+import itertools
 import math
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import metaschedule as ms
 from metaschedule.agents import Search, as_agent
 from metaschedule.envs.search.search import BudgetError
+from metaschedule.envs.space.cpu.compiled.space import CompiledSpace
 
 TARGET = "x86-avx2"
 GUIDED = ["evolution", "annealing", "mcts", "ppo"]
@@ -55,9 +57,27 @@ def test_random_search_never_asks_the_model_and_overspending_raises():
 
 @pytest.mark.parametrize("agent", GUIDED)
 def test_a_guided_agent_beats_random_search(agent):
-    guided, drawn = ([r.seconds for r in run(a, 32, 0, 500).history] for a in (agent, "random"))
-    assert min(guided) < min(drawn)
-    assert np.median(guided) < 0.3 * np.median(drawn)
+    guided, drawn = (
+        np.log([[r.seconds for r in run(a, 32, seed, 500).history] for seed in range(6)])
+        for a in (agent, "random")
+    )
+    assert guided.min(1).mean() < drawn.min(1).mean()
+    assert np.median(guided) < np.median(drawn) + math.log(0.3)
+
+
+@pytest.mark.parametrize("workload", ["GMM:0", "elementwise(shape=64)"])
+def test_fresh_samples_in_batches_are_those_drawn_singly(workload):
+    one, other = (Search(ms.Space(workload, TARGET), None, 0, 0, seed=0) for _ in range(2))
+    singly = [each.decisions for each in itertools.islice(one.fresh_samples(), 45)]
+    assert [each.decisions for each in other.fresh_samples(count=45)] == singly
+    assert one.rng.random() == other.rng.random()
+
+
+@pytest.mark.parametrize("agent", ["random", *GUIDED])
+def test_an_agent_builds_no_schedule(agent, monkeypatch):
+    monkeypatch.setattr(CompiledSpace, "after", None)
+    search = Search(ms.Space("C2D:0", TARGET), ms.CostModel(TARGET), 32, None, 0)
+    assert len(list(itertools.islice(as_agent(agent).propose(search), 8))) == 8
 
 
 def test_stock_masked_ppo_learns_and_its_policy_loads(tmp_path):

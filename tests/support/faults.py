@@ -58,8 +58,8 @@ def _mark(schedule):
 
 
 class Faulty(CpuKernel):
-    def __init__(self, schedule, target):
-        super().__init__(schedule, target)
+    def __init__(self, schedule, target, *parts):
+        super().__init__(schedule, target, *parts)
         if _mark(schedule) == DOES_NOT_COMPILE:
             self._code = self._code._replace(ir="this is no IR")
         elif _mark(schedule) == HANGS:
@@ -100,8 +100,8 @@ class FaultyOnDevice(CudaKernel):
             self.code = code._replace(ir=f"{code.ir}; {fault}", launches=code.launches[1:])
 
 
-def lowered(schedule, target):
-    return (FaultyOnDevice if isinstance(target, CudaTarget) else Faulty)(schedule, target)
+def lowered(schedule, target, *parts):
+    return (FaultyOnDevice if isinstance(target, CudaTarget) else Faulty)(schedule, target, *parts)
 
 
 def journal(folder):
@@ -131,6 +131,9 @@ def _watched(handle, folder):
             signal.raise_signal(number)
 
     def watched(request, begin):
+        if "compile" in request:
+            return handle(request, begin)
+
         def beginning(phase):
             begin(phase)
             note(phase=phase, finalists="seconds_each" in request)
