@@ -93,6 +93,17 @@ def _bitcode(number: int) -> bytes:
     return bytes(module.as_bitcode())
 
 
+def _all_bitcode() -> list[bytes]:
+    with multiprocessing.get_context("fork").Pool(min(usable_cores(), MOST_PROCESSES)) as pool:
+        workers = multiprocessing.active_children()
+        result = pool.map_async(_bitcode, range(len(marks.FUNCTIONS)), chunksize=8)
+        while not result.ready():  # the pool would wait for ever for a worker that has died
+            result.wait(1)
+            if not all(each.is_alive() for each in workers):
+                raise SystemExit("a compiling process was killed, perhaps for lack of memory")
+        return result.get()
+
+
 def _entry(function: Callable[..., Any], context: Any) -> Any:
     """A C function of the thread and one word for each argument, which returns a word."""
     signature, module = extension.signature_of(function), context.create_module("entry")
@@ -116,9 +127,8 @@ def _object_code() -> bytes:
     machine = target.create_target_machine(opt=2, reloc="pic", codemodel="small")
     whole = context.codegen()._create_empty_module("library")
     whole = llvm.parse_assembly(str(whole) + _THREADS)
-    with multiprocessing.get_context("fork").Pool(min(usable_cores(), MOST_PROCESSES)) as pool:
-        for code in pool.imap(_bitcode, range(len(marks.FUNCTIONS)), chunksize=8):
-            whole.link_in(llvm.parse_bitcode(code))
+    for code in _all_bitcode():
+        whole.link_in(llvm.parse_bitcode(code))
     for function in library.ENTRIES:
         whole.link_in(_entry(function, context))
         whole.get_function(extension.symbol_of(function)).add_function_attribute("noinline")
@@ -133,6 +143,9 @@ def _object_code() -> bytes:
     return bytes(machine.emit_object(whole))
 
 
-def write(path: str) -> None:
+def write(path: str, expected_version: str = "") -> None:
+    """Refuses to compile other code than the caller has imported, which would crash the caller."""
+    if expected_version and expected_version != library.version():
+        raise SystemExit("metaschedule has changed since it was imported; restart Python")
     gc.disable()  # the process is short-lived, and collecting would take a third of its time
     Path(path).write_bytes(_object_code())

@@ -267,7 +267,7 @@ _OF_LISTS: dict[Any, Lowering] = {
     "getiter": _iterate,
     "iternext": imputils.iternext_impl(imputils.RefType.UNTRACKED)(_next),
     "list.append": _calling(memory.append),
-    "list.index": _calling(memory.find),
+    "list.index": _calling(memory.position_of),
     "list.pop": _calling(memory.pop, -1),
 }
 _OF_OBJECTS = {

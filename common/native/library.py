@@ -7,6 +7,7 @@ import hashlib
 import inspect
 import logging
 import os
+import stat
 import struct
 import subprocess
 import sys
@@ -14,9 +15,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import astuple, is_dataclass
-from functools import cache
+from importlib import metadata
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 from types import CodeType
 from typing import Any
 
@@ -30,6 +31,7 @@ FAILED = -(2**63)
 KEPT_LIBRARIES = 16  # of other versions of the code, in the cache
 ENTRIES: list[Callable[..., Any]] = []
 _logger = logging.getLogger("metaschedule")
+_linked: list[Any] = []
 
 
 def symbol_of(function: Callable[..., Any]) -> str:
@@ -44,13 +46,15 @@ def _meaning(code: CodeType, scope: dict[str, Any]) -> Iterator[object]:
     modules = [vars(scope[e]) for e in code.co_names if inspect.ismodule(scope.get(e))]
     for value in (each.get(name) for each in (scope, *modules) for name in code.co_names):
         if callable(value):
-            yield getattr(value, "__module__", None)
-        elif isinstance(value, int | float | tuple) or is_dataclass(value):
+            yield getattr(value, "__module__", None), getattr(value, "__qualname__", None)
+        elif isinstance(value, int | float | tuple | list) or is_dataclass(value):
             yield value
 
 
-def _version() -> str:
+def version() -> str:
+    """A digest of all that decides the machine code. It is the library's name in the cache."""
     parts: list[object] = [llvm.get_process_triple(), llvm.llvm_version_info]
+    parts += [metadata.version("numba")]
     parts += [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     parts += [(kind.__name__, str(inspect.signature(kind))) for kind in marks.CLASSES]
     for each in sorted([*marks.FUNCTIONS, *marks.CONSTANTS], key=symbol_of):
@@ -60,15 +64,19 @@ def _version() -> str:
 
 
 def _built() -> bytes:
-    _logger.warning("Compiling the search's inner loops. That takes up to half a minute, once.")
-    script = f"import sys; sys.path[:] = sys.argv[2:]; from {__package__} import builder"
-    script += "; builder.write(sys.argv[1])"
+    """The builder ignores the user's settings for Numba, and keeps assertions under `python -O`."""
+    script = f"import sys; sys.path[:] = sys.argv[3:]; from {__package__} import builder"
+    script += "; builder.write(*sys.argv[1:3])"
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("NUMBA_", "PYTHONOPTIMIZE"))}
     with TemporaryDirectory() as folder:
-        path = Path(folder, "library.o")
-        command = [sys.executable, "-P", "-c", script, str(path), *map(str, sys.path)]
-        done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL)
+        path, expected = Path(folder, "library.o"), "" if sys.flags.optimize else version()
+        command = [sys.executable, "-P", "-c", script, str(path), expected, *map(str, sys.path)]
+        done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, env=kept)
         if done.returncode:
-            raise RuntimeError(f"compiling failed:\n{done.stderr.decode(errors='replace')}")
+            raise RuntimeError(
+                f"compiling the search's inner loops failed, with exit status {done.returncode}:\n"
+                + done.stderr.decode(errors="replace")
+            )
         return path.read_bytes()
 
 
@@ -84,35 +92,51 @@ def _stored(path: Path) -> bytes | None:
     return None
 
 
+def _cache_folders() -> Iterator[Path]:
+    """The user's cache, and then a temporary folder, if nobody else can have put code in that."""
+    yield Path(os.environ.get("METASCHEDULE_CACHE") or platformdirs.user_cache_path("metaschedule"))
+    with suppress(OSError):
+        spare = Path(gettempdir(), f"metaschedule-{os.getuid()}.cache")
+        spare.mkdir(0o700, exist_ok=True)
+        found = spare.lstat()
+        if found.st_uid == os.getuid() and stat.S_ISDIR(found.st_mode) and not found.st_mode & 0o77:
+            yield spare
+
+
 def _object_code() -> bytes:
     """Processes that start together compile once. Where nothing can be written, each compiles."""
-    folder = os.environ.get("METASCHEDULE_CACHE") or platformdirs.user_cache_path("metaschedule")
-    path = Path(folder, f"{_version()}.library")
-    if code := _stored(path):
-        return code
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with FileLock(path.with_suffix(".lock"), timeout=300):
-            if not (code := _stored(path)):
-                path.write_bytes(_sealed(code := _built()))
+    name, code = f"{version()}.library", None
+    for folder in _cache_folders():
+        if code := _stored(folder / name):
+            return code
+    _logger.warning("Compiling the search's inner loops. That takes up to half a minute, once.")
+    for path in (folder / name for folder in _cache_folders()):
+        with suppress(OSError, NotImplementedError):  # the latter where files cannot be locked
+            path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+            with FileLock(path.with_suffix(".lock"), timeout=300):
+                if stored := _stored(path):
+                    return stored
+                path.write_bytes(_sealed(code := code or _built()))
                 libraries = sorted(path.parent.glob("*.library"), key=os.path.getmtime)
                 for old in libraries[:-KEPT_LIBRARIES]:
                     old.unlink()
                     old.with_suffix(".lock").unlink(missing_ok=True)
+                return code
     return code or _built()
 
 
-@cache
 def _loaded() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    builder = llvm.JITLibraryBuilder().add_object_img(_object_code()).add_current_process()
-    for symbol in ("start", *map(symbol_of, ENTRIES)):
-        builder.export_symbol(symbol)
-    linker = llvm.create_lljit_compiler(use_jit_link=True)
-    library = builder.link(linker, "compiled")
-    ctypes.PYFUNCTYPE(None)(library["start"])()
-    return library
+    """Threads that come here together may each link a copy. All of them then use the first."""
+    if not _linked:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        builder = llvm.JITLibraryBuilder().add_object_img(_object_code()).add_current_process()
+        for symbol in ("start", *map(symbol_of, ENTRIES)):
+            builder.export_symbol(symbol)
+        library = builder.link(llvm.create_lljit_compiler(use_jit_link=True), "compiled")
+        ctypes.PYFUNCTYPE(None)(library["start"])()
+        _linked.append(library)
+    return _linked[0]
 
 
 def words_at(address: int, count: int) -> tuple[int, ...]:

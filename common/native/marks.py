@@ -70,7 +70,10 @@ def floats(record: Any) -> list[float]:
 
 
 def completes(function: Callable[[T], None], argument: T) -> bool:
-    """Calls `function(argument)`, and says whether it returned rather than raised `Paused`."""
+    """Calls `function(argument)`, and says whether it returned rather than raised `Paused`.
+
+    Compiled code cannot tell exceptions apart, so there any other exception gives False too.
+    """
     try:
         function(argument)
     except Paused:

@@ -170,9 +170,18 @@ def find(values: List, item: int) -> int:
 
 
 @compiled
+def position_of(values: List, item: int) -> int:
+    position = find(values, item)
+    if position < 0:
+        raise ValueError
+    return position
+
+
+@compiled
 def sliced(values: List, start: int, stop: int, step: int) -> List:
     """Takes a step of 1, or else reverses the whole list."""
     size = values.size
+    assert step == 1 or (step == -1 and start >= size and stop < -size)
     first = max(start + size, 0) if start < 0 else min(start, size)
     last = max(stop + size, 0) if stop < 0 else min(stop, size)
     made = new_list(max(last - first, 0) if step == 1 else size)
@@ -191,8 +200,7 @@ def joined(first: List, second: List) -> List:
 
 @compiled
 def repeated(values: List, times: int) -> List:
-    """For a list of one item."""
-    made = new_list(max(times, 0))
+    made = new_list(max(times, 0) * values.size)
     for n in range(made.size):
-        made.items[n] = values.items[0]
+        made.items[n] = values.items[n] if n < values.size else made.items[n - values.size]
     return made
