@@ -138,10 +138,10 @@ class Episode:
         """Ends any episode. The next `advance`, here or of its batch, starts one in this space."""
         setting, compiled = setting_of(space.workload, space.target), space.compiled
         rules, slot = None if compiled else _PythonRules(space), self._slot
-        slot.status = STARTING  # first, since its state points into what is now let go
+        slot.status = UNUSED  # first, since its state points into what is now let go
         self.space, self._setting, self._compiled, self._rules = space, setting, compiled, rules
         slot.setting, slot.start = setting.address, compiled.start.address if compiled else 0
-        self._candidate = None
+        self._candidate, slot.status = None, STARTING
 
     def ask_python(self) -> None:
         """If a rule raises an exception, the episode needs a new beginning."""
@@ -194,7 +194,7 @@ class Episode:
         """The pending decision, with all its choices."""
         found = self._rules and self._rules.asked
         if self._compiled and self._slot.status == ASKING:
-            progress = read_report(stepping.report(self._slot.play, False))
+            progress = read_report(stepping.report(self._address, False))
             found = progress.decisions[-1] if progress.is_pending else None
         return found or NOTHING_TO_DECIDE
 
@@ -235,8 +235,8 @@ class Episode:
         """Those that actions have given so far."""
         if self._rules:
             return self._rules.answers
-        given = json.loads(ctypes.string_at(stepping.decisions(self._slot.play)))
-        asked = read_report(stepping.report(self._slot.play, True)).decisions
+        given = json.loads(ctypes.string_at(stepping.decisions(self._address)))
+        asked = read_report(stepping.report(self._address, True)).decisions
         return {e.name: given[e.name] for e in asked if len(e.choices) > 1 and e.name in given}
 
     @property
@@ -245,7 +245,7 @@ class Episode:
         if self._rules or self.done:
             return self._rules.draft.schedule if self._rules else self.candidate.schedule
         assert self._compiled
-        return self._compiled.after(read_report(stepping.report(self._slot.play, True)).steps)
+        return self._compiled.after(read_report(stepping.report(self._address, True)).steps)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Neither a paused generator nor compiled state can be copied, so a copy replays."""

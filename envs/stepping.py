@@ -159,6 +159,13 @@ def pose(
     _present(slot, Question(word(""), kind, None, definition, offered, extent) if count else None)
 
 
+@compiled
+def _running(slot: Slot) -> Play:
+    """In any other state, the slot's play is missing, or points into memory that is gone."""
+    assert slot.play is not None and slot.status in (ASKING, ENDED)
+    return slot.play
+
+
 @Entry
 @compiled
 def action_for(slot: Slot, wanted: Ints, count: int) -> int:
@@ -175,9 +182,10 @@ def action_for(slot: Slot, wanted: Ints, count: int) -> int:
 
 @Entry
 @compiled
-def report(play: Play, with_steps: bool) -> Report:
+def report(slot: Slot, with_steps: bool) -> Report:
     """Of all the steps and the questions so far, or only of the last question."""
     memory.use_scratch()
+    play = _running(slot)
     if with_steps:
         return driver.report_of(play, 0, 0)
     return driver.report_of(play, len(play.graph.steps), len(play.asked) - 1)
@@ -185,6 +193,6 @@ def report(play: Play, with_steps: bool) -> Report:
 
 @Entry
 @compiled
-def decisions(play: Play) -> Bytes:
+def decisions(slot: Slot) -> Bytes:
     memory.use_scratch()
-    return driver.decisions_of(play).finished()
+    return driver.decisions_of(_running(slot)).finished()

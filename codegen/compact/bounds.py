@@ -57,13 +57,11 @@ def axis_values(relations: list[Relation], extents: list[int], values: list[Form
         parts = relation.parts
         if relation.factors:
             value, size = forms.constant(0), 1
-            for part in parts:
+            for part in parts[::-1]:
+                value.add(values[part], size)
                 size *= extents[part]
-            stride = size
-            for part in parts:
-                stride //= extents[part]
-                value.add(values[part], stride)
-            values[relation.whole] = value
+            # Features break ties by the order of the terms, so it is that of a real schedule.
+            values[relation.whole] = Form(value.terms[::-1], value.const)
             if parts[0] in overflows or size != extents[relation.whole]:
                 overflows = [each for each in overflows if each != parts[0]] + [relation.whole]
         elif parts:

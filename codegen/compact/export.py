@@ -109,9 +109,9 @@ def definition_of(given: Definition) -> Any:
 
 def machine_of(target: Target) -> graph.Machine:
     return graph.Machine(
-        target.vector_bytes, target.registers, target.parallel_units, target.vector_pipes,
-        list(target.on_chip_bytes), [float(target.bytes_per_cycle(n)) for n in range(4)],
-        float(target.hertz),
+        int(target.vector_bytes), int(target.registers), int(target.parallel_units),
+        int(target.vector_pipes), [int(size) for size in target.on_chip_bytes],
+        [float(target.bytes_per_cycle(n)) for n in range(4)], float(target.hertz),
     )  # fmt: skip
 
 
@@ -124,7 +124,7 @@ def _program(workload: Workload, target: Target) -> Any:
         stored = terms.Definition([], list(tensor.shape), [], width, wide, nothing, [])
         tensors.append(graph.Stage(spelled(text), stored, [], [], [], scheduled=False))
         tensors[-1].is_ahead = tensor in constants
-    limit = target.roofline_seconds(workload)
+    limit = float(target.roofline_seconds(workload))
     return image(graph.Program(machine_of(target), graph.table_of(tensors), bool(constants), limit))
 
 

@@ -196,7 +196,8 @@ Rules: TypeAlias = str | RuleSet | Sequence[Rule]
 
 
 @lru_cache(maxsize=1024)
-def _default_space(workload: Workload, target: Target) -> CompiledSpace | None:
+def _default_space(workload: Workload, identity: int, target: Target) -> CompiledSpace | None:
+    """Equal workloads may differ in name and in tensors, so `identity` tells them apart."""
     return compiled_space(workload, target, DEFAULT.rules) if target.backend == "cpu" else None
 
 
@@ -206,7 +207,7 @@ def compiled_space_of(workload: Workload, target: Target, rules: RuleSet) -> Com
         (*rules.rules, None, *rules.postprocessors)
         == (*DEFAULT.rules, None, *DEFAULT.postprocessors)
     )
-    return _default_space(workload, target) if is_default else None
+    return _default_space(workload, id(workload), target) if is_default else None
 
 
 def as_rule_set(given: Rules, target: Target) -> RuleSet:

@@ -1,12 +1,20 @@
 """The compiled space against real schedules. `COMPILED_SAMPLES=300` tries 100,000 samples."""
 
+import gc
 import os
+import random
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import metaschedule as ms
+from metaschedule.codegen.compact import export
+from metaschedule.envs import observation
+from metaschedule.envs.episode import Episode
+from metaschedule.envs.space import presets
+from support import fuzzed
 
 SAMPLES = int(os.environ.get("COMPILED_SAMPLES", 3))  # of each workload
 TARGETS = [
@@ -57,3 +65,102 @@ def test_a_candidate_whose_schedule_is_changed_is_predicted_anew():
     assert model.predict([candidate.schedule]) == before == model.predict([candidate])
     candidate.schedule.cache_read("A", "global", candidate.schedule.graph.wiring.readers["A"])
     assert model.predict([candidate.schedule]) == model.predict([candidate]) != before
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_it_agrees_on_fuzzed_workloads(seed):
+    dice, rng, tried = random.Random(seed), np.random.default_rng(seed), 0
+    for n in range(60):
+        space = ms.Space(fuzzed.workload(dice), TARGETS[n % len(TARGETS)])
+        if space.compiled:
+            assert_alike(space, space.samples(rng, SAMPLES, weighted=n % 2))
+            tried += 1
+    assert tried > 30
+
+
+def product(names, axis="k", shape=(200, 300, 400), name="product"):
+    (m, n, depth), k = shape, ms.reduce_axis(shape[2], axis)
+    a, b = ms.placeholder((m, depth), name=names[0]), ms.placeholder((depth, n), name=names[1])
+    c = ms.compute((m, n), lambda i, i_0: ms.sum(a[i, k] * b[k, i_0], k), names[2])
+    return ms.Workload([a, b], [c], name=name)
+
+
+@pytest.mark.parametrize("shape", [(200, 300, 400), (1, 2, 100_000), (2**17 - 1,) * 3])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ('a"b', "c\\d", "\n\0\x7f"),
+        ("é", "名前", "😀"),
+        ("C.global", "C.rf", "C"),
+        ("A.global", "A", "root"),
+    ],
+)
+def test_it_agrees_on_names_that_need_escapes_or_collide_with_new_ones(names, shape):
+    space = ms.Space(product(names, "i_1", shape), TARGETS[1])
+    assert_alike(space, space.samples(np.random.default_rng(0), 8, weighted=False))
+
+
+def test_equal_workloads_each_get_schedules_of_their_own():
+    first, second = product("ABC", name="first"), product("ABC", name="second")
+    assert first == second
+    for each in (first, second):
+        assert ms.Space(each).sample(np.random.default_rng(0)).schedule.workload is each
+
+
+def test_a_target_may_have_its_sizes_in_any_type_of_number():
+    plain = replace(TARGETS[0], cores=3, caches=(2**14, 2**19, 2**24))
+    other = replace(plain, name="other", cores=np.int64(3), caches=(2.0**14, 2.0**19, 2.0**24))
+    rows = [
+        ms.feature_matrix(ms.Space("GMM:0", each).samples(np.random.default_rng(0), 20))[0]
+        for each in (plain, other)
+    ]
+    np.testing.assert_array_equal(*rows)
+
+
+def forget():
+    """Empties every cache of images, and reuses the memory that they had."""
+    for module in (export, presets, observation):
+        for each in vars(module).values():
+            getattr(each, "cache_clear", int)()
+    gc.collect()
+    return [np.full(size, -1) for size in range(1, 600) for _ in range(3)]
+
+
+def test_an_episode_outlives_the_caches_and_the_thread_that_it_began_with():
+    def begin():
+        return Episode(ms.Space(product("ABC"), TARGETS[0]), [0])
+
+    expected, episode = begin(), ThreadPoolExecutor(1).submit(begin).result()
+    while not expected.done:
+        expected.step(1)
+    for _ in expected.actions[1:4]:
+        litter = forget()
+        ms.Space("CBR:0").sample(np.random.default_rng(0))
+        episode.step(1)
+    while not episode.done:
+        episode.step(1)
+    assert episode.candidate.schedule.trace == expected.candidate.schedule.trace
+    assert episode.candidate.described == expected.candidate.described
+    assert all((each == -1).all() for each in litter)
+
+
+def test_an_episode_that_is_not_running_is_refused_and_not_read():
+    episode = Episode()
+    with pytest.raises(RuntimeError):
+        _ = episode.answers
+    episode = Episode(ms.Space("GMM:0"))
+    episode.begin(ms.Space("CBR:0"))
+    with pytest.raises(RuntimeError):
+        _ = episode.schedule
+
+
+def test_answers_may_come_from_code_that_samples_other_spaces():
+    space, other, rng = ms.Space("CBR:0", TARGETS[0]), ms.Space("GMM:0"), np.random.default_rng(0)
+
+    def choose(decision):
+        ms.feature_matrix([other.sample(rng).schedule])
+        return decision.choices[-1]
+
+    expected = space.build(lambda decision: decision.choices[-1])
+    for each in (space, through_schedules(space)):
+        assert each.build(choose).schedule.trace == expected.schedule.trace
