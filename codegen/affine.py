@@ -174,6 +174,8 @@ class Affine:
 
     def divmod(self, by: int) -> tuple[Affine, Affine]:
         """The floor quotient and the remainder by a positive constant."""
+        if by == 1:
+            return self, ZERO
         return _divided(tuple(self.terms.items()), self.const, by)
 
     def _divmod(self, by: int) -> tuple[Affine, Affine]:
@@ -208,6 +210,8 @@ class Affine:
         return whole + _part(rest, by, True), remainder
 
     def substitute(self, values: Mapping[Var, Affine]) -> Affine:
+        if not self.terms:
+            return self
         if var := self.as_var():
             return values.get(var, self)
         terms: dict[Atom, int] = {}
@@ -318,14 +322,7 @@ def constant(value: int) -> Affine:
 
 def flatten(indices: Iterable[Affine], extents: Sequence[int]) -> Affine:
     """The row-major offset of `indices`."""
-    terms: dict[Atom, int] = {}
-    const, stride = 0, prod(extents)
-    for index, extent in zip(indices, extents, strict=True):
-        stride //= extent
-        if index is not ZERO:
-            const += stride * index.const
-            _accumulate(terms, index.terms, stride)
-    return Affine(terms, const).recombined()
+    return strided(indices, [prod(extents[n + 1 :]) for n in range(len(extents))])
 
 
 def position(loops: Sequence[Var]) -> Affine:
@@ -343,10 +340,12 @@ def unflatten(offset: Affine, extents: Mapping[T, int]) -> dict[T, Affine]:
 
 def strided(indices: Iterable[Affine], strides: Iterable[int]) -> Affine:
     """The offset of `indices` in a buffer with these strides."""
-    total = ZERO
+    terms: dict[Atom, int] = {}
+    const = 0
     for index, stride in zip(indices, strides, strict=True):
-        total = total.plus(index, stride)
-    return total.recombined()
+        const += stride * index.const
+        _accumulate(terms, index.terms, stride)
+    return Affine(terms, const).recombined()
 
 
 def alignment(form: Affine, most: int) -> int:

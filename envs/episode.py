@@ -25,7 +25,7 @@ from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.cpu.compiled.play import DEFAULT_PLACE, INLINE, PLAIN
 from metaschedule.envs.space.cpu.compiled.rules import read_report
 from metaschedule.envs.space.cpu.compiled.space import CompiledSpace, packed
-from metaschedule.envs.space.draft import KINDS, Asking, Choice, Decision, Draft, Effect
+from metaschedule.envs.space.draft import KINDS, Asking, Choice, Decision, Draft, Effect, Effects
 from metaschedule.envs.space.space import Space
 from metaschedule.envs.stepping import ANSWERED, ASKING, ENDED, NO_ACTION, STARTING, UNUSED, Slot
 from metaschedule.workloads.compiling import Schedule
@@ -55,9 +55,11 @@ def _options(decision: Decision) -> bytes:
     """Its choices, as `Option`s that lie one after another."""
     choices, effect = decision.choices, decision.effect
     weights = decision.weights or [1] * len(choices)
-    effects = map(effect, choices) if effect else [_NO_EFFECT] * len(choices)
+    effects: Iterable[Any] = map(effect, choices) if effect else [_NO_EFFECT] * len(choices)
+    if isinstance(effect, Effects) and effect.choices is choices:
+        effects = effect.rows
     return b"".join([
-        _OPTION(min(max(each, 0), _LARGEST), 0, PLAIN, weight, *more)
+        _OPTION(each if 0 <= each < _LARGEST else _LARGEST * (each > 0), 0, PLAIN, weight, *more)
         if isinstance(each, int)
         else _OPTION(0, 0, _ROLES.get(each, PLAIN) if type(each) is str else PLAIN, weight, *more)
         for each, weight, more in zip(choices, weights, effects, strict=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,6 +30,7 @@ WARM_UP, MEASURED_SHARE, MAX_CREDIT = 8, 0.1, 4
 # measured with a probability that grows with the uncertainty: EXPLORATION at USUAL_UNCERTAINTY.
 PROMISING_SHARE, RECENT, EXPLORATION, USUAL_UNCERTAINTY = 0.08, 200, 0.02, 0.15
 REMEMBERED = 4096  # measured schedules that are kept for each workload
+PASSING_WORKLOADS = 1024  # whose best episodes are kept, besides the scorer's own and measured ones
 MAX_RETAKES = 16  # schedules of each workload that wait for their disturbed times to be retaken
 
 
@@ -122,7 +123,9 @@ class _WorkloadState:
 class Scorer:
     """Gives finished episodes their times, and keeps the best episode of each workload."""
 
-    def __init__(self, mode: str, model: CostModel, database: Database | None) -> None:
+    def __init__(
+        self, mode: str, model: CostModel, database: Database | None, own: Sequence[Workload] = ()
+    ) -> None:
         if database and mode != "model":
             database.require_writable()
         self.mode = mode
@@ -131,17 +134,32 @@ class Scorer:
         self.measurements = 0
         self._credit = 0.0  # the measurements that the hybrid mode may still make
         self._states: dict[Workload, _WorkloadState] = {}
+        self._own = frozenset(own)
+        self._passing: OrderedDict[Workload, None] = OrderedDict()  # least recently played first
 
     def best(self, workload: Workload) -> Outcome | None:
         return self._states[workload].best if workload in self._states else None
 
     def _state(self, space: Space) -> _WorkloadState:
-        if space.workload not in self._states:
-            if self.database and self.mode != "model":
-                teach(self.model, self.database.resume([space.workload], space.target))
+        workload, resumes = space.workload, self.mode != "model" and self.database
+        if not (state := self._states.get(workload)):
+            if resumes:
+                teach(self.model, resumes.resume([workload], space.target))
             times = MeasuredTimes(space.rules.name, self.database, REMEMBERED)
-            self._states[space.workload] = _WorkloadState(times)
-        return self._states[space.workload]
+            state = self._states[workload] = _WorkloadState(times)
+        if not resumes and workload not in self._own:
+            self._pass(workload)
+        return state
+
+    def _pass(self, workload: Workload) -> None:
+        """Forgets the workload that was played longest ago, if too many have come by."""
+        self._passing[workload] = None
+        self._passing.move_to_end(workload)
+        if len(self._passing) > PASSING_WORKLOADS:
+            oldest, _ = self._passing.popitem(last=False)
+            best = self._states[oldest].best
+            if not (best and best.measured):
+                del self._states[oldest]
 
     def _timed(self, outcome: Outcome, measurement: Measurement) -> Outcome:
         return outcome._replace(

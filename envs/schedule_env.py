@@ -79,7 +79,10 @@ class MetaScheduleEnv(BaseEnv):
             self._require_usable(each)
         model = as_cost_model(cost_model, self.target)
         self.scorer = Scorer(
-            self.reward_mode, model, None if database is None else Database(database)
+            self.reward_mode,
+            model,
+            None if database is None else Database(database),
+            self.workloads,
         )
         self.observation_space = observation_space()
         self.episode = Episode()

@@ -136,8 +136,11 @@ def _loop(loop: state.Loop, slot: int, axes: tuple[str, ...]) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def _keys(names: frozenset[str]) -> Any:
-    return image([spelled(each).key for each in names])
+def _loops(loops: state.Loops, names: tuple[str, ...], rank: int) -> tuple[Any, Any]:
+    """A stage's loops, and the keys of the names that they have had. `names` are by slot."""
+    slots = {each: n for n, each in enumerate(names)}
+    made = [_loop(loop, slots[loop.name], names[:rank]) for loop in loops]
+    return image(made), image([spelled(each).key for each in loops.taken])
 
 
 def _window(nests: LoopNest, stage: str) -> graph.Window | None:
@@ -159,10 +162,8 @@ def _stage(given: state.Stage) -> graph.Stage:
         else:
             whole = slots.setdefault(each.fused, len(slots))
             relations.append(graph.Relation(whole, [slots[part] for part in each.parts], []))
-    axes = definition.axis_names[: len(definition.axes)]
-    loops = [_loop(loop, slots[loop.name], axes) for loop in given.loops]
-    exported = definition_of(definition)
-    return graph.Stage(name(given.name), exported, loops, relations, _keys(given.loops.taken))
+    loops, taken = _loops(given.loops, tuple(slots), len(definition.axes))
+    return graph.Stage(name(given.name), definition_of(definition), loops, relations, taken)
 
 
 def graph_of(nests: LoopNest, target: Target) -> graph.Graph:

@@ -154,8 +154,10 @@ class Launch(NamedTuple):
             ):
                 if role.home.space in spaces:
                     sizes.append(self.elements(role) * BYTES[own])
-                sizes += [self.exchanged(role) * BYTES[wide]] * (SHARED in spaces)
-                sizes += [role.accumulators * BYTES[wide]] * (LOCAL in spaces)
+                if SHARED in spaces:
+                    sizes.append(self.exchanged(role) * BYTES[wide])
+                if LOCAL in spaces:
+                    sizes.append(role.accumulators * BYTES[wide])
         return sum(map(aligned, sizes) if SHARED in spaces else sizes)
 
 

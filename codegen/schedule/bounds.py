@@ -383,14 +383,6 @@ class LoopNest:
         # If another thread stored a nest first, keep it: attached stages already refer to it.
         return self._nests.setdefault(name, _placed(stage, host, region))
 
-    def extents(self, name: str) -> dict[str, int]:
-        """Returns the extent of each of a stage's loops. A root's need no inference."""
-        stage = self.graph.stages[name]
-        if stage.attachment:
-            return {var.name: var.extent for var in self[name].vars}
-        found = relations.root_extents(stage)
-        return {loop.name: found[loop.name] for loop in stage.loops}
-
     def consumers(self, name: str) -> tuple[Nest, ...]:
         """Returns the nests that read a tensor, last first, which keeps recursion shallow."""
         return tuple(map(self.__getitem__, reversed(self.graph.wiring.readers[name])))

@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 def check(graph: Graph) -> None:
     nests = nests_of(graph)
+    if check in nests.memo:
+        return
     nests.all()
     for name, stage in graph.stages.items():
         if stage.definition.states:
@@ -29,6 +31,7 @@ def check(graph: Graph) -> None:
             prefetching.fetches(nests, name)
         if stage.settings.intrinsic:
             tensorizing.check(nests, name)
+    nests.memo[check] = True
 
 
 def checked(result: T) -> T:

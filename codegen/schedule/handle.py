@@ -7,7 +7,7 @@ from typing import Any
 
 from metaschedule.codegen.language.contraction import gemm_view
 from metaschedule.codegen.language.tensor import Tensor
-from metaschedule.codegen.schedule import gemm, global_checks
+from metaschedule.codegen.schedule import gemm, global_checks, relations
 from metaschedule.codegen.schedule import intrinsic as intrinsics
 from metaschedule.codegen.schedule.index_map import IndexMap
 from metaschedule.codegen.schedule.primitives import (
@@ -59,7 +59,11 @@ class StageHandle(Handle):
     @property
     def extents(self) -> dict[str, int]:
         """Each loop's extent, by name. For an attached stage it depends on the attachment."""
-        return self._schedule.nests.extents(self.name)
+        stage = self._schedule.graph.stages[self.name]
+        if stage.attachment:
+            return {var.name: var.extent for var in self._schedule.nests[self.name].vars}
+        found = relations.root_extents(stage)
+        return {loop.name: found[loop.name] for loop in stage.loops}
 
     @property
     def gemm(self) -> gemm.GemmSchedule:

@@ -81,8 +81,10 @@ def enclosing(graph: Graph, stage: Stage) -> dict[str, int]:
 
 
 def check_nesting(graph: Graph) -> None:
-    attached = [len(stage.loops) + 1 for stage in graph.stages.values() if stage.attachment]
-    if MAX_LOOPS + sum(attached) < MAX_NESTING:  # even if all of them were inside one another
+    deepest = MAX_LOOPS  # if all attached stages were inside one another
+    for stage in graph.stages.values():
+        deepest += len(stage.loops) + 1 if stage.attachment else 0
+    if deepest < MAX_NESTING:
         return
     levels: dict[str, int] = {}  # the loops and stages around each stage, itself included
     for name, stage in graph.stages.items():

@@ -63,11 +63,12 @@ def require_alike(model: Target, other: Target) -> None:
 
 def _described(schedule: Schedule, target: Target) -> Array:
     try:
-        found = np.asarray(
-            layout_of(target).describe(pragmas.applied(schedule.nests), target), float
-        )
+        nests = schedule.nests
+        if (found := nests.memo.get(target)) is None:
+            row = layout_of(target).describe(pragmas.applied(nests), target)
+            found = nests.memo[target] = np.asarray(row, float)
         if found[0] < 1e24:  # beyond which features overflow float32
-            return found
+            return np.asarray(found)
     except OverflowError:
         pass
     raise ScheduleError("the schedule's loops have too many iterations to count")

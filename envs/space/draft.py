@@ -48,6 +48,17 @@ class Effect(NamedTuple):
     jobs: float = 0
 
 
+@dataclass(frozen=True)
+class Effects:
+    """A decision's `effect`, as a table with the fields of an `Effect` for each choice."""
+
+    choices: Sequence[Any]
+    rows: Sequence[Sequence[float]]
+
+    def __call__(self, choice: Any) -> Effect:
+        return Effect(*self.rows[self.choices.index(choice)])
+
+
 class Decision(NamedTuple):
     """A question that a rule asks the search.
 

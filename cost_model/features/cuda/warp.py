@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -45,8 +46,8 @@ def _value(form: Affine, values: Mapping[Atom, Array]) -> Any:
 def _threads(bound: Bound, block: tuple[int, ...]) -> tuple[dict[Atom, Array], Array]:
     """Each loop's value in each thread, in the order that makes warps; and which threads have an
     iteration of them all."""
-    indices = np.indices(block[::-1], np.int64).reshape(len(block), -1)[::-1]
-    runs = np.ones(indices.shape[1], bool)
+    indices = np.unravel_index(np.arange(math.prod(block)), block, order="F")
+    runs = np.ones(len(indices[0]), bool)
     for var, dim in bound:
         runs &= indices[dim] < var.extent
     return {var: indices[dim] for var, dim in bound}, runs
@@ -65,7 +66,7 @@ def activity(limits: tuple[Affine, ...], bound: Bound, block: tuple[int, ...]) -
 
 def _addresses(offset: Affine, bound: Bound, block: tuple[int, ...], lanes: int) -> list[int]:
     values, runs = _threads(bound, block)
-    addresses: list[int] = np.broadcast_to(_value(offset, values), len(runs))[runs][:lanes].tolist()
+    addresses: list[int] = (runs * _value(offset, values))[runs][:lanes].tolist()
     return addresses
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
+from itertools import compress
 
 from metaschedule.codegen.cuda.plan import VECTOR_BYTES
 from metaschedule.codegen.language.dtypes import BYTES
@@ -13,19 +14,19 @@ from metaschedule.codegen.schedule.stage import SHARED, TAGS, Attachment
 from metaschedule.common.errors import InputError, one_of
 from metaschedule.common.native.numbers import fill
 from metaschedule.envs.space.analysis import divisors, follower, gpu_of, has_data_reuse
-from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect, Fetch, Tiling
+from metaschedule.envs.space.draft import Asking, Decision, Draft, Effects, Fetch, Tiling
 from metaschedule.envs.space.rules.tile_limits import TileLimits
 
 NEEDS = ("never", "may", "must")
 
 
 @lru_cache(maxsize=4096)
-def _factorisations(n: int, parts: int) -> int:
-    return 1 if parts == 1 else sum(_factorisations(d, parts - 1) for d in divisors(n))
-
-
-def _effect(inner: int, width: int, lanes: int, factor: int) -> Effect:
-    return Effect(footprint=inner * factor * width, vector_use=fill(factor, lanes) if lanes else 0)
+def _sizes(rest: int, limit: int, depth: int) -> tuple[list[int], list[int]]:
+    """The sizes of a tile, and how many ways each leaves for the `depth` tiles outside it."""
+    sizes = [d for d in divisors(rest) if d <= limit]
+    return sizes, [
+        sum(_sizes(rest // d, rest // d, depth - 1)[1]) if depth > 1 else 1 for d in sizes
+    ]
 
 
 @dataclass(frozen=True)
@@ -123,25 +124,28 @@ class MultiLevelTiling:
         """Sizes are asked from the inside out, weighted so that all tilings are equally likely."""
         stage, definition = draft.schedule[tiled], draft.definition(tiled)
         levels: list[list[str]] = [[] for _ in self.structure]
+        lanes = draft.target.lanes(definition.dtype)
         for axis in definition.axes + definition.reduce_axes:
             letter = "S" if axis in definition.axes else "R"
             slots = [n for n, each in enumerate(self.structure) if each == letter]
             rest, factors = axis.extent, list[int]()
             for depth in range(len(slots) - 1, 0, -1):
                 limit = rest if factors else self.max_innermost_factor
-                choices = [d for d in divisors(rest) if d <= limit]
+                choices, weights = map(list, _sizes(rest, limit, depth))
                 if limits:
-                    choices = [d for d in choices if limits.allows(axis, slots[depth], d)]
+                    allowed = [limits.allows(axis, slots[depth], d) for d in choices]
+                    choices, weights = [*compress(choices, allowed)], [*compress(weights, allowed)]
                 in_lanes = axis is definition.axes[-1] and not factors
-                lanes = draft.target.lanes(definition.dtype) * in_lanes
+                nbytes = axis.extent // rest * BYTES[definition.dtype]
+                rows = [(nbytes * d, fill(d, lanes) if in_lanes else 0, 0, 0, 0) for d in choices]
                 factor = yield Decision(
                     f"{name}.tile.{axis.name}.{depth}",
                     "reduction_tile" if letter == "R" else "vector" if in_lanes else "tile",
                     choices,
-                    [_factorisations(rest // d, depth) for d in choices],
+                    weights,
                     tiled,
                     rest,
-                    partial(_effect, axis.extent // rest, BYTES[definition.dtype], lanes),
+                    Effects(choices, rows),
                     f"{name}.tile.{axis.name}",
                 )
                 if limits:

@@ -21,7 +21,16 @@ from metaschedule.envs.space.cpu.compiled import driver, play
 from metaschedule.envs.space.cpu.compiled.driver import Report, Start
 from metaschedule.envs.space.cpu.compiled.play import Play
 from metaschedule.envs.space.cpu.roll_stencils import RollStencils
-from metaschedule.envs.space.draft import KINDS, Asking, Decision, Draft, Effect, Rule, Tiling
+from metaschedule.envs.space.draft import (
+    KINDS,
+    Asking,
+    Decision,
+    Draft,
+    Effect,
+    Effects,
+    Rule,
+    Tiling,
+)
 
 _NUMBERS = 1 + len(Effect._fields)  # for each choice, in a report
 
@@ -35,18 +44,6 @@ class Progress(NamedTuple):
     all_questions: int
     is_pending: int
     has_ended: int
-
-
-@dataclass(frozen=True)
-class _Effects:
-    """A decision's `effect`. Unlike a closure, it equals another with the same values."""
-
-    choices: Sequence[Any]
-    numbers: Sequence[float]
-
-    def __call__(self, choice: Any) -> Effect:
-        start = _NUMBERS * self.choices.index(choice)
-        return Effect(*self.numbers[start + 1 : start + _NUMBERS])
 
 
 def decoded(text: bytes) -> Any:
@@ -63,7 +60,8 @@ def read_report(address: int, with_effects: bool = True) -> Progress:
     numbers, end = items_at(numbers_at, "d"), 0
     for name, stage, group, kind, extent, is_weighted, has_effects, *choices in questions:
         own = numbers[end : (end := end + _NUMBERS * len(choices))]
-        effect = _Effects(choices, own) if has_effects and with_effects else None
+        starts = range(0, len(own), _NUMBERS) if has_effects and with_effects else ()
+        effect = Effects(choices, [own[n + 1 : n + _NUMBERS] for n in starts]) if starts else None
         weights = own[::_NUMBERS] if is_weighted else None
         decisions.append(
             Decision(name, KINDS[kind], choices, weights, stage, extent, effect, group)
