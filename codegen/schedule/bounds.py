@@ -118,14 +118,15 @@ class Nest:
     Attributes:
         region: The box of its tensor that it computes.
         vars: A variable, with its extent, for each of the stage's loops.
+        loops: Each of those variables with its loop.
         outer: The loops of other stages that enclose it, outermost first.
         depth: How many of those loops belong to its `host`.
         point: The value of each axis, as a form in `outer` and `vars`.
     """
 
     __slots__ = (
-        "_guards", "_reads", "depth", "domain", "extents", "host", "outer", "overflows", "point",
-        "region", "stage", "vars", "window",
+        "_can_roll", "_guards", "_reads", "depth", "domain", "extents", "host", "loops", "outer",
+        "overflows", "point", "region", "stage", "vars", "window",
     )  # fmt: skip
 
     def __init__(
@@ -140,18 +141,19 @@ class Nest:
         self.outer: tuple[tuple[Var, Loop], ...] = ()
         if host and stage.attachment:
             self.depth = host.stage.position(stage.attachment.loop) + 1
-            around = zip(host.vars[: self.depth], host.stage.loops, strict=False)
-            self.outer = (*host.outer, *around)
+            self.outer = (*host.outer, *host.loops[: self.depth])
         sizes = region.extents + definition.reduce_shape
         frame = _frame(stage.name, definition.axis_names, sizes, stage.relations)
         self.extents, variables, values, self.overflows = frame
         self.vars: tuple[Var, ...] = tuple([variables[loop.name] for loop in stage.loops])
+        self.loops = list(zip(self.vars, stage.loops, strict=True))
         self.point = {axis: values[axis.name] for axis in definition.reduce_axes}
         for axis, base in zip(definition.axes, region.base, strict=True):
             value = values[axis.name]
             self.point[axis] = base + value if base.terms or base.const else value
         self._guards: tuple[Affine, ...] | None = None
         self._reads: list[Read] | None = None
+        self._can_roll: bool | None = None
         self.window: rolling.Window | None = None
         if stage.settings.rolls:
             with suppress(legality.Illegal):  # which `global_checks` reports
@@ -193,15 +195,13 @@ class Nest:
 
     @property
     def can_roll(self) -> bool:
-        return legality.is_legal(self.rolling_window)
+        if self._can_roll is None:
+            self._can_roll = legality.is_legal(self.rolling_window)
+        return self._can_roll
 
     def lineage(self) -> dict[str, Stage]:
         """Returns the stage and all the stages that enclose it, by name."""
         return {self.stage.name: self.stage, **(self.host.lineage() if self.host else {})}
-
-    @property
-    def loops(self) -> list[tuple[Var, Loop]]:
-        return list(zip(self.vars, self.stage.loops, strict=True))
 
     @property
     def stored_at(self) -> list[Affine]:
@@ -309,7 +309,7 @@ def needed(
 
 def _tile_is_box(host: Nest, depth: int, tile: Sequence[tuple[Affine, int]]) -> bool:
     """Whether the inner loops fill `tile`. Each iteration writes a new point, so counting tells."""
-    inner = list(zip(host.vars[depth:], host.stage.loops[depth:], strict=True))
+    inner = host.loops[depth:]
     spatial = {var for var, loop in inner if loop.spatial}
     axes = {axis.name for axis in host.stage.definition.axes}
     return (
@@ -417,8 +417,7 @@ class LoopNest:
         depth = min([stage.position(place.loop) + 1 for place in followers])
         if stage.init_before and not any(loop.kind in TAGS for loop in stage.loops):
             depth = min(depth, nest.init_depth())  # a CPU's partial results are in the buffer
-        around = zip(nest.vars[:depth], stage.loops, strict=False)
-        return Storage(nest.box(depth), (*nest.outer, *around))
+        return Storage(nest.box(depth), (*nest.outer, *nest.loops[:depth]))
 
 
 nests_of = lru_cache(maxsize=256)(LoopNest)

@@ -164,7 +164,10 @@ def _run(numbers: list[int], draft: Draft) -> Asking[None]:
         driver.PLACE_ANYWHERE: untiled.difference(graph.outputs),
     }
     if any(has_work[number] for number in numbers):
-        yield from converse(Arena(), start_of(draft, numbers), partial(take_steps, draft))
+        sets = map(frozenset, (draft.lane_partials, draft.packs, draft.combiners))
+        memo, key = draft.schedule.nests.memo, (draft.target, repr(draft.tilings), *sets, *numbers)
+        start = memo.get(key) or memo.setdefault(key, start_of(draft, numbers))
+        yield from converse(Arena(), start, partial(take_steps, draft))
 
 
 def joined(rules: Sequence[Rule], draft: Draft) -> Iterator[Rule]:
