@@ -146,7 +146,7 @@ class Nest:
         frame = _frame(stage.name, definition.axis_names, sizes, stage.relations)
         self.extents, variables, values, self.overflows = frame
         self.vars: tuple[Var, ...] = tuple([variables[loop.name] for loop in stage.loops])
-        self.loops = list(zip(self.vars, stage.loops, strict=True))
+        self.loops: list[tuple[Var, Loop]] = list(zip(self.vars, stage.loops, strict=True))
         self.point = {axis: values[axis.name] for axis in definition.reduce_axes}
         for axis, base in zip(definition.axes, region.base, strict=True):
             value = values[axis.name]

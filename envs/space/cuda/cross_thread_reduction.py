@@ -29,7 +29,11 @@ def reads_along_rows(draft: Draft, name: str) -> bool:
     reads = sorted(
         accesses(draft, name)[1:], key=lambda e: math.prod(graph.tensor_type(e.tensor)[0])
     )
-    return not reads or any(abs(reads[-1].strides.get(axis) or 0) == 1 for axis in summed)
+    # A read that stays in place, such as that of a row's first element, says nothing.
+    moving = [e for e in reads if e.tensor == reads[-1].tensor and summed & e.strides.keys()]
+    return not reads or any(
+        abs(e.strides.get(axis) or 0) == 1 for e in moving[-1:] for axis in summed
+    )
 
 
 class _Rows(NamedTuple):
