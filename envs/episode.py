@@ -7,10 +7,11 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
-from functools import cache
+from functools import cache, partial
+from queue import SimpleQueue
+from threading import Lock, Thread
 from typing import Any
 
 import numpy as np
@@ -255,9 +256,20 @@ class Episode:
 
 
 @cache
-def _helpers(process: int, count: int) -> ThreadPoolExecutor:
-    """A forked process has none of its parent's threads."""
-    return ThreadPoolExecutor(count, "metaschedule")
+def _helpers(process: int, count: int) -> SimpleQueue[Callable[[], None]]:
+    """The queue of some threads, for each process, since a fork has none of its parent's threads.
+
+    A `ThreadPoolExecutor` would hang if Ctrl-C came while it held one of its locks.
+    """
+    jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+
+    def serve() -> None:
+        while True:
+            jobs.get()()
+
+    for _ in range(count):
+        Thread(target=serve, name="metaschedule", daemon=True).start()
+    return jobs
 
 
 class Batch:
@@ -268,12 +280,42 @@ class Batch:
     """
 
     def __init__(self, episodes: Sequence[Episode], threads: int = 1) -> None:
-        self.episodes, self.threads = episodes, threads
+        self.episodes, self.threads, self._sharing = episodes, threads, Lock()
         self._tables = tables = _Tables(len(episodes))
         for row, episode in enumerate(episodes):
             episode._lodge(tables, row)
         self.slots: Array = np.ctypeslib.as_array(tables.slots)
         self.masks, self._address = tables.masks, ctypes.addressof(tables.slots)
+
+    def _share(self, parts: int) -> int:
+        """Visits the slots in several threads. Even after Ctrl-C, none of them outlasts this."""
+        count, locks, is_wanted = len(self.episodes), [Lock() for _ in range(parts)], True
+        results: SimpleQueue[int | Exception] = SimpleQueue()
+
+        def visit(n: int) -> None:
+            ends = count * n // parts, count * (n + 1) // parts
+            with locks[n]:
+                try:
+                    results.put(is_wanted and stepping.visit_beside_others(self._address, *ends))
+                except Exception as error:
+                    results.put(error)
+
+        with self._sharing:  # against a second caller, which the GIL does not keep out
+            try:
+                for n in range(1, parts):
+                    _helpers(os.getpid(), parts - 1).put(partial(visit, n))
+                visit(0)
+                waiting = 0
+                for _ in range(parts):
+                    if isinstance(result := results.get(), Exception):
+                        raise result
+                    waiting += result
+                return waiting
+            finally:
+                is_wanted = False
+                for lock in locks:
+                    with lock:
+                        pass
 
     def advance(self, actions: Array | None = None) -> None:
         """Starts the episodes that have been begun, and takes an action in each of the others
@@ -281,19 +323,7 @@ class Batch:
         count, parts = len(self.episodes), min(self.threads, len(self.episodes))
         if actions is not None:
             self.slots["action"] = actions
-        if parts == 1:
-            waiting = stepping.visit(self._address, 0, count)
-        else:
-            shares = [
-                (self._address, count * n // parts, count * (n + 1) // parts) for n in range(parts)
-            ]
-            pool = _helpers(os.getpid(), parts - 1)
-            others = [pool.submit(stepping.visit_beside_others, *each) for each in shares[1:]]
-            try:
-                waiting = stepping.visit_beside_others(*shares[0])
-            finally:
-                wait(others)
-            waiting += sum(each.result() for each in others)
+        waiting = stepping.visit(self._address, 0, count) if parts == 1 else self._share(parts)
         for n in np.flatnonzero(self.slots["status"] == ANSWERED).tolist() if waiting else ():
             self.episodes[n].ask_python()
 

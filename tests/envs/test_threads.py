@@ -1,0 +1,57 @@
+"""While a batch's threads run compiled code, nothing else may touch its episodes."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import metaschedule as ms
+from metaschedule.envs import stepping
+from metaschedule.envs.episode import Batch, Episode
+
+
+def batch():
+    return Batch([Episode(ms.Space("GMM:0")) for _ in range(4)], threads=2)
+
+
+def test_ctrl_c_waits_for_the_other_threads(monkeypatch):
+    has_begun, has_ended = threading.Event(), threading.Event()
+
+    def visit(address, first, end):
+        if first:
+            has_begun.set()
+            time.sleep(0.05)
+            has_ended.set()
+        else:
+            has_begun.wait()
+            raise KeyboardInterrupt
+        return 0
+
+    monkeypatch.setattr(stepping, "visit_beside_others", visit)
+    with pytest.raises(KeyboardInterrupt):
+        batch().advance(np.zeros(4, int))
+    assert has_ended.is_set()
+
+
+def test_an_error_in_another_thread_reaches_the_caller(monkeypatch):
+    monkeypatch.setattr(stepping, "visit_beside_others", lambda _, first, end: 0 // (first - 2))
+    with pytest.raises(ZeroDivisionError):
+        batch().advance()
+
+
+def test_two_callers_take_turns(monkeypatch):
+    shared, inside, most = batch(), [], []
+
+    def visit(address, first, end):
+        if not first:
+            inside.append(first)
+            time.sleep(0.05)
+            most.append(len(inside))
+            inside.pop()
+        return 0
+
+    monkeypatch.setattr(stepping, "visit_beside_others", visit)
+    list(ThreadPoolExecutor(2).map(shared.advance, [None, None]))
+    assert most == [1, 1]
