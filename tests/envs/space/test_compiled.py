@@ -164,3 +164,9 @@ def test_answers_may_come_from_code_that_samples_other_spaces():
     expected = space.build(lambda decision: decision.choices[-1])
     for each in (space, through_schedules(space)):
         assert each.build(choose).schedule.trace == expected.schedule.trace
+
+
+def test_an_error_names_the_compiled_rules_that_caused_it():
+    rules = [ms.rules.RandomComputeLocation(), ms.rules.FitUntiledStages()]
+    with pytest.raises(ms.InputError, match=r"FitUntiledStages\(\).*a second time"):
+        ms.Space("CBR:0", TARGETS[0], rules).build(lambda decision: decision.choices[0])

@@ -170,19 +170,26 @@ def _run(numbers: list[int], draft: Draft) -> Asking[None]:
         yield from converse(Arena(), start, partial(take_steps, draft))
 
 
+class _Neighbours(list[CompiledRule]):
+    """Compiled rules that run as one. An error about it shows the list."""
+
+    def __call__(self, draft: Draft) -> Asking[None]:
+        return _run([rule.number for rule in self], draft)
+
+
 def joined(rules: Sequence[Rule], draft: Draft) -> Iterator[Rule]:
     """The rules, with neighbouring compiled ones as one. Each must run before the next is taken."""
-    numbers: list[int] = []
+    waiting = _Neighbours()
     for rule in rules:
         if isinstance(rule, CompiledRule) and type(rule).__module__ == __name__:
-            numbers.append(rule.number)
-        elif type(rule) is not RollStencils or rule.may_apply(draft) or not numbers:
-            if numbers:
-                yield partial(_run, numbers)
-            numbers = []
+            waiting.append(rule)
+        elif type(rule) is not RollStencils or rule.may_apply(draft) or not waiting:
+            if waiting:
+                yield waiting
+            waiting = _Neighbours()
             yield rule
-    if numbers:
-        yield partial(_run, numbers)
+    if waiting:
+        yield waiting
 
 
 @dataclass(frozen=True)
