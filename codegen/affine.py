@@ -5,13 +5,12 @@ variable (`Var`), or the floor quotient or remainder of another form by a consta
 variable knows its extent, so every form knows its range and can be simplified without any context.
 A *condition* is a form too, and holds where its value is at least 0.
 
-Most of the simplification is in `Affine._divmod`. Bounds inference rests on `Affine.sweep`.
+Most of the simplification is in `Affine.divmod`. Bounds inference rests on `Affine.sweep`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence, Set
-from functools import lru_cache
 from math import gcd, prod
 from typing import TypeVar
 from weakref import WeakValueDictionary
@@ -176,9 +175,6 @@ class Affine:
         """The floor quotient and the remainder by a positive constant."""
         if by == 1:
             return self, ZERO
-        return _divided(tuple(self.terms.items()), self.const, by)
-
-    def _divmod(self, by: int) -> tuple[Affine, Affine]:
         # (by*q + r) // by == q + r // by, and q takes whatever keeps r from being negative.
         rest = Affine({a: k for a, k in self.terms.items() if k % by and a.hi}, self.const)
         shift = rest.lo // by
@@ -288,11 +284,6 @@ class Affine:
         if self.const or not text:
             text += f" {'-' if self.const < 0 else '+'} {abs(self.const)}"
         return text[3:] if text[1] == "+" else "-" + text[3:]
-
-
-@lru_cache(maxsize=2048)
-def _divided(terms: tuple[tuple[Atom, int], ...], const: int, by: int) -> tuple[Affine, Affine]:
-    return Affine(dict(terms), const)._divmod(by)
 
 
 def _accumulate(into: dict[Atom, int], terms: dict[Atom, int], scale: int) -> None:

@@ -12,8 +12,8 @@ loops' extents. A `LoopNest` holds the nests of a whole graph; start at its `__g
   around its host's tile. If that tile is not a box, as under a fused loop that was split across
   rows, a condition keeps only the points whose input this iteration produced.
 
-An iteration that may fall outside a tensor or a split gets a *guard*. Each nest is cached by all
-that it depends on, so schedules that differ in one stage share the work on the other stages.
+An iteration that may fall outside a tensor or a split gets a *guard*. Recent nests are cached by
+all that they depend on, so schedules that differ in one stage share the work on the other stages.
 """
 
 from __future__ import annotations
@@ -36,10 +36,8 @@ from metaschedule.codegen.schedule.stage import (
     TAGS,
     THREADS,
     VTHREAD,
-    Fuse,
     Graph,
     Loop,
-    Split,
     Stage,
 )
 
@@ -84,32 +82,9 @@ def _clipped(spans: Sequence[tuple[Affine, int]], shape: tuple[int, ...]) -> Box
 _variables: WeakValueDictionary[tuple[str, str, int], Var] = WeakValueDictionary()
 
 
-class _Frame(NamedTuple):
-    """The result of a stage's splits and fusions, which is independent of its attachment."""
-
-    extents: dict[str, int]
-    variables: dict[str, Var]
-    values: dict[str, Affine]
-    overflows: dict[str, Affine]
-
-
-@lru_cache(maxsize=256)
-def _frame(
-    stage: str, axes: tuple[str, ...], sizes: tuple[int, ...], steps: tuple[Split | Fuse, ...]
-) -> _Frame:
-    extents = relations.extended(dict(zip(axes, sizes, strict=True)), steps)
-    gone = {
-        name
-        for step in steps
-        for name in ([step.parent] if isinstance(step, Split) else step.parts)
-    }
-    variables, values = {}, {}
-    for name, extent in extents.items():
-        if name not in gone:
-            key = stage, name, extent
-            var = _variables.get(key) or _variables.setdefault(key, Var(name, extent))
-            variables[name], values[name] = var, affine.value_of(var)
-    return _Frame(extents, variables, values, relations.axis_values(steps, extents, values))
+def _variable(stage: str, loop: str, extent: int) -> Var:
+    key = stage, loop, extent
+    return _variables.get(key) or _variables.setdefault(key, Var(loop, extent))
 
 
 class Nest:
@@ -143,9 +118,13 @@ class Nest:
             self.depth = host.stage.position(stage.attachment.loop) + 1
             self.outer = (*host.outer, *host.loops[: self.depth])
         sizes = region.extents + definition.reduce_shape
-        frame = _frame(stage.name, definition.axis_names, sizes, stage.relations)
-        self.extents, variables, values, self.overflows = frame
-        self.vars: tuple[Var, ...] = tuple([variables[loop.name] for loop in stage.loops])
+        extents = dict(zip(definition.axis_names, sizes, strict=True))
+        self.extents = relations.extended(extents, stage.relations)
+        self.vars: tuple[Var, ...] = tuple(
+            [_variable(stage.name, e.name, extents[e.name]) for e in stage.loops]
+        )
+        values = {var.name: affine.value_of(var) for var in self.vars}
+        self.overflows = relations.axis_values(stage.relations, extents, values)
         self.loops: list[tuple[Var, Loop]] = list(zip(self.vars, stage.loops, strict=True))
         self.point = {axis: values[axis.name] for axis in definition.reduce_axes}
         for axis, base in zip(definition.axes, region.base, strict=True):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence, Set
-from functools import lru_cache
 from typing import NamedTuple
 
 from metaschedule.codegen import affine
@@ -24,7 +23,6 @@ NEVER_PARALLEL, ALWAYS_PARALLEL = 1_000, 100_000
 SERIAL_WEIGHT = 3.0 * NEVER_PARALLEL  # in between, the weight of threads is the cycles
 
 
-@lru_cache(maxsize=1024)
 def divisors(n: int) -> tuple[int, ...]:
     low = [d for d in range(1, math.isqrt(n) + 1) if n % d == 0]
     return tuple(sorted({*low, *(n // d for d in low)}))

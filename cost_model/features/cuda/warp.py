@@ -53,7 +53,6 @@ def _threads(bound: Bound, block: tuple[int, ...]) -> tuple[dict[Atom, Array], A
     return {var: indices[dim] for var, dim in bound}, runs
 
 
-@lru_cache(maxsize=1024)
 def activity(limits: tuple[Affine, ...], bound: Bound, block: tuple[int, ...]) -> Activity:
     """Which threads run a statement. `limits` are guards, taken at their first iteration."""
     values, runs = _threads(bound, block)
@@ -88,7 +87,6 @@ def from_banks(addresses: Sequence[int], nbytes: int) -> Request:
     return Request(0, turns, turns / len(phases))
 
 
-@lru_cache(maxsize=1024)
 def shared_request(
     offset: Affine, nbytes: int, bound: Bound, block: tuple[int, ...], lanes: int
 ) -> Request:
@@ -96,7 +94,6 @@ def shared_request(
     return from_banks(_addresses(offset, bound, block, lanes), nbytes)
 
 
-@lru_cache(maxsize=1024)
 def global_request(
     offset: Affine, shift: int, bound: Bound, block: tuple[int, ...], lanes: int
 ) -> Request:
