@@ -2,8 +2,8 @@
 
 python benchmarks/training_share.py [--envs 64] [--rollout 128] [--updates 4]
 
-The learner has its default settings, apart from the length of a rollout. The first update is not
-counted, since each workload is prepared when it is first drawn.
+The learner has its default settings, apart from the length of a rollout. Each workload is
+prepared when it is first drawn, so the count begins after a visit to each, and after one update.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import typer
 from sb3_contrib import MaskablePPO
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
 
+import metaschedule as ms
 from metaschedule.agents import make_vec_env
 
 SETTINGS = {"workload": "train", "reward": "model"}
@@ -43,6 +44,8 @@ class Timed(VecEnvWrapper):
 def row(name: str, envs: VecEnv, rollout: int, updates: int) -> str:
     timed, steps = Timed(envs), rollout * envs.num_envs
     model = MaskablePPO("MultiInputPolicy", timed, n_steps=rollout, seed=0, device="cpu")
+    for workload in ms.dataset(SETTINGS["workload"]):
+        envs.env_method("reset", options={"workload": workload}, indices=0)
     model.learn(steps)
     timed.seconds, start = 0.0, time.process_time()
     model.learn(updates * steps, reset_num_timesteps=False)
