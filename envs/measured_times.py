@@ -11,8 +11,6 @@ from metaschedule.cost_model.records.record import Measurable, Measurement, Reco
 
 def schedule_key(candidate: Measurable) -> bytes:
     """Returns a digest that is equal for candidates with the same workload and trace."""
-    if identity := getattr(candidate, "identity", None):  # its schedule need not be built for that
-        return hashlib.sha256(identity).digest()
     schedule = candidate.schedule
     text = f"{schedule.workload.key} {candidate.rejection or schedule.trace.to_json()}"
     return hashlib.sha256(text.encode()).digest()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections import OrderedDict, deque
 from collections.abc import Sequence
@@ -120,6 +121,12 @@ class _WorkloadState:
         return sorted(self.retakes, key=lambda key: self.retakes[key].seconds)
 
 
+def _key_of(candidate: Candidate) -> bytes:
+    """A compiled space's candidate has an `identity`, for which no schedule need be built."""
+    identity = getattr(candidate, "identity", None)
+    return hashlib.sha256(identity).digest() if identity else schedule_key(candidate)
+
+
 class Scorer:
     """Gives finished episodes their times, and keeps the best episode of each workload."""
 
@@ -205,7 +212,7 @@ class Scorer:
 
     def _outcome(self, ending: Ending, predicted: float, uncertainty: float) -> Outcome:
         state, outcome = self._state(ending.space), Outcome(ending.candidate, OK, predicted)
-        key = b"" if self.mode == "model" else schedule_key(ending.candidate)
+        key = b"" if self.mode == "model" else _key_of(ending.candidate)
         if self.mode == "measure" or (
             self.mode == "hybrid" and self._should_measure(ending, predicted, uncertainty, key)
         ):
