@@ -67,7 +67,7 @@ def _described(schedule: Schedule, target: Target) -> Array:
         if (found := nests.memo.get(target)) is None:
             row = layout_of(target).describe(pragmas.applied(nests), target)
             found = nests.memo[target] = np.asarray(row, float)
-        if found[0] < 1e24:  # beyond which features overflow float32
+        if found[0] < cpu.MAX_SECONDS:
             return np.asarray(found)
     except OverflowError:
         pass

@@ -31,7 +31,8 @@ from metaschedule.cost_model.features.cpu.sharing import Exchange, Portion
 
 VERSION = 2  # any change to a feature or to the estimate is a new version
 CALL_CYCLES = 1500  # of a call from Python
-MAX_ITERATIONS = 2.0**62
+MAX_ITERATIONS = 2.0**63  # of a stage's own loops, which are counted in integers
+MAX_SECONDS = 1e24  # beyond which features overflow float32
 
 
 @compiled
@@ -226,12 +227,15 @@ def _describe(wanted: Description) -> None:
         shared += 0 if each.is_local or each.nest.stage.is_output else each.loops.buffer_bytes
         roots += each.nest.host is None
         is_threaded |= each.loops.busiest_core_share < 1
-        if each.statement.trips[-1] > MAX_ITERATIONS:
+        trips = each.statement.trips
+        if trips[-1] / trips[each.statement.first_own] >= MAX_ITERATIONS:
             return
     cycles = CALL_CYCLES + total([each.cycles for each in profiles])
     if is_threaded:  # what one thread has written, another reads
         cycles += shared / LINE * TRANSFER_CYCLES / machine.cores
     seconds, (main, others) = cycles / machine.hertz, _ranked(profiles)
+    if not seconds < MAX_SECONDS:
+        return
     overall = columns.Overall(
         math.log2(seconds / program.roofline_seconds),
         math.log2(program.roofline_seconds),

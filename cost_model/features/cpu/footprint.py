@@ -7,6 +7,7 @@ from metaschedule.common.native.marks import compiled, compiled_class, empty
 from metaschedule.common.native.numbers import ceil_div, power_of_two_in
 
 PAGE, WAYS = 4096, 8
+MOST_BYTES = 2.0**59  # overlapping rows count again, which must not overflow an integer
 
 
 @compiled_class
@@ -53,7 +54,7 @@ def by_stride(moves: list[Move]) -> list[Move]:
 def footprint(width: int, moves: list[Move], outermost: int) -> Footprint:
     """Of the loops from `outermost` inward, with their moves sorted `by_stride`. Moves that
     overlap, as those of a window do, extend one another."""
-    unit, count, rows, run, pitch = 1, 1, 1, 0, 0
+    unit, count, rows, run, pitch = 1, 1, 1.0, 0, 0
     for move in moves:
         stride = move.stride
         if move.position < outermost:
@@ -72,7 +73,7 @@ def footprint(width: int, moves: list[Move], outermost: int) -> Footprint:
         run = count * width
     row = ceil_div(run, LINE) * LINE
     crowded = max(row, power_of_two_in(pitch, PAGE)) if rows > WAYS else row
-    return Footprint(rows * row, rows * crowded, run)
+    return Footprint(int(min(rows * row, MOST_BYTES)), int(min(rows * crowded, MOST_BYTES)), run)
 
 
 @compiled

@@ -170,3 +170,28 @@ def test_an_error_names_the_compiled_rules_that_caused_it():
     rules = [ms.rules.RandomComputeLocation(), ms.rules.FitUntiledStages()]
     with pytest.raises(ms.InputError, match=r"FitUntiledStages\(\).*a second time"):
         ms.Space("CBR:0", TARGETS[0], rules).build(lambda decision: decision.choices[0])
+
+
+def test_more_copies_than_a_schedule_may_have_are_rejected(monkeypatch):
+    monkeypatch.setattr("metaschedule.codegen.schedule.schedule.STAGES_PER_TENSOR", 3)
+    x, k = ms.placeholder((256, 64), name="X"), ms.reduce_axis(64)
+    weights = [ms.placeholder((512, 64), name=f"W{n}") for n in range(16)]
+
+    def element(i, j):
+        return ms.sum(x[i, k] * sum(each[j, k] for each in weights), k)
+
+    outputs = [ms.compute((256, 512), element, f"C{n}") for n in range(50)]
+    space = ms.Space(ms.Workload([x, *weights], outputs), TARGETS[0])
+    candidate = space.build(lambda each: each.choices[-1 if each.kind in ("axis", "pack") else 0])
+    assert space.compiled and "at its limit" in candidate.rejection
+
+
+def test_features_count_more_iterations_than_an_integer_holds():
+    """Each stage is computed in its reader's innermost loop, so the work doubles with each."""
+    x = last = ms.placeholder((2,), name="X")
+    for n in range(70):
+        last = ms.compute(2, lambda i, last=last: ms.exp(last[i]) * last[1 - i], f"T{n}")
+    schedule = ms.Schedule(ms.Workload([x], [last]))
+    for n in range(69, 0, -1):
+        schedule[f"T{n - 1}"].compute_at(f"T{n}", "i")
+    assert 2**70 / 3e9 < ms.CostModel(TARGETS[0]).predict([schedule])[0] < 1e24

@@ -16,6 +16,7 @@ from metaschedule.codegen.compact.export import spelled
 from metaschedule.codegen.compact.legality import is_shallow
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule.legality import MAX_LOOPS, MAX_NESTING
+from metaschedule.codegen.schedule.schedule import SPARE_STAGES
 from metaschedule.codegen.target import Target
 from metaschedule.common.native import memory
 from metaschedule.common.native.library import Arena, Entry
@@ -52,7 +53,8 @@ def conclude(play: Play, row: Floats, texts: memory.Arena) -> Bytes:
     The estimate is infinite if only a real schedule can tell whether the candidate is rejected.
     """
     describe_graph(play.graph, row)
-    if not is_shallow(play.graph, SAFE_NESTING):
+    spare = SPARE_STAGES + len(play.graph.program.tensors.slots) // 2  # at most 2 for each tensor
+    if len(play.graph.stages) > spare or not is_shallow(play.graph, SAFE_NESTING):
         row[0] = math.inf
     decisions = driver.decisions_of(play)
     memory.use(texts)
