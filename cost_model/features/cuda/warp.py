@@ -53,6 +53,7 @@ def _threads(bound: Bound, block: tuple[int, ...]) -> tuple[dict[Atom, Array], A
     return {var: indices[dim] for var, dim in bound}, runs
 
 
+@lru_cache(maxsize=2048)
 def activity(limits: tuple[Affine, ...], bound: Bound, block: tuple[int, ...]) -> Activity:
     """Which threads run a statement. `limits` are guards, taken at their first iteration."""
     values, runs = _threads(bound, block)
@@ -87,6 +88,7 @@ def from_banks(addresses: Sequence[int], nbytes: int) -> Request:
     return Request(0, turns, turns / len(phases))
 
 
+@lru_cache(maxsize=2048)
 def shared_request(
     offset: Affine, nbytes: int, bound: Bound, block: tuple[int, ...], lanes: int
 ) -> Request:
@@ -94,6 +96,7 @@ def shared_request(
     return from_banks(_addresses(offset, bound, block, lanes), nbytes)
 
 
+@lru_cache(maxsize=2048)
 def global_request(
     offset: Affine, shift: int, bound: Bound, block: tuple[int, ...], lanes: int
 ) -> Request:
