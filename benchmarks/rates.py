@@ -97,7 +97,6 @@ BESIDE_TVM: dict[str, Callable[[Any], Work]] = {
 }
 BESIDE_RELEASE: dict[str, Callable[[], Work]] = {
     "steps, 256 environments": steps,
-    "steps, 16 environments": partial(steps, count=16),
     "episodes, one environment": partial(single, "train"),
     'episodes, `"legacy"`': partial(single, "train", rules="legacy"),
     "episodes, CUDA": partial(single, "train", target="cuda:sm_90"),
@@ -108,9 +107,7 @@ BESIDE_RELEASE: dict[str, Callable[[], Work]] = {
     "episodes, a chain of 300 stages": lambda: single(chain(300)),
 }
 ON_THREADS: dict[str, Callable[[], Work]] = {
-    f"steps, {count:,} environments, threads={threads}": partial(steps, count, threads=threads)
-    for count in (256, 2048)
-    for threads in (1, 2)
+    f"steps, 256 environments, threads={n}": partial(steps, threads=n) for n in (1, 2)
 }
 
 
@@ -146,7 +143,7 @@ def table(*header: str) -> None:
 def main(
     tvm: Annotated[str | None, typer.Option(help="A Python that has Apache TVM.")] = None,
     release: Annotated[str | None, typer.Option(help="A Python that has another release.")] = None,
-    seconds: Annotated[float, typer.Option(help="Of each measurement.")] = 1.5,
+    seconds: Annotated[float, typer.Option(help="Of each measurement.")] = 1.2,
     rounds: int = 3,
     one: Annotated[tuple[str, str] | None, typer.Option(hidden=True)] = None,
 ) -> None:
@@ -156,7 +153,7 @@ def main(
         if "threads=2" not in way:
             os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-1:])
         work = BESIDE_TVM[way](CASES[case]) if case else (BESIDE_RELEASE | ON_THREADS)[way]()
-        print(rate(work, seconds))
+        print(rate(work, seconds * (4 if way.startswith("steps") else 1)))  # a batch is long
         return
 
     def ours(way: str, case: str = "", python: str = sys.executable) -> Callable[[], float]:

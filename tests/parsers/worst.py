@@ -362,7 +362,7 @@ CASES = {
     "attachments": Case(attachments, _trace, 128, 300, "limit is 256 loops and stages"),
     "late splits": Case(late_splits, _trace, 3, 100, "limit is 256 loops and stages"),
     "layouts": Case(layouts, _trace, 4, 100, "too complex"),
-    "factors": Case(factors, _trace, 2, 95, "too many iterations"),
+    "factors": Case(factors, _trace, 1, 95, "too many iterations"),
     "groups": Case(groups, _trace, 1000, 10**4, "limit of 1000 groups"),
     "target bytes": Case(target_bytes, _target, MIB, 10 * MIB, "1 MiB"),
     "file bytes": Case(archive_bytes, ms.load_records, 600 * MIB, 8 * 2**30, "2048 MiB"),

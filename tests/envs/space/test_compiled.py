@@ -1,4 +1,4 @@
-"""The compiled space against real schedules. `COMPILED_SAMPLES=300` tries 100,000 samples."""
+"""The compiled space against real schedules. `COMPILED_SAMPLES=245` tries 100,000 samples."""
 
 import gc
 import os
