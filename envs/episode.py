@@ -95,7 +95,7 @@ class _PythonRules:
             stage and definition_of(stage.definition),
         )
         slot.checksum = zlib.crc32(asked.name.encode(errors="surrogatepass"))
-        kind, extent = _KINDS.get(asked.kind, len(KINDS)), min(int(asked.extent), _LARGEST)
+        kind, extent = _KINDS.get(asked.kind, stepping.OTHER_KIND), min(int(asked.extent), _LARGEST)
         count = len(asked.choices)
         stepping.pose(ctypes.addressof(slot), options, count, kind, extent, shown and shown.address)
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from metaschedule.codegen.affine import MAX_SIZE
 from metaschedule.codegen.compact import forms
 from metaschedule.codegen.compact.forms import ZERO, Form
 from metaschedule.codegen.compact.graph import Box, Graph, Loop, Nest, Relation, Stage
 from metaschedule.codegen.compact.legality import tiled_axes
 from metaschedule.codegen.compact.terms import Read
+from metaschedule.codegen.language.tensor import MAX_ITERATIONS
 from metaschedule.common.native.marks import Paused, blanks, compiled, empty
 from metaschedule.common.native.numbers import ceil_div
 
-MAX_ITERATIONS = 2.0**62
 _FOREIGN = 1 << 20  # a level that no loop has
 
 
@@ -26,7 +27,7 @@ def _clipped(box: Box, shape: list[int]) -> Box:
         if not start.terms:
             first = min(max(start.const, 0), limit - 1)
             start, extent = forms.constant(first), max(min(start.const + extent, limit) - first, 1)
-        elif start.size > forms.MAX_SIZE:
+        elif start.size > MAX_SIZE:
             extent = limit
         box.base[dim], box.extents[dim] = start if extent < limit else ZERO, min(extent, limit)
     return box

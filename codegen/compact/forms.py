@@ -7,10 +7,9 @@ of a definition have the levels -1, -2 and so on.
 
 from __future__ import annotations
 
+from metaschedule.codegen.affine import MAX_SIZE
 from metaschedule.common.native.marks import compiled, compiled_class, empty
 from metaschedule.common.native.numbers import gcd, mixed, product
-
-MAX_SIZE = 256
 
 
 @compiled_class
