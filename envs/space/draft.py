@@ -71,6 +71,9 @@ class Decision(NamedTuple):
         extent: That of the loop of which an integer choice is a part.
         effect: Gives the `Effect` of a choice.
         group: A name that tile sizes share if their product is bounded.
+        neutral: The choice that stands in for the answer in an environment's `partial` schedule,
+            until the answer is given. By default it is `"root"` or `"none"` if that is a choice,
+            or else the smallest integer, or else the first choice.
     """
 
     name: str
@@ -81,6 +84,7 @@ class Decision(NamedTuple):
     extent: int = 0
     effect: Callable[[Any], Effect] | None = None
     group: str | None = None
+    neutral: Choice | None = None
 
     def __repr__(self) -> str:
         return f"Decision(name={self.name!r}, kind={self.kind!r}, choices={tuple(self.choices)})"

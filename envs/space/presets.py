@@ -68,6 +68,9 @@ class RuleSet:
         mutators: Pairs of a mutator and its probability. A mutator takes a `Candidate` and a
             random generator, and returns the decisions to change, or `None`.
         name: What the records of this space store as their `rules`.
+        incremental: Whether the rules apply each answer at once, so that at every decision the
+            draft's schedule runs and is the schedule so far. An environment's `partial` is then a
+            copy of it. Otherwise the rules are run again, with neutral answers for the rest.
     """
 
     rules: Sequence[Rule]
@@ -80,6 +83,7 @@ class RuleSet:
         (MutateChoice(), 0.25),
     )
     name: str = "custom"
+    incremental: bool = False
 
 
 DEFAULT = RuleSet(

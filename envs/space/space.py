@@ -84,7 +84,7 @@ class Space:
                         raise InputError(f"{rule!r} asks for {decision.name!r} a second time")
                     if len(decision.choices) > 1:
                         # Without its effect, which would keep the whole draft alive.
-                        asked.append(Decision(*decision[:6], None, decision.group))
+                        asked.append(Decision(*decision[:6], None, *decision[7:]))
                         answer = yield decision
                     else:
                         answer = decision.choices[0]
