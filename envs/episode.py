@@ -144,7 +144,7 @@ class Episode:
         slot.status = UNUSED  # first, since its state points into what is now let go
         self.space, self._setting, self._compiled, self._rules = space, setting, compiled, rules
         slot.setting, slot.start = setting.address, compiled.start.address if compiled else 0
-        self._candidate, slot.status = None, STARTING
+        self._candidate, slot.hints, slot.status = None, space.rules.hints, STARTING
 
     def ask_python(self) -> None:
         """If a rule raises an exception, the episode needs a new beginning."""
@@ -219,7 +219,9 @@ class Episode:
             sum(asked.weights[n] for n in run) if asked.weights else len(run) for run in runs
         ]
         choices = parts if len(parts[0]) > 1 else [part[0] for part in parts]
-        return asked._replace(choices=choices, weights=weights, effect=None)
+        return asked._replace(
+            choices=choices, weights=weights if self.space.rules.hints else None, effect=None
+        )
 
     def action_for(self, answers: Answers) -> int | None:
         """The action that leads to the pending decision's answer among these, if one does."""

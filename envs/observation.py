@@ -184,7 +184,7 @@ def run_length(count: int) -> int:
 
 @compiled
 def show_choices(
-    row: Floats32, question: Question, first: int, count: int, machine: Machine
+    row: Floats32, question: Question, first: int, count: int, machine: Machine, hints: bool
 ) -> int:
     """Writes a row for each run of these choices, which its middle one stands for. Returns how
     many that is."""
@@ -196,7 +196,8 @@ def show_choices(
     top = largest(weights) or 1.0
     for n, weight in enumerate(weights):
         middle = first + n * size + min(size, count - n * size) // 2
-        _write(row, n * _COLUMNS, floats(_choice(question, middle, weight / top, machine)))
+        prior = weight / top if hints else 1.0
+        _write(row, n * _COLUMNS, floats(_choice(question, middle, prior, machine)))
     return len(weights)
 
 

@@ -55,6 +55,8 @@ class MetaScheduleEnv(BaseEnv):
         database: A file that receives the measurements, and whose records train the model. By
             default nothing is read or stored.
         render_mode: `"ansi"` or `"rgb_array"`, which both show the loop nest and the decision.
+        hints: With `False`, the rules' weights are hidden, and the `prior` column is 1 for every
+            legal action.
 
     Raises:
         InputError: An argument is invalid, or the reward needs measurements that this machine
@@ -70,10 +72,11 @@ class MetaScheduleEnv(BaseEnv):
         cost_model: ModelSource = "pretrained",
         database: str | os.PathLike[str] | None = None,
         render_mode: str | None = None,
+        hints: bool = True,
     ) -> None:
         self.workloads = dataset(workload)
         self.target = as_target(target)
-        self.rules = as_rule_set(rules, self.target)
+        self.rules = as_rule_set(rules, self.target, hints)
         super().__init__(one_of("reward", reward, MODES), ACTIONS, render_mode)
         for each in self.workloads:
             self._require_usable(each)

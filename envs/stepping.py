@@ -43,6 +43,7 @@ class Slot:
     features: Floats
     setting: Setting
     start: Start | None  # of a compiled space
+    hints: int  # 0 if every action is to have the same prior
     status: int
     action: int  # that is to be taken
     taken: int  # the last action, made legal
@@ -67,7 +68,7 @@ def _show(slot: Slot) -> None:
     row, question, shown, slot.legal = slot.observation, slot.question, slot.legal, 0
     if question:
         slot.legal = observation.show_choices(
-            row, question, slot.first, slot.count, slot.setting.machine
+            row, question, slot.first, slot.count, slot.setting.machine, slot.hints != 0
         )
     observation.erase_choices(row, slot.legal, shown)
     observation.show_decision(row, question, slot.legal, slot.steps)

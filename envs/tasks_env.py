@@ -86,6 +86,7 @@ class TasksEnv(BaseEnv):
             there is no limit with `"measure"`, and it gets none with `"model"`.
         database: With `"measure"`, a file that receives the measurements. It is never read.
         render_mode: `"ansi"` or `"rgb_array"`, which both show the table of tasks.
+        hints: With `False`, the rules' weights are hidden from the agent.
 
     Raises:
         InputError: An argument is invalid, or there are fewer trials than tasks.
@@ -104,6 +105,7 @@ class TasksEnv(BaseEnv):
         queries: int | None = None,
         database: str | os.PathLike[str] | None = None,
         render_mode: str | None = None,
+        hints: bool = True,
     ) -> None:
         if isinstance(tasks, str | os.PathLike):
             tasks = tasks_from_onnx(tasks, dims=dims)
@@ -114,7 +116,7 @@ class TasksEnv(BaseEnv):
         mode = one_of("reward", reward, ("model", "measure"))
         super().__init__(mode, len(self.tasks), render_mode)
         self.target = as_target(target)
-        self.rules = as_rule_set(rules, self.target)
+        self.rules = as_rule_set(rules, self.target, hints)
         self._agent, self._model = agent, as_cost_model(cost_model, self.target)
         self._queries = checked_queries(queries)
         self._machine: Local = PredictingMachine(self.target, self._model)

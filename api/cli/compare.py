@@ -10,7 +10,15 @@ from typing import Annotated
 import typer
 
 from metaschedule.agents import AGENTS
-from metaschedule.cli.options import Dataset, Folder, Model, RuleSetName, TargetName, count_option
+from metaschedule.cli.options import (
+    Dataset,
+    Folder,
+    Hints,
+    Model,
+    RuleSetName,
+    TargetName,
+    count_option,
+)
 from metaschedule.cli.progress import progress
 from metaschedule.comparing import compare as comparison
 
@@ -30,6 +38,7 @@ def compare(
     output: Folder = Path("comparison"),
     target: TargetName = "cpu",
     rules: RuleSetName = "default",
+    hints: Hints = True,
     cost_model: Model = "pretrained",
 ) -> None:
     """Compare agents at equal budgets, and print the leaderboard."""
@@ -37,6 +46,6 @@ def compare(
     with progress("run") as show:
         board = comparison.compare(
             agent or list(AGENTS), dataset, trials, queries, seeds, output, target, rules,
-            cost_model, show,
+            cost_model, show, hints,
         )  # fmt: skip
     print(board)

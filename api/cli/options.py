@@ -31,6 +31,7 @@ TARGETS = f"cpu, cpu-256 or cpu-128 (with shorter vectors), cuda, or one of {', 
 Dataset = Annotated[str, typer.Argument(help="train, validation, test, suite, or one workload.")]
 TargetName = Annotated[str, typer.Option(help=TARGETS)]
 RuleSetName = Annotated[str, typer.Option(help="default or legacy.")]
+Hints = Annotated[bool, typer.Option(help="Show the rules' sampling weights to the agent.")]
 Model = Annotated[str, typer.Option(help="pretrained, cold, or a saved model's path.")]
 Dims = Annotated[
     list[str] | None, typer.Option(help="A model's symbolic dimension, as in batch=1. Repeat it.")

@@ -18,6 +18,7 @@ from metaschedule.agents.allocation import ALLOCATORS
 from metaschedule.cli.options import (
     AsJson,
     Dims,
+    Hints,
     Model,
     RuleSetName,
     TargetName,
@@ -53,6 +54,7 @@ def tune(
     agent: Annotated[str, typer.Option(help=f"{', '.join(AGENTS)} or a policy.")] = "evolution",
     target: TargetName = "cpu",
     rules: RuleSetName = "default",
+    hints: Hints = True,
     cost_model: Model = "pretrained",
     queries: Annotated[int | None, count_option("The most candidates to predict.")] = None,
     seed: int = 0,
@@ -72,7 +74,7 @@ def tune(
     """Search for a fast schedule of a workload, or of each of an ONNX model's tasks."""
     options = {
         "agent": agent, "target": target, "seed": seed, "rules": rules, "cost_model": cost_model,
-        "queries": queries, "database": database, "ray": ray,
+        "queries": queries, "database": database, "ray": ray, "hints": hints,
     }  # fmt: skip
     if is_file(workload):
         options["allocator"] = allocator

@@ -116,6 +116,7 @@ def compare(
     rules: Rules = "default",
     cost_model: ModelSource = "pretrained",
     on_progress: Callable[[int, int], object] = lambda done, total: None,
+    hints: bool = True,
 ) -> Leaderboard:
     """Runs agents on the same workloads with equal budgets, and ranks the kernels that they find.
 
@@ -134,6 +135,7 @@ def compare(
         rules: The search space's rules, or a preset's name.
         cost_model: `"pretrained"`, `"cold"`, the path of a saved model, or a model.
         on_progress: Is called with the number of finished runs and the number of all runs.
+        hints: With `False`, the rules' weights are hidden from all the agents.
 
     Returns:
         The leaderboard. It prints as a Markdown table; `speed(agent, against)` compares two agents.
@@ -157,8 +159,10 @@ def compare(
             "queries": None if most == math.inf else whole_number("queries", most, least=0),
             "model": str(source) if is_named else type(source).__name__,
         }
-    seeds, rules = whole_number("seeds", seeds), as_rule_set(rules, target)
-    settings = Settings(target=target.key, machine=machine_for(target).key, rules=rules.name)
+    seeds, rules = whole_number("seeds", seeds), as_rule_set(rules, target, hints)
+    settings = Settings(
+        target=target.key, machine=machine_for(target).key, rules=rules.name, hints=rules.hints
+    )
     for workload in members:
         require_measurable(workload, target)
 

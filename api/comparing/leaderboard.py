@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 from msgspec.structs import asdict
@@ -33,6 +33,7 @@ class Settings(TypedDict):
     target: str  # the target's key
     machine: str  # the key of the hardware that took the times
     rules: str  # the rule set's name
+    hints: NotRequired[bool]  # whether the agents saw the rules' weights
 
 
 class Budget(TypedDict):

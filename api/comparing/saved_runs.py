@@ -22,6 +22,7 @@ from metaschedule.envs.space.presets import RuleSet
 
 SETTINGS = Kind("comparison's settings", 1)
 RUNS = Kind("list of runs", 1)
+DEFAULTS: dict[str, object] = {"hints": True}  # for the settings that an earlier release lacked
 RunKey = tuple[str, str, int]  # an agent's label, its digest, and a seed
 
 
@@ -38,7 +39,7 @@ def save_settings(path: Path, settings: Settings, budgets: dict[str, Budget]) ->
     if path.exists():
         with SETTINGS.read(path, _StoredSettings) as earlier:
             known = earlier["agents"]
-        other = [key for key, value in settings.items() if earlier.get(key) != value]
+        other = [key for key, value in settings.items() if (DEFAULTS | earlier).get(key) != value]
         other += [
             f"the {key} of {label}"
             for label, budget in budgets.items()

@@ -37,13 +37,14 @@ def open_run(
     cost_model: ModelSource,
     database: PathLike | None,
     ray: str | None = None,
+    hints: bool = True,
 ) -> Iterator[TuningRun]:
     """Checks a run's settings and loads its earlier trials. The machines close with the block."""
     machines: Machines = Local(target) if ray is None else Cluster(ray, target)
     with closing(machines):
         if ray is None:
             measurer().hold(machines)
-        rules = as_rule_set(rules, machines.target)
+        rules = as_rule_set(rules, machines.target, hints)
         for workload in workloads:
             machines.require_measurable(workload)
         model = as_cost_model(cost_model, machines.target)

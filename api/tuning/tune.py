@@ -33,6 +33,7 @@ def tune(
     database: PathLike | None = None,
     on_trial: OnTrial | None = None,
     ray: str | None = None,
+    hints: bool = True,
 ) -> TuneResult:
     """Searches for a fast schedule of one workload, by measuring what an agent proposes.
 
@@ -54,6 +55,7 @@ def tune(
         on_trial: Is called with the history, at the start and after each trial.
         ray: A Ray cluster's address, or `"auto"`. Its nodes then compile and measure, and `target`
             refers to their hardware.
+        hints: With `False`, the rules' weights are hidden from the agent, and sampling is uniform.
 
     Returns:
         The fastest kernel, its time and all the trials.
@@ -65,7 +67,7 @@ def tune(
     workload = as_workload(workload)
     trials, seed = whole_number("trials", trials), whole_number("seed", seed, least=0)
     queries, agent = checked_queries(queries), as_agent(agent)
-    with open_run([workload], target, rules, cost_model, database, ray) as run:
+    with open_run([workload], target, rules, cost_model, database, ray, hints) as run:
         space, seeds = Space(workload, run.target, run.rules), [seed, len(run.earlier)]
         search = Search(space, run.model, trials, queries, seeds, run.earlier)
         take = Proposer(search, agent).take_if_due
@@ -86,6 +88,7 @@ def tune_tasks(
     on_trial: OnTrial | None = None,
     ray: str | None = None,
     allocator: Allocator | str = "gain",
+    hints: bool = True,
 ) -> TasksResult:
     """Searches for a fast schedule of each of a model's tasks, within one shared budget.
 
@@ -106,6 +109,7 @@ def tune_tasks(
         ray: As for `tune`.
         allocator: Picks the task that gets each round of trials: `"gain"`, `"round-robin"`, or a
             function from an observation of `MetaScheduleTasks-v0` to an action.
+        hints: As for `tune`.
 
     Returns:
         Each task's result, and the model's total time.
@@ -121,7 +125,7 @@ def tune_tasks(
     name, workloads = name_of(tasks, members), [task.workload for task in members]
     results: list[TuneResult | None] = []
     failed: dict[Task, str] = {}
-    with open_run(workloads, target, rules, cost_model, database, ray) as run:
+    with open_run(workloads, target, rules, cost_model, database, ray, hints) as run:
         budget = Budget(
             members, run.target, run.rules, agent, run.model, trials, queries, seed, run.earlier
         )

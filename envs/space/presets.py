@@ -68,6 +68,7 @@ class RuleSet:
         mutators: Pairs of a mutator and its probability. A mutator takes a `Candidate` and a
             random generator, and returns the decisions to change, or `None`.
         name: What the records of this space store as their `rules`.
+        hints: Whether the decisions keep their weights. An argument `hints=False` turns it off.
         incremental: Whether the rules apply each answer at once, so that at every decision the
             draft's schedule runs and is the schedule so far. An environment's `partial` is then a
             copy of it. Otherwise the rules are run again, with neutral answers for the rest.
@@ -83,6 +84,7 @@ class RuleSet:
         (MutateChoice(), 0.25),
     )
     name: str = "custom"
+    hints: bool = True
     incremental: bool = False
 
 
@@ -200,9 +202,12 @@ Rules: TypeAlias = str | RuleSet | Sequence[Rule]
 
 
 @lru_cache(maxsize=1024)
-def _default_space(workload: Workload, identity: int, target: Target) -> CompiledSpace | None:
+def _default_space(
+    workload: Workload, identity: int, target: Target, hints: bool
+) -> CompiledSpace | None:
     """Equal workloads may differ in name and in tensors, so `identity` tells them apart."""
-    return compiled_space(workload, target, DEFAULT.rules) if target.backend == "cpu" else None
+    is_cpu = target.backend == "cpu"
+    return compiled_space(workload, target, DEFAULT.rules, hints) if is_cpu else None
 
 
 def compiled_space_of(workload: Workload, target: Target, rules: RuleSet) -> CompiledSpace | None:
@@ -211,14 +216,19 @@ def compiled_space_of(workload: Workload, target: Target, rules: RuleSet) -> Com
         (*rules.rules, None, *rules.postprocessors)
         == (*DEFAULT.rules, None, *DEFAULT.postprocessors)
     )
-    return _default_space(workload, id(workload), target) if is_default else None
+    return _default_space(workload, id(workload), target, rules.hints) if is_default else None
 
 
-def as_rule_set(given: Rules, target: Target) -> RuleSet:
+def as_rule_set(given: Rules, target: Target, hints: bool = True) -> RuleSet:
     """The rule set that a name or a list stands for on a target.
 
     A list of rules gets the postprocessors of the target's default.
     """
+    if hints is not True:
+        if not isinstance(hints, bool | np.bool_):
+            raise InputError(f"hints must be True or False, got {hints!r}")
+        if not hints:
+            return replace(as_rule_set(given, target), hints=False)
     presets = PRESETS[target.backend]
     if isinstance(given, RuleSet):
         return given

@@ -39,17 +39,23 @@ class Space:
         workload: A workload, or its string.
         target: A target, or its name.
         rules: `"default"`, `"legacy"`, a list of rules or a `RuleSet`.
+        hints: With `False`, the rules' weights are hidden: no decision has any, so sampling, replay
+            and mutation take each of its choices equally often.
 
     Raises:
         InputError: An argument names nothing, or a rule is not callable.
     """
 
     def __init__(
-        self, workload: Workload | str, target: Target | str = "cpu", rules: Rules = "default"
+        self,
+        workload: Workload | str,
+        target: Target | str = "cpu",
+        rules: Rules = "default",
+        hints: bool = True,
     ) -> None:
         self.workload = as_workload(workload)
         self.target = as_target(target)
-        self.rules = as_rule_set(rules, self.target)
+        self.rules = as_rule_set(rules, self.target, hints)
 
     @property
     def compiled(self) -> CompiledSpace | None:
@@ -83,6 +89,8 @@ class Space:
                     if decision.name in decisions:
                         raise InputError(f"{rule!r} asks for {decision.name!r} a second time")
                     if len(decision.choices) > 1:
+                        if not self.rules.hints:
+                            decision = decision._replace(weights=None)
                         # Without its effect, which would keep the whole draft alive.
                         asked.append(Decision(*decision[:6], None, *decision[7:]))
                         answer = yield decision
@@ -211,4 +219,5 @@ class Space:
         return candidate
 
     def __repr__(self) -> str:
-        return f"<Space of {self.workload} on {self.target}, {self.rules.name} rules>"
+        hidden = "" if self.rules.hints else ", without hints"
+        return f"<Space of {self.workload} on {self.target}, {self.rules.name} rules{hidden}>"

@@ -30,13 +30,14 @@ class Start:
     graph: Graph
     notes: Notes
     rules: list[int]
+    hints: bool  # whether the questions show their weights
 
 
 @compiled
 def new_play(start: Start, chooser: Chooser | None) -> Play:
     given = start.notes
     notes = Notes(given.tilings[:], given.lane_partials[:], given.packs[:], given.combiners[:])
-    return Play(start.graph.copy(), notes, start.rules[::-1], chooser, empty(Question))
+    return Play(start.graph.copy(), notes, start.rules[::-1], chooser, empty(Question), start.hints)
 
 
 @compiled

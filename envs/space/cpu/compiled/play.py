@@ -113,6 +113,7 @@ class Play:
     rules: list[int]  # those that are yet to finish, the last first
     chooser: Chooser | None
     asked: list[Question]
+    hints: bool
     cursor: int = 0  # in `asked`,
     settled: int = 0  # and where that starts when the rule is called again
     queue: list[Stage] = UNSET  # the stages that the rule has yet to finish, the last first
@@ -193,6 +194,7 @@ def recall(play: Play) -> Option | None:
 def ask(play: Play, question: Question) -> Option:
     play.asked.append(question)
     question.is_silent, chooser = play.is_silent, play.chooser
+    question.is_weighted = question.is_weighted and play.hints
     if question.is_silent or len(question.options) == 1:
         for each in question.options:
             if not question.answer or each.weight > question.answer.weight:

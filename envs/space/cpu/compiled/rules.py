@@ -69,7 +69,7 @@ def read_report(address: int, with_effects: bool = True) -> Progress:
     return Progress(steps, decisions, *counts)
 
 
-def start_of(draft: Draft, rules: list[int]) -> Image:
+def start_of(draft: Draft, rules: list[int], hints: bool = True) -> Image:
     name = export.name
     tilings = [
         play.Tiling(
@@ -83,7 +83,7 @@ def start_of(draft: Draft, rules: list[int]) -> Image:
     ]
     sets = draft.lane_partials, draft.packs, draft.combiners
     notes = play.Notes(tilings, *[[export.spelled(stage).key for stage in each] for each in sets])
-    return Image(Start(export.graph_of(draft.schedule.nests, draft.target), notes, rules))
+    return Image(Start(export.graph_of(draft.schedule.nests, draft.target), notes, rules, hints))
 
 
 def take_steps(draft: Draft, steps: Sequence[Sequence[Any]]) -> None:

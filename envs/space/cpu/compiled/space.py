@@ -181,9 +181,9 @@ _Row = ctypes.c_char * ROW_BYTES
 class CompiledSpace:
     """Its rules go on from `draft`, which the rules that ask nothing have made."""
 
-    def __init__(self, draft: Draft, rules: list[int]) -> None:
+    def __init__(self, draft: Draft, rules: list[int], hints: bool) -> None:
         self.target, self._schedule = draft.target, draft.schedule
-        self.key, self.start = draft.schedule.workload.key.encode(), start_of(draft, rules)
+        self.key, self.start = draft.schedule.workload.key.encode(), start_of(draft, rules, hints)
 
     def candidate(self, text: bytes, row: bytes) -> CompiledCandidate:
         made = object.__new__(CompiledCandidate)
@@ -244,7 +244,7 @@ class CompiledSpace:
 
 
 def compiled_space(
-    workload: Workload, target: Target, rules: Sequence[Rule]
+    workload: Workload, target: Target, rules: Sequence[Rule], hints: bool = True
 ) -> CompiledSpace | None:
     """The space of the default `rules`, or None if those that are not compiled may ask anything."""
     if workload.cells or max(math.prod(each.shape) for each in workload.names) > MOST_ELEMENTS:
@@ -255,4 +255,5 @@ def compiled_space(
             rule(draft)
         elif isinstance(rule, RollStencils) and rule.may_apply(draft):
             return None
-    return CompiledSpace(draft, [rule.number for rule in rules if isinstance(rule, CompiledRule)])
+    numbers = [rule.number for rule in rules if isinstance(rule, CompiledRule)]
+    return CompiledSpace(draft, numbers, hints)
