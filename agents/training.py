@@ -87,7 +87,7 @@ class _RelativeRewards(VecEnvWrapper):
         self.usual: dict[str, float] = {}
 
     def reset(self) -> Observation:
-        observations = self.native.reset()
+        observations: Observation = self.native.reset()
         self._workloads = [env.workload for env in self.envs]
         return observations
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from itertools import islice
+from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -13,12 +14,18 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.common.errors import InputError
-from metaschedule.envs.search.budget import Observation
 from metaschedule.envs.vector_env import MetaScheduleVectorEnv
 
+Observed = TypeVar("Observed", dict[str, Array], Array)
 
-def joined(batches: Sequence[Observation]) -> Observation:
-    return {key: np.concatenate([each[key] for each in batches]) for key in batches[0]}
+
+def joined(batches: Sequence[Observed]) -> Observed:
+    """Joins batches of observations, which are arrays or dictionaries of them."""
+    if len(batches) == 1:
+        return batches[0]
+    if isinstance(batches[0], dict):
+        return {key: joined([each[key] for each in batches]) for key in batches[0]}
+    return np.concatenate(batches)
 
 
 def _split(info: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
@@ -44,19 +51,19 @@ class NativeVecEnv(VecEnv):
         self._returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
         self._start = time.monotonic()
 
-    def reset(self) -> Observation:
-        starts = zip(self.envs, self._seeds, self._options, strict=True)
-        started = [env.reset(seed=seed, options=options) for env, seed, options in starts]
+    def reset(self) -> Any:
+        starts, count = zip(self._seeds, self._options, strict=True), self.parts[0].num_envs
+        started = [part.restart(dict(enumerate(islice(starts, count)))) for part in self.parts]
         self._reset_seeds()
         self._reset_options()
         self._returns[:] = self._lengths[:] = 0
-        self.reset_infos = [info for _, info in started]
-        return {key: np.stack([each[key] for each, _ in started]) for key in started[0][0]}
+        self.reset_infos = [info for _, infos in started for info in _split(infos, count)]
+        return joined([each for each, _ in started])
 
     def step_async(self, actions: Array) -> None:
         self._actions = np.array_split(actions, len(self.parts))
 
-    def step_wait(self) -> tuple[Observation, Array, Array, list[dict[str, Any]]]:
+    def step_wait(self) -> tuple[Any, Array, Array, list[dict[str, Any]]]:
         results = [part.step(a) for part, a in zip(self.parts, self._actions, strict=True)]
         rewards, terminated, truncated = (
             np.concatenate([each[n] for each in results]) for n in (1, 2, 3)

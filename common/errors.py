@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 
 class Error(Exception):
     """The base class of every error whose cause the user can correct."""
@@ -68,6 +70,13 @@ def whole_number(
         bound = "positive" if least == 1 else f"at least {least}"
         raise error(f"{what} must be {bound}, got {value}")
     return value
+
+
+def true_or_false(what: str, value: object) -> bool:
+    """Returns `value` as a bool. Raises `InputError` for anything else, such as `"False"`."""
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{what} must be True or False, got {value!r}")
+    return bool(value)
 
 
 def as_tuple(given: Any) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.common.errors import Error, one_of
-from metaschedule.envs.search.budget import Observation, checked_action
+from metaschedule.envs.search.budget import checked_action
 
 State = TypeVar("State")
 
@@ -27,7 +27,7 @@ def require_reset(state: State | None, call: str) -> State:
     return state
 
 
-class BaseEnv(gym.Env[Observation, Any], ABC):
+class BaseEnv(gym.Env[Any, Any], ABC):
     """An environment with discrete actions, whose reward is predicted or measured."""
 
     metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 2}  # noqa: RUF012

@@ -162,6 +162,14 @@ class Episode:
         self.advance()
         return int(self._slot.taken)
 
+    def undo(self) -> None:
+        """Takes back the last action, by playing the others again."""
+        actions = self.actions[:-1]
+        self.begin(self.space)
+        self.advance()
+        for action in actions:
+            self.step(action)
+
     @property
     def has_begun(self) -> bool:
         return self._slot.status in (ASKING, ENDED)

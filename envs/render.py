@@ -23,7 +23,7 @@ from metaschedule.envs.frame import (
     Span,
     excerpt,
 )
-from metaschedule.envs.reward import Outcome, reward_of
+from metaschedule.envs.reward import Outcome
 from metaschedule.envs.space.draft import Decision
 
 SIDEBAR, BOTTOM = 632, HEIGHT - 40  # where the loop nest ends, in pixels
@@ -129,7 +129,6 @@ def _draw_choices(frame: Frame, decision: Decision) -> int:
 def _draw_outcome(frame: Frame, episode: Episode, outcome: Outcome) -> int:
     """Shows the time and the reward, or the cause of a failure. Returns where they end."""
     x, workload = SIDEBAR + 12, episode.space.workload
-    reward = reward_of(episode.space.target.roofline_seconds(workload), outcome.seconds)
     if outcome.status == "ok":
         how = "measured" if outcome.seconds == outcome.measured_seconds else "predicted"
         headline = duration(outcome.seconds), GOOD
@@ -138,7 +137,7 @@ def _draw_outcome(frame: Frame, episode: Episode, outcome: Outcome) -> int:
         headline = outcome.status, BAD
         lines = textwrap.wrap(outcome.candidate.rejection or "", 36, max_lines=8)
     frame.write(x, TOP, [headline], Grid(28), bold=True)
-    for row, line in enumerate([*lines, f"reward {reward:.3f}"]):
+    for row, line in enumerate([*lines, f"reward {outcome.reward:.3f}"]):
         frame.write(x, y := TOP + 42 + 20 * row, [(line, INK)], Grid(13))
     return y + 20
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import hashlib
 import math
 from collections import OrderedDict, deque
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from metaschedule.codegen.language.workload import Workload
+from metaschedule.common.errors import InputError
 from metaschedule.cost_model.measuring.measure import measurer
 from metaschedule.cost_model.model import CostModel, teach
 from metaschedule.cost_model.records.database import Database
@@ -75,6 +77,16 @@ class Outcome(NamedTuple):
         return self.measured_seconds if self.measured else self.predicted_seconds
 
     @property
+    def reward(self) -> float:
+        """The built-in reward for `seconds`."""
+        return reward_of(self.candidate.target.roofline_seconds(self.workload), self.seconds)
+
+    @property
+    def workload(self) -> Workload:
+        """The episode's workload."""
+        return self.candidate.workload
+
+    @property
     def schedule(self) -> Schedule:
         """The episode's schedule."""
         return self.candidate.schedule
@@ -83,6 +95,19 @@ class Outcome(NamedTuple):
     def decisions(self) -> dict[str, int | str]:
         """The answer to each decision, by its name."""
         return self.candidate.decisions
+
+
+RewardFunction: TypeAlias = Callable[[Outcome], float]
+
+
+def own_reward(function: RewardFunction, outcome: Outcome) -> float:
+    found = function(outcome)
+    if not isinstance(found, Real | np.bool_) or not math.isfinite(found):
+        raise InputError(
+            f"reward_function must return a finite number, got {found!r} for an outcome with the "
+            f"status {outcome.status!r} and {outcome.seconds:g} seconds"
+        )
+    return float(found)
 
 
 class Ending(NamedTuple):
@@ -128,7 +153,11 @@ def _key_of(candidate: Candidate) -> bytes:
 
 
 class Scorer:
-    """Gives finished episodes their times, and keeps the best episode of each workload."""
+    """Gives finished episodes their times, and keeps the best episode of each workload.
+
+    With no workloads of its `own`, they come from a function and never end. So even a measured one
+    is forgotten in time.
+    """
 
     def __init__(
         self, mode: str, model: CostModel, database: Database | None, own: Sequence[Workload] = ()
@@ -154,7 +183,7 @@ class Scorer:
                 teach(self.model, resumes.resume([workload], space.target))
             times = MeasuredTimes(space.rules.name, self.database, REMEMBERED)
             state = self._states[workload] = _WorkloadState(times)
-        if not resumes and workload not in self._own:
+        if not (resumes and self._own) and workload not in self._own:
             self._pass(workload)
         return state
 
@@ -165,7 +194,7 @@ class Scorer:
         if len(self._passing) > PASSING_WORKLOADS:
             oldest, _ = self._passing.popitem(last=False)
             best = self._states[oldest].best
-            if not (best and best.measured):
+            if not (self._own and best and best.measured):
                 del self._states[oldest]
 
     def _timed(self, outcome: Outcome, measurement: Measurement) -> Outcome:

@@ -10,21 +10,30 @@ from metaschedule.codegen.backends import as_target
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
-from metaschedule.common.errors import one_of
-from metaschedule.cost_model.measuring.measure import measurer, require_measurable
+from metaschedule.common.errors import InputError, one_of, true_or_false
+from metaschedule.cost_model.measuring.measure import measurer
 from metaschedule.cost_model.model import CostModel, ModelSource, as_cost_model
 from metaschedule.cost_model.records.database import Database
 from metaschedule.envs import render
 from metaschedule.envs.base import BaseEnv, require_reset
+from metaschedule.envs.drawing import Draws, WorkloadFunction
 from metaschedule.envs.episode import Episode
-from metaschedule.envs.observation import ACTIONS, observation_space
-from metaschedule.envs.reward import MODES, Ending, Outcome, Scorer, reward_of
-from metaschedule.envs.search.budget import Observation
+from metaschedule.envs.observation import ACTIONS
+from metaschedule.envs.observers import ObserverSource, as_observer, space_with_mask, with_mask
+from metaschedule.envs.reward import (
+    MODES,
+    Ending,
+    Outcome,
+    RewardFunction,
+    Scorer,
+    own_reward,
+    reward_of,
+)
 from metaschedule.envs.space.draft import Decision
 from metaschedule.envs.space.presets import Rules, as_rule_set
 from metaschedule.envs.space.space import Space
 from metaschedule.workloads.compiling import Schedule
-from metaschedule.workloads.names import Workloads, as_workload, dataset
+from metaschedule.workloads.names import Workloads, dataset
 
 
 class MetaScheduleEnv(BaseEnv):
@@ -34,8 +43,9 @@ class MetaScheduleEnv(BaseEnv):
     `action_masks()` mark the legal actions. Any other is mapped to a legal one, and sets
     `info["masked"]`.
 
-    Observations: a `Dict` of flat boxes in [0, 1]. They describe the `computation`, the `target`,
-    the `schedule` so far, the pending `decision`, and its `choices`, with a row for each action.
+    Observations: by default a `Dict` of flat boxes in [0, 1]. They describe the `computation`, the
+    `target`, the `schedule` so far, the pending `decision`, and its `choices`, with a row for each
+    action.
 
     Reward: 0 until the last step, then `max(0.01, 1 + log2(limit / seconds) / 12)`, where `limit`
     is the workload's roofline time. A schedule that fails gets 0.
@@ -46,7 +56,8 @@ class MetaScheduleEnv(BaseEnv):
 
     Args:
         workload: A `Workload`, its string, a list of them, or a dataset's name. Each episode draws
-            one of them.
+            one of them. It may also be a function that takes a `numpy.random.Generator`, and
+            returns each episode's `Workload` or its string.
         target: `"cpu"`, `"cuda"`, or a frozen target such as `"cuda:sm_90"`.
         reward: `"model"` predicts each time, and `"measure"` compiles, checks and times each
             schedule. `"hybrid"` measures about a tenth of them, and refits the model to those.
@@ -57,6 +68,14 @@ class MetaScheduleEnv(BaseEnv):
         render_mode: `"ansi"` or `"rgb_array"`, which both show the loop nest and the decision.
         hints: With `False`, the rules' weights are hidden, and the `prior` column is 1 for every
             legal action.
+        order: `"random"` draws each episode's workload, and `"cycle"` takes them in turn. A reset
+            with a seed starts the cycle again.
+        observation: The name of a built-in observation, or a pair of a Gymnasium space and a
+            function that takes this environment and returns a member of that space.
+        mask_in_observation: Whether the observation also has the key `action_mask`. One that is
+            not a `Dict` then goes under the key `observation`.
+        reward_function: Takes a finished episode's `Outcome`, and returns its reward, in place of
+            the formula above.
 
     Raises:
         InputError: An argument is invalid, or the reward needs measurements that this machine
@@ -65,7 +84,7 @@ class MetaScheduleEnv(BaseEnv):
 
     def __init__(
         self,
-        workload: Workloads = "matmul(m=512, n=512, k=512)",
+        workload: Workloads | WorkloadFunction = "matmul(m=512, n=512, k=512)",
         target: Target | str = "cpu",
         reward: str = "hybrid",
         rules: Rules = "default",
@@ -73,13 +92,30 @@ class MetaScheduleEnv(BaseEnv):
         database: str | os.PathLike[str] | None = None,
         render_mode: str | None = None,
         hints: bool = True,
+        order: str = "random",
+        observation: ObserverSource = "flat",
+        mask_in_observation: bool = False,
+        reward_function: RewardFunction | None = None,
     ) -> None:
-        self.workloads = dataset(workload)
+        self.workloads = [] if callable(workload) else dataset(workload)
         self.target = as_target(target)
         self.rules = as_rule_set(rules, self.target, hints)
+        if callable(reward):
+            raise InputError(
+                "reward says where times come from; give a function as reward_function"
+            )
         super().__init__(one_of("reward", reward, MODES), ACTIONS, render_mode)
+        if reward_function is not None and not callable(reward_function):
+            raise InputError(f"reward_function must be a function, got {reward_function!r}")
+        self.reward_function = reward_function
+        measured_on = None if self.reward_mode == "model" else self.target
+        self.draws = Draws(workload if callable(workload) else None, order, measured_on)
         for each in self.workloads:
-            self._require_usable(each)
+            self.draws.usable(each)
+        self.observer = as_observer(observation)
+        self.mask_in_observation = true_or_false("mask_in_observation", mask_in_observation)
+        space = self.observer.space
+        self.observation_space = space_with_mask(space) if mask_in_observation else space
         model = as_cost_model(cost_model, self.target)
         self.scorer = Scorer(
             self.reward_mode,
@@ -87,22 +123,34 @@ class MetaScheduleEnv(BaseEnv):
             None if database is None else Database(database),
             self.workloads,
         )
-        self.observation_space = observation_space()
         self.episode = Episode()
         self._outcome: Outcome | None = None
-
-    def _require_usable(self, workload: Workload) -> None:
-        if self.reward_mode != "model":
-            require_measurable(workload, self.target)
 
     def _running(self, call: str) -> Episode:
         return require_reset(self.episode if self.episode.has_begun else None, call)
 
-    def begin(self, workload: Workload | None = None) -> str:
-        """Readies an episode on `workload`, or on a random one, and returns that one's name."""
-        workload = workload or self.workloads[int(self.np_random.random() * len(self.workloads))]
+    def reseed(self, seed: int | None) -> None:
+        """Does what `reset` does with its `seed`, and leaves the episode as it is."""
+        super().reset(seed=seed)
+        if seed is not None:
+            self.draws.turn = 0
+
+    def draw(self) -> Workload:
+        """Returns the workload for a new episode, and leaves the present one as it is."""
+        return self.draws.next(self.workloads, self.np_random)
+
+    def begin(self, workload: Workload) -> None:
+        """Readies an episode on `workload`, which the next `advance` of `episode` starts."""
         self.episode.begin(Space(workload, self.target, self.rules))
-        return workload.name
+
+    def observe(self) -> Any:
+        """Returns the present observation, as `reset` or the last `step` has returned it."""
+        found = self.observer.observe(self)
+        return with_mask(found, self.episode.mask()) if self.mask_in_observation else found
+
+    def flat_observation(self) -> dict[str, Array]:
+        """Returns the default observation, for an observation of your own to build on."""
+        return self._running("observing").observe()
 
     def ending(self) -> Ending:
         """Returns the finished episode in the form that `Scorer.score` takes."""
@@ -113,7 +161,11 @@ class MetaScheduleEnv(BaseEnv):
         if self.scorer.measurements:
             measurer().hold(self)
         self._outcome = outcome
-        return reward_of(self.target.roofline_seconds(self.workload), outcome.seconds), {
+        if self.reward_function:
+            reward = own_reward(self.reward_function, outcome)
+        else:
+            reward = reward_of(self.target.roofline_seconds(self.workload), outcome.seconds)
+        return reward, {
             "predicted_seconds": outcome.predicted_seconds,
             "measured_seconds": outcome.measured_seconds,
             "disturbed": outcome.disturbed,
@@ -122,7 +174,7 @@ class MetaScheduleEnv(BaseEnv):
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Observation, dict[str, Any]]:
+    ) -> tuple[Any, dict[str, Any]]:
         """Starts an episode.
 
         Args:
@@ -131,18 +183,18 @@ class MetaScheduleEnv(BaseEnv):
 
         Returns:
             The first observation, and an `info` with `action_mask` and the `workload`'s name.
-        """
-        super().reset(seed=seed)
-        for option in options or ():
-            one_of("option", option, ["workload"])
-        workload = as_workload(*options.values()) if options else None
-        if workload:
-            self._require_usable(workload)
-        name = self.begin(workload)
-        self.episode.advance()
-        return self.episode.observe(), {"action_mask": self.episode.mask(), "workload": name}
 
-    def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+        Raises:
+            InputError: An option is invalid, or the function that makes workloads has failed. The
+                episode is then left as it was.
+        """
+        named = self.draws.named(options)
+        self.reseed(seed)
+        self.begin(workload := named or self.draw())
+        self.episode.advance()
+        return self.observe(), {"action_mask": self.episode.mask(), "workload": workload.name}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         """Answers the pending decision with its choice number `action`.
 
         Returns:
@@ -160,7 +212,7 @@ class MetaScheduleEnv(BaseEnv):
         if done := episode.done:
             reward, last = self.conclude(*self.scorer.score([self.ending()]))
             info |= last
-        return episode.observe(), reward, done, False, info
+        return self.observe(), reward, done, False, info
 
     def action_masks(self) -> Array:
         """Returns which actions are legal, as the booleans that sb3-contrib expects."""
@@ -174,7 +226,9 @@ class MetaScheduleEnv(BaseEnv):
     @property
     def workload(self) -> Workload:
         """The workload of this episode."""
-        return self.episode.space.workload if self.episode.has_begun else self.workloads[0]
+        if self.workloads and not self.episode.has_begun:
+            return self.workloads[0]
+        return self._running("asking for the workload").space.workload
 
     @property
     def outcome(self) -> Outcome | None:
@@ -209,7 +263,7 @@ class MetaScheduleEnv(BaseEnv):
         twin = copy.copy(self)
         twin.action_space = copy.deepcopy(self.action_space)
         twin._np_random = copy.deepcopy(self._np_random)
-        twin.episode = copy.copy(self.episode)
+        twin.episode, twin.draws = copy.copy(self.episode), copy.copy(self.draws)
         return twin
 
     def _text(self) -> str:

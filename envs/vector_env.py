@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 
 from metaschedule.codegen.language.dtypes import Array
+from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.errors import InputError, one_of, whole_number
 from metaschedule.envs.base import EpisodeError, require_reset
 from metaschedule.envs.episode import Batch
 from metaschedule.envs.observation import ACTIONS
+from metaschedule.envs.observers import flat, with_mask
 from metaschedule.envs.schedule_env import MetaScheduleEnv
-from metaschedule.envs.search.budget import Observation
 from metaschedule.envs.stepping import ENDED
 
 _VECTOR_ARGUMENTS = (
@@ -27,11 +29,12 @@ _VECTOR_ARGUMENTS = (
 )  # fmt: skip
 
 
-class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
+class MetaScheduleVectorEnv(VectorEnv[Any, Array, Array]):
     """What `gym.make_vec("MetaSchedule-v0", n)` returns.
 
-    It steps as a `SyncVectorEnv` would, but its environments share one cost model, `best` and
-    `measurements`, and the episodes that end in the same step are scored as one batch.
+    It steps as a `SyncVectorEnv` would, but its environments share one cost model, `best`,
+    `measurements` and the turn of `order="cycle"`. The episodes that end in the same step are
+    scored as one batch.
 
     Args:
         num_envs: The number of environments.
@@ -70,6 +73,7 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
         self._spec: EnvSpec | None = None
         first = MetaScheduleEnv(**settings)
         self.envs = [first, *(first.fork() for _ in range(self.num_envs - 1))]
+        self.set_attr("draws", first.draws)
         self._batch = Batch([env.episode for env in self.envs], whole_number("threads", threads))
         self.render_mode = first.render_mode
         self.single_action_space = first.action_space
@@ -108,7 +112,7 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
         *,
         seed: int | Sequence[int | None] | None = None,
         options: dict[str, Any] | None = None,
-    ) -> tuple[Observation, dict[str, Any]]:
+    ) -> tuple[Any, dict[str, Any]]:
         """Starts an episode in each environment.
 
         Args:
@@ -120,7 +124,8 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
             The batched observations and `info`.
 
         Raises:
-            InputError: The seeds or the mask do not match `num_envs`.
+            InputError: The seeds or the mask do not match `num_envs`, an option is invalid, or the
+                function that makes workloads has failed. No episode has then changed.
             EpisodeError: The first reset leaves out an environment.
         """
         seeds: Any = seed
@@ -139,11 +144,34 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
             marked or env.episode.has_begun for marked, env in zip(mask, self.envs, strict=True)
         ):
             raise EpisodeError("the first reset() must reset all the environments")
-        infos: dict[str, Any] = {}
-        for n in np.flatnonzero(mask).tolist():
-            own = int(seeds[n]) if isinstance(seeds[n], Integral) else seeds[n]
-            self._add_info(infos, self.envs[n].reset(seed=own, options=options)[1], n)
-        return self._batch.observe(), infos
+        return self.restart({n: (seeds[n], options) for n in np.flatnonzero(mask).tolist()})
+
+    def restart(
+        self, starts: Mapping[int, tuple[int | None, Mapping[str, Any] | None]]
+    ) -> tuple[Any, dict[str, Any]]:
+        """As `reset`, given the seed and the options of each environment, by its number."""
+        named = [self.envs[n].draws.named(options) for n, (_, options) in starts.items()]
+        for n, (seed, _) in starts.items():
+            self.envs[n].reseed(int(seed) if isinstance(seed, Integral) else seed)
+        info = self._begin(list(starts), named)
+        self._batch.advance()
+        marked = info["_workload"].copy()
+        info |= {"action_mask": self._batch.masks * marked[:, None], "_action_mask": marked}
+        return self._observe(), info
+
+    def _observe(self) -> Any:
+        first = self.envs[0]
+        if first.observer.observe is flat:
+            found = self._batch.observe()
+            return (
+                with_mask(found, self._batch.masks.copy()) if first.mask_in_observation else found
+            )
+        space, each = self.single_observation_space, [env.observe() for env in self.envs]
+        batch: Any = create_empty_array(space, self.num_envs)
+        try:
+            return concatenate(space, each, batch)
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(f"an observation does not fit its space, {space}: {error!r}") from None
 
     def _over(self) -> tuple[Array, Array]:
         """Which episodes have ended, and which are at the limit of steps."""
@@ -172,11 +200,17 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
         kind = type(values[0]) if type(values[0]) in (bool, int, float) else None
         column = np.zeros(self.num_envs, kind) if kind else np.full(self.num_envs, None)
         present = np.zeros(self.num_envs, bool)
-        column[rows], present[rows] = values, True
+        column[rows] = values if kind else np.fromiter(values, object, len(rows))
+        present[rows] = True
         return {key: column, f"_{key}": present}
 
-    def _begin(self, rows: list[int]) -> dict[str, Array]:
-        return self._column("workload", rows, [self.envs[n].begin() for n in rows])
+    def _begin(self, rows: list[int], named: Sequence[Workload | None] = ()) -> dict[str, Array]:
+        """All the workloads are drawn first, so that a failure leaves every episode as it was."""
+        envs = [self.envs[n] for n in rows]
+        workloads = [given or env.draw() for env, given in zip_longest(envs, named)]
+        for env, workload in zip(envs, workloads, strict=True):
+            env.begin(workload)
+        return self._column("workload", rows, [each.name for each in workloads])
 
     def _of_actions(self, wanted: Array, stepped: Array) -> dict[str, Array]:
         taken = self._batch.slots["taken"]
@@ -197,16 +231,22 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
         """For the mode `"SameStep"`. `last` is the `info` of the episodes that have ended."""
         rows, masks = np.flatnonzero(ended).tolist(), self._batch.masks * ended[:, None]
         last |= {"action_mask": masks, "_action_mask": ended.copy()}
-        info = self._column("final_obs", rows, [self.envs[n].episode.observe() for n in rows])
-        begun = self._begin(rows)
+        info = self._column("final_obs", rows, [self.envs[n].observe() for n in rows])
+        try:
+            begun = self._begin(rows)
+        except InputError:  # no workload could be drawn, so the step is taken back
+            for env in self.envs:
+                env.episode.undo()
+            raise
         self._batch.advance()
         return {**info, "final_info": last, "_final_info": ended, **begun}
 
-    def step(self, actions: Array) -> tuple[Observation, Array, Array, Array, dict[str, Any]]:
+    def step(self, actions: Array) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
         """Takes an action in each environment, and returns Gymnasium's five batched values.
 
         Raises:
-            InputError: `actions` is not `num_envs` integers from 0 to 31.
+            InputError: `actions` is not `num_envs` integers from 0 to 31, or the function that
+                makes workloads has failed. No episode has then changed.
             EpisodeError: An environment needs a reset, and autoreset will not give it one.
         """
         over, rewards = np.logical_or(*self._over()), np.zeros(self.num_envs)
@@ -224,7 +264,7 @@ class MetaScheduleVectorEnv(VectorEnv[Observation, Array, Array]):
         else:
             info |= last | self._of_actions(wanted, stepped)
         info |= {"action_mask": self._batch.masks.copy(), "_action_mask": np.ones_like(over)}
-        return self._batch.observe(), rewards, terminated, truncated, info
+        return self._observe(), rewards, terminated, truncated, info
 
     def call(self, name: str, *args: Any, **keywords: Any) -> tuple[Any, ...]:
         """Calls a method of each environment, or reads an attribute."""

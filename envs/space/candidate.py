@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
 from metaschedule.envs.space.draft import Choice, Decision
 from metaschedule.workloads.compiling import Schedule
@@ -35,6 +36,11 @@ class Candidate:
     decisions: dict[str, Choice] = field(default_factory=dict)
     rejection: str | None = None
     asked: Sequence[Decision] = field(default=(), repr=False)
+
+    @property
+    def workload(self) -> Workload:
+        """What the schedule computes."""
+        return self.schedule.workload
 
     @cached_property
     def key(self) -> frozenset[tuple[str, Choice]]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
-from metaschedule.common.errors import InputError, one_of
+from metaschedule.common.errors import InputError, one_of, true_or_false
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.cpu.add_rfactor import AddRFactor
 from metaschedule.envs.space.cpu.compiled.rules import (
@@ -224,11 +224,8 @@ def as_rule_set(given: Rules, target: Target, hints: bool = True) -> RuleSet:
 
     A list of rules gets the postprocessors of the target's default.
     """
-    if hints is not True:
-        if not isinstance(hints, bool | np.bool_):
-            raise InputError(f"hints must be True or False, got {hints!r}")
-        if not hints:
-            return replace(as_rule_set(given, target), hints=False)
+    if not true_or_false("hints", hints):
+        return replace(as_rule_set(given, target), hints=False)
     presets = PRESETS[target.backend]
     if isinstance(given, RuleSet):
         return given

@@ -135,6 +135,10 @@ class CompiledCandidate(Candidate):
     _row: bytes
 
     @property
+    def workload(self) -> Workload:
+        return self._space.workload
+
+    @property
     def is_certain(self) -> bool:
         """Whether a real schedule is sure to take its steps."""
         return not self._row.startswith(_INFINITY)
@@ -183,7 +187,8 @@ class CompiledSpace:
 
     def __init__(self, draft: Draft, rules: list[int], hints: bool) -> None:
         self.target, self._schedule = draft.target, draft.schedule
-        self.key, self.start = draft.schedule.workload.key.encode(), start_of(draft, rules, hints)
+        self.workload = draft.schedule.workload
+        self.key, self.start = self.workload.key.encode(), start_of(draft, rules, hints)
 
     def candidate(self, text: bytes, row: bytes) -> CompiledCandidate:
         made = object.__new__(CompiledCandidate)

@@ -1,0 +1,68 @@
+"""Chooses the workload of each episode: at random, in turn, or by a user's function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.target import Target
+from metaschedule.common.errors import InputError, one_of
+from metaschedule.cost_model.measuring.measure import require_measurable
+from metaschedule.workloads.names import as_workload
+
+ORDERS = ("random", "cycle")
+WorkloadFunction: TypeAlias = Callable[[np.random.Generator], Workload | str]
+
+
+class Draws:
+    """The environments that share one of these share their turn in a cycle.
+
+    Args:
+        function: Makes each workload, in place of a list.
+        order: One of `ORDERS`, for a list.
+        measured_on: The target on which every workload must be measurable, if there is one.
+    """
+
+    def __init__(
+        self, function: WorkloadFunction | None, order: str, measured_on: Target | None
+    ) -> None:
+        self.function, self.order = function, one_of("order", order, ORDERS)
+        self.measured_on, self.turn = measured_on, 0
+        if function and self.order == "cycle":
+            raise InputError('order="cycle" needs a list of workloads or a dataset, not a function')
+
+    def usable(self, workload: Workload) -> Workload:
+        if self.measured_on:
+            require_measurable(workload, self.measured_on)
+        return workload
+
+    def named(self, options: Mapping[str, Any] | None) -> Workload | None:
+        """The workload that the options of a reset ask for, if they ask for one."""
+        for option in options or ():
+            one_of("option", option, ["workload"])
+        return self.usable(as_workload(*options.values())) if options else None
+
+    def next(self, workloads: Sequence[Workload], rng: np.random.Generator) -> Workload:
+        if self.function:
+            return self.usable(_made_by(self.function, rng))
+        if self.order == "random":
+            return workloads[int(rng.random() * len(workloads))]
+        self.turn += 1
+        return workloads[(self.turn - 1) % len(workloads)]
+
+
+def _made_by(function: WorkloadFunction, rng: np.random.Generator) -> Workload:
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    try:
+        made = function(rng)
+    except Exception as error:
+        raise InputError(
+            f"the workload function {name} raised {type(error).__name__}: {error}"
+        ) from error
+    try:
+        return as_workload(made)
+    except InputError as error:
+        raise InputError(f"the workload function {name} returned no workload: {error}") from None

@@ -1,0 +1,64 @@
+"""The observations that `observation=` can name, and a user's own.
+
+Each is an `Observer`: a Gymnasium space, and a function of the environment. To add a built-in one,
+write those two in a file of their own, and give them a row in `OBSERVERS`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from gymnasium import spaces
+
+from metaschedule.codegen.language.dtypes import Array
+from metaschedule.common.errors import InputError, one_of
+from metaschedule.envs import observation
+
+MASK = "action_mask"
+
+
+class Observer(NamedTuple):
+    space: spaces.Space[Any]
+    observe: Callable[[Any], Any]  # of a `MetaScheduleEnv`; it returns a new member of the space
+
+
+def flat(env: Any) -> dict[str, Array]:
+    """The default observation. The vector environment reads it from one table instead."""
+    found: dict[str, Array] = env.episode.observe()
+    return found
+
+
+OBSERVERS: dict[str, Callable[[], Observer]] = {
+    "flat": lambda: Observer(observation.observation_space(), flat),
+}
+ObserverSource: TypeAlias = str | tuple[spaces.Space[Any], Callable[[Any], Any]]
+
+
+def as_observer(given: ObserverSource) -> Observer:
+    match given:
+        case str():
+            return OBSERVERS[one_of("observation", given, OBSERVERS)]()
+        case (spaces.Space() as space, function) if callable(function):
+            return Observer(space, function)
+    raise InputError(
+        f"observation must be one of {', '.join(OBSERVERS)}, or a pair of a Gymnasium space and a "
+        f"function of the environment; got {given!r}"
+    )
+
+
+def space_with_mask(space: spaces.Space[Any]) -> spaces.Dict:
+    """A `Dict` gains a key. Any other space goes under the key `"observation"` of a new one."""
+    parts = dict(space.spaces) if isinstance(space, spaces.Dict) else {"observation": space}
+    if MASK in parts:
+        raise InputError(f"mask_in_observation adds the key {MASK}, which the observation has")
+    return spaces.Dict(parts | {MASK: spaces.Box(0, 1, (observation.ACTIONS,), np.int8)})
+
+
+def with_mask(observed: Any, mask: Array) -> dict[str, Any]:
+    """An observation, or a batch of them, as a member of its `space_with_mask`."""
+    return {
+        MASK: mask,
+        **(observed if isinstance(observed, Mapping) else {"observation": observed}),
+    }
