@@ -48,6 +48,7 @@ from metaschedule.tuning.collect import collect
 from metaschedule.tuning.results import TasksResult, TuneResult
 from metaschedule.tuning.tune import tune, tune_tasks
 from metaschedule.workloads.compiling import Schedule, TensorIntrinsic, build
+from metaschedule.workloads.generator import generate
 from metaschedule.workloads.names import as_workload as workload
 from metaschedule.workloads.names import dataset
 from metaschedule.workloads.onnx import tasks_from_onnx
@@ -60,11 +61,11 @@ __all__ = [
     "InputError", "Kernel", "KernelFault", "Measurement", "MeasurementError", "Network", "Record",
     "Schedule", "ScheduleError", "Space", "Target", "Task", "TasksResult", "Tensor",
     "TensorIntrinsic", "TuneResult", "Workload", "best_kernel", "build", "collect", "compare",
-    "compute", "cos", "dataset", "einsum", "erf", "exp", "expm1", "feature_matrix", "if_then_else",
-    "load_records", "log", "log1p", "max", "maximum", "measure", "min", "minimum", "operator",
-    "placeholder", "reduce_axis", "reducer", "rules", "save_records", "scan", "sin", "specialize",
-    "sqrt", "sum", "tanh", "target", "tasks_from_onnx", "tune", "tune_tasks", "workload",
-    "write_report",
+    "compute", "cos", "dataset", "einsum", "erf", "exp", "expm1", "feature_matrix", "generate",
+    "if_then_else", "load_records", "log", "log1p", "max", "maximum", "measure", "min", "minimum",
+    "operator", "placeholder", "reduce_axis", "reducer", "rules", "save_records", "scan", "sin",
+    "specialize", "sqrt", "sum", "tanh", "target", "tasks_from_onnx", "tune", "tune_tasks",
+    "workload", "write_report",
 ]  # fmt: skip
 
 _register(

@@ -171,6 +171,8 @@ def check_reads(tensor: Tensor, start: int, budget: ProofBudget) -> None:
     for load, facts in prover.guarded_loads(tensor.body, given):
         source = load.value
         for dim, (index, extent) in enumerate(zip(load.args, source.shape, strict=True)):
+            if index.op == "axis" and 0 <= index.value.start <= extent - index.value.extent:
+                continue  # most indices are a bare axis that fits, which needs no proof
             if fault := prover.fault(index, extent, facts):
                 raise InputError(
                     f"{tensor.name} reads {source.name} out of bounds: index {dim} must be in "

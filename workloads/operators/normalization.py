@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 from metaschedule.codegen.language.expr import Expr, exp, sqrt
 from metaschedule.codegen.language.tensor import (
+    Tensor,
     compute,
     placeholder,
     reduce_axis,
@@ -17,16 +20,53 @@ from metaschedule.workloads.operators.precision import as_float, float_type
 from metaschedule.workloads.operators.registry import operator, require_positive
 
 
+def softmax_of_rows(shape: Sequence[int], axes: str, dtype: str = "float32") -> Workload:
+    """The softmax over the last dimension. `axes` has a letter for each dimension."""
+    x, k = placeholder(shape, dtype, "X"), reduce_axis(shape[-1], "k")
+    top = compute(shape[:-1], lambda *row: reduce_max(x[*row, k], k), "max", axes[:-1])
+    powers = compute(shape, lambda *i: exp(as_float(x[i]) - top[i[:-1]]), "exp", axes)
+    total = compute(shape[:-1], lambda *row: reduce_sum(powers[*row, k], k), "sum", axes[:-1])
+    result = float_type(x.dtype)
+    y = compute(shape, lambda *i: (powers[i] / total[i[:-1]]).astype(result), "Y", axes)
+    return Workload(x, y)
+
+
 @operator
 def softmax(m: int, n: int, dtype: str = "float32") -> Workload:
     """The softmax of each of `m` rows. Integers give float32."""
     require_positive(m=m, n=n)
-    x, k = placeholder((m, n), dtype, "X"), reduce_axis(n, "k")
-    top = compute(m, lambda i: reduce_max(x[i, k], k), "max")
-    powers = compute((m, n), lambda i, j: exp(as_float(x[i, j]) - top[i]), "exp")
-    total = compute(m, lambda i: reduce_sum(powers[i, k], k), "sum")
-    y = compute((m, n), lambda i, j: (powers[i, j] / total[i]).astype(float_type(x.dtype)), "Y")
-    return Workload(x, y)
+    return softmax_of_rows((m, n), "ij", dtype)
+
+
+def layer_norm_of_rows(
+    shape: Sequence[int],
+    axes: str,
+    epsilon: float = 1e-5,
+    dtype: str = "float32",
+    shifted: bool = True,
+) -> Workload:
+    """Layer normalisation over the last dimension. `axes` has a letter for each dimension."""
+    n = shape[-1]
+    x, k = placeholder(shape, dtype, "X"), reduce_axis(n, "k")
+    gamma, beta = placeholder(n, dtype, "gamma"), placeholder(n, dtype, "beta")
+
+    def per_row(name: str, body: Callable[..., Expr]) -> Tensor:
+        return compute(shape[:-1], body, name, axes[:-1])
+
+    if shifted:
+        total = per_row("sum", lambda *i: reduce_sum(as_float(x[*i, k]) - as_float(x[*i, 0]), k))
+        mean = per_row("mean", lambda *i: total[i] / n + as_float(x[*i, 0]))
+    else:
+        total = per_row("sum", lambda *i: reduce_sum(as_float(x[*i, k]), k))
+        mean = mapped("mean", lambda s: s / n, total)
+    squares = per_row("squares", lambda *i: reduce_sum((x[*i, k] - mean[i]) ** 2, k))
+    scale = mapped("scale", lambda s: 1.0 / sqrt(s / n + epsilon), squares)
+
+    def normalized(*point: Expr) -> Expr:
+        i, j = point[:-1], point[-1]
+        return ((x[point] - mean[i]) * scale[i] * gamma[j] + beta[j]).astype(float_type(x.dtype))
+
+    return Workload([x, gamma, beta], compute(shape, normalized, "Y", axes))
 
 
 @operator
@@ -41,21 +81,7 @@ def layer_norm(
     require_positive(m=m, n=n)
     if isinstance(epsilon, bool) or not isinstance(epsilon, int | float) or not 0 <= epsilon < 1e30:
         raise InputError(f"epsilon must be a number that is not negative, got {epsilon!r}")
-    x, k = placeholder((m, n), dtype, "X"), reduce_axis(n, "k")
-    gamma, beta = placeholder(n, dtype, "gamma"), placeholder(n, dtype, "beta")
-    if shifted:
-        total = compute(m, lambda i: reduce_sum(as_float(x[i, k]) - as_float(x[i, 0]), k), "sum")
-        mean = compute(m, lambda i: total[i] / n + as_float(x[i, 0]), "mean")
-    else:
-        total = compute(m, lambda i: reduce_sum(as_float(x[i, k]), k), "sum")
-        mean = mapped("mean", lambda s: s / n, total)
-    squares = compute(m, lambda i: reduce_sum((x[i, k] - mean[i]) ** 2, k), "squares")
-    scale = mapped("scale", lambda s: 1.0 / sqrt(s / n + epsilon), squares)
-
-    def normalized(i: Expr, j: Expr) -> Expr:
-        return ((x[i, j] - mean[i]) * scale[i] * gamma[j] + beta[j]).astype(float_type(x.dtype))
-
-    return Workload([x, gamma, beta], compute((m, n), normalized, "Y"))
+    return layer_norm_of_rows((m, n), "ij", epsilon, dtype, shifted)
 
 
 @operator
