@@ -181,6 +181,12 @@ def test_it_can_be_pickled_tuned_stored_and_rendered(tmp_path):
         assert workload.name in env.render()
 
 
+def test_an_environment_takes_the_function_itself():
+    with gym.make("MetaSchedule-v0", workload=ms.generate, reward="model") as env:
+        names = [env.reset(seed=seed)[1]["workload"] for seed in (0, None, None, 0)]
+    assert len(set(names)) == 3 and names[0] == names[3]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
