@@ -41,9 +41,11 @@ class Draws:
 
     def named(self, options: Mapping[str, Any] | None) -> Workload | None:
         """The workload that the options of a reset ask for, if they ask for one."""
-        for option in options or ():
+        # Minari's `DataCollector` passes its own option on to the environment.
+        own = {key: value for key, value in (options or {}).items() if key != "minari_autoseed"}
+        for option in own:
             one_of("option", option, ["workload"])
-        return self.usable(as_workload(*options.values())) if options else None
+        return self.usable(as_workload(*own.values())) if own else None
 
     def next(self, workloads: Sequence[Workload], rng: np.random.Generator) -> Workload:
         if self.function:

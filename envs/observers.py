@@ -53,12 +53,13 @@ def space_with_mask(space: spaces.Space[Any]) -> spaces.Dict:
     parts = dict(space.spaces) if isinstance(space, spaces.Dict) else {"observation": space}
     if MASK in parts:
         raise InputError(f"mask_in_observation adds the key {MASK}, which the observation has")
-    return spaces.Dict(parts | {MASK: spaces.Box(0, 1, (observation.ACTIONS,), np.int8)})
+    # TorchRL's masked distributions take only booleans, which the other libraries accept too.
+    return spaces.Dict(parts | {MASK: spaces.Box(0, 1, (observation.ACTIONS,), np.bool_)})
 
 
 def with_mask(observed: Any, mask: Array) -> dict[str, Any]:
     """An observation, or a batch of them, as a member of its `space_with_mask`."""
     return {
-        MASK: mask,
+        MASK: mask.astype(bool),
         **(observed if isinstance(observed, Mapping) else {"observation": observed}),
     }

@@ -41,7 +41,7 @@ def test_a_vector_environment_observes_as_gymnasiums_own_does(name, masked):
         np.testing.assert_equal(*[list(e[4].get("final_obs", ())) for e in (got, expected)])
         assert got[0] in ours.observation_space
         if masked:
-            assert got[0]["action_mask"].dtype == np.int8
+            assert got[0]["action_mask"].dtype == bool
             np.testing.assert_equal(got[0]["action_mask"], got[4]["action_mask"])
 
 
