@@ -22,7 +22,8 @@ from metaschedule.agents.policy import (
     ROW_WIDTH,
     Policy,
 )
-from metaschedule.envs.observation import ACTIONS, SIZES
+from metaschedule.envs.observation import SIZES
+from metaschedule.envs.space.actions import ACTIONS
 
 WIDE, NARROW = 128, 64
 LEAST_SPREAD = 0.08  # the least standard deviation that an input is divided by

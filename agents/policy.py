@@ -18,7 +18,8 @@ from metaschedule.codegen.language.dtypes import Array
 from metaschedule.common.documents import Document
 from metaschedule.common.files import Kind, Packed, PathLike
 from metaschedule.envs.episode import Answers, Batch, Episode
-from metaschedule.envs.observation import ACTIONS, CHOICE_COLUMNS, SIZES
+from metaschedule.envs.observation import CHOICE_COLUMNS, SIZES
+from metaschedule.envs.space.actions import ACTIONS
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.draft import Choice
 from metaschedule.envs.space.space import Space

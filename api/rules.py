@@ -32,24 +32,72 @@ from metaschedule.envs.space.mutators.choice import (
     MutateUnroll,
 )
 from metaschedule.envs.space.mutators.tile_size import MutateTileSize
+from metaschedule.envs.space.open.mutators import MutateMoves
+from metaschedule.envs.space.open.rule import ChoosePrimitives
 from metaschedule.envs.space.postprocessors.disallow_dynamic_loops import DisallowDynamicLoops
 from metaschedule.envs.space.postprocessors.rewrite_parallel_vectorize_unroll import (
     RewriteParallelVectorizeUnroll,
 )
 from metaschedule.envs.space.postprocessors.rewrite_reduction_block import RewriteReductionBlock
-from metaschedule.envs.space.presets import DEFAULT, DEFAULT_CUDA, LEGACY, LEGACY_CUDA, RuleSet
+from metaschedule.envs.space.presets import (
+    DEFAULT,
+    DEFAULT_CUDA,
+    LEGACY,
+    LEGACY_CUDA,
+    OPEN,
+    OPEN_CUDA,
+    RuleSet,
+)
 from metaschedule.envs.space.rules.auto_inline import AutoInline
 from metaschedule.envs.space.rules.multi_level_tiling import MultiLevelTiling
 from metaschedule.envs.space.rules.parallelize_vectorize_unroll import ParallelizeVectorizeUnroll
 
 __all__ = [
-    "DEFAULT", "DEFAULT_CUDA", "LEGACY", "LEGACY_CUDA", "AddRFactor", "AutoInline", "BindScans",
-    "BindThreads", "CrossThreadReduction", "Decision", "DisallowDynamicLoops", "Draft", "Effect",
-    "Fetch", "FitUntiledStages", "GemmTiling", "MultiLevelTiling", "MutateChoice",
-    "MutateComputeLocation", "MutateParallel", "MutateTileSize", "MutateUnroll", "PackOperands",
-    "ParallelizeVectorizeUnroll", "PrefetchOperands", "RandomComputeLocation", "RegisterTiling",
-    "Rejected", "RewriteCooperativeFetch", "RewriteParallelVectorizeUnroll",
-    "RewriteReductionBlock", "RewriteTensorCore", "RewriteUnboundBlocks", "RollBuffers",
-    "RollStencils", "RuleSet", "SeparateRows", "SplitReduction", "SpreadReduction",
-    "TensorCoreTiling", "TileScans", "TileTransposes", "VerifyGPUCode",
+    "DEFAULT",
+    "DEFAULT_CUDA",
+    "LEGACY",
+    "LEGACY_CUDA",
+    "OPEN",
+    "OPEN_CUDA",
+    "AddRFactor",
+    "AutoInline",
+    "BindScans",
+    "BindThreads",
+    "ChoosePrimitives",
+    "CrossThreadReduction",
+    "Decision",
+    "DisallowDynamicLoops",
+    "Draft",
+    "Effect",
+    "Fetch",
+    "FitUntiledStages",
+    "GemmTiling",
+    "MultiLevelTiling",
+    "MutateChoice",
+    "MutateComputeLocation",
+    "MutateMoves",
+    "MutateParallel",
+    "MutateTileSize",
+    "MutateUnroll",
+    "PackOperands",
+    "ParallelizeVectorizeUnroll",
+    "PrefetchOperands",
+    "RandomComputeLocation",
+    "RegisterTiling",
+    "Rejected",
+    "RewriteCooperativeFetch",
+    "RewriteParallelVectorizeUnroll",
+    "RewriteReductionBlock",
+    "RewriteTensorCore",
+    "RewriteUnboundBlocks",
+    "RollBuffers",
+    "RollStencils",
+    "RuleSet",
+    "SeparateRows",
+    "SplitReduction",
+    "SpreadReduction",
+    "TensorCoreTiling",
+    "TileScans",
+    "TileTransposes",
+    "VerifyGPUCode",
 ]  # fmt: skip

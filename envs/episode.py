@@ -21,7 +21,8 @@ from metaschedule.codegen.language.dtypes import Array
 from metaschedule.common.native.library import Arena, items_at
 from metaschedule.cost_model.features.cpu import columns
 from metaschedule.envs import observation, stepping
-from metaschedule.envs.observation import ACTIONS, PARTS, run_length, setting_of
+from metaschedule.envs.observation import PARTS, setting_of
+from metaschedule.envs.space.actions import ACTIONS, run_length
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.cpu.compiled.play import DEFAULT_PLACE, INLINE, PLAIN
 from metaschedule.envs.space.cpu.compiled.rules import read_report
@@ -33,7 +34,7 @@ from metaschedule.workloads.compiling import Schedule
 
 NOTHING_TO_DECIDE = Decision("finish", "finish", ("finish",))
 _KINDS = {kind: n for n, kind in enumerate(KINDS)}
-_ROLES: dict[Any, int] = {"root": DEFAULT_PLACE, "none": DEFAULT_PLACE, "inline": INLINE}
+_ROLES: dict[Any, int] = dict.fromkeys(["root", "none", "stop"], DEFAULT_PLACE) | {"inline": INLINE}
 _OPTION, _NO_EFFECT, _LARGEST = struct.Struct("3q6d").pack, Effect(), 2**62
 
 
@@ -59,10 +60,13 @@ def _options(decision: Decision) -> bytes:
     effects: Iterable[Any] = map(effect, choices) if effect else [_NO_EFFECT] * len(choices)
     if isinstance(effect, Effects) and effect.choices is choices:
         effects = effect.rows
+    size = decision.size or (lambda _: 0)
     return b"".join([
         _OPTION(each if 0 <= each < _LARGEST else _LARGEST * (each > 0), 0, PLAIN, weight, *more)
         if isinstance(each, int)
-        else _OPTION(0, 0, _ROLES.get(each, PLAIN) if type(each) is str else PLAIN, weight, *more)
+        else _OPTION(min(size(each), _LARGEST), 0, _ROLES.get(each, PLAIN), weight, *more)
+        if type(each) is str
+        else _OPTION(0, 0, PLAIN, weight, *more)
         for each, weight, more in zip(choices, weights, effects, strict=True)
     ])  # fmt: skip
 

@@ -23,11 +23,10 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
 from metaschedule.common.native.image import Image
 from metaschedule.common.native.marks import Floats32, compiled, compiled_class, empty, floats
-from metaschedule.common.native.numbers import ceil_div, largest, product
+from metaschedule.common.native.numbers import largest, product
+from metaschedule.envs.space.actions import ACTIONS, run_length
 from metaschedule.envs.space.cpu.compiled.play import DEFAULT_PLACE, INLINE, Option, Question
 from metaschedule.envs.space.draft import KINDS
-
-ACTIONS = 32
 
 
 @compiled_class
@@ -174,12 +173,6 @@ def _choice(question: Question, at: int, prior: float, machine: Machine) -> Choi
         jobs=_log(jobs, 12),
         job_balance=jobs / (math.ceil(jobs / machine.cores) * machine.cores) if jobs else 0.0,
     )
-
-
-@compiled
-def run_length(count: int) -> int:
-    """How many of `count` choices each action stands for."""
-    return ceil_div(count, ACTIONS)
 
 
 @compiled

@@ -15,6 +15,7 @@ from gymnasium import spaces
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.common.errors import InputError, one_of
 from metaschedule.envs import observation
+from metaschedule.envs.space.actions import ACTIONS
 
 MASK = "action_mask"
 
@@ -54,7 +55,7 @@ def space_with_mask(space: spaces.Space[Any]) -> spaces.Dict:
     if MASK in parts:
         raise InputError(f"mask_in_observation adds the key {MASK}, which the observation has")
     # TorchRL's masked distributions take only booleans, which the other libraries accept too.
-    return spaces.Dict(parts | {MASK: spaces.Box(0, 1, (observation.ACTIONS,), np.bool_)})
+    return spaces.Dict(parts | {MASK: spaces.Box(0, 1, (ACTIONS,), np.bool_)})
 
 
 def with_mask(observed: Any, mask: Array) -> dict[str, Any]:

@@ -18,7 +18,6 @@ from metaschedule.envs import render
 from metaschedule.envs.base import BaseEnv, require_reset
 from metaschedule.envs.drawing import Draws, WorkloadFunction
 from metaschedule.envs.episode import Episode
-from metaschedule.envs.observation import ACTIONS
 from metaschedule.envs.observers import ObserverSource, as_observer, space_with_mask, with_mask
 from metaschedule.envs.reward import (
     MODES,
@@ -29,6 +28,7 @@ from metaschedule.envs.reward import (
     own_reward,
     reward_of,
 )
+from metaschedule.envs.space.actions import ACTIONS
 from metaschedule.envs.space.draft import Decision
 from metaschedule.envs.space.presets import Rules, as_rule_set
 from metaschedule.envs.space.space import Space
@@ -61,7 +61,7 @@ class MetaScheduleEnv(BaseEnv):
         target: `"cpu"`, `"cuda"`, or a frozen target such as `"cuda:sm_90"`.
         reward: `"model"` predicts each time, and `"measure"` compiles, checks and times each
             schedule. `"hybrid"` measures about a tenth of them, and refits the model to those.
-        rules: `"default"`, `"legacy"`, a list of rules or a `RuleSet`.
+        rules: `"default"`, `"legacy"`, `"open"`, a list of rules or a `RuleSet`.
         cost_model: `"pretrained"`, `"cold"`, a path, or a model object.
         database: A file that receives the measurements, and whose records train the model. By
             default nothing is read or stored.

@@ -22,7 +22,8 @@ from metaschedule.common.native.marks import (
     size_of,
 )
 from metaschedule.envs import observation
-from metaschedule.envs.observation import ACTIONS, Setting
+from metaschedule.envs.observation import Setting
+from metaschedule.envs.space.actions import ACTIONS, run_length
 from metaschedule.envs.space.cpu.compiled import driver
 from metaschedule.envs.space.cpu.compiled.driver import Report, Start
 from metaschedule.envs.space.cpu.compiled.play import Chooser, Option, Play, Question, replayed
@@ -118,7 +119,7 @@ def _act(slot: Slot, question: Question, action: int) -> None:
     observation.remember(slot.observation, question.kind, action)
     slot.taken, slot.steps = action, slot.steps + 1
     slot.actions.append(action)
-    size = observation.run_length(slot.count)
+    size = run_length(slot.count)
     slot.first, slot.count = slot.first + action * size, min(size, slot.count - action * size)
     if slot.count > 1:
         _show(slot)
@@ -177,7 +178,7 @@ def action_for(slot: Slot, wanted: Ints, count: int) -> int:
     answer = replayed(question, Chooser(0, False, wanted, count))
     for n in range(slot.count):
         if answer and cast(int, answer) == cast(int, question.options[slot.first + n]):
-            return n // observation.run_length(slot.count)
+            return n // run_length(slot.count)
     return ACTIONS
 
 

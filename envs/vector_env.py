@@ -18,9 +18,9 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.errors import InputError, one_of, whole_number
 from metaschedule.envs.base import EpisodeError, require_reset
 from metaschedule.envs.episode import Batch
-from metaschedule.envs.observation import ACTIONS
 from metaschedule.envs.observers import flat, with_mask
 from metaschedule.envs.schedule_env import MetaScheduleEnv
+from metaschedule.envs.space.actions import ACTIONS
 from metaschedule.envs.stepping import ENDED
 
 _VECTOR_ARGUMENTS = (

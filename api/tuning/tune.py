@@ -47,7 +47,7 @@ def tune(
             or an object with `propose(search)`.
         target: `"cpu"`, `"cuda"`, or a frozen target that this machine can run.
         seed: Seeds the agent's random numbers.
-        rules: `"default"`, `"legacy"`, a list of rules or a `RuleSet`.
+        rules: `"default"`, `"legacy"`, `"open"`, a list of rules or a `RuleSet`.
         cost_model: `"pretrained"`, `"cold"`, a path, or a model object. An object learns from the
             trials in place.
         queries: The most candidates that the cost model may score. By default there is no limit.

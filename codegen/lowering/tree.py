@@ -259,7 +259,7 @@ def unrolled_size(
     return size
 
 
-def _operations(value: Expr) -> int:
+def operations(value: Expr) -> int:
     return sum([_INSTRUCTIONS.get(node.op, 1) for node in walk(value)])
 
 
@@ -267,7 +267,7 @@ def require_compilable(what: str, block: Block, unrolled: Sequence[str], advice:
     """Checks the size of one loop nest's unrolled code, before anything is unrolled."""
     for size, limit, unit in (
         (unrolled_size(block, unrolled), MAX_UNROLLED_STORES, "statements"),
-        (unrolled_size(block, unrolled, _operations), MAX_UNROLLED_OPERATIONS, "operations"),
+        (unrolled_size(block, unrolled, operations), MAX_UNROLLED_OPERATIONS, "operations"),
     ):
         if size > limit:
             raise ScheduleError(

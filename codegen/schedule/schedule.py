@@ -148,9 +148,8 @@ class Schedule(ScheduleState):
         """Replays `trace.to_json()` on a fresh schedule of `workload`."""
         schedule = cls(workload)
         for step in Trace.from_json(text):
-            receiver = schedule if step.stage is None else schedule[step.stage]
             try:
-                getattr(receiver, step.primitive)(*step.args, **dict(step.keywords))
+                repeat(schedule, step)
             except TypeError:
                 raise InputError(f"cannot read the trace: bad arguments in {step!s:.200}") from None
         return schedule
@@ -200,6 +199,12 @@ class GroupHandle(StageHandle):
 
     def __repr__(self) -> str:
         return f"<{self.name} of {', '.join(self._schedule._groups[self.name].outputs)}>"
+
+
+def repeat(schedule: Schedule, step: Step) -> None:
+    """Takes a step of a trace."""
+    receiver = schedule if step.stage is None else schedule[step.stage]
+    getattr(receiver, step.primitive)(*step.args, **dict(step.keywords))
 
 
 def _unpickled(

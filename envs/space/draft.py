@@ -74,6 +74,10 @@ class Decision(NamedTuple):
         neutral: The choice that stands in for the answer in an environment's `partial` schedule,
             until the answer is given. By default it is `"root"` or `"none"` if that is a choice,
             or else the smallest integer, or else the first choice.
+        size: Gives the number that a choice stands for if it is a string, such as the extent of
+            the loop that it names. An observation shows that as the choice's value.
+        move: In the open space, the parts of the move that have been chosen so far: its primitive,
+            its stage and its first arguments.
     """
 
     name: str
@@ -85,6 +89,8 @@ class Decision(NamedTuple):
     effect: Callable[[Any], Effect] | None = None
     group: str | None = None
     neutral: Choice | None = None
+    size: Callable[[Any], int] | None = None
+    move: tuple[Choice, ...] = ()
 
     def __repr__(self) -> str:
         return f"Decision(name={self.name!r}, kind={self.kind!r}, choices={tuple(self.choices)})"

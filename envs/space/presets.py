@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -46,6 +47,8 @@ from metaschedule.envs.space.mutators.choice import (
     MutateUnroll,
 )
 from metaschedule.envs.space.mutators.tile_size import MutateTileSize
+from metaschedule.envs.space.open.mutators import MutateMoves
+from metaschedule.envs.space.open.rule import ChoosePrimitives
 from metaschedule.envs.space.postprocessors.disallow_dynamic_loops import DisallowDynamicLoops
 from metaschedule.envs.space.postprocessors.rewrite_parallel_vectorize_unroll import (
     RewriteParallelVectorizeUnroll,
@@ -194,9 +197,15 @@ LEGACY_CUDA = RuleSet(
 )
 """What `rules="legacy"` means on a GPU: multi-level tiling, with sizes that divide."""
 
+OPEN = RuleSet((ChoosePrimitives(),), (), ((MutateMoves(), 1.0),), name="open", incremental=True)
+"""What `rules="open"` means on a CPU: the agent chooses the primitives, from the plain nest on."""
+
+OPEN_CUDA = replace(OPEN, postprocessors=(VerifyGPUCode(math.inf, math.inf),))
+"""What `rules="open"` means on a GPU, where a schedule that could not be launched is rejected."""
+
 PRESETS = {
-    "cpu": {"default": DEFAULT, "legacy": LEGACY},
-    "cuda": {"default": DEFAULT_CUDA, "legacy": LEGACY_CUDA},
+    "cpu": {"default": DEFAULT, "legacy": LEGACY, "open": OPEN},
+    "cuda": {"default": DEFAULT_CUDA, "legacy": LEGACY_CUDA, "open": OPEN_CUDA},
 }
 Rules: TypeAlias = str | RuleSet | Sequence[Rule]
 

@@ -12,12 +12,16 @@ from metaschedule.codegen.backends import as_target
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
 from metaschedule.common.errors import InputError, ScheduleError, whole_number
+from metaschedule.envs.space.actions import actions_for
 from metaschedule.envs.space.candidate import Candidate, pick
 from metaschedule.envs.space.cpu.compiled.rules import joined
 from metaschedule.envs.space.cpu.compiled.space import CompiledCandidate, CompiledSpace
 from metaschedule.envs.space.draft import Asking, Choice, Decision, Draft, Rejected
+from metaschedule.envs.space.open.game import Game
+from metaschedule.envs.space.open.imitation import imitation
+from metaschedule.envs.space.open.rule import ChoosePrimitives
 from metaschedule.envs.space.presets import Rules, as_rule_set, compiled_space_of
-from metaschedule.workloads.compiling import Schedule
+from metaschedule.workloads.compiling import Schedule, Scheduled
 from metaschedule.workloads.names import as_workload
 
 ATTEMPTS = 64  # at a candidate that is not rejected
@@ -38,7 +42,7 @@ class Space:
     Args:
         workload: A workload, or its string.
         target: A target, or its name.
-        rules: `"default"`, `"legacy"`, a list of rules or a `RuleSet`.
+        rules: `"default"`, `"legacy"`, `"open"`, a list of rules or a `RuleSet`.
         hints: With `False`, the rules' weights are hidden: no decision has any, so sampling, replay
             and mutation take each of its choices equally often.
 
@@ -91,8 +95,8 @@ class Space:
                     if len(decision.choices) > 1:
                         if not self.rules.hints:
                             decision = decision._replace(weights=None)
-                        # Without its effect, which would keep the whole draft alive.
-                        asked.append(Decision(*decision[:6], None, *decision[7:]))
+                        # Without its functions, which would keep the whole draft alive.
+                        asked.append(decision._replace(effect=None, size=None))
                         answer = yield decision
                     else:
                         answer = decision.choices[0]
@@ -217,6 +221,37 @@ class Space:
                 position = mutators.index(mutator)
                 del mutators[position], weights[position]
         return candidate
+
+    def imitate(self, schedule: Schedule | Scheduled) -> list[int]:
+        """Returns the actions with which an episode of the open space makes a given schedule.
+
+        The result has the same loops, in the same order and places, though some are named
+        differently. `decompose_reduction` is left out, and so are scopes on a CPU.
+
+        Args:
+            schedule: A schedule of this workload, or a candidate or a record that has one.
+
+        Returns:
+            The action for each step of `MetaSchedule-v0`, to the end of the episode.
+
+        Raises:
+            InputError: These are not the open rules, the schedule is of another workload, or one
+                of its steps has no legal moves. The error names that step.
+        """
+        given = getattr(schedule, "schedule", schedule)
+        if list(self.rules.rules) != [ChoosePrimitives()]:
+            raise InputError(f'imitate needs rules="open", and these are {self.rules.name!r}')
+        if not isinstance(given, Schedule):
+            raise InputError(f"imitate takes a schedule, got {type(given).__name__}")
+        if given.workload != self.workload:
+            raise InputError(f"that is a schedule of {given.workload}, not of {self.workload}")
+        candidate = self.replay(imitation(Game(self.workload, self.target), given).decisions)
+        return [
+            action
+            for each in candidate.asked
+            for index in [each.choices.index(candidate.decisions[each.name])]
+            for action in actions_for(index, len(each.choices))
+        ] or [0]
 
     def __repr__(self) -> str:
         hidden = "" if self.rules.hints else ", without hints"

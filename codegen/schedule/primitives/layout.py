@@ -117,10 +117,16 @@ def _require_own_layout(graph: Graph, stage: Stage, action: str) -> Callable[[st
     return refuse
 
 
-def transform_layout(graph: Graph, stage: Stage, index_map: IndexMap) -> Graph:
+def require_free_layout(graph: Graph, stage: Stage) -> Callable[[str], Illegal]:
+    """Refuses a stage that `transform_layout` cannot change, whatever the map."""
     refuse = _require_own_layout(graph, stage, "change the layout of")
     if not stage.is_untouched or graph.guests(stage.name) or stage.settings.is_padded:
         raise refuse("that replaces its loops, so do it before scheduling them")
+    return refuse
+
+
+def transform_layout(graph: Graph, stage: Stage, index_map: IndexMap) -> Graph:
+    refuse = require_free_layout(graph, stage)
     try:
         definition = _transformed(stage.definition, index_map)[0]
     except Illegal as error:

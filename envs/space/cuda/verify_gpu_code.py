@@ -23,8 +23,8 @@ class VerifyGPUCode:
         max_vector_bytes: The longest vectorized loop, in bytes.
     """
 
-    max_virtual_threads: int = 8
-    max_vector_bytes: int = 16
+    max_virtual_threads: float = 8
+    max_vector_bytes: float = 16
 
     def __call__(self, draft: Draft) -> None:
         for launch in plan.launches(draft.schedule.nests):

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import metaschedule as ms
-from metaschedule.envs.observation import ACTIONS, CHOICE_COLUMNS
+from metaschedule.envs.observation import CHOICE_COLUMNS
+from metaschedule.envs.space.actions import ACTIONS
 from support.programs import blurs
 
 TARGET = "x86-avx2"

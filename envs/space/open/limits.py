@@ -1,0 +1,87 @@
+"""The limits that keep an open episode finite, and its kernel quick to compile.
+
+None depends on bounds inference, so a move that leaves a loop alone cannot push it past a limit.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from metaschedule.codegen.language.definition import Definition
+from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.lowering import tree, unrolling
+from metaschedule.codegen.schedule.relations import root_extents
+from metaschedule.codegen.schedule.stage import (
+    UNROLL,
+    VECTOR,
+    VTHREAD,
+    Graph,
+    Stage,
+    initial_graph,
+)
+from metaschedule.codegen.target import Target
+
+MAX_LOOPS = 32  # of a stage
+UNROLLED_STATEMENTS = 1024  # besides those of the plain loop nest
+OPERATIONS_PER_STATEMENT = 16  # a longer statement counts as several
+
+
+class Limits(NamedTuple):
+    """What an open episode on one workload stays within."""
+
+    moves: int
+    stages: int
+    elements: int  # of a stage's tensor
+    statements: int  # once loops are unrolled
+
+
+@lru_cache(maxsize=1024)
+def limits_of(workload: Workload) -> Limits:
+    definitions = initial_graph(workload).wiring.definitions.values()
+    reductions = sum(bool(each.reducer) for each in definitions)
+    largest = max(math.prod(tensor.shape) for tensor in workload.names)
+    return Limits(
+        moves=32 + 8 * len(definitions) + 40 * reductions,
+        stages=len(definitions) + 4 * reductions + 4,
+        elements=max(2**22, 64 * largest),
+        statements=UNROLLED_STATEMENTS + sum(map(_weight, definitions)),
+    )
+
+
+@lru_cache(maxsize=1024)
+def _weight(definition: Definition) -> int:
+    """Indices are left out, so that a change of layout keeps the weight."""
+    indices = sum(node.op in ("index", "test") for node in definition.nodes)
+    return -(-(tree.operations(definition.term) - indices) // OPERATIONS_PER_STATEMENT) or 1
+
+
+@lru_cache(maxsize=1024)
+def _copies(stage: Stage, in_lanes: bool, lanes: int) -> list[tuple[int, bool]]:
+    """For each depth from 0, the most copies that the loops outside make of what is there, and
+    whether that runs in a vector's lanes."""
+    extents, found = root_extents(stage), [(1, in_lanes)]
+    has_one_vector = not in_lanes and [loop.kind for loop in stage.loops].count(VECTOR) == 1
+    for loop in stage.loops:
+        extent, own = extents[loop.name], 1
+        if loop.kind == VECTOR:  # inside another one, it is unrolled
+            own = unrolling.most_vector_copies(extent, lanes if has_one_vector else 1)
+        elif loop.kind in (UNROLL, VTHREAD):
+            own = unrolling.unrolled_copies(extent, loop.unroll_factor or 0)
+        found.append((found[-1][0] * own, found[-1][1] or loop.kind == VECTOR))
+    return found
+
+
+def statements(graph: Graph, target: Target) -> int:
+    """The most statements that the schedule's code can have, once its loops are unrolled."""
+
+    def at(stage: Stage, depth: int) -> tuple[int, bool]:
+        outer, in_lanes = 1, False
+        if place := stage.attachment:
+            host = graph.stages[place.host]
+            outer, in_lanes = at(host, host.position(place.loop) + 1)
+        own, in_lanes = _copies(stage, in_lanes, target.lanes(stage.definition.dtype))[depth]
+        return outer * own, in_lanes
+
+    return sum([at(each, -1)[0] * _weight(each.definition) for each in graph.stages.values()])
