@@ -61,6 +61,17 @@ def _cost(node: Expr) -> float:
     return 0.0 if node.dtype in (INDEX, BOOL) else float(_INSTRUCTIONS.get(node.op, 1))
 
 
+def _combining(given: Definition) -> float:
+    combined = walk(given.reducer.combine) if isinstance(given.reducer, Reducer) else ()
+    return sum(map(_cost, combined), 0.0)
+
+
+def instructions_of(given: Definition) -> float:
+    """Its compact form's `instructions`, without the cost of making that."""
+    reducing = terms.reducing_cost(given.reducer == "add", "mul" in given.ops)
+    return sum(map(_cost, given.nodes)) + _combining(given) + reducing * bool(given.reducer)
+
+
 def _term(definition: Definition, levels: Mapping[Var, int]) -> terms.Node:
     made: dict[Expr, terms.Node] = {}
     for each in definition.nodes:
@@ -89,7 +100,7 @@ def compact_definition(given: Definition) -> terms.Definition:
     if given.reducer:
         made.reducer = terms.ADD if given.reducer == "add" else terms.OTHER
     if isinstance(given.reducer, Reducer):
-        made.combining = sum(map(_cost, walk(given.reducer.combine)), 0.0)
+        made.combining = _combining(given)
         made.start = _OPERATIONS.get(given.reducer.identity.op, terms.OTHER)
     if given.scatter:
         made.stored_shape = list(given.scatter.shape)

@@ -281,6 +281,12 @@ def _walk(node: Node, nodes: list[Node], identities: list[int], slots: list[int]
 
 
 @compiled
+def reducing_cost(is_sum: bool, multiplies: bool) -> int:
+    """The instructions of a built-in reducer. An addition is fused with a multiplication."""
+    return int(not multiplies) if is_sum else 3
+
+
+@compiled
 def defined(made: Definition) -> Definition:
     """Fills in what follows from the term, whose nodes must be in no other definition."""
     made.nodes, made.reads, made.sources = empty(Node), empty(Read), empty(Name)
@@ -299,7 +305,7 @@ def defined(made: Definition) -> Definition:
                 keys.append(key)
                 made.reads.append(read)
     if made.reducer:
-        made.instructions += made.combining + (not made.has(MUL) if made.reducer == ADD else 3)
+        made.instructions += made.combining + reducing_cost(made.reducer == ADD, made.has(MUL))
     made.iterations = product(made.shape) * product(made.reduce_shape)
     return made
 

@@ -15,6 +15,7 @@ Of threads that hold the same result for a shared or global buffer, one stores i
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from metaschedule.codegen.affine import Var
@@ -84,12 +85,15 @@ class Role(NamedTuple):
         )
 
 
-class Launch(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Launch:
     """One kernel launch: a top-level stage, the stages attached to it, and its grid and block."""
 
     roles: dict[str, Role]  # hosts before their guests
     grid: tuple[int, ...]
     block: tuple[int, ...]
+    shared_bytes: int = 0  # of a block
+    local_bytes: int = 0  # of a thread, with its fragments
 
     @property
     def root(self) -> Role:
@@ -144,21 +148,18 @@ class Launch(NamedTuple):
             return 0
         return role.accumulators * self.partials(role) * self.threads // self.group(role)[0]
 
-    def nbytes(self, *spaces: str) -> int:
-        """The bytes of a block's shared memory, or of a thread's local memory and fragments."""
-        sizes = []
+    def __post_init__(self) -> None:
         for role in self.roles.values():
-            definition = role.nest.stage.definition
-            for own, wide in zip(
-                *map(fields, (definition.dtype, definition.term.dtype)), strict=True
-            ):
-                if role.home.space in spaces:
-                    sizes.append(self.elements(role) * BYTES[own])
-                if SHARED in spaces:
-                    sizes.append(self.exchanged(role) * BYTES[wide])
-                if LOCAL in spaces:
-                    sizes.append(role.accumulators * BYTES[wide])
-        return sum(map(aligned, sizes) if SHARED in spaces else sizes)
+            definition, space = role.nest.stage.definition, role.home.space
+            elements = self.elements(role) if space != GLOBAL else 0
+            for own in fields(definition.dtype) if elements else ():
+                if space == SHARED:
+                    self.shared_bytes += aligned(elements * BYTES[own])
+                else:
+                    self.local_bytes += elements * BYTES[own]
+            for wide in fields(definition.term.dtype) if definition.reducer else ():
+                self.shared_bytes += aligned(self.exchanged(role) * BYTES[wide])
+                self.local_bytes += role.accumulators * BYTES[wide]
 
 
 def aligned(nbytes: int) -> int:
@@ -365,8 +366,8 @@ def check_limits(launch: Launch, target: CudaTarget) -> None:
         (launch.threads, MAX_THREADS, "threads in a block"),
         *zip(launch.block, MAX_BLOCK, [f"threads on {tag}" for tag in THREADS], strict=True),
         *zip(launch.grid, MAX_GRID, [f"blocks on {tag}" for tag in BLOCKS], strict=True),
-        (launch.nbytes(SHARED), target.shared_bytes, "bytes of shared memory in a block"),
-        (launch.nbytes(LOCAL, FRAGMENT), MAX_LOCAL_BYTES, "bytes of local memory in a thread"),
+        (launch.shared_bytes, target.shared_bytes, "bytes of shared memory in a block"),
+        (launch.local_bytes, MAX_LOCAL_BYTES, "bytes of local memory in a thread"),
     ]
     for asked, limit, what in amounts:
         if asked > limit:

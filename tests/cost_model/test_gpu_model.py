@@ -5,6 +5,7 @@ import math
 import random
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -14,7 +15,7 @@ import metaschedule as ms
 from metaschedule.cli import fit as cli
 from metaschedule.cost_model.features import rows as features
 from metaschedule.cost_model.features.cuda import warp
-from metaschedule.cost_model.features.cuda.features import NAMES, VERSION, estimates, summary
+from metaschedule.cost_model.features.cuda.features import LAUNCH_SECONDS, NAMES, VERSION
 from metaschedule.cost_model.model import model_digest
 from support import ROOT, made_up, packed, ptxas
 from support.on_gpu import on_tensor_cores, threaded, with_shared_memory
@@ -27,8 +28,10 @@ SHORT_SUM = "matmul(m=2048, n=2048, k=1024)"  # short enough to need no totals
 
 
 def launch(schedule, target=A100):
-    (found,) = estimates(schedule.nests, target)
-    return summary(found, target, found.cycles)
+    """The features of its only launch."""
+    found = dict(zip(NAMES, features.extract(schedule, target).row, strict=True))
+    assert found["launches"] == 1
+    return SimpleNamespace(**{k.removeprefix("launch_1."): v for k, v in found.items()})
 
 
 def seconds(schedule, target=A100):
@@ -131,7 +134,8 @@ def test_a_padded_tile_is_the_quickest_transpose():
     ],
 )
 def test_wide_requests_go_in_phases(address, nbytes, wavefronts, ways):
-    assert warp.from_banks(list(map(address, range(32))), nbytes)[1:] == (wavefronts, ways)
+    found = warp.from_banks(list(map(address, range(32))), nbytes)
+    assert (found.wavefronts, found.ways) == (wavefronts, ways)
 
 
 @pytest.mark.parametrize(
@@ -211,7 +215,8 @@ def test_idle_lanes_and_padding_are_counted():
 
 def test_divisions_in_an_address_cost_instructions():
     def indexing(schedule):
-        return estimates(schedule.nests, A100)[0].demand.indexing
+        cycles = (seconds(schedule) - LAUNCH_SECONDS) * A100.hertz
+        return getattr(launch(schedule), "demand.indexing") * cycles
 
     assert indexing(copy(lambda i: i // 7 * 9 + i % 7)) > 2 * indexing(copy())
 

@@ -11,13 +11,19 @@ The rates are the target's. The latencies are nominal: none was fitted to a devi
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
-from metaschedule.codegen.cuda.plan import TILE, WARP, Launch
-from metaschedule.codegen.schedule.stage import GLOBAL, LOCAL, SHARED
-from metaschedule.codegen.target import CudaTarget
-from metaschedule.cost_model.features.cuda.access import Buffer
+from metaschedule.codegen.cuda.plan import TILE, WARP
+from metaschedule.common.native.marks import compiled, compiled_class, floats
+from metaschedule.common.native.numbers import ceil_div
+from metaschedule.cost_model.features.cuda.given import (
+    GLOBAL,
+    LOCAL,
+    SHARED,
+    WORD,
+    Device,
+    Kernel,
+    Launch,
+)
 from metaschedule.cost_model.features.cuda.residence import (
     SCHEDULERS,
     Residence,
@@ -25,7 +31,6 @@ from metaschedule.cost_model.features.cuda.residence import (
     residence,
 )
 from metaschedule.cost_model.features.cuda.traffic import Traffic, traffic
-from metaschedule.cost_model.features.cuda.warp import WORD
 from metaschedule.cost_model.features.cuda.work import LOOP_INSTRUCTIONS, Work, work
 
 # Cycles until a result can be used.
@@ -36,165 +41,169 @@ INTEGER_LANES = 64  # of a multiprocessor
 CACHED_INSTRUCTIONS = 8192  # a kernel of more is fetched again as it runs
 
 
-class Demand(NamedTuple):
+@compiled_class
+class Demand:
     """The cycles that a block needs of each unit. The schedulers divide the first four."""
 
     issue: float
-    arithmetic: float
-    indexing: float
-    tensor_cores: float
-    wavefronts: float
-    l2: float
-    memory: float
+    arithmetic: float = 0.0
+    indexing: float = 0.0
+    tensor_cores: float = 0.0
+    wavefronts: float = 0.0
+    l2: float = 0.0
+    memory: float = 0.0
 
 
-class Waits(NamedTuple):
+@compiled_class
+class Waits:
     """The cycles that one block would wait, if it ran alone."""
 
     path: float  # of one warp, which other warps can fill
     together: float  # of all its warps at once
-    pipeline: float  # the least that its asynchronous copies take
+    pipeline: float = 0.0  # the least that its asynchronous copies take
 
 
-class Estimate(NamedTuple):
-    cycles: float
+@compiled_class
+class Estimate:
     launch: Launch
-    works: tuple[Work, ...]
+    works: list[Work]
     residence: Residence
     traffic: Traffic
     demand: Demand  # of one block
     waits: Waits
     barriers: float  # that a block passes
-    instructions: float  # in the code
-    waves: float
+    instructions: float = 0.0  # in the code
+    spills: float = 0.0  # of a block
+    fill: float = 0.0  # the cycles until its pipelines are full
+    cycles: float = 0.0
 
 
-def _overlapped(*cycles: float) -> float:
+@compiled
+def _overlapped(cycles: list[float]) -> float:
     """A soft maximum: a little more than the largest, and more so if others come close."""
-    return math.sqrt(math.sqrt(sum([(each * each) * (each * each) for each in cycles])))
+    total = 0.0
+    for each in cycles:
+        total += (each * each) * (each * each)
+    return math.sqrt(math.sqrt(total))
 
 
+@compiled
 def _requests(each: Work, home: Residence) -> tuple[float, float]:
     """A warp's instructions that reach memory, and their wavefronts."""
-    if each.asynchronous:  # one instruction, and the data passes once
-        return each.accesses[0].requests, max(
-            [e.requests * e.request.wavefronts for e in each.accesses]
-        )
     count = wavefronts = each.exchanges
     for one in each.accesses:
-        if one.space != LOCAL or one.buffer.name in home.in_memory:
+        if each.asynchronous:  # one instruction, and the data passes once
+            count = each.accesses[0].requests
+            wavefronts = max(wavefronts, one.requests * one.request.wavefronts)
+        elif one.space != LOCAL or one.buffer in home.in_memory:
             count += one.requests
             wavefronts += one.requests * one.request.wavefronts
     return count, wavefronts
 
 
+@compiled
 def _spills(each: Work, home: Residence) -> float:
     """The loads and stores of accumulators that have no register."""
     updates = each.products * TILE * TILE / WARP or each.statement.trips
     return 2 * updates * min(home.spilled / max(each.role.accumulators or home.registers, 1), 1)
 
 
-def _refills(each: Work, depth: int) -> int:
-    """How often the loops outside `depth` come round."""
-    return math.prod([e.var.extent for e in each.statement.levels if e.depth < depth])
-
-
-def _barriers(launch: Launch, works: Sequence[Work], buffers: Mapping[str, Buffer]) -> float:
+@compiled
+def _barriers(works: list[Work]) -> float:
     """The barriers that a block passes.
 
     One follows each filling of a buffer, and one precedes the next, unless it is double-buffered.
     """
-    places: dict[object, float] = {}
-    for each in works:
-        role, stage = each.role, each.role.nest.stage
-        if role.home.space == SHARED:
-            fills = _refills(each, buffers[stage.name].depth)
-            places[stage.attachment] = fills if launch.buffers(role) > 1 else 2 * fills - 1
-        if launch.exchanged(role):
-            places[stage.name] = (
-                2 * _refills(each, each.statement.outer + role.nest.init_depth()) - 1
-            )
-    return sum(places.values())
+    count, places = 0.0, [-1]
+    for each in works[::-1]:
+        role, at = each.role, each.statement
+        if role.buffer.scope == SHARED and role.place not in places:
+            fills = at.refills(role.buffer.depth)
+            count += fills if role.buffers > 1 else 2 * fills - 1
+            places.append(role.place)
+        if role.is_exchanged:
+            count += 2 * at.refills(role.init_depth) - 1
+    return count
 
 
-def _stalls(each: Work, home: Residence, moved: Traffic, misses: float, far: float) -> list[float]:
+@compiled
+def _stalls(each: Work, home: Residence, moved: Traffic, far: float) -> tuple[float, float]:
     """Cycles that a warp waits for nearby loads, and for those that miss L1. The loads of one run
     of the innermost loop's body go out together, as far as there are registers for them."""
-    at, waits = each.statement, [0.0, 0.0]
-    runs = at.trips / at.copies
-    if words := loaded_words(each, GLOBAL):
-        batches = max(words / home.ahead * (1 + each.conditional), min(words, 1))
-        requests = sum([e.requests for e in each.accesses if e.space == GLOBAL and not e.writes])
-        waits[0] += runs * batches * NEAR
-        waits[1] += min(runs * batches, requests * misses) * far
-    if words := loaded_words(each, SHARED):
-        waits[0] += runs * min(words, 1) * NEAR
-    if any(e.buffer.name in home.in_memory and not e.writes for e in each.accesses):
-        waits[0] += runs * (NEAR + moved.local_misses * FROM_L2)
-    waits[0] += each.exchanges * NEAR / min(max(each.role.accumulators, 1), 8) / 2
-    return waits
+    runs, words = each.statement.trips / each.statement.copies, loaded_words(each, GLOBAL)
+    batches = max(words / home.ahead * (1 + each.conditional), min(words, 1))
+    requests, reads_local = 0.0, False
+    for one in each.accesses:
+        requests += one.requests * (one.space == GLOBAL and not one.writes)
+        reads_local |= one.buffer in home.in_memory and not one.writes
+    near = runs * batches * NEAR + runs * min(loaded_words(each, SHARED), 1) * NEAR
+    near += runs * (NEAR + moved.local_misses * FROM_L2) * reads_local
+    near += each.exchanges * NEAR / min(max(each.role.accumulators, 1), 8) / 2
+    return near, min(runs * batches, requests * each.misses) * far
 
 
-def estimate(
-    launch: Launch, buffers: Mapping[str, Buffer], target: CudaTarget, in_l2: bool
-) -> Estimate:
-    works = tuple([work(launch, role, buffers) for role in launch.roles.values()])
-    home = residence(launch, works, target)
-    moved = traffic(launch, works, home, target, in_l2)
-    barriers = _barriers(launch, works, buffers)
-    blocks, warps = launch.blocks, launch.warps
+@compiled
+def _add(made: Estimate, each: Work, device: Device) -> None:
+    at, home, moved = each.statement, made.residence, made.traffic
+    demand, waits, active, spilt = made.demand, made.waits, at.active.warps, _spills(each, home)
+    requests, wavefronts = _requests(each, home)
+    others = each.indexing + each.turns * LOOP_INSTRUCTIONS + requests + spilt
+    total, copies, apart = each.arithmetic + 2 * each.products + others, 1.0, 1.0
+    for loop in at.loops:
+        copies *= loop.copies
+        apart *= loop.copies if loop in at.body and not loop.reduces else 1
+    demand.issue += active * total
+    demand.arithmetic += active * each.arithmetic * (WARP / device.multiply_adds)
+    demand.indexing += active * each.indexing * WARP / INTEGER_LANES
+    per_product = TILE * TILE * TILE / device.tensor_multiply_adds
+    demand.tensor_cores += active * each.products * per_product
+    demand.wavefronts += active * (wavefronts + spilt)
+    made.spills += active * spilt
+    made.instructions += total / at.trips * copies
+
     far = FROM_L2 + (FROM_MEMORY - FROM_L2) * min(2 * moved.memory_bytes / moved.l2_bytes, 1)
-    per_operation = WARP / target.multiply_adds
-    per_product = TILE * TILE * TILE / target.tensor_multiply_adds
+    chained = max(ARITHMETIC / (apart if each.arithmetic < 2 * at.trips else at.copies), 1)
+    near, distant = _stalls(each, home, moved, far)
+    waits.path += max(each.arithmetic * chained + others, each.products * PRODUCT / apart)
+    waits.path += each.turns * BRANCH + near + spilt * ARITHMETIC
+    if each.asynchronous:
+        fills, starts = at.refills(each.role.outer), at.refills(each.role.outer - 1)
+        waits.pipeline = max(waits.pipeline, (fills - starts) * far / (each.role.buffers - 1))
+        made.fill = max(made.fill, starts * far)
+    elif each.role.buffer.scope == SHARED:
+        waits.together += distant
+    else:
+        waits.path += distant
 
-    issue = warps * (THREAD_INSTRUCTIONS + barriers)
-    arithmetic = indexing = products = wavefronts = spills = code = pipeline = fill = 0.0
-    path, together = float(ARITHMETIC * THREAD_INSTRUCTIONS), BLOCK_START + barriers * BARRIER
-    for each, misses in zip(works, moved.misses, strict=True):
-        at, (requests, fronts), spilt = each.statement, _requests(each, home), _spills(each, home)
-        others = each.indexing + each.turns * LOOP_INSTRUCTIONS + requests + spilt
-        total, active = each.arithmetic + 2 * each.products + others, at.active.warps
-        issue += active * total
-        arithmetic += active * each.arithmetic * per_operation
-        indexing += active * each.indexing * WARP / INTEGER_LANES
-        products += active * each.products * per_product
-        wavefronts += active * (fronts + spilt)
-        spills += active * spilt
-        code += total / at.trips * math.prod([level.copies for level in at.levels])
 
-        apart = math.prod([level.copies for level in at.body if not level.reduces])
-        chained = max(ARITHMETIC / (apart if each.arithmetic < 2 * at.trips else at.copies), 1)
-        near, distant = _stalls(each, home, moved, misses, far)
-        path += max(each.arithmetic * chained + others, each.products * PRODUCT / apart)
-        path += each.turns * BRANCH + near + spilt * ARITHMETIC
-        if each.asynchronous:
-            fills, lead = _refills(each, at.outer), launch.buffers(each.role) - 1
-            starts = _refills(each, at.outer - 1)
-            pipeline, fill = max(pipeline, (fills - starts) * far / lead), max(fill, starts * far)
-        elif each.role.home.space == SHARED:
-            together += distant
-        else:
-            path += distant
+@compiled
+def _wave(found: Estimate, count: int) -> float:
+    """The cycles of a multiprocessor that runs so many blocks at once."""
+    warps, waits = found.launch.warps, found.waits
+    uneven = ceil_div(count * warps, SCHEDULERS) * SCHEDULERS / warps
+    units = [each * (uneven if n < 4 else count) for n, each in enumerate(floats(found.demand))]
+    busy = _overlapped(units + [waits.path, waits.pipeline, float(count * BLOCK_START)])
+    others = busy - max(busy / count, min(waits.path, busy))
+    return busy - others + math.sqrt(others * others + waits.together * waits.together)
 
-    each_has = -(-blocks // target.multiprocessors)
-    l2_bytes = moved.l2_bytes + blocks * spills * WORD * WARP * moved.local_misses
-    from_l2 = max(
-        l2_bytes / blocks / target.bytes_per_cycle(1),
-        l2_bytes / each_has / target.multiprocessors / target.bytes_per_cycle(2),
-    )
-    from_memory = moved.memory_bytes / each_has / target.multiprocessors / target.bytes_per_cycle(3)
-    issue *= max(math.sqrt(code / CACHED_INSTRUCTIONS), 1) / SCHEDULERS
-    demand = Demand(issue, arithmetic, indexing, products, wavefronts, from_l2, from_memory)
-    waits = Waits(path, together + fill, pipeline)
 
-    def wave(count: int) -> float:
-        uneven = -(-count * warps // SCHEDULERS) * SCHEDULERS / warps
-        units = [*[uneven * e for e in demand[:4]], *[count * e for e in demand[4:]]]
-        busy = _overlapped(*units, waits.path, waits.pipeline, count * BLOCK_START)
-        others = busy - max(busy / count, min(waits.path, busy))
-        return busy - others + math.sqrt(others * others + waits.together * waits.together)
-
-    full, rest = divmod(each_has, home.blocks)
-    cycles = code + (full * wave(home.blocks) if full else 0) + (wave(rest) if rest else 0)
-    waves = blocks / (home.blocks * target.multiprocessors)
-    return Estimate(cycles, launch, works, home, moved, demand, waits, barriers, code, waves)
+@compiled
+def estimate(kernel: Kernel, launch: Launch) -> Estimate:
+    device, works = kernel.device, [work(role, launch.block) for role in launch.roles]
+    home, barriers = residence(launch, works, device), _barriers(works)
+    moved = traffic(kernel, launch, works, home)
+    demand = Demand(launch.warps * (THREAD_INSTRUCTIONS + barriers))
+    waits = Waits(ARITHMETIC * THREAD_INSTRUCTIONS, BLOCK_START + barriers * BARRIER)
+    made = Estimate(launch, works, home, moved, demand, waits, barriers)
+    for each in works:
+        _add(made, each, device)
+    blocks, units, rates = launch.blocks, device.multiprocessors, device.bytes_per_cycle
+    each_has = ceil_div(blocks, units)
+    l2_bytes = moved.l2_bytes + blocks * made.spills * WORD * WARP * moved.local_misses
+    demand.l2 = max(l2_bytes / blocks / rates[1], l2_bytes / each_has / units / rates[2])
+    demand.memory = moved.memory_bytes / each_has / units / rates[3]
+    demand.issue *= max(math.sqrt(made.instructions / CACHED_INSTRUCTIONS), 1) / SCHEDULERS
+    waits.together += made.fill
+    made.cycles = made.instructions + each_has // home.blocks * _wave(made, home.blocks)
+    made.cycles += _wave(made, each_has % home.blocks) if each_has % home.blocks else 0.0
+    return made

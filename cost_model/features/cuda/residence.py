@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
-from metaschedule.codegen.cuda.plan import BLOCK_REGISTERS, WARP, Launch
-from metaschedule.codegen.language.dtypes import BYTES
-from metaschedule.codegen.schedule.stage import FRAGMENT, GLOBAL, LOCAL, SHARED
-from metaschedule.codegen.target import KIB, CudaTarget
-from metaschedule.cost_model.features.cuda.warp import WORD
-from metaschedule.cost_model.features.cuda.work import Work, accumulators_of
+from metaschedule.codegen.cuda.plan import BLOCK_REGISTERS, WARP
+from metaschedule.codegen.target import KIB
+from metaschedule.common.native.marks import compiled, compiled_class, empty
+from metaschedule.common.native.numbers import ceil_div
+from metaschedule.cost_model.features.cuda.given import (
+    GLOBAL,
+    LOCAL,
+    SHARED,
+    WORD,
+    Buffer,
+    Device,
+    Launch,
+)
+from metaschedule.cost_model.features.cuda.work import Work
 
 SCHEDULERS = 4  # each has a quarter of the registers, and issues for its own warps
 MOST_BLOCKS, REGISTER_UNIT, RESERVED_BYTES = 32, 8, KIB
@@ -20,70 +25,63 @@ EARLY, KEPT = 0.75, 0.35  # for each word of an unrolled body's loads, and for e
 LEAST_AHEAD, MOST_AHEAD = 4, 96
 
 
-class Residence(NamedTuple):
-    registers: int
-    spilled: int  # registers that a thread needs beyond those
-    ahead: float  # registers for loads that are in flight
-    in_memory: frozenset[str]  # the thread's own buffers that are indexed at run time
-    local_bytes: int  # of those and of the spills
-    shared_bytes: int
-    blocks: int  # on one multiprocessor
-    occupancy: float  # their share of the threads that it can hold
+@compiled_class
+class Residence:
+    in_memory: list[Buffer]  # the thread's own buffers that are indexed at run time
+    local_bytes: int = 0  # of those and of the spills
+    registers: int = 0
+    spilled: int = 0  # registers that a thread needs beyond those
+    ahead: float = 0.0  # registers for loads that are in flight
+    blocks: int = 0  # on one multiprocessor
+
+    def holds(self, buffer: Buffer | None, count: int, is_packed: bool) -> float:
+        """The registers that a buffer takes. If it is in memory, its bytes are counted instead."""
+        if buffer is None or buffer.scope < LOCAL:
+            return 0.0
+        if buffer in self.in_memory:
+            self.local_bytes += count * buffer.size
+            return 0.0
+        return count * (buffer.size if is_packed else max(buffer.size, WORD)) / WORD
 
 
-def loaded_words(work: Work, *spaces: str) -> float:
+@compiled
+def loaded_words(work: Work, space: int) -> float:
     """The registers that one run of the innermost loop's body loads into."""
-    if work.asynchronous:
-        return 0
-    reads = [each for each in work.accesses if not each.writes and each.space in spaces]
-    words = sum([each.requests * max(each.nbytes / WORD, 1) for each in reads])
+    words = 0.0
+    for each in work.accesses:
+        if each.space == space and not (each.writes or work.asynchronous):
+            words += each.requests * max(each.nbytes / WORD, 1)
     return words * work.statement.copies / work.statement.trips
 
 
-def _buffers(launch: Launch, works: Sequence[Work]) -> tuple[frozenset[str], float, int]:
-    """Which of a thread's buffers are in memory, the registers of the rest, and the bytes."""
-    accesses = [each for work in works for each in work.accesses if each.space == LOCAL]
-    in_memory = frozenset([each.buffer.name for each in accesses if each.indexed])
-    held, nbytes = 0.0, 0
-    for name, role in launch.roles.items():
-        definition, words = role.nest.stage.definition, [0.0]
-        sizes = [(accumulators_of(role), role.accumulators, BYTES[definition.term.dtype])]
-        if role.home.space in (LOCAL, FRAGMENT):
-            sizes.append((name, launch.elements(role), BYTES[definition.dtype]))
-        for buffer, count, size in sizes:
-            if buffer in in_memory:
-                nbytes += count * size
-            else:
-                words.append(count * (size if role.intrinsic else max(size, WORD)) / WORD)
-        held += max(words)  # a result takes the place of its accumulator
-    return in_memory, held, nbytes
-
-
-def residence(launch: Launch, works: Sequence[Work], target: CudaTarget) -> Residence:
-    warps = launch.warps
-    per_lane = BLOCK_REGISTERS // SCHEDULERS // WARP
-    most = per_lane // -(-warps // SCHEDULERS) // REGISTER_UNIT * REGISTER_UNIT
-    most = min(most, target.registers)
-    in_memory, held, local_bytes = _buffers(launch, works)
-    early = max([EARLY * loaded_words(work, GLOBAL) for work in works])
+@compiled
+def residence(launch: Launch, works: list[Work], device: Device) -> Residence:
+    made, held, early, indices = Residence(empty(Buffer)), 0.0, 0.0, 0.0
     for work in works:
+        for each in work.accesses:
+            if each.space == LOCAL and each.indexed:
+                made.in_memory.append(each.buffer)
+    for work in works:  # a result takes the place of its accumulator
+        role, is_packed = work.role, work.role.intrinsic != 0
+        sums = made.holds(work.accumulators, role.accumulators, is_packed)
+        held += max(sums, made.holds(role.buffer, role.elements, is_packed))
+    for work in works:
+        early, indices = max(early, EARLY * loaded_words(work, GLOBAL)), indices + work.indices
         if not work.role.intrinsic:  # `ldmatrix` loads into the fragments
             early = max(early, min(loaded_words(work, SHARED), MOST_OPERANDS + held / 4))
-    needed = BASE_REGISTERS + held
-    registers = int(min(needed + early + KEPT * sum([work.indices for work in works]), most))
-    spilled, ahead = int(max(needed - most, 0)), max(min(most - needed, MOST_AHEAD), LEAST_AHEAD)
+    warps, per_lane = launch.warps, BLOCK_REGISTERS // SCHEDULERS // WARP
+    most = per_lane // ceil_div(warps, SCHEDULERS) // REGISTER_UNIT * REGISTER_UNIT
+    most, needed = min(most, device.registers), BASE_REGISTERS + held
+    made.registers = int(min(needed + early + KEPT * indices, most))
+    made.spilled = int(max(needed - most, 0))
+    made.ahead = max(min(most - needed, MOST_AHEAD), LEAST_AHEAD)
+    made.local_bytes += made.spilled * WORD
 
-    allotted = -(-registers // REGISTER_UNIT) * REGISTER_UNIT
-    shared_bytes = launch.nbytes(SHARED)
+    allotted = ceil_div(made.registers, REGISTER_UNIT) * REGISTER_UNIT
+    blocks = min(MOST_BLOCKS, device.resident_threads // (warps * WARP))
+    blocks = min(blocks, per_lane // allotted * SCHEDULERS // warps)
     blocks = min(
-        MOST_BLOCKS,
-        target.resident_threads // (warps * WARP),
-        per_lane // allotted * SCHEDULERS // warps,
-        target.multiprocessor_shared_bytes // (shared_bytes + RESERVED_BYTES),
+        blocks, device.multiprocessor_shared_bytes // (launch.shared_bytes + RESERVED_BYTES)
     )
-    blocks = max(blocks, 1)
-    occupancy = blocks * warps * WARP / target.resident_threads
-    local_bytes += spilled * WORD
-    return Residence(
-        registers, spilled, ahead, in_memory, local_bytes, shared_bytes, blocks, occupancy
-    )
+    made.blocks = max(blocks, 1)
+    return made

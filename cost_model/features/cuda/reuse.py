@@ -2,47 +2,68 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
-
-from metaschedule.codegen.affine import Affine, Atom, Part, Var
-from metaschedule.cost_model.features.cuda.warp import SECTOR
-
-
-def _span(atom: Atom, counts: Mapping[Var, int]) -> int:
-    if not isinstance(atom, Part):
-        return counts.get(atom.vars[0], 1)
-    span = 1 + sum([abs(k) * (_span(each, counts) - 1) for each, k in atom.arg.terms.items()])
-    span = -(-span // atom.by) if atom.is_quotient else min(span, atom.by)
-    return min(span, math.prod([counts.get(var, 1) for var in atom.vars]))
+from metaschedule.codegen.compact.forms import Atom, Form
+from metaschedule.common.native.marks import compiled, compiled_class
+from metaschedule.common.native.numbers import ceil_div
+from metaschedule.cost_model.features.cuda.given import SECTOR, Loop
 
 
-def distinct(offset: Affine, counts: Mapping[Var, int], grain: int = 1) -> int:
-    """How many runs of `grain` elements are reached as each loop takes its first `counts`."""
-    total, unit, reach = 1, grain, 1
-    for stride, span in sorted([(abs(k), _span(a, counts)) for a, k in offset.terms.items()]):
-        if span == 1:
-            continue
-        if stride <= max(reach, unit):  # it leaves no gap
-            reach += stride * (span - 1)
+@compiled_class
+class _Run:
+    stride: int
+    span: int
+
+
+@compiled
+def _points(form: Form, loops: list[Loop]) -> float:
+    count = 1.0
+    for loop in loops:
+        count *= loop.extent if form.uses(loop.level) else 1
+    return count
+
+
+@compiled
+def _span(atom: Atom, loops: list[Loop]) -> int:
+    span, arg = 1, atom.arg
+    if not arg:
+        for loop in loops:
+            span = loop.extent if loop.level == atom.innermost else span
+        return span
+    for term in arg.terms:
+        span += abs(term.k) * (_span(term.atom, loops) - 1)
+    span = ceil_div(span, atom.by) if atom.is_quotient else min(span, atom.by)
+    return int(min(span, _points(arg, loops)))
+
+
+@compiled
+def distinct(offset: Form, loops: list[Loop], grain: int) -> float:
+    """How many runs of `grain` elements are reached as `loops` run, and no others do."""
+    runs = [_Run(abs(term.k), _span(term.atom, loops)) for term in offset.terms]
+    for n in range(1, len(runs)):
+        while n and (runs[n].stride - runs[n - 1].stride or runs[n].span - runs[n - 1].span) < 0:
+            runs[n - 1], runs[n], n = runs[n], runs[n - 1], n - 1
+    total, unit, reach = 1.0, grain, 1
+    for run in runs:
+        if run.stride <= max(reach, unit) or run.span == 1:  # it leaves no gap
+            reach += run.stride * (run.span - 1)
         else:
-            total, unit, reach = total * -(-reach // unit), stride, stride * span
-    return min(total * -(-reach // unit), math.prod([counts.get(v, 1) for v in offset.vars]))
+            total, unit, reach = total * ceil_div(reach, unit), run.stride, run.stride * run.span
+    return min(total * ceil_div(reach, unit), _points(offset, loops))
 
 
+@compiled
 def fetched(
-    offset: Affine, size: int, together: Mapping[Var, int], loops: Sequence[Var], capacity: float
-) -> tuple[int, bool]:
+    offset: Form, size: int, together: list[Loop], loops: list[Loop], capacity: float
+) -> tuple[float, bool]:
     """The bytes that a cache takes in while threads run `loops` `together`, and whether it still
     holds them all at the end. An element has `size` bytes."""
-    counts, trips = {**together, **{var: var.extent for var in loops}}, 1
-    nbytes = SECTOR * distinct(offset, counts, SECTOR // size)
+    grain, trips = max(SECTOR // size, 1), 1.0
+    nbytes = SECTOR * distinct(offset, together + loops, grain)
     if nbytes <= capacity:
         return nbytes, True
-    for var in loops:
-        del counts[var]
-        inside = SECTOR * distinct(offset, counts, SECTOR // size)
+    for n, loop in enumerate(loops):
+        inside = SECTOR * distinct(offset, together + loops[n + 1 :], grain)
         if inside <= capacity:  # each iteration finds what the last one left
             break
-        trips, nbytes = trips * var.extent, inside
+        trips, nbytes = trips * loop.extent, inside
     return trips * nbytes, False

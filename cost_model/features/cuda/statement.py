@@ -2,129 +2,154 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from metaschedule.codegen.compact import forms
+from metaschedule.codegen.compact.forms import Form
+from metaschedule.codegen.cuda.plan import WARP
+from metaschedule.codegen.schedule.legality import MAX_NESTING
+from metaschedule.common.native.marks import UNSET, compiled, compiled_class, empty
+from metaschedule.common.native.numbers import add_in_order
+from metaschedule.cost_model.features.cuda import given, warp
+from metaschedule.cost_model.features.cuda.export import HELD
+from metaschedule.cost_model.features.cuda.given import LDMATRIX, Loop, Role, decoded
+from metaschedule.cost_model.features.cuda.warp import Activity
 
-from metaschedule.codegen import affine
-from metaschedule.codegen.affine import Affine, Var
-from metaschedule.codegen.cuda.plan import WARP, Role, vector_steps
-from metaschedule.codegen.cuda.views import held_by
-from metaschedule.codegen.lowering.unrolling import unrolled_copies
-from metaschedule.codegen.schedule.stage import (
-    BLOCKS,
-    FRAGMENT,
-    INTRINSICS,
-    LDMATRIX,
-    LOCAL,
-    THREADS,
-    UNROLL,
-    VECTOR,
-    VTHREAD,
-)
-from metaschedule.cost_model.features.cuda import warp
-
-LANE, _PAIR, _HALF = Var("lane", WARP), Var("pair", 4), Var("half", 2)
-_STORER = Var("storer", 1)  # of threads that hold the same result, one stores it
-_HELD = held_by(affine.of(LANE), affine.of(_PAIR) * 2 + affine.of(_HALF))
+NO_LEVEL = -3
 
 
-class Level(NamedTuple):
-    var: Var
-    copies: int  # of the statement that it unrolls to
-    depth: int  # how many of the schedule's loops are outside it
-    reduces: bool = False
+@compiled
+def levels_in(terms: list[forms.Term], found: list[int]) -> list[int]:
+    """Adds the levels of their variables to `found`."""
+    for term in terms:
+        if term.atom.arg:
+            levels_in(term.atom.arg.terms, found)
+        else:
+            add_in_order(found, term.atom.innermost)
+    return found
 
-    @property
-    def turns(self) -> int:
-        """The iterations of the loop that is left after unrolling."""
-        return -(-self.var.extent // self.copies)
+
+@compiled
+def levels_of(tests: list[Form]) -> list[int]:
+    found = empty(int)
+    for test in tests:
+        levels_in(test.terms, found)
+    return found
 
 
+@compiled
+def count_among(terms: list[forms.Term], levels: list[int]) -> tuple[int, int]:
+    """How many of their variables are among `levels`, and how many are not."""
+    own, count = levels_in(terms, empty(int)), 0
+    for level in own:
+        count += level in levels
+    return count, len(own) - count
+
+
+@compiled_class
 class Statement:
-    """The loops, threads and guards around one statement of a stage.
+    """The loops, threads and guards around one statement of a stage."""
 
-    `levels` are the loops that a thread runs in sequence, outermost first, with virtual threads
-    among the last. With `result`, this is the statement that stores a reduction's result.
-    """
+    role: Role
+    block: list[int]
+    loops: list[Loop]  # that a thread runs in sequence, with virtual threads among the last
+    bound: list[Loop]
+    vector: int  # a level
+    in_tile: list[Form]  # the tile's row and column, if each lane runs over its own elements
+    unrolled: list[int] = UNSET  # levels
+    trips: float = 1.0
+    copies: float = 1.0  # in the body
+    body: list[Loop] = UNSET  # the innermost real loop and what it holds, innermost first
+    guards: list[Form] = UNSET
+    guarded: list[int] = UNSET  # levels
+    active: Activity = UNSET
 
-    def __init__(self, role: Role, block: tuple[int, ...], result: bool = False) -> None:
-        nest = role.nest
-        self.block, self.outer = block, len(nest.outer)
-        self.levels: list[Level] = []
-        self.tile: list[Var] = []  # the data-parallel loops that are tensorized
-        self.vector: Var | None = None
-        bound, summed = list[tuple[Var, int]](), set[Var]()
-        loops = [*nest.outer, *nest.loops]
-        for depth, (var, loop) in enumerate(loops):
-            own, kind = depth >= self.outer, loop.kind
-            if not var.hi or kind == VTHREAD or kind in BLOCKS:
-                continue
-            if own and result and loop.reduces:
-                summed.add(var)
-            elif kind in THREADS:
-                if own or role.around.get(kind) is var:
-                    bound.append((var, THREADS.index(kind)))
-            elif kind in INTRINSICS:
-                self.tile += [var] * loop.spatial
-            else:
-                copies = (
-                    unrolled_copies(var.extent, loop.unroll_factor or 0) if kind == UNROLL else 1
-                )
-                if kind == VECTOR:
-                    step, few = vector_steps(nest.stage.definition.dtype, var.extent)
-                    copies = var.extent if few else step
-                self.vector = var if own and kind == VECTOR else None
-                self.levels.append(Level(var, copies, depth, own and loop.reduces))
-        at = len(self.levels) - (self.vector is not None and not role.intrinsic)
-        self.levels[at:at] = [Level(var, var.extent, len(loops)) for var in role.virtual]
-        self.in_tile: dict[Var, Affine] = {}
-        stores = result or not nest.stage.definition.reducer
-        if role.intrinsic:
-            bound.append((LANE, 0))
-            self.vector = None
-            if role.intrinsic != LDMATRIX and stores:
-                self.in_tile, self.vector = dict(zip(self.tile, _HELD, strict=False)), _HALF
-                self.levels += [Level(var, var.extent, len(loops)) for var in (_PAIR, _HALF)]
-        if stores and role.home.space not in (LOCAL, FRAGMENT):
-            spread = {dim for _, dim in bound}
-            bound += [(_STORER, dim) for dim, n in enumerate(block) if n > 1 and dim not in spread]
-        self.bound = tuple(bound)
-        self.unrolled = {each.var for each in self.levels if each.turns == 1}
-        self.trips = math.prod([each.var.extent for each in self.levels])
-        self.guards = self.at_run_time([g for g in nest.guards if summed.isdisjoint(g.vars)])
-        self.guarded = {var for guard in self.guards for var in guard.vars}
-        limits = [each for each in self.guards if max(each.terms.values()) < 0]
-        self.active = warp.activity(tuple(limits), self.bound, block)
-        # The body is what the innermost real loop holds.
-        self.body: list[Level] = []
-        for each in reversed(self.levels):
-            self.body.append(each)
-            if each.turns > 1:
-                break
-        self.copies = math.prod([each.copies for each in self.body])
+    def in_lane(self, form: Form) -> Form:
+        return forms.substituted(form, self.in_tile) if self.in_tile else form
 
-    def at_run_time(self, tests: Iterable[Affine]) -> tuple[Affine, ...]:
+    def varies(self, terms: list[forms.Term]) -> bool:
+        """Whether they are known only at run time."""
+        return count_among(terms, self.unrolled)[1] > 0
+
+    def at_run_time(self, tests: list[Form]) -> list[Form]:
         """The tests that unrolling does not decide, less the loops that cannot change them."""
-        left = []
-        for test in tests:
-            test = test.substitute(self.in_tile) if self.in_tile else test
-            for each in reversed(self.levels):
-                if each.copies == 1 or each.var not in test.vars:
+        left = empty(Form)
+        for each in tests:
+            test = self.in_lane(each)
+            for loop in self.loops[::-1]:
+                if loop.copies == 1 or not test.uses(loop.level):
                     continue
-                if (coarse := affine.without(test, each.var)) is test:
+                step = test.stride(loop.level)
+                if step == forms.UNEVEN:
+                    break
+                coarse = forms.divided(test, abs(step) * loop.extent)[0]
+                if coarse.uses(loop.level):
                     break
                 test = coarse
-            if test.lo < 0 and not self.unrolled.issuperset(test.vars):
+            if test.lo < 0 and self.varies(test.terms):
                 left.append(test)
-        return tuple(left)
+        return left
 
-    def evaluations(self, variables: Collection[Var]) -> int:
+    def evaluations(self, levels: list[int]) -> float:
         """How often a thread computes a value of these variables, if it is hoisted."""
-        count, inside = 1, True
-        for each in reversed(self.levels):
-            used = each.var in variables
+        count, inside = 1.0, True
+        for loop in self.loops[::-1]:
+            used = loop.level in levels
             if used or not inside:
-                count *= each.var.extent
-            inside = inside and not (used and each.turns > 1)
+                count *= loop.extent
+            inside = inside and not (used and loop.turns > 1)
         return count
+
+    def refills(self, depth: int) -> float:
+        """How often the loops outside `depth` come round."""
+        count = 1.0
+        for loop in self.loops:
+            count *= loop.extent if loop.depth < depth else 1
+        return count
+
+
+@compiled
+def _looped(role: Role, block: list[int], result: bool) -> Statement:
+    loops = [each for each in role.in_sequence if not (result and each.reduces)]
+    bound = [each for each in role.bound if not (result and each.reduces)]
+    made = Statement(role, block, loops + role.virtual, bound, NO_LEVEL, empty(Form))
+    stores = result or not role.expression.reduces
+    if role.intrinsic:
+        bound.append(Loop(given.LANE, WARP))
+        if role.intrinsic != LDMATRIX and stores:
+            made.loops.append(Loop(given.PAIR, 4, 4, MAX_NESTING))
+            made.loops.append(Loop(given.HALF, 2, 2, MAX_NESTING))
+            made.vector = given.HALF
+            made.in_tile = decoded(HELD) if role.tile else made.in_tile
+    elif len(loops) and loops[-1].is_vector:
+        made.loops, made.vector = loops[:-1] + role.virtual + loops[-1:], loops[-1].level
+    spread = [each.dim for each in bound]
+    for dim in range(len(block) * (stores and role.buffer.scope < given.LOCAL)):
+        if dim not in spread:  # of threads that hold the same result, one stores it
+            bound.append(Loop(given.STORER, 1, dim=dim))
+    return made
+
+
+@compiled
+def statement(role: Role, block: list[int], result: bool) -> Statement:
+    """With `result`, it is the statement that stores a reduction's result."""
+    at = _looped(role, block, result)
+    at.unrolled, at.body = [each.level for each in at.loops if each.turns == 1], empty(Loop)
+    for loop in at.loops[::-1]:
+        at.trips *= loop.extent
+        if not at.body or at.body[-1].turns == 1:
+            at.body.append(loop)
+            at.copies *= loop.copies
+    every = role.in_sequence + role.bound + role.tensorized
+    summed, guards, limits = (
+        [e.level for e in every if result and e.reduces],
+        empty(Form),
+        empty(Form),
+    )
+    for guard in decoded(role.guards):
+        if not count_among(guard.terms, summed)[0]:
+            guards.append(guard)
+    at.guards = at.at_run_time(guards)
+    for guard in at.guards:
+        if guard.hi == guard.const:  # it only falls
+            limits.append(guard)
+    at.guarded, at.active = levels_of(at.guards), warp.activity(limits, at.bound, block)
+    return at

@@ -2,108 +2,106 @@
 
 from __future__ import annotations
 
-import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple, TypeAlias
-
-import numpy as np
-
-from metaschedule.codegen.affine import Affine, Atom, Part, Var
+from metaschedule.codegen.compact.forms import Form
 from metaschedule.codegen.cuda.plan import WARP
-from metaschedule.codegen.language.dtypes import Array
+from metaschedule.common.native.marks import compiled, compiled_class, empty
+from metaschedule.common.native.numbers import add_in_order, ceil_div
+from metaschedule.cost_model.features.cuda.given import LINE, SECTOR, WORD, Loop
 
-SECTOR, LINE, WORD = 32, 128, 4  # bytes; a line is also one word of each bank
-Bound: TypeAlias = tuple[tuple[Var, int], ...]  # each thread loop, and its dimension of the block
 
-
-class Request(NamedTuple):
+@compiled_class
+class Request:
     sectors: float  # of global memory
     wavefronts: float  # cycles of the path that L1 and shared memory have in common
     ways: float = 1.0  # of its bank conflict
 
 
-class Activity(NamedTuple):
+@compiled_class
+class Activity:
     lanes: int  # how many of the first warp's run the statement
     warps: int  # of a block that have such a lane
     threads: int
+    first: list[int]  # the threads whose addresses stand for a warp's
 
 
-def _value(form: Affine, values: Mapping[Atom, Array]) -> Any:
-    """Evaluates a form for many threads at once. Other loops are at their first iteration."""
-    total: Any = form.const
-    for atom, k in form.terms.items():
-        if isinstance(atom, Part):
-            arg = _value(atom.arg, values)
-            total = total + k * (arg // atom.by if atom.is_quotient else arg % atom.by)
-        elif atom in values:
-            total = total + k * values[atom]
-    return total
+@compiled
+def values(form: Form, threads: list[int], bound: list[Loop], block: list[int]) -> list[int]:
+    """A form's value in each of some threads. Other loops are at their first iteration."""
+    found = [form.const] * len(threads)
+    for term in form.terms:
+        atom, pitch, dim = term.atom, 1, -1
+        if atom.arg:
+            for n, arg in enumerate(values(atom.arg, threads, bound, block)):
+                found[n] += term.k * (arg // atom.by if atom.is_quotient else arg % atom.by)
+            continue
+        for loop in bound:
+            dim = loop.dim if loop.level == atom.innermost else dim
+        for inner in range(dim):
+            pitch *= block[inner]
+        for n in range(len(threads) * (dim >= 0)):
+            found[n] += term.k * (threads[n] // pitch % block[dim])
+    return found
 
 
-@lru_cache(maxsize=256)
-def _threads(bound: Bound, block: tuple[int, ...]) -> tuple[dict[Atom, Array], Array]:
-    """Each loop's value in each thread, in the order that makes warps; and which threads have an
-    iteration of them all."""
-    indices = np.unravel_index(np.arange(math.prod(block)), block, order="F")
-    runs = np.ones(len(indices[0]), bool)
-    for var, dim in bound:
-        runs &= indices[dim] < var.extent
-    return {var: indices[dim] for var, dim in bound}, runs
-
-
-@lru_cache(maxsize=2048)
-def activity(limits: tuple[Affine, ...], bound: Bound, block: tuple[int, ...]) -> Activity:
+@compiled
+def activity(limits: list[Form], bound: list[Loop], block: list[int]) -> Activity:
     """Which threads run a statement. `limits` are guards, taken at their first iteration."""
-    values, runs = _threads(bound, block)
+    ends, threads = block[:], empty(int)  # in the order that makes warps
+    for loop in bound:
+        ends[loop.dim] = min(ends[loop.dim], loop.extent)
+    for z in range(ends[2]):
+        for y in range(ends[1]):
+            for x in range(ends[0]):
+                threads.append((z * block[1] + y) * block[0] + x)
+    running, lanes, warps, last = threads, 0, 0, -1
     for limit in limits:
-        if (passed := runs & (_value(limit, values) >= 0)).any():
-            runs = passed
-    warps = np.flatnonzero(runs) // WARP
-    return Activity(max(int(runs[:WARP].sum()), 1), len(set(warps.tolist())), len(warps))
+        found = values(limit, running, bound, block)
+        running = [each for n, each in enumerate(running) if found[n] >= 0] or running
+    for each in running:
+        lanes, warps, last = lanes + (each < WARP), warps + (each // WARP != last), each // WARP
+    return Activity(max(lanes, 1), warps, len(running), threads[: max(lanes, 1)])
 
 
-def _addresses(offset: Affine, bound: Bound, block: tuple[int, ...], lanes: int) -> list[int]:
-    values, runs = _threads(bound, block)
-    addresses: list[int] = (runs * _value(offset, values))[runs][:lanes].tolist()
-    return addresses
+@compiled
+def _units(addresses: list[int], shift: int, unit: int) -> list[int]:
+    found = empty(int)
+    for address in addresses:
+        add_in_order(found, (address + shift) // unit)
+    return found
 
 
-def from_banks(addresses: Sequence[int], nbytes: int) -> Request:
+@compiled
+def _are_in_pairs(addresses: list[int], apart: int) -> bool:
+    for n, address in enumerate(addresses):
+        if n ^ apart < len(addresses) and address != addresses[n ^ apart]:
+            return False
+    return True
+
+
+@compiled
+def from_banks(addresses: list[int], nbytes: int) -> Request:
     """The cost of a request to shared memory, in which each lane asks for `nbytes`.
 
     Wide requests go in phases, of as many lanes as fill the banks once. A phase takes twice as
     many lanes if they ask in pairs.
     """
-    size, count = min(LINE // nbytes, WARP), len(addresses)
-    if size < WARP and any(
-        all(n ^ by >= count or at == addresses[n ^ by] for n, at in enumerate(addresses))
-        for by in (1, 2)
-    ):
+    size, unit, turns = min(LINE // nbytes, WARP), max(nbytes, WORD), 0
+    if size < WARP and (_are_in_pairs(addresses, 1) or _are_in_pairs(addresses, 2)):
         size *= 2
-    unit = max(nbytes, WORD)
-    phases = [{at // unit for at in addresses[n : n + size]} for n in range(0, count, size)]
-    turns = sum([max(Counter([at % (LINE // unit) for at in e]).values()) for e in phases])
-    return Request(0, turns, turns / len(phases))
+    for start in range(0, len(addresses), size):
+        banks, most = [0] * (LINE // unit), 0
+        for each in _units(addresses[start : start + size], 0, unit):
+            banks[each % len(banks)] += 1
+            most = max(most, banks[each % len(banks)])
+        turns += most
+    return Request(0, turns, turns / ceil_div(len(addresses), size))
 
 
-@lru_cache(maxsize=2048)
-def shared_request(
-    offset: Affine, nbytes: int, bound: Bound, block: tuple[int, ...], lanes: int
-) -> Request:
-    """The cost of a request to shared memory. `offset` is in bytes, and a lane takes `nbytes`."""
-    return from_banks(_addresses(offset, bound, block, lanes), nbytes)
-
-
-@lru_cache(maxsize=2048)
-def global_request(
-    offset: Affine, shift: int, bound: Bound, block: tuple[int, ...], lanes: int
-) -> Request:
-    """The mean of a request at `offset` and one that is `shift` bytes further on."""
-    addresses, sectors, wavefronts = _addresses(offset, bound, block, lanes), 0.0, 0.0
-    for by in (shifts := {0, shift % SECTOR}):
-        touched = {(at + by) // SECTOR for at in addresses}
-        sectors += len(touched)
-        wavefronts += len({each * SECTOR // LINE for each in touched})
-    return Request(sectors / len(shifts), wavefronts / len(shifts))
+@compiled
+def from_sectors(addresses: list[int], shift: int) -> Request:
+    """The mean of a request to global memory and one that is `shift` bytes further on."""
+    made = Request(0, 0)
+    for by in [0, shift % SECTOR]:
+        made.sectors += len(_units(addresses, by, SECTOR)) / 2
+        made.wavefronts += len(_units(addresses, by, LINE)) / 2
+    return made

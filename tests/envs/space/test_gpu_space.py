@@ -99,7 +99,7 @@ def test_no_episode_ends_past_a_hardware_limit(rules):
                 schedule = any_choices(ms.Space(workload, target, rules), rng).schedule
                 for launch in plan.launches(schedule.nests):
                     plan.check_limits(launch, target)
-                    most = np.maximum(most, [launch.threads, launch.nbytes("shared")])
+                    most = np.maximum(most, [launch.threads, launch.shared_bytes])
     assert most[0] >= 512 and most[1] > 49152  # the masks are not simply timid
 
 
