@@ -28,11 +28,13 @@ from metaschedule.common.native.marks import (
     compiled,
     compiled_class,
 )
+from metaschedule.common.native.memory import use_scratch
 
 UNIT = 2.0**-16  # the value of a leaf of 1
 MAX_DEPTH, MAX_TREES = 12, 10_000
 MAX_REACH = 500  # of a logarithm, so that neither it nor a sum of leaves overflows
 TOGETHER = 4  # trees
+FEW = 4  # rows, which do not repay bringing the trees into the cache one by one
 BLOCK = 32  # rows, which stay in the nearest cache while every tree is walked
 _ARRAYS = {"columns": "uint8", "thresholds": "float32", "leaves": "int32"}
 
@@ -62,9 +64,28 @@ class _Trees:
         near = leaves[at + a * TOGETHER] + leaves[at + 1 + b * TOGETHER]
         return int(near + leaves[at + 2 + c * TOGETHER] + leaves[at + 3 + d * TOGETHER])
 
+    def all_leaves(self, row: Floats32) -> int:
+        """All trees step down together, so that their cache misses overlap."""
+        count, total = self.groups * TOGETHER, 0
+        firsts = [
+            ((tree - tree % TOGETHER) << self.depth) + tree % TOGETHER for tree in range(count)
+        ]
+        nodes = [1] * count
+        for _ in range(self.depth):
+            for tree, first in enumerate(firsts):
+                nodes[tree] = self.child(first, nodes[tree], row)
+        for tree, first in enumerate(firsts):
+            total += self.leaves[first + (nodes[tree] - (1 << self.depth)) * TOGETHER]
+        return total
+
 
 @compiled
 def _add_leaves(trees: _Trees, rows: int, count: int, width: int, sums: Ints) -> None:
+    if count < FEW:
+        use_scratch()
+        for n in range(count):
+            sums[n] = trees.all_leaves(cast(Floats32, rows + 4 * n * width))
+        return
     for first in range(0, count, BLOCK):
         for group in range(trees.groups):
             for n in range(first, min(first + BLOCK, count)):

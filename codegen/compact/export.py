@@ -194,6 +194,12 @@ def graph_of(nests: LoopNest, target: Target) -> graph.Graph:
     return graph.Graph(_program(given.workload, target), list(stages.values()))
 
 
+def exported(nests: LoopNest, target: Target) -> Any:
+    """The `Image` of its graph, which rules, postprocessors and features share."""
+    key = exported, target
+    return nests.memo.get(key) or nests.memo.setdefault(key, image(graph_of(nests, target)))
+
+
 @compiled
 def write_steps(steps: list[graph.Step], text: Json) -> None:
     """Writes a list of what `replay` takes."""

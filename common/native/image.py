@@ -49,6 +49,9 @@ class Image:
         if type(value) is list:
             pointers.append(len(words) + 2)
             words += len(value), len(value), offset + 3 * WORD
+            if not value or type(value[0]) is int:
+                words += value
+                return offset
         else:
             value = _reader(value.__class__)(value)
         start = len(words)

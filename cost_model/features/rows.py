@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -102,7 +103,7 @@ def describe_all(items: Sequence[Scorable], target: Target) -> tuple[Array, Arra
     `target` is that of bare schedules, and all others must be of its kind.
     """
     layout = layout_of(target)
-    nothing = np.array([math.inf] + [0] * layout.width).tobytes()
+    nothing = struct.pack("d", math.inf) + bytes(8 * layout.width)
     data = b"".join([_row_of(each, target) or nothing for each in items])
     table = np.frombuffer(data).reshape(len(items), 1 + layout.width)
     return table[:, 1:].astype(np.float32), table[:, 0].copy()

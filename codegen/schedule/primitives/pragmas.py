@@ -53,8 +53,9 @@ class _Unroller:
         steps *= float("inf") if stays and extent > 1 else copies
         if kind == UNROLL and not options[EXPLICIT]:
             kind, factor = SERIAL, factor or extent
-        changed = loop._replace(kind=kind, unroll_factor=factor, pragmas=())
-        self.graph = loops.with_loop(self.graph, self.graph.stages[name], changed)
+        if loop.pragmas or (kind, factor) != (loop.kind, loop.unroll_factor):
+            changed = loop._replace(kind=kind, unroll_factor=factor, pragmas=())
+            self.graph = loops.with_loop(self.graph, self.graph.stages[name], changed)
         return steps
 
 

@@ -6,13 +6,12 @@ import math
 
 import numpy as np
 
-from metaschedule.codegen.compact.export import graph_of
+from metaschedule.codegen.compact.export import exported
 from metaschedule.codegen.compact.forms import Form
 from metaschedule.codegen.compact.graph import Graph, Machine, Stage
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.schedule.bounds import LINE, LoopNest
 from metaschedule.codegen.target import CpuTarget
-from metaschedule.common.native.image import Image
 from metaschedule.common.native.library import Entry
 from metaschedule.common.native.marks import (
     Floats,
@@ -267,13 +266,13 @@ def describe_graph(graph: Graph, row: Floats) -> None:
 
 @Entry
 @compiled
-def _describe_export(exported: Graph, row: Floats) -> None:
+def _describe_export(given: Graph, row: Floats) -> None:
     use_scratch()
-    describe_graph(exported.copy(), row)
+    describe_graph(given.copy(), row)
 
 
 def describe(nests: LoopNest, target: CpuTarget) -> Array:
     """The estimated seconds, followed by the features."""
-    row, exported = np.zeros(1 + WIDTH), Image(graph_of(nests, target))
-    _describe_export(exported.address, row.ctypes.data)
+    row = np.zeros(1 + WIDTH)
+    _describe_export(exported(nests, target).address, row.ctypes.data)
     return row

@@ -4,8 +4,28 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from metaschedule.codegen.compact.bounds import guard_count, nest_of
+from metaschedule.codegen.compact.export import exported
+from metaschedule.codegen.compact.graph import Graph
 from metaschedule.codegen.schedule.stage import BLOCKS, THREADS
+from metaschedule.common.native.library import Entry
+from metaschedule.common.native.marks import Paused, compiled, completes
+from metaschedule.common.native.memory import use_scratch
 from metaschedule.envs.space.draft import Draft, Rejected
+
+
+@compiled
+def _stop_at_a_guard(graph: Graph) -> None:
+    for stage in graph.stages[::-1]:
+        if guard_count(nest_of(graph, stage)):
+            raise Paused
+
+
+@Entry
+@compiled
+def _is_unguarded(given: Graph) -> bool:
+    use_scratch()
+    return completes(_stop_at_a_guard, given.copy())
 
 
 @dataclass(frozen=True)
@@ -17,7 +37,10 @@ class DisallowDynamicLoops:
     """
 
     def __call__(self, draft: Draft) -> None:
-        for nest in draft.schedule.nests.all():
+        nests, target = draft.schedule.nests, draft.target
+        if target.backend == "cpu" and _is_unguarded(exported(nests, target).address):
+            return  # with no bounds inferred in Python; the features use the same export
+        for nest in nests.all():
             loops = (*nest.outer, *nest.loops) if nest.guards else ()
             bound = {var for var, loop in loops if loop.kind in BLOCKS + THREADS}
             for guard in nest.guards if nest.stage.name not in draft.fetches else ():
