@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Generator, Mapping
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from metaschedule.codegen.backends import as_target
 from metaschedule.codegen.language.workload import Workload
@@ -21,6 +23,7 @@ from metaschedule.envs.space.open.game import Game
 from metaschedule.envs.space.open.imitation import imitation
 from metaschedule.envs.space.open.rule import ChoosePrimitives
 from metaschedule.envs.space.presets import Rules, as_rule_set, compiled_space_of
+from metaschedule.envs.space.unit_cube import UnitCube, probed
 from metaschedule.workloads.compiling import Schedule, Scheduled
 from metaschedule.workloads.names import as_workload
 
@@ -252,6 +255,34 @@ class Space:
             for index in [each.choices.index(candidate.decisions[each.name])]
             for action in actions_for(index, len(each.choices))
         ] or [0]
+
+    @cached_property
+    def unit_cube(self) -> UnitCube:
+        """The coordinates of `from_unit`. Its `axes` has the name of the decision behind each."""
+        return UnitCube(probed(self.build))
+
+    @property
+    def dimensions(self) -> int:
+        """How many numbers `from_unit` takes: one for each decision that the rules may ask."""
+        return self.unit_cube.dimensions
+
+    def from_unit(self, x: ArrayLike) -> Candidate:
+        """Returns the candidate at a point of the unit cube, for a black-box optimiser.
+
+        Each coordinate answers one decision, whose sizes grow along it. Where earlier answers rule
+        out the choice at a coordinate, the nearest legal one is taken. The result depends on
+        nothing else, not even on the rules' weights.
+
+        Args:
+            x: `dimensions` numbers from 0 to 1, both included.
+
+        Returns:
+            The candidate, which may have a `rejection`. A cost model then predicts infinity.
+
+        Raises:
+            InputError: `x` has another length, or an entry that is NaN or out of range.
+        """
+        return self.build(self.unit_cube.chooser(self.unit_cube.checked(x).__getitem__))
 
     def __repr__(self) -> str:
         hidden = "" if self.rules.hints else ", without hints"
