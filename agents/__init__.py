@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
+from metaschedule.agents.actor import Actor, is_policy
 from metaschedule.agents.annealing import Annealing
+from metaschedule.agents.descent import Descent
 from metaschedule.agents.evolution import Evolution
+from metaschedule.agents.greedy import Greedy
 from metaschedule.agents.mcts import MCTS
 from metaschedule.agents.policy import Guidance, Policy
 from metaschedule.agents.ppo import PPO
 from metaschedule.agents.random_search import RandomSearch
+from metaschedule.agents.tpe import Optuna
 from metaschedule.common.errors import InputError, one_of, whole_number
 from metaschedule.envs.search.search import Agent, Search, runs_ahead
 
@@ -19,8 +23,9 @@ if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
 
 __all__ = [
-    "AGENTS", "MCTS", "PPO", "Agent", "Annealing", "Evolution", "Guidance", "Policy",
-    "RandomSearch", "Search", "as_agent", "make_vec_env", "runs_ahead",
+    "AGENTS", "MCTS", "PPO", "Actor", "Agent", "Annealing", "Descent", "Evolution", "Greedy",
+    "Guidance", "Optuna", "Policy", "RandomSearch", "Search", "as_agent", "make_vec_env",
+    "runs_ahead",
 ]  # fmt: skip
 
 AGENTS: dict[str, Callable[[], Agent]] = {
@@ -29,28 +34,54 @@ AGENTS: dict[str, Callable[[], Agent]] = {
     "annealing": Annealing,
     "mcts": MCTS,
     "ppo": PPO,
+    "greedy": Greedy,
+    "descent": Descent,
+    "optuna": Optuna,
 }
+_PICKLES = (".zip", ".pkl", ".pickle", ".pt", ".pth")
+# What `as_agent` takes. The last is an object with `predict`, which has no type of its own.
+AgentSource: TypeAlias = Agent | str | os.PathLike[str] | Policy | Callable[..., Any] | Any
 
 
-def as_agent(given: Agent | str | os.PathLike[str]) -> Agent:
+def _policy_file(path: str | os.PathLike[str]) -> Policy:
+    if os.fspath(path).strip().lower().endswith(_PICKLES):
+        raise InputError(
+            f"{path} is not opened: a file of Stable-Baselines3 or torch holds a pickle, which can "
+            "run any code. If you trust it, load it in Python and give the model itself as the "
+            "agent. The command line takes that as mine.py:model"
+        )
+    return Policy.load(path)
+
+
+def as_agent(given: AgentSource) -> Agent:
     """Resolves what `tune` takes as its `agent`.
 
     Args:
-        given: A name in `AGENTS`, a policy file's path, or an object with `propose`.
+        given: A name in `AGENTS`, an object with `propose`, a `Policy` or its file's path, a
+            trained Stable-Baselines3 model, or a function from an observation to an action.
 
     Returns:
-        A new built-in agent, a `PPO` with that policy, or the object itself.
+        A new built-in agent, the object itself, a `PPO` with that policy, or an `Actor` with that
+            model or function.
 
     Raises:
-        InputError: `given` is none of those, or the policy file cannot be read.
+        InputError: `given` is none of those, the policy file cannot be read or is a pickle, or a
+            model was made for another environment.
     """
     if isinstance(given, os.PathLike) or (isinstance(given, str) and {".", os.sep} & set(given)):
-        return PPO(policy=Policy.load(given))
+        return PPO(policy=_policy_file(given))
     if isinstance(given, str):
         return AGENTS[one_of("agent", given, AGENTS)]()
-    if isinstance(given, type) or not callable(getattr(given, "propose", None)):
-        raise InputError(f"an agent is a name, or an object with propose(search); got {given!r}")
-    return given
+    if isinstance(given, Policy):
+        return PPO(policy=given)
+    if not isinstance(given, type) and callable(getattr(given, "propose", None)):
+        return cast(Agent, given)
+    if is_policy(given):
+        return Actor(given)
+    raise InputError(
+        "an agent is a name, or an object with propose(search), or a model with predict, or a "
+        f"function of an observation; got {given!r}"
+    )
 
 
 def make_vec_env(num_envs: int = 1, seed: int | None = None, **settings: Any) -> VecEnv:

@@ -69,7 +69,7 @@ class Policy:
 
     def __init__(self, layers: Mapping[str, Array]) -> None:
         self.layers = {name: layers[name] for name in LAYERS}
-        self._parts = {name: (each[:-1], each[-1]) for name, each in self.layers.items()}
+        self._parts = {name: (e[:-1].astype(float), e[-1]) for name, e in self.layers.items()}
 
     @staticmethod
     @cache
@@ -91,17 +91,21 @@ class Policy:
             The logit of each legal action. For a batch, a row of 32 for each observation, with
                 minus infinity for the actions that are not legal.
         """
-        context = np.atleast_2d(np.concatenate([observation[key] for key in CONTEXT], -1))
+        # In float32, the processors' different orders of summation would change a rare action.
+        context = np.atleast_2d(np.concatenate([observation[k] for k in CONTEXT], -1, dtype=float))
         for name in ("context_1", "context_2"):
             context = np.maximum(self._linear(name, context), 0)
         table = observation["choices"].reshape(len(context), ACTIONS, len(CHOICE_COLUMNS))
         legal = table[..., LEGAL] != 0
         legal[:, 0] = True
-        rows, joined = table[legal], self._linear("join", context).repeat(legal.sum(1), 0)
+        rows = table[legal].astype(float)
+        joined = self._linear("join", context).repeat(legal.sum(1), 0)
         prior = np.log(rows[:, PRIOR, None] + PRIOR_FLOOR)
         hidden = self._linear("row_1", np.hstack([rows, prior])) + joined
         hidden = np.maximum(self._linear("row_2", np.maximum(hidden, 0)), 0)
-        scores: Array = (self._linear("score", hidden) + PRIOR_WEIGHT * prior)[:, 0]
+        scores: Array = (self._linear("score", hidden) + PRIOR_WEIGHT * prior)[:, 0].astype(
+            np.float32
+        )
         if observation["choices"].ndim == 1:
             return scores
         logits = np.full(legal.shape, -np.inf, scores.dtype)

@@ -12,13 +12,17 @@ from metaschedule.envs.space.candidate import Candidate
 BATCH = 16  # candidates that are drawn and compiled together
 
 
+def in_batches(search: Search, candidates: Iterator[Candidate]) -> Iterator[Candidate]:
+    """Yields the untried candidates, and announces them ahead so that they compile together."""
+    while batch := list(itertools.islice(candidates, BATCH)):
+        search.planned = batch[: search.trials_left]
+        yield from filter(search.is_new, batch)
+
+
 class RandomSearch:
     """The baseline that samples by the rules' weights, and never queries the cost model."""
 
     @runs_ahead
     def propose(self, search: Search) -> Iterator[Candidate]:
         """Yields random candidates that have not been tried."""
-        fresh = search.fresh_samples(count=sys.maxsize)
-        while batch := list(itertools.islice(fresh, BATCH)):
-            search.planned = batch[: search.trials_left]
-            yield from filter(search.is_new, batch)
+        return in_batches(search, search.fresh_samples(count=sys.maxsize))

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-import math
-
 from metaschedule.codegen.target import Target
 from metaschedule.cost_model import usage
 from metaschedule.cost_model.measuring.machines import Local
 from metaschedule.cost_model.measuring.measure import measurer
 from metaschedule.cost_model.model import CostModel
-from metaschedule.cost_model.records.record import OK, REJECTED, Measurable, Measurement
+from metaschedule.cost_model.records.record import (
+    MAX_SECONDS,
+    OK,
+    PREDICTED,
+    REJECTED,
+    Measurable,
+    Measurement,
+)
 from metaschedule.envs.base import EpisodeError
 from metaschedule.envs.measured_times import MeasuredTimes, schedule_key
 from metaschedule.envs.search.search import Agent
@@ -27,7 +32,9 @@ class PredictingMachine(Local):
             return Measurement(REJECTED, detail=candidate.rejection)
         with usage.querying(1):
             seconds = float(self.model.predict([candidate])[0])
-        return Measurement(OK if seconds < math.inf else REJECTED, seconds)
+        if 1 / MAX_SECONDS <= seconds <= MAX_SECONDS:
+            return Measurement(OK, seconds, PREDICTED)
+        return Measurement(REJECTED, detail=f"the cost model predicts {seconds:g} seconds")
 
     def close(self) -> None:
         pass

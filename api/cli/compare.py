@@ -22,14 +22,16 @@ from metaschedule.cli.options import (
 from metaschedule.cli.progress import progress
 from metaschedule.comparing import compare as comparison
 
+DEFAULT_AGENTS = [name for name in AGENTS if name != "optuna"]  # which is an extra
+
 
 def compare(
     dataset: Dataset = "test",
     agent: Annotated[
         list[str] | None,
         typer.Option(
-            help="A name, a policy's path, module:Class or file.py:Class, with @MODEL for a cost "
-            "model of its own. Repeat it. By default, all the built-in agents."
+            help="A name, a policy's path, module:name or file.py:name, with @MODEL for a cost "
+            "model of its own. Repeat it. By default, the built-in agents but optuna."
         ),
     ] = None,
     trials: Annotated[int, count_option("Measurements in each run.")] = 16,
@@ -40,12 +42,15 @@ def compare(
     rules: RuleSetName = "default",
     hints: Hints = True,
     cost_model: Model = "pretrained",
+    reward: Annotated[
+        str, typer.Option(help="measure, or model to predict every time and compile nothing.")
+    ] = "measure",
 ) -> None:
     """Compare agents at equal budgets, and print the leaderboard."""
     sys.path.append(os.getcwd())  # for a user's module
     with progress("run") as show:
         board = comparison.compare(
-            agent or list(AGENTS), dataset, trials, queries, seeds, output, target, rules,
-            cost_model, show, hints,
+            agent or DEFAULT_AGENTS, dataset, trials, queries, seeds, output, target, rules,
+            cost_model, show, hints, reward,
         )  # fmt: skip
     print(board)

@@ -29,6 +29,7 @@ from metaschedule.cli.progress import progress
 from metaschedule.cli.summaries import model_summary, summary
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.errors import Error, InputError
+from metaschedule.comparing.entrants import Entrant, imported
 from metaschedule.cost_model.measuring.measure import NoKernelError
 from metaschedule.cost_model.records.record import Record
 from metaschedule.envs.search.budget import task_table, total_seconds
@@ -51,7 +52,10 @@ def tune(
         int | None,
         count_option("How many to measure, with the database's: 256, or 2000 for a model."),
     ] = None,
-    agent: Annotated[str, typer.Option(help=f"{', '.join(AGENTS)} or a policy.")] = "evolution",
+    agent: Annotated[
+        str,
+        typer.Option(help=f"{', '.join(AGENTS)}, a policy's path, module:name or file.py:name."),
+    ] = "evolution",
     target: TargetName = "cpu",
     rules: RuleSetName = "default",
     hints: Hints = True,
@@ -72,9 +76,11 @@ def tune(
     as_json: AsJson = False,
 ) -> None:
     """Search for a fast schedule of a workload, or of each of an ONNX model's tasks."""
+    sys.path.append(os.getcwd())  # for a user's module
     options = {
-        "agent": agent, "target": target, "seed": seed, "rules": rules, "cost_model": cost_model,
-        "queries": queries, "database": database, "ray": ray, "hints": hints,
+        "agent": Entrant(imported(agent)).maker()(), "target": target, "seed": seed, "rules": rules,
+        "cost_model": cost_model, "queries": queries, "database": database, "ray": ray,
+        "hints": hints,
     }  # fmt: skip
     if is_file(workload):
         options["allocator"] = allocator

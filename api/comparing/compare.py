@@ -8,20 +8,22 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, cast
 
+from metaschedule.agents import Actor
 from metaschedule.codegen.backends import as_target, machine_for
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
-from metaschedule.common.errors import InputError, as_tuple, whole_number
+from metaschedule.common.errors import InputError, as_tuple, one_of, whole_number
 from metaschedule.common.files import PathLike, output_folder
 from metaschedule.comparing import entrants, saved_runs
 from metaschedule.comparing.entrants import NO_KERNEL, Entrant, Run
 from metaschedule.comparing.leaderboard import Budget, Leaderboard, Settings
+from metaschedule.comparing.predicting import Portable
 from metaschedule.comparing.saved_runs import RunKey
 from metaschedule.cost_model.measuring.machines import Local
 from metaschedule.cost_model.measuring.measure import measurer, require_measurable
-from metaschedule.cost_model.model import ModelSource, as_cost_model
+from metaschedule.cost_model.model import CostModel, ModelSource, as_cost_model
 from metaschedule.envs.space.presets import Rules, as_rule_set
 from metaschedule.envs.space.space import Space
 from metaschedule.workloads.compiling import Schedule
@@ -33,9 +35,14 @@ MOST_FAILED_REPEATS = 2  # after this many disturbed repeats in a row, the machi
 
 def _label(given: Any) -> str:
     agent = given.agent if isinstance(given, Entrant) else given
+    agent = agent.policy if isinstance(agent, Actor) else agent
     if isinstance(agent, str | os.PathLike):
         return str(agent).strip()
     return str(getattr(agent, "__name__", type(agent).__name__))
+
+
+def _model_name(source: ModelSource) -> str:
+    return str(source) if isinstance(source, str | os.PathLike) else type(source).__name__
 
 
 def _labelled(agents: Sequence[Any] | Mapping[str, Any]) -> dict[str, Entrant]:
@@ -117,6 +124,7 @@ def compare(
     cost_model: ModelSource = "pretrained",
     on_progress: Callable[[int, int], object] = lambda done, total: None,
     hints: bool = True,
+    reward: str = "measure",
 ) -> Leaderboard:
     """Runs agents on the same workloads with equal budgets, and ranks the kernels that they find.
 
@@ -124,7 +132,8 @@ def compare(
     disturbed is repeated at the end, or by a later call; until then the leaderboard marks it.
 
     Args:
-        agents: A list, or a dict by label, of agents, their names, their classes or `Entrant`s.
+        agents: A list, or a dict by label, of `Entrant`s, of agents' classes, or of whatever
+            `tune` takes as an agent.
         workloads: A dataset's name, a workload, or a list of workloads.
         trials: How many schedules a run may measure.
         queries: How many predictions a run may ask of the cost model; `math.inf` for no limit.
@@ -136,6 +145,9 @@ def compare(
         cost_model: `"pretrained"`, `"cold"`, the path of a saved model, or a model.
         on_progress: Is called with the number of finished runs and the number of all runs.
         hints: With `False`, the rules' weights are hidden from all the agents.
+        reward: `"measure"` times each trial. With `"model"` nothing is compiled or timed, and
+            `cost_model` predicts every time. For a frozen target, such as `"x86-avx2"`, the result
+            is then the same on every machine.
 
     Returns:
         The leaderboard. It prints as a Markdown table; `speed(agent, against)` compares two agents.
@@ -145,7 +157,7 @@ def compare(
         MeasurementError: Kernels cannot be measured. An agent's own error fails only its run.
     """
     field, members = _labelled(agents), list(dict.fromkeys(dataset(workloads)))
-    target = as_target(target)
+    target, reward = as_target(target), one_of("reward", reward, ("measure", "model"))
     makers = {label: each.maker() for label, each in field.items()}
     budgets: dict[str, Budget] = {}
     models = {}
@@ -153,18 +165,25 @@ def compare(
         source = cost_model if each.cost_model is None else each.cost_model
         most = queries if each.queries is None else each.queries
         models[label] = as_cost_model(source, target)
-        is_named = isinstance(source, str | os.PathLike)
         budgets[label] = {
             "trials": whole_number("trials", trials if each.trials is None else each.trials),
             "queries": None if most == math.inf else whole_number("queries", most, least=0),
-            "model": str(source) if is_named else type(source).__name__,
+            "model": _model_name(source),
         }
     seeds, rules = whole_number("seeds", seeds), as_rule_set(rules, target, hints)
+    judges = []  # the model whose predictions stand in for measurements, if there is one
+    if reward == "model":
+        machine = f"none; the cost model {_model_name(cost_model)} predicted the times"
+        judges.append(cast(CostModel, Portable(as_cost_model(cost_model, target), learns=False)))
+        for label, each in field.items():  # the judge itself has nothing to learn
+            models[label] = cast(CostModel, Portable(models[label], each.cost_model is not None))
+    else:
+        machine = machine_for(target).key
+        for workload in members:
+            require_measurable(workload, target)
     settings = Settings(
-        target=target.key, machine=machine_for(target).key, rules=rules.name, hints=rules.hints
+        reward=reward, target=target.key, machine=machine, rules=rules.name, hints=rules.hints
     )
-    for workload in members:
-        require_measurable(workload, target)
 
     with ExitStack() as stack:
         place = stack.enter_context(TemporaryDirectory()) if folder is None else folder
@@ -177,13 +196,14 @@ def compare(
         digests = dict.fromkeys(field, "")
         for label, each in field.items() if folder is not None else ():
             parts = each.agent, makers[label], models[label], rules, target
-            digests[label] = stack.enter_context(saved_runs.entrant_digest(path, *parts))
+            digests[label] = stack.enter_context(saved_runs.entrant_digest(path, *parts, *judges))
         wanted = [(label, digests[label], seed) for seed in range(seeds) for label in field]
 
         def make(space: Space, key: RunKey) -> Run:
             label, digest, seed = key
             limits = budgets[label]["trials"], budgets[label]["queries"]
-            return entrants.run(label, makers[label], space, models[label], *limits, seed, digest)
+            maker, model = makers[label], models[label]
+            return entrants.run(label, maker, space, model, *limits, seed, digest, *judges)
 
         contests = []
         for n, workload in enumerate(members):

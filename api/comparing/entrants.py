@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, get_args
 from msgspec import Meta
 
 from metaschedule.agents import Agent, Search, as_agent
+from metaschedule.agents.actor import is_policy
 from metaschedule.common.documents import Count, Document, Text
 from metaschedule.common.errors import InputError
 from metaschedule.cost_model import usage
@@ -25,7 +26,8 @@ from metaschedule.cost_model.records.stored import Seconds, SecondsOrZero
 from metaschedule.envs.search.trials import Proposer, measure_all
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.space import Space
-from metaschedule.tuning.finalists import winner_of
+from metaschedule.envs.task_machines import PredictingMachine
+from metaschedule.tuning.finalists import failure_causes, winner_of
 
 Status = Literal["ok", "raised", "overspent", "no_kernel"]
 FINISHED, RAISED, OVERSPENT, NO_KERNEL = get_args(Status)
@@ -33,12 +35,26 @@ FINALISTS, FINALIST_SECONDS = 4, 0.02
 _Prediction = float | Annotated[int, Meta(ge=1, le=int(MAX_SECONDS))]  # a user's model may give NaN
 
 
+def imported(agent: str) -> Any:
+    """The object that `module:name` or `file.py:name` stands for. Any other text stays text."""
+    source, colon, name = agent.strip().rpartition(":")
+    if not colon or os.path.exists(agent):
+        return agent
+    try:
+        if source.endswith(".py"):
+            return runpy.run_path(source)[name]
+        return pkgutil.resolve_name(agent.strip())
+    except Exception as error:
+        raise InputError(f"cannot load the agent {agent}: {error!r}") from None
+
+
 @dataclass(frozen=True)
 class Entrant:
     """An agent in a comparison, with a cost model or a budget of its own.
 
     Attributes:
-        agent: Whatever `tune` takes as an agent, or a class or function that makes one per run.
+        agent: Whatever `tune` takes as an agent, or else a class, or a function with no arguments,
+            that makes one for each run.
         cost_model: The agent's cost model, or None for the comparison's.
         trials: How many schedules a run may measure, or None for the comparison's budget.
         queries: How many predictions a run may ask for, or None likewise; `math.inf` for no limit.
@@ -64,20 +80,13 @@ class Entrant:
             InputError: The module, the file or the name in it cannot be loaded.
         """
         agent, _, model = (part.strip() for part in text.partition("@"))
-        source, colon, name = agent.rpartition(":")
-        if not colon or os.path.exists(agent):
-            return Entrant(agent, model or None)
-        try:
-            if source.endswith(".py"):
-                return Entrant(runpy.run_path(source)[name], model or None)
-            return Entrant(pkgutil.resolve_name(agent), model or None)
-        except Exception as error:
-            raise InputError(f"cannot load the agent {agent}: {error!r}") from None
+        return Entrant(imported(agent), model or None)
 
     def maker(self) -> Callable[[], Agent]:
         """Returns a function that gives each run its agent: a new one if `agent` makes agents."""
         given = self.agent
-        if isinstance(given, type) or (callable(given) and not hasattr(given, "propose")):
+        is_agent = hasattr(given, "propose") or is_policy(given)
+        if isinstance(given, type) or (callable(given) and not is_agent):
             return lambda: as_agent(given())
         agent = as_agent(given)
         return lambda: agent
@@ -94,12 +103,13 @@ class Run(Document):
     trials: Annotated[list[Seconds | None], Meta(max_length=1_000_000)]
     predicted: list[_Prediction | None]  # for each trial, by the model that the run began with
     queries: Count
-    wall_seconds: SecondsOrZero
+    wall_seconds: SecondsOrZero  # 0 with predicted times, so that such a run is the same everywhere
     trace: Text | None  # of the winner
     seconds: Seconds | None  # the winner's time, interleaved with the other runs' winners
     digest: Text  # of the agent, its cost model and the rules
     search_disturbed: bool = False  # other work disturbed a timing, which may have misled the agent
     seconds_disturbed: bool = False  # other work disturbed the timing that gave `seconds`
+    times: Literal["measured", "predicted"] = "measured"  # what `trials` and `seconds` are
 
     @property
     def disturbed(self) -> bool:
@@ -115,15 +125,23 @@ class _Trials(Local):
             super().send(number, candidate, rival)
 
 
+class _PredictedTrials(_Trials, PredictingMachine):
+    pass
+
+
 def run(
     label: str, make: Callable[[], Agent], space: Space, model: CostModel, trials: int,
-    queries: int | None, seed: int, digest: str = "",
+    queries: int | None, seed: int, digest: str = "", judge: CostModel | None = None,
 ) -> Run:  # fmt: skip
-    """Makes one run. An agent's error or overspending is not raised, but becomes its status."""
+    """Makes one run. An agent's error or overspending is not raised, but becomes its status.
+
+    If there is a `judge`, its predictions stand in for measurements, and nothing is timed.
+    """
     # The workload is part of the seed, or similar workloads would get the same random choices.
     seeds = [seed, int(space.workload.key[:8], 16)]
     search = Search(space, model, trials, queries, seeds)
-    status, detail, trace = FINISHED, "", None
+    status, detail, winner = FINISHED, "", None
+    machine = _PredictedTrials(space.target, judge) if judge else _Trials(space.target)
     measurer().forget()
     disturbances = measurer().disturbances
     start, guesses = time.perf_counter(), list[float]()
@@ -137,11 +155,11 @@ def run(
     try:
         search = Search(space, copy.deepcopy(model), trials, queries, seeds)
         with usage.metering(search) as meter:
-            measure_all(Proposer(search, make()).take_if_due, _Trials(space.target), after_trial)
+            measure_all(Proposer(search, make()).take_if_due, machine, after_trial)
         own_kernels = meter.kernels
         timed = [Candidate(r.schedule, r.target, r.decisions) for r in search.history if r.ok]
         with usage.exempt():
-            guesses = list(map(float, model.predict(timed))) if timed else []
+            guesses = list(map(float, model.predict(timed))) if timed and not judge else []
     except (Exception, SystemExit) as error:
         if type(error) is MeasurementError:
             raise  # the machine's fault
@@ -151,11 +169,13 @@ def run(
         status, detail = OVERSPENT, f"it asked for more than its {queries} queries"
     elif (sent := len(history) + own_kernels) > trials:
         status, detail = OVERSPENT, f"it timed {sent} kernels, and had {trials} trials"
-    if status == FINISHED:
+    if status == FINISHED and judge:
+        if not (winner := search.best):
+            status, detail = NO_KERNEL, failure_causes(history) or "it proposed nothing"
+    elif status == FINISHED:
         try:
             with usage.exempt():
                 winner = winner_of(history, Local(space.target), None, FINALISTS, FINALIST_SECONDS)
-            trace = winner.trace
         except NoKernelError as error:
             status, detail = NO_KERNEL, str(error)
     # The agent's own measurements take their places among the trials, so its curve pays for them.
@@ -166,7 +186,12 @@ def run(
         if record.ok:
             seconds[n + own] = record.seconds
             predicted[n + own] = guesses.pop(0) if guesses else None
-    return Run(
-        label, seed, status, detail, seconds, predicted, search.queries, wall, trace,
-        seconds=None, digest=digest, search_disturbed=measurer().disturbances > disturbances,
-    )  # fmt: skip
+    trace = winner.trace if winner else None
+    made = Run(
+        label, seed, status, detail, seconds, predicted, search.queries, 0, trace, None, digest
+    )
+    if judge:
+        made.times, made.seconds = "predicted", winner.seconds if winner else None
+    else:
+        made.wall_seconds, made.search_disturbed = wall, measurer().disturbances > disturbances
+    return made

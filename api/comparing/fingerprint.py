@@ -227,6 +227,11 @@ class _Walk:
         if torch and isinstance(value, torch.Tensor):  # its pickle holds an address
             data = value.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8)
             return str(value.dtype), tuple(value.shape), data.numpy()
+        algorithms = sys.modules.get("stable_baselines3.common.base_class")
+        if algorithms and isinstance(value, algorithms.BaseAlgorithm):  # without its training state
+            scales = getattr(value.get_vec_normalize_env(), "obs_rms", None)
+            network = value.policy_class, value.policy_kwargs, dict(value.policy.state_dict())
+            return kind, *network, scales
         if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
             return str(value.dtype), value.shape, value.tobytes()
         if isinstance(value, np.random.BitGenerator):

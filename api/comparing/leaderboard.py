@@ -30,6 +30,7 @@ RESAMPLES = 4000
 class Settings(TypedDict):
     """What all the runs of a comparison share."""
 
+    reward: NotRequired[str]  # "measure", or "model" if all the times are predicted
     target: str  # the target's key
     machine: str  # the key of the hardware that took the times
     rules: str  # the rule set's name
@@ -56,6 +57,11 @@ class Estimate(NamedTuple):
         return f"{self.mean:.3f}{interval}"
 
 
+def _rounded(value: float) -> float:
+    """Drops the last digits, in which the logarithms of different processors disagree."""
+    return float(f"{value:.10g}")
+
+
 def estimate(groups: Sequence[Sequence[float]]) -> Estimate | None:
     """The geometric mean of ratios, in a group for each workload. The groups count equally.
 
@@ -66,9 +72,9 @@ def estimate(groups: Sequence[Sequence[float]]) -> Estimate | None:
         return None
     units = logs[0] if len(logs) == 1 else np.array([each.mean() for each in logs])
     if len(units) == 1:
-        return Estimate(math.exp(units[0]))
+        return Estimate(_rounded(math.exp(units[0])))
     means = np.random.default_rng(0).choice(units, (RESAMPLES, len(units))).mean(1)
-    return Estimate(*np.exp([units.mean(), *np.quantile(means, [0.025, 0.975])]).tolist())
+    return Estimate(*map(_rounded, np.exp([units.mean(), *np.quantile(means, [0.025, 0.975])])))
 
 
 class Standing(NamedTuple):
@@ -114,6 +120,11 @@ class Leaderboard:
     settings: Settings
     budgets: dict[str, Budget]  # by agent
     runs: dict[Workload, list[Run]]
+
+    @property
+    def predicted(self) -> bool:
+        """Whether all the times are a cost model's predictions, and none was measured."""
+        return self.settings.get("reward") == "model"
 
     def _values(self, agent: str, of: Callable[[Run], float | None]) -> list[list[float]]:
         return [
@@ -191,7 +202,15 @@ class Leaderboard:
                 f"{each.trials:.0f}", f"{each.queries:.0f}", f"{each.wall_seconds:.1f}",
                 f"{counts}: {each.first_failure}" if counts else 0,
             ))  # fmt: skip
+        if self.predicted:  # no speed was measured, and no run was timed
+            lines = [(*line[:3], *line[4:6], line[7]) for line in lines]
+            lines[0] = ("agent", "predicted speed", *lines[0][2:])
         table = "\n".join(f"| {' | '.join(map(_markdown_cell, line))} |" for line in lines)
+        if self.predicted:
+            return (
+                f"{table}\n\nAll times are predicted by a cost model, for "
+                f"{self.settings['target']}. Nothing was compiled or measured."
+            )
         if not self.disturbed:
             return table
         return (
@@ -226,6 +245,8 @@ class Leaderboard:
             lines += axes.plot(np.arange(len(curve)) + 1, mean, marker="." * (len(curve) < 40))
             axes.fill_between(np.arange(len(curve)) + 1, low, high, alpha=0.12)
         axes.set(xlabel="trials", ylabel="best speed so far / best of any run")
+        if self.predicted:
+            axes.set_title("All times are predicted by a cost model; nothing was measured")
         if self.disturbed:
             axes.set_title("Other work on the machine disturbed some of these times")
         axes.grid(alpha=0.3)
@@ -239,14 +260,14 @@ class Leaderboard:
         writer = csv.writer(file)
         writer.writerow((
             "workload", "agent", "seed", "status", "seconds", "speed", "overestimate", "trials",
-            "queries", "wall_seconds", "detail", "disturbed",
+            "queries", "wall_seconds", "detail", "disturbed", "times",
         ))  # fmt: skip
         for (workload, runs), best in zip(self.runs.items(), self._fastest, strict=True):
             for run in runs:
                 writer.writerow(map(_csv_cell, (
                     workload.name, run.agent, run.seed, run.status, run.seconds,
                     run.seconds and best / run.seconds, _overestimate(run), len(run.trials),
-                    run.queries, run.wall_seconds, run.detail, run.disturbed,
+                    run.queries, run.wall_seconds, run.detail, run.disturbed, run.times,
                 )))  # fmt: skip
         return file.getvalue().encode(errors="backslashreplace")  # a file's name may be no text
 

@@ -22,7 +22,7 @@ from metaschedule.envs.space.presets import RuleSet
 
 SETTINGS = Kind("comparison's settings", 1)
 RUNS = Kind("list of runs", 1)
-DEFAULTS: dict[str, object] = {"hints": True}  # for the settings that an earlier release lacked
+DEFAULTS: dict[str, object] = {"reward": "measure", "hints": True}  # earlier releases lacked these
 RunKey = tuple[str, str, int]  # an agent's label, its digest, and a seed
 
 
@@ -103,17 +103,19 @@ def _agent_settings(make: Callable[[], Agent]) -> list[object]:
 @contextmanager
 def entrant_digest(
     folder: Path, given: Any, make: Callable[[], Agent], model: CostModel, rules: RuleSet,
-    target: Target,
+    target: Target, *judge: CostModel,
 ) -> Iterator[str]:  # fmt: skip
     """The digest under which the runs in the block are saved in `folder`.
 
     It changes with the code or the data of the agent, of its cost model and of the rules. `given`
-    is the agent as the user gave it, and `make` returns it for a run.
+    is the agent as the user gave it, and `make` returns it for a run. A `judge` is the model
+    whose predictions stand in for measurements.
     """
 
     def state() -> tuple[Path, int | None, str]:
         made = _agent_settings(make)
-        digest = fingerprint(*made, given, model, *rules.rules, rules, layout_of(target).version)
+        version = layout_of(target).version
+        digest = fingerprint(*made, given, model, *rules.rules, rules, version, *judge)
         return folder.resolve(), id(given) if made and made[0] is given else None, digest
 
     before = state()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from metaschedule.agents import Agent, as_agent
+from metaschedule.agents import AgentSource, as_agent
 from metaschedule.envs.tasks_env import TasksEnv
 
 
@@ -16,5 +16,5 @@ class MetaScheduleTasksEnv(TasksEnv):
         **settings: The other arguments of `TasksEnv`.
     """
 
-    def __init__(self, agent: Agent | str = "evolution", **settings: Any) -> None:
+    def __init__(self, agent: AgentSource = "evolution", **settings: Any) -> None:
         super().__init__(as_agent(agent), **settings)

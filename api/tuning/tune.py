@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from metaschedule.agents import Agent, Search, as_agent
+from metaschedule.agents import AgentSource, Search, as_agent
 from metaschedule.agents.allocation import Allocator, as_allocator
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
@@ -24,7 +24,7 @@ from metaschedule.workloads.tasks import Task, Tasks, as_tasks, name_of
 def tune(
     workload: Workload | str,
     trials: int = 256,
-    agent: Agent | str = "evolution",
+    agent: AgentSource = "evolution",
     target: Target | str = "cpu",
     seed: int = 0,
     rules: Rules = "default",
@@ -43,8 +43,9 @@ def tune(
         workload: A `Workload`, or its string.
         trials: How many candidates go to the hardware, failures included. Those already in
             `database` count. The search ends sooner if the space has no more.
-        agent: `"random"`, `"evolution"`, `"annealing"`, `"mcts"`, `"ppo"`, a policy file's path,
-            or an object with `propose(search)`.
+        agent: A name in `metaschedule.agents.AGENTS`, a policy file's path, an object with
+            `propose(search)`, a trained Stable-Baselines3 model, or a function from an observation
+            to an action.
         target: `"cpu"`, `"cuda"`, or a frozen target that this machine can run.
         seed: Seeds the agent's random numbers.
         rules: `"default"`, `"legacy"`, `"open"`, a list of rules or a `RuleSet`.
@@ -78,7 +79,7 @@ def tune(
 def tune_tasks(
     tasks: Tasks,
     trials: int = 2000,
-    agent: Agent | str = "evolution",
+    agent: AgentSource = "evolution",
     target: Target | str = "cpu",
     seed: int = 0,
     rules: Rules = "default",

@@ -15,6 +15,7 @@ OK = "ok"
 REJECTED, COMPILE_ERROR, WRONG, CRASH, TIMEOUT = (
     "rejected", "compile_error", "wrong_result", "crash", "timeout",
 )  # fmt: skip
+PREDICTED = "predicted by a cost model, and not measured"  # the `detail` of such a stand-in
 MAX_SECONDS = 1e15  # the longest time that may be stored; the shortest is its inverse
 
 

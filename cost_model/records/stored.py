@@ -23,7 +23,7 @@ from metaschedule.common.documents import (
     string,
 )
 from metaschedule.common.errors import InputError
-from metaschedule.cost_model.records.record import MAX_SECONDS, OK, Record
+from metaschedule.cost_model.records.record import MAX_SECONDS, OK, PREDICTED, Record
 
 _TARGET_SIZE = Size(mebibytes=1, values=10_000)
 _Answer = bool | int | float | str | None
@@ -73,6 +73,8 @@ def record_from_row(workload: Workload, target: Target, row: list[Any]) -> Recor
 def record_to_row(record: Record) -> list[Any]:
     """The fields that `record_from_row` takes. Raises `InputError` if it would refuse them."""
     try:
+        if record.detail == PREDICTED:
+            raise InputError(f"its time was {PREDICTED}")
         seconds = plain(record.seconds) if record.ok else None
         decisions = json.loads(json.dumps(record.decisions))
         row = [record.trace, seconds, record.status, record.rules, decisions, record.detail]

@@ -12,7 +12,8 @@ from metaschedule.envs.search.search import BudgetError
 from metaschedule.envs.space.cpu.compiled.space import CompiledSpace
 
 TARGET = "x86-avx2"
-GUIDED = ["evolution", "annealing", "mcts", "ppo"]
+GUIDED = ["evolution", "annealing", "mcts", "ppo", "descent"]
+UNGUIDED = ["random", "greedy", "optuna"]
 
 
 def made_up_seconds(candidate):
@@ -33,7 +34,7 @@ def run(agent, trials, seed=0, queries=100):
     return search
 
 
-@pytest.mark.parametrize("agent", ["random", *GUIDED])
+@pytest.mark.parametrize("agent", [*UNGUIDED, *GUIDED])
 def test_a_seed_repeats_and_nothing_is_tried_twice(agent):
     first, again, other = ([r.trace for r in run(agent, 20, seed).history] for seed in (0, 0, 1))
     assert first == again != other
@@ -48,8 +49,9 @@ def test_the_budget_of_queries_holds_and_the_trials_are_all_used(agent, queries)
     assert search.queries <= queries and (search.queries > 0 or queries < 100)
 
 
-def test_random_search_never_asks_the_model_and_overspending_raises():
-    search = run("random", 10, queries=3)
+@pytest.mark.parametrize("agent", UNGUIDED)
+def test_an_unguided_agent_never_asks_the_model_and_overspending_raises(agent):
+    search = run(agent, 10, queries=3)
     assert search.queries == 0
     with pytest.raises(BudgetError, match="more than its 3 queries"):
         search.predict([record.schedule for record in search.history])
@@ -73,7 +75,7 @@ def test_fresh_samples_in_batches_are_those_drawn_singly(workload):
     assert one.rng.random() == other.rng.random()
 
 
-@pytest.mark.parametrize("agent", ["random", *GUIDED])
+@pytest.mark.parametrize("agent", ["random", "greedy", "evolution", "annealing", "mcts", "ppo"])
 def test_an_agent_builds_no_schedule(agent, monkeypatch):
     monkeypatch.setattr(CompiledSpace, "after", None)
     search = Search(ms.Space("C2D:0", TARGET), ms.CostModel(TARGET), 32, None, 0)

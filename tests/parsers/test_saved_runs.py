@@ -42,7 +42,8 @@ def test_runs_that_are_read_make_a_leaderboard(path, text):
     runs = list((attempt(load_runs, path) or {}).values())
     event("accepted" if runs else "refused")
     if runs:
-        unmarked = {"search_disturbed": False, "seconds_disturbed": False}  # older files lack these
+        # Older files lack these.
+        unmarked = {"search_disturbed": False, "seconds_disturbed": False, "times": "measured"}
         assert same(list(map(asdict, runs)), [unmarked | run for run in json.loads(text)["runs"]])
         agents = {run.agent: {"trials": 2} for run in runs}
         board = Leaderboard({}, agents, {ms.workload("GMM:0"): runs})
