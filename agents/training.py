@@ -108,7 +108,8 @@ def _typical_observations(envs: _RelativeRewards, seed: int) -> Observation:
         counts = np.sum(envs.env_method("action_masks"), 1)
         envs.step_async(rng.integers(counts))
         seen.append(envs.step_wait()[0])
-    return joined(seen)
+    typical: Observation = joined(seen)
+    return typical
 
 
 def _probe(env: MetaScheduleEnv) -> list[float]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping, Sequence
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -16,10 +16,8 @@ from metaschedule.codegen.language.dtypes import Array
 from metaschedule.common.errors import InputError
 from metaschedule.envs.vector_env import MetaScheduleVectorEnv
 
-Observed = TypeVar("Observed", dict[str, Array], Array)
 
-
-def joined(batches: Sequence[Observed]) -> Observed:
+def joined(batches: Sequence[Any]) -> Any:
     """Joins batches of observations, which are arrays or dictionaries of them."""
     if len(batches) == 1:
         return batches[0]

@@ -40,7 +40,7 @@ _ARRAYS = {"columns": "uint8", "thresholds": "float32", "leaves": "int32"}
 
 
 @compiled_class
-class _Trees:
+class Trees:
     """The arrays go by group of `TOGETHER` trees, then by node, and then by tree."""
 
     groups: int
@@ -48,6 +48,7 @@ class _Trees:
     columns: Bytes
     thresholds: Floats32
     leaves: Ints32
+    base: float
 
     def child(self, tree: int, node: int, row: Floats32) -> int:
         """`tree` is where its node 0 would be."""
@@ -80,9 +81,8 @@ class _Trees:
 
 
 @compiled
-def _add_leaves(trees: _Trees, rows: int, count: int, width: int, sums: Ints) -> None:
+def add_leaves(trees: Trees, rows: int, count: int, width: int, sums: Ints) -> None:
     if count < FEW:
-        use_scratch()
         for n in range(count):
             sums[n] = trees.all_leaves(cast(Floats32, rows + 4 * n * width))
         return
@@ -92,7 +92,13 @@ def _add_leaves(trees: _Trees, rows: int, count: int, width: int, sums: Ints) ->
                 sums[n] += trees.leaves_of(group, cast(Floats32, rows + 4 * n * width))
 
 
-_walk = Entry(_add_leaves, concurrent=True)
+@compiled
+def _add_leaves_in_scratch(trees: Trees, rows: int, count: int, width: int, sums: Ints) -> None:
+    use_scratch()
+    add_leaves(trees, rows, count, width, sums)
+
+
+_walk = Entry(_add_leaves_in_scratch, concurrent=True)
 
 
 class StoredForest(Document):
@@ -153,16 +159,24 @@ class Forest:
             arrays.append(
                 np.ascontiguousarray(padded.reshape(nodes, -1, TOGETHER).swapaxes(0, 1), dtype)
             )
-        trees = _Trees(len(arrays[0]), nodes.bit_length() - 1, *[e.ctypes.data for e in arrays])
+        columns, thresholds, leaves = (each.ctypes.data for each in arrays)
+        depth = nodes.bit_length() - 1
+        trees = Trees(len(arrays[0]), depth, columns, thresholds, leaves, float(self.base))
         return Image(trees), int(self.columns.max(initial=0)) + 1, arrays
+
+    def address(self, width: int) -> int:
+        """That of its `Trees`, for compiled code to walk with rows of `width` features."""
+        trees, needed, _ = self._compiled
+        if width < needed:
+            raise InputError(f"the trees need rows of {needed} features; got {width}")
+        return trees.address
 
     def __call__(self, rows: Array) -> Array:
         """The sum of the trees, for each row of a matrix."""
-        (trees, width, _), rows = self._compiled, np.ascontiguousarray(rows, np.float32)
-        if rows.ndim != 2 or rows.shape[1] < width:
-            raise InputError(f"the trees need rows of {width} features; got the shape {rows.shape}")
+        rows = np.ascontiguousarray(rows, np.float32)
+        trees = self.address(rows.shape[1] if rows.ndim == 2 else 0)
         sums = np.zeros(len(rows), np.int64)
-        _walk(trees.address, rows.ctypes.data, *rows.shape, sums.ctypes.data)
+        _walk(trees, rows.ctypes.data, *rows.shape, sums.ctypes.data)
         return sums * UNIT + self.base
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -5,41 +5,43 @@ from __future__ import annotations
 import ctypes
 import json
 import os
-import struct
-import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
 from functools import cache, partial
 from queue import SimpleQueue
 from threading import Lock, Thread
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from metaschedule.codegen.compact.export import definition_of
 from metaschedule.codegen.language.dtypes import Array
+from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.target import Target
+from metaschedule.common.native.image import Image
 from metaschedule.common.native.library import Arena, items_at
 from metaschedule.cost_model.features.cpu import columns
+from metaschedule.cost_model.forest import Forest
 from metaschedule.envs import observation, stepping
 from metaschedule.envs.observation import PARTS, setting_of
+from metaschedule.envs.python_rules import PythonRules
 from metaschedule.envs.space.actions import ACTIONS, run_length
 from metaschedule.envs.space.candidate import Candidate
-from metaschedule.envs.space.cpu.compiled.play import DEFAULT_PLACE, INLINE, PLAIN
 from metaschedule.envs.space.cpu.compiled.rules import read_report
 from metaschedule.envs.space.cpu.compiled.space import CompiledSpace, packed
-from metaschedule.envs.space.draft import KINDS, Asking, Choice, Decision, Draft, Effect, Effects
+from metaschedule.envs.space.draft import Choice, Decision
+from metaschedule.envs.space.presets import RuleSet
 from metaschedule.envs.space.space import Space
 from metaschedule.envs.stepping import ANSWERED, ASKING, ENDED, NO_ACTION, STARTING, UNUSED, Slot
 from metaschedule.workloads.compiling import Schedule
 
 NOTHING_TO_DECIDE = Decision("finish", "finish", ("finish",))
-_KINDS = {kind: n for n, kind in enumerate(KINDS)}
-_ROLES: dict[Any, int] = dict.fromkeys(["root", "none", "stop"], DEFAULT_PLACE) | {"inline": INLINE}
-_OPTION, _NO_EFFECT, _LARGEST = struct.Struct("3q6d").pack, Effect(), 2**62
+KEPT_PREPARED = 1024
 
 
 class _Slot(ctypes.Structure):
-    _fields_ = [(field.name, ctypes.c_int64) for field in fields(Slot)]
+    _fields_ = [
+        (e.name, ctypes.c_double if e.type == "float" else ctypes.c_int64) for e in fields(Slot)
+    ]
 
 
 class _Tables:
@@ -53,55 +55,46 @@ class _Tables:
         self.features = np.zeros((count, 1 + columns.WIDTH))
 
 
-def _options(decision: Decision) -> bytes:
-    """Its choices, as `Option`s that lie one after another."""
-    choices, effect = decision.choices, decision.effect
-    weights = decision.weights or [1] * len(choices)
-    effects: Iterable[Any] = map(effect, choices) if effect else [_NO_EFFECT] * len(choices)
-    if isinstance(effect, Effects) and effect.choices is choices:
-        effects = effect.rows
-    size = decision.size or (lambda _: 0)
-    return b"".join([
-        _OPTION(each if 0 <= each < _LARGEST else _LARGEST * (each > 0), 0, PLAIN, weight, *more)
-        if isinstance(each, int)
-        else _OPTION(min(size(each), _LARGEST), 0, _ROLES.get(each, PLAIN), weight, *more)
-        if type(each) is str
-        else _OPTION(0, 0, PLAIN, weight, *more)
-        for each, weight, more in zip(choices, weights, effects, strict=True)
-    ])  # fmt: skip
+class Prepared(NamedTuple):
+    """A space, with what all its episodes need."""
+
+    space: Space
+    setting: Image
+    compiled: CompiledSpace | None
+    roofline_seconds: float
+
+    @staticmethod
+    def of(space: Space) -> Prepared:
+        workload, target = space.workload, space.target
+        limit = target.roofline_seconds(workload)
+        return Prepared(space, setting_of(workload, target), space.compiled, limit)
 
 
-class _PythonRules:
-    """The part of an episode that runs in Python, where its space is not compiled."""
+_prepared: dict[tuple[int, int, int], Prepared] = {}
 
-    def __init__(self, space: Space) -> None:
-        self.draft: Draft = space.new_draft()
-        self.questions: Asking[Candidate] = space.decide(self.draft)
-        self.asked: Decision | None = None
-        self.answers: dict[str, Choice] = {}
-        self.candidate: Candidate | None = None
-        self._posed: tuple[Any, ...] = ()  # what compiled code points into
 
-    def go_on(self, slot: _Slot) -> None:
-        answer, self.asked, last = None, None, self.asked
-        if last:
-            answer = self.answers[last.name] = last.choices[slot.first]
-        try:
-            asked = self.asked = None if self.candidate else self.questions.send(answer)
-        except StopIteration as stop:
-            asked, self.candidate = None, stop.value
-        if not asked:
-            stepping.pose(ctypes.addressof(slot), 0, 0, 0, 0, 0)
-            return
-        stage = self.draft.schedule.graph.stages.get(asked.stage or "")
-        options, shown = self._posed = (
-            _options(asked),
-            stage and definition_of(stage.definition),
-        )
-        slot.checksum = zlib.crc32(asked.name.encode(errors="surrogatepass"))
-        kind, extent = _KINDS.get(asked.kind, stepping.OTHER_KIND), min(int(asked.extent), _LARGEST)
-        count = len(asked.choices)
-        stepping.pose(ctypes.addressof(slot), options, count, kind, extent, shown and shown.address)
+def prepared(workload: Workload, target: Target, rules: RuleSet) -> Prepared:
+    """Looks the arguments up by identity, since hashing them would take longer than an episode's
+    other work in Python. An entry keeps them alive, so their identities are not reused."""
+    key = id(workload), id(target), id(rules)
+    if (found := _prepared.get(key)) is None:
+        if len(_prepared) >= KEPT_PREPARED:
+            _prepared.clear()
+        found = _prepared[key] = Prepared.of(Space(workload, target, rules))
+    return found
+
+
+class Scoring(NamedTuple):
+    """What compiled code works out for the reward, as it steps a compiled space's episodes."""
+
+    forest: Forest | None = None  # is walked for each schedule that needs a prediction
+    is_dense: bool = False  # whether those include the schedules so far, and not only finished ones
+
+    def arguments(self) -> tuple[int, bool]:
+        return self.forest.address(columns.WIDTH) if self.forest else 0, self.is_dense
+
+
+NO_SCORING = Scoring()
 
 
 class Answers:
@@ -119,11 +112,11 @@ class Episode:
     """
 
     def __init__(self, space: Space | None = None, actions: Iterable[int] = ()) -> None:
-        self._arena, self._slot = Arena(), _Slot(action=NO_ACTION)
+        self._arenas, self._slot = (Arena(), Arena()), _Slot(action=NO_ACTION)
         self._compiled: CompiledSpace | None = None
-        self._rules: _PythonRules | None = None
+        self._rules: PythonRules | None = None
         self._candidate: Candidate | None = None
-        self._setting: Any = None
+        self._text = b""  # the decisions of that candidate
         self._lodge(_Tables(1), 0)
         if space:
             self.begin(space)
@@ -139,16 +132,18 @@ class Episode:
             new[:] = old
         slot = self._slot = tables.slots[row]
         slot.observation, slot.mask, slot.features = (each.ctypes.data for each in self._rows)
-        slot.arena, self._address = self._arena.address, ctypes.addressof(slot)
+        slot.arena, slot.texts = (each.address for each in self._arenas)
+        self._address = ctypes.addressof(slot)
 
-    def begin(self, space: Space) -> None:
+    def begin(self, given: Space | Prepared) -> None:
         """Ends any episode. The next `advance`, here or of its batch, starts one in this space."""
-        setting, compiled = setting_of(space.workload, space.target), space.compiled
-        rules, slot = None if compiled else _PythonRules(space), self._slot
+        ready = given if isinstance(given, Prepared) else Prepared.of(given)
+        space, setting, compiled, _ = ready
+        rules, slot = None if compiled else PythonRules(space), self._slot
         slot.status = UNUSED  # first, since its state points into what is now let go
-        self.space, self._setting, self._compiled, self._rules = space, setting, compiled, rules
+        self.prepared, self.space, self._compiled, self._rules = ready, space, compiled, rules
         slot.setting, slot.start = setting.address, compiled.start.address if compiled else 0
-        self._candidate, slot.hints, slot.status = None, space.rules.hints, STARTING
+        self._text, slot.hints, slot.status = b"", space.rules.hints, STARTING
 
     def ask_python(self) -> None:
         """If a rule raises an exception, the episode needs a new beginning."""
@@ -156,20 +151,20 @@ class Episode:
         self._slot.status = UNUSED
         self._rules.go_on(self._slot)
 
-    def advance(self) -> None:
-        if stepping.visit(self._address, 0, 1):
+    def advance(self, scoring: Scoring = NO_SCORING) -> None:
+        if stepping.visit(self._address, 1, *scoring.arguments(), 0, 0, 0, 1):
             self.ask_python()
 
-    def step(self, action: int) -> int:
+    def step(self, action: int, scoring: Scoring = NO_SCORING) -> int:
         """Takes an action from 0 to 31. Returns the legal one that it stands for."""
         self._slot.action = action
-        self.advance()
+        self.advance(scoring)
         return int(self._slot.taken)
 
     def undo(self) -> None:
         """Takes back the last action, by playing the others again."""
         actions = self.actions[:-1]
-        self.begin(self.space)
+        self.begin(self.prepared)
         self.advance()
         for action in actions:
             self.step(action)
@@ -194,15 +189,23 @@ class Episode:
         return np.array(self._rows[1])
 
     @property
+    def has_changed(self) -> bool:
+        """Whether the last action may have changed the `candidate`. The first one always has."""
+        return bool(self._slot.has_changed)
+
+    @property
     def candidate(self) -> Candidate:
-        """That of an episode that is `done`."""
-        assert self.done
-        if not self._candidate and self._compiled:
-            text, row = ctypes.string_at(self._slot.decisions), self._rows[2].tobytes()
-            self._candidate = self.space.checked(self._compiled.candidate(text, row))
-        found = self._candidate or (self._rules and self._rules.candidate)
-        assert found
-        return found
+        """The schedule so far. Until the episode is `done`, neutral answers complete it."""
+        slot, compiled = self._slot, self._compiled
+        if not compiled:
+            assert self._rules
+            return self._rules.candidate or self._rules.partial
+        if not slot.is_described or slot.status < ASKING:
+            stepping.describe(self._address)
+        if (text := ctypes.string_at(slot.decisions)) != self._text or not self._candidate:
+            found = self.space.checked(compiled.candidate(text, self._rows[2].tobytes()))
+            self._candidate, self._text = found, text
+        return self._candidate
 
     @property
     def asked(self) -> Decision:
@@ -258,15 +261,20 @@ class Episode:
 
     @property
     def schedule(self) -> Schedule:
-        """As far as the rules have made it."""
-        if self._rules or self.done:
-            return self._rules.draft.schedule if self._rules else self.candidate.schedule
-        assert self._compiled
-        return self._compiled.after(read_report(stepping.report(self._address, True)).steps)
+        """That of the `candidate`, which must not be changed."""
+        return self.candidate.schedule
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Neither a paused generator nor compiled state can be copied, so a copy replays."""
         return Episode, (self.space, self.actions) if self.has_begun else ()
+
+
+def predictions(episodes: Sequence[Episode]) -> list[float]:
+    """The seconds by the `Scoring.forest` of each episode's last step. Where that step made no
+    prediction, or only a real schedule can tell whether it is rejected, they are infinite."""
+    estimates, errors = np.array([(e._slot.estimate, e._slot.error) for e in episodes]).T
+    found: list[float] = (estimates * np.exp(errors)).tolist()
+    return found
 
 
 @cache
@@ -300,50 +308,79 @@ class Batch:
             episode._lodge(tables, row)
         self.slots: Array = np.ctypeslib.as_array(tables.slots)
         self.masks, self._address = tables.masks, ctypes.addressof(tables.slots)
+        self._copies: Array | None = None
 
-    def _share(self, parts: int) -> int:
-        """Visits the slots in several threads. Even after Ctrl-C, none of them outlasts this."""
-        count, locks, is_wanted = len(self.episodes), [Lock() for _ in range(parts)], True
-        results: SimpleQueue[int | Exception] = SimpleQueue()
+    def _share(self, parts: int, arguments: tuple[int, ...]) -> int:
+        """Visits the slots in several threads. Even after Ctrl-C, none of them outlasts this.
+
+        The threads take over each other's slots, so one that is late to start is not waited for.
+        """
+        locks, is_wanted = [Lock() for _ in range(parts)], True
+        claims, results = (ctypes.c_int64 * len(self.episodes))(), list[int | Exception]()
 
         def visit(n: int) -> None:
-            ends = count * n // parts, count * (n + 1) // parts
             with locks[n]:
                 try:
-                    results.put(is_wanted and stepping.visit_beside_others(self._address, *ends))
+                    if is_wanted:
+                        results.append(stepping.visit_beside_others(*arguments, claims, n, parts))
                 except Exception as error:
-                    results.put(error)
+                    results.append(error)
+
+        def wait() -> None:
+            nonlocal is_wanted
+            is_wanted = False
+            for lock in locks:
+                with lock:
+                    pass
 
         with self._sharing:  # against a second caller, which the GIL does not keep out
             try:
                 for n in range(1, parts):
                     _helpers(os.getpid(), parts - 1).put(partial(visit, n))
                 visit(0)
-                waiting = 0
-                for _ in range(parts):
-                    if isinstance(result := results.get(), Exception):
-                        raise result
-                    waiting += result
-                return waiting
+                wait()
             finally:
-                is_wanted = False
-                for lock in locks:
-                    with lock:
-                        pass
+                wait()
+        waiting = 0
+        for result in results:
+            if isinstance(result, Exception):
+                raise result
+            waiting += result
+        return waiting
 
-    def advance(self, actions: Array | None = None) -> None:
+    def advance(
+        self, actions: Array | None = None, scoring: Scoring = NO_SCORING, observes: bool = False
+    ) -> None:
         """Starts the episodes that have been begun, and takes an action in each of the others
-        that is running, unless its action is `NO_ACTION`."""
+        that is running, unless its action is `NO_ACTION`.
+
+        If it `observes`, it also makes the arrays that the next call of `observe` returns.
+        """
         count, parts = len(self.episodes), min(self.threads, len(self.episodes))
         if actions is not None:
             self.slots["action"] = actions
-        waiting = stepping.visit(self._address, 0, count) if parts == 1 else self._share(parts)
-        for n in np.flatnonzero(self.slots["status"] == ANSWERED).tolist() if waiting else ():
-            self.episodes[n].ask_python()
+        self._copies = None
+        copies = np.empty(count * observation.WIDTH, np.float32) if observes else None
+        given = (
+            self._address,
+            count,
+            *scoring.arguments(),
+            0 if copies is None else copies.ctypes.data,
+        )
+        if stepping.visit(*given, 0, 0, 1) if parts == 1 else self._share(parts, given):
+            for n in np.flatnonzero(self.slots["status"] == ANSWERED).tolist():
+                self.episodes[n].ask_python()
+        else:
+            self._copies = copies
 
     def observe(self) -> dict[str, Array]:
-        table = self._tables.observations
-        return {key: table[:, part].copy() for key, part in PARTS.items()}
+        copies, self._copies, count = self._copies, None, len(self.episodes)
+        if copies is None:
+            return {key: self._tables.observations[:, part].copy() for key, part in PARTS.items()}
+        return {
+            key: copies[count * part.start : count * part.stop].reshape(count, -1)
+            for key, part in PARTS.items()
+        }
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Batch, (self.episodes, self.threads)

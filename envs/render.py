@@ -25,6 +25,7 @@ from metaschedule.envs.frame import (
 )
 from metaschedule.envs.reward import Outcome
 from metaschedule.envs.space.draft import Decision
+from metaschedule.workloads.compiling import Schedule
 
 SIDEBAR, BOTTOM = 632, HEIGHT - 40  # where the loop nest ends, in pixels
 PENDING, GOOD, BAD, WEIGHT = "#f2cc60", "#6fcf97", "#ff7b72", "#3d3620"
@@ -42,9 +43,14 @@ _EFFECT_COLUMNS = {
 }  # fmt: skip
 
 
+def _nest(episode: Episode) -> str:
+    """The plain loop nest at first, and after any action the schedule so far."""
+    return str(episode.schedule if episode.actions else Schedule(episode.space.workload))
+
+
 def as_text(episode: Episode, outcome: Outcome | None) -> str:
     space, decision = episode.space, episode.decision
-    lines = [f"{space.workload} on {space.target}", "", str(episode.schedule), ""]
+    lines = [f"{space.workload} on {space.target}", "", _nest(episode), ""]
     if decision:
         if episode.answers:
             lines += ["Decided: " + ", ".join(f"{k} = {v}" for k, v in episode.answers.items())]
@@ -159,7 +165,7 @@ def as_picture(episode: Episode, outcome: Outcome | None) -> Array:
     progress = f"{'finished ' * episode.done}after {counted(len(episode.actions), 'step')}"
     frame = Frame(str(space.workload), f"on {space.target}, {progress}")
     frame.draw.rectangle((SIDEBAR, TOP - 10, WIDTH, HEIGHT), PANEL)
-    _draw_nest(frame, str(episode.schedule).splitlines(), decision.stage if decision else None)
+    _draw_nest(frame, _nest(episode).splitlines(), decision.stage if decision else None)
     top = TOP
     if decision:
         top = _draw_choices(frame, decision)

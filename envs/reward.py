@@ -13,6 +13,7 @@ import numpy as np
 
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.errors import InputError
+from metaschedule.cost_model.forest import Forest
 from metaschedule.cost_model.measuring.measure import measurer
 from metaschedule.cost_model.model import CostModel, teach
 from metaschedule.cost_model.records.database import Database
@@ -116,6 +117,7 @@ class Ending(NamedTuple):
     space: Space
     candidate: Candidate
     rng: np.random.Generator
+    predicted: float = math.inf  # finite if the scorer's `forest` has been walked for it already
 
 
 class _WorkloadState:
@@ -133,6 +135,10 @@ class _WorkloadState:
         rank = not outcome.measured, outcome.disturbed, outcome.seconds
         if outcome.status == OK and (self.best is None or rank < self._best_rank):
             self.best, self._best_rank = outcome, rank
+
+    def is_improved_by(self, predicted: float) -> bool:
+        """Whether an outcome that has only this prediction would be the best."""
+        return self.best is None or (True, False, predicted) < self._best_rank
 
     def update_retakes(self, key: bytes, outcome: Outcome) -> None:
         if not outcome.disturbed:
@@ -169,28 +175,36 @@ class Scorer:
         self.database = database
         self.measurements = 0
         self._credit = 0.0  # the measurements that the hybrid mode may still make
-        self._states: dict[Workload, _WorkloadState] = {}
-        self._own = frozenset(own)
-        self._passing: OrderedDict[Workload, None] = OrderedDict()  # least recently played first
+        self._states: dict[str, _WorkloadState] = {}  # by `Workload.key`, as are the next two
+        self._own = frozenset(each.key for each in own)
+        self._passing: OrderedDict[str, None] = OrderedDict()  # least recently played first
 
     def best(self, workload: Workload) -> Outcome | None:
-        return self._states[workload].best if workload in self._states else None
+        return self._states[workload.key].best if workload.key in self._states else None
+
+    @property
+    def forest(self) -> Forest | None:
+        """The trees that correct the analytic estimate, if a prediction needs nothing else."""
+        model = self.model
+        if self.mode != "model" or type(model) is not CostModel or "predict" in vars(model):
+            return None
+        return model.prior.errors if model.prior and not model.refits else None
 
     def _state(self, space: Space) -> _WorkloadState:
-        workload, resumes = space.workload, self.mode != "model" and self.database
-        if not (state := self._states.get(workload)):
+        key, resumes = space.workload.key, self.mode != "model" and self.database
+        if not (state := self._states.get(key)):
             if resumes:
-                teach(self.model, resumes.resume([workload], space.target))
+                teach(self.model, resumes.resume([space.workload], space.target))
             times = MeasuredTimes(space.rules.name, self.database, REMEMBERED)
-            state = self._states[workload] = _WorkloadState(times)
-        if not (resumes and self._own) and workload not in self._own:
-            self._pass(workload)
+            state = self._states[key] = _WorkloadState(times)
+        if key not in self._own and not (resumes and self._own):
+            self._pass(key)
         return state
 
-    def _pass(self, workload: Workload) -> None:
+    def _pass(self, key: str) -> None:
         """Forgets the workload that was played longest ago, if too many have come by."""
-        self._passing[workload] = None
-        self._passing.move_to_end(workload)
+        self._passing[key] = None
+        self._passing.move_to_end(key)
         if len(self._passing) > PASSING_WORKLOADS:
             oldest, _ = self._passing.popitem(last=False)
             best = self._states[oldest].best
@@ -232,19 +246,37 @@ class Scorer:
         )
         return not state.times.clean(key) and (self.measurements < WARM_UP or wanted)
 
-    def _predict(self, candidates: list[Candidate]) -> list[tuple[float, float]]:
-        """Returns each candidate's seconds and uncertainty. A user's model may lack the latter."""
+    def _ask_model(self, candidates: list[Candidate]) -> list[tuple[float, float]]:
         if self.mode == "hybrid" and hasattr(self.model, "predict_with_uncertainty"):
             pairs = zip(*self.model.predict_with_uncertainty(candidates), strict=True)
             return [(float(seconds), float(uncertainty)) for seconds, uncertainty in pairs]
         return [(float(seconds), USUAL_UNCERTAINTY) for seconds in self.model.predict(candidates)]
 
-    def _outcome(self, ending: Ending, predicted: float, uncertainty: float) -> Outcome:
-        state, outcome = self._state(ending.space), Outcome(ending.candidate, OK, predicted)
-        key = b"" if self.mode == "model" else _key_of(ending.candidate)
-        if self.mode == "measure" or (
-            self.mode == "hybrid" and self._should_measure(ending, predicted, uncertainty, key)
-        ):
+    def predict(self, endings: Sequence[Ending]) -> list[tuple[Outcome, float]]:
+        """Returns each one's predicted outcome, and the uncertainty of that, from one batch."""
+        legal = [each for each in endings if each.candidate.rejection is None]
+        for each in legal if self.database else ():
+            self._state(each.space)  # first trains the model on the workload's stored records
+        unknown = [each.candidate for each in legal if each.predicted == math.inf]
+        with querying(len(legal)):
+            guesses = iter(self._ask_model(unknown) if unknown else ())
+        found = []
+        for _, candidate, _, seconds in endings:
+            status, uncertainty = OK if candidate.rejection is None else REJECTED, USUAL_UNCERTAINTY
+            if status == OK and seconds == math.inf:
+                seconds, uncertainty = next(guesses)
+            found.append((Outcome(candidate, status, seconds), uncertainty))
+        return found
+
+    def _settled(self, ending: Ending, outcome: Outcome, uncertainty: float) -> Outcome:
+        """Measures a predicted outcome if the mode calls for that, and keeps the best."""
+        state, predicted = self._state(ending.space), outcome.predicted_seconds
+        if self.mode == "model":
+            if state.is_improved_by(predicted):
+                state.update_best(outcome)
+            return outcome
+        key = _key_of(ending.candidate)
+        if self.mode == "measure" or self._should_measure(ending, predicted, uncertainty, key):
             outcome, is_busy = self._measure(state, outcome, key)
             if state.retakes and not is_busy:  # the true best may be among the retakes
                 first = state.fastest_retakes()[0]
@@ -256,14 +288,7 @@ class Scorer:
 
     def score(self, endings: Sequence[Ending]) -> list[Outcome]:
         """Returns the outcome of each episode. The cost model predicts them as one batch."""
-        legal = [each for each in endings if each.candidate.rejection is None]
-        for each in legal if self.database else ():
-            self._state(each.space)  # first trains the model on the workload's stored records
-        with querying(len(legal)):
-            guesses = iter(self._predict([each.candidate for each in legal]) if legal else ())
         return [
-            self._outcome(each, *next(guesses))
-            if each.candidate.rejection is None
-            else Outcome(each.candidate, REJECTED, math.inf)
-            for each in endings
+            self._settled(each, outcome, uncertainty) if outcome.status == OK else outcome
+            for each, (outcome, uncertainty) in zip(endings, self.predict(endings), strict=True)
         ]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import math
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from metaschedule.codegen.backends import as_target
@@ -17,7 +19,7 @@ from metaschedule.cost_model.records.database import Database
 from metaschedule.envs import render
 from metaschedule.envs.base import BaseEnv, require_reset
 from metaschedule.envs.drawing import Draws, WorkloadFunction
-from metaschedule.envs.episode import Episode
+from metaschedule.envs.episode import Episode, Scoring, predictions, prepared
 from metaschedule.envs.observers import ObserverSource, as_observer, space_with_mask, with_mask
 from metaschedule.envs.reward import (
     MODES,
@@ -31,9 +33,21 @@ from metaschedule.envs.reward import (
 from metaschedule.envs.space.actions import ACTIONS
 from metaschedule.envs.space.draft import Decision
 from metaschedule.envs.space.presets import Rules, as_rule_set
-from metaschedule.envs.space.space import Space
 from metaschedule.workloads.compiling import Schedule
 from metaschedule.workloads.names import Workloads, dataset
+
+# The dense reward's running total is a multiple of this, so that summing the steps rounds nothing.
+REWARD_GRAIN = 2.0**-40
+OUTCOME_KEYS = (
+    "predicted_seconds",
+    "measured_seconds",
+    "disturbed",
+    "status",
+)  # of the last `info`
+# With `mask_in_observation`, these stand for the keys that an `info` would otherwise lack.
+BLANK_INFO: dict[str, Any] = {"action": -1, "masked": False} | dict(
+    zip(OUTCOME_KEYS, (0.0, 0.0, False, "running"), strict=True)
+)
 
 
 class MetaScheduleEnv(BaseEnv):
@@ -73,9 +87,12 @@ class MetaScheduleEnv(BaseEnv):
         observation: The name of a built-in observation, or a pair of a Gymnasium space and a
             function that takes this environment and returns a member of that space.
         mask_in_observation: Whether the observation also has the key `action_mask`. One that is
-            not a `Dict` then goes under the key `observation`.
+            not a `Dict` then goes under the key `observation`. Every `info` then has the same keys,
+            as recorders need.
         reward_function: Takes a finished episode's `Outcome`, and returns its reward, in place of
             the formula above.
+        dense: Whether each step pays the change in the predicted reward of `partial`. The last
+            step pays what makes the episode's sum its usual reward.
 
     Raises:
         InputError: An argument is invalid, or the reward needs measurements that this machine
@@ -96,6 +113,7 @@ class MetaScheduleEnv(BaseEnv):
         observation: ObserverSource = "flat",
         mask_in_observation: bool = False,
         reward_function: RewardFunction | None = None,
+        dense: bool = False,
     ) -> None:
         self.workloads = [] if callable(workload) else dataset(workload)
         self.target = as_target(target)
@@ -107,7 +125,7 @@ class MetaScheduleEnv(BaseEnv):
         super().__init__(one_of("reward", reward, MODES), ACTIONS, render_mode)
         if reward_function is not None and not callable(reward_function):
             raise InputError(f"reward_function must be a function, got {reward_function!r}")
-        self.reward_function = reward_function
+        self.reward_function, self.dense = reward_function, true_or_false("dense", dense)
         measured_on = None if self.reward_mode == "model" else self.target
         self.draws = Draws(workload if callable(workload) else None, order, measured_on)
         for each in self.workloads:
@@ -124,6 +142,7 @@ class MetaScheduleEnv(BaseEnv):
             self.workloads,
         )
         self.episode = Episode()
+        self.paid = 0.0  # by this episode's steps before its last
         self._outcome: Outcome | None = None
 
     def _running(self, call: str) -> Episode:
@@ -141,7 +160,8 @@ class MetaScheduleEnv(BaseEnv):
 
     def begin(self, workload: Workload) -> None:
         """Readies an episode on `workload`, which the next `advance` of `episode` starts."""
-        self.episode.begin(Space(workload, self.target, self.rules))
+        self.episode.begin(prepared(workload, self.target, self.rules))
+        self.paid = 0.0
 
     def observe(self) -> Any:
         """Returns the present observation, as `reset` or the last `step` has returned it."""
@@ -152,25 +172,15 @@ class MetaScheduleEnv(BaseEnv):
         """Returns the default observation, for an observation of your own to build on."""
         return self._running("observing").observe()
 
-    def ending(self) -> Ending:
-        """Returns the finished episode in the form that `Scorer.score` takes."""
-        return Ending(self.episode.space, self.episode.candidate, self.np_random)
-
-    def conclude(self, outcome: Outcome) -> tuple[float, dict[str, Any]]:
-        """Keeps a scored episode, and returns its reward and what the last `info` adds."""
-        if self.scorer.measurements:
-            measurer().hold(self)
-        self._outcome = outcome
+    def _reward_of(self, outcome: Outcome) -> float:
         if self.reward_function:
-            reward = own_reward(self.reward_function, outcome)
-        else:
-            reward = reward_of(self.target.roofline_seconds(self.workload), outcome.seconds)
-        return reward, {
-            "predicted_seconds": outcome.predicted_seconds,
-            "measured_seconds": outcome.measured_seconds,
-            "disturbed": outcome.disturbed,
-            "status": outcome.status,
-        }
+            return own_reward(self.reward_function, outcome)
+        return reward_of(self.episode.prepared.roofline_seconds, outcome.seconds)
+
+    def _completed(self, info: dict[str, Any]) -> dict[str, Any]:
+        if self.mask_in_observation:
+            return BLANK_INFO | {"workload": self.episode.space.workload.name} | info
+        return info
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -192,7 +202,8 @@ class MetaScheduleEnv(BaseEnv):
         self.reseed(seed)
         self.begin(workload := named or self.draw())
         self.episode.advance()
-        return self.observe(), {"action_mask": self.episode.mask(), "workload": workload.name}
+        info = {"action_mask": self.episode.mask(), "workload": workload.name}
+        return self.observe(), self._completed(info)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         """Answers the pending decision with its choice number `action`.
@@ -207,12 +218,14 @@ class MetaScheduleEnv(BaseEnv):
         """
         episode = self._running("step()")
         action = self._checked_action(action, episode.done)
-        taken, reward = episode.step(action), 0.0
+        taken, reward = episode.step(action, scoring_of(self)), 0.0
         info = {"action_mask": episode.mask(), "action": taken, "masked": taken != action}
         if done := episode.done:
-            reward, last = self.conclude(*self.scorer.score([self.ending()]))
-            info |= last
-        return self.observe(), reward, done, False, info
+            (reward,), (outcome,) = pay_finished([self])
+            info |= {key: getattr(outcome, key) for key in OUTCOME_KEYS}
+        elif self.dense and episode.has_changed:
+            (reward,) = pay_progress([self])
+        return self.observe(), reward, done, False, self._completed(info)
 
     def action_masks(self) -> Array:
         """Returns which actions are legal, as the booleans that sb3-contrib expects."""
@@ -222,6 +235,16 @@ class MetaScheduleEnv(BaseEnv):
     def decision(self) -> Decision | None:
         """The pending decision, with its `name`, `kind` and `choices`; None after the end."""
         return self._running("asking for the decision").decision
+
+    @property
+    def partial(self) -> Schedule:
+        """A copy of the schedule so far, which shows every answer that has been given.
+
+        Under a template's rules, the decisions still to come take their `Decision.neutral` answers.
+        If the rules would reject that schedule, others are tried, so it builds and runs unless the
+        answers so far leave next to no legal completion.
+        """
+        return self._running("asking for the partial schedule").schedule.copy()
 
     @property
     def workload(self) -> Workload:
@@ -276,3 +299,39 @@ class MetaScheduleEnv(BaseEnv):
         """Ends the measuring worker, unless another environment or search is using it."""
         if self.measurements:
             measurer().release(self)
+
+
+def scoring_of(env: MetaScheduleEnv) -> Scoring:
+    return Scoring(env.scorer.forest, env.dense)
+
+
+def _endings(envs: Sequence[MetaScheduleEnv]) -> list[Ending]:
+    episodes = [env.episode for env in envs]
+    return [
+        Ending(episode.space, episode.candidate, env.np_random, seconds)
+        for env, episode, seconds in zip(envs, episodes, predictions(episodes), strict=True)
+    ]
+
+
+def pay_finished(envs: Sequence[MetaScheduleEnv]) -> tuple[list[float], list[Outcome]]:
+    """Scores the episodes that have just ended, in environments that share a scorer. Returns the
+    rewards of their last steps, and their outcomes."""
+    scorer, rewards = envs[0].scorer, []
+    outcomes = scorer.score(_endings(envs))
+    for env, outcome in zip(envs, outcomes, strict=True):
+        if scorer.measurements:
+            measurer().hold(env)
+        env._outcome = outcome
+        rewards.append(env._reward_of(outcome) - env.paid)
+    return rewards, outcomes
+
+
+def pay_progress(envs: Sequence[MetaScheduleEnv]) -> list[float]:
+    """Returns the dense reward of the step that each of these running episodes has just taken."""
+    rewards = []
+    for env, (outcome, _) in zip(envs, envs[0].scorer.predict(_endings(envs)), strict=True):
+        total = env._reward_of(outcome)
+        total -= math.remainder(total, REWARD_GRAIN)
+        rewards.append(total - env.paid)
+        env.paid = total
+    return rewards

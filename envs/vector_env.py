@@ -19,7 +19,15 @@ from metaschedule.common.errors import InputError, one_of, whole_number
 from metaschedule.envs.base import EpisodeError, require_reset
 from metaschedule.envs.episode import Batch
 from metaschedule.envs.observers import flat, with_mask
-from metaschedule.envs.schedule_env import MetaScheduleEnv
+from metaschedule.envs.reward import Outcome
+from metaschedule.envs.schedule_env import (
+    BLANK_INFO,
+    OUTCOME_KEYS,
+    MetaScheduleEnv,
+    pay_finished,
+    pay_progress,
+    scoring_of,
+)
 from metaschedule.envs.space.actions import ACTIONS
 from metaschedule.envs.stepping import ENDED
 
@@ -157,15 +165,30 @@ class MetaScheduleVectorEnv(VectorEnv[Any, Array, Array]):
         self._batch.advance()
         marked = info["_workload"].copy()
         info |= {"action_mask": self._batch.masks * marked[:, None], "_action_mask": marked}
-        return self._observe(), info
+        return self._observe(), self._completed(info, marked)
+
+    def _completed(self, info: dict[str, Any], present: Array) -> dict[str, Any]:
+        """With `mask_in_observation`, gives every key to the environments that are `present`."""
+        if not self.envs[0].mask_in_observation:
+            return info
+        names = np.array([env.episode.space.workload.name for env in self.envs], object)
+        for key, blank in (BLANK_INFO | {"workload": names}).items():
+            column = np.full(self.num_envs, blank, object if isinstance(blank, str) else None)
+            column[~present] = None if column.dtype == object else 0
+            if key in info:
+                np.copyto(column, info[key], where=info[f"_{key}"])
+            info |= {key: column, f"_{key}": present.copy()}
+        return info
+
+    @property
+    def _is_flat(self) -> bool:
+        return self.envs[0].observer.observe is flat
 
     def _observe(self) -> Any:
         first = self.envs[0]
-        if first.observer.observe is flat:
+        if self._is_flat:
             found = self._batch.observe()
-            return (
-                with_mask(found, self._batch.masks.copy()) if first.mask_in_observation else found
-            )
+            return with_mask(found, self._batch.masks) if first.mask_in_observation else found
         space, each = self.single_observation_space, [env.observe() for env in self.envs]
         batch: Any = create_empty_array(space, self.num_envs)
         try:
@@ -193,16 +216,18 @@ class MetaScheduleVectorEnv(VectorEnv[Any, Array, Array]):
                 return wanted
         raise InputError(f"expected {count} integers from 0 to {ACTIONS - 1}, got {actions!r}")
 
-    def _column(self, key: str, rows: list[int], values: Sequence[Any]) -> dict[str, Array]:
-        """An entry of `info` for some of the environments, with its mask, as Gymnasium has them."""
-        if not rows:
-            return {}
-        kind = type(values[0]) if type(values[0]) in (bool, int, float) else None
-        column = np.zeros(self.num_envs, kind) if kind else np.full(self.num_envs, None)
-        present = np.zeros(self.num_envs, bool)
-        column[rows] = values if kind else np.fromiter(values, object, len(rows))
-        present[rows] = True
-        return {key: column, f"_{key}": present}
+    def _columns(self, rows: list[int], **entries: Sequence[Any]) -> dict[str, Array]:
+        """Entries of `info` for some of the environments, with masks, as Gymnasium has them."""
+        info, at, present = dict[str, Array](), np.array(rows, int), np.zeros(self.num_envs, bool)
+        present[at] = True
+        for key, values in entries.items() if rows else ():
+            kind = type(values[0]) if type(values[0]) in (bool, int, float) else object
+            column = (
+                np.empty(self.num_envs, kind) if kind is object else np.zeros(self.num_envs, kind)
+            )
+            column[at] = np.fromiter(values, kind, len(rows))
+            info[key], info[f"_{key}"] = column, present.copy()
+        return info
 
     def _begin(self, rows: list[int], named: Sequence[Workload | None] = ()) -> dict[str, Array]:
         """All the workloads are drawn first, so that a failure leaves every episode as it was."""
@@ -210,35 +235,41 @@ class MetaScheduleVectorEnv(VectorEnv[Any, Array, Array]):
         workloads = [given or env.draw() for env, given in zip_longest(envs, named)]
         for env, workload in zip(envs, workloads, strict=True):
             env.begin(workload)
-        return self._column("workload", rows, [each.name for each in workloads])
+        return self._columns(rows, workload=[each.name for each in workloads])
 
     def _of_actions(self, wanted: Array, stepped: Array) -> dict[str, Array]:
         taken = self._batch.slots["taken"]
         info = {"action": taken * stepped, "masked": (taken != wanted) & stepped}
         return info | {f"_{key}": stepped.copy() for key in info} if stepped.any() else {}
 
-    def _conclude(self, rows: list[int], rewards: Array) -> dict[str, Array]:
-        """Scores the episodes that have just ended. Returns what their last `info` adds."""
-        envs, info = [self.envs[n] for n in rows], dict[str, Array]()
-        outcomes = self.envs[0].scorer.score([env.ending() for env in envs]) if rows else []
-        results = [env.conclude(each) for env, each in zip(envs, outcomes, strict=True)]
-        rewards[rows] = [reward for reward, _ in results]
-        for key in results[0][1] if rows else ():
-            info |= self._column(key, rows, [last[key] for _, last in results])
-        return info
+    def _pay(self, terminated: Array, stepped: Array) -> tuple[Array, dict[str, Array]]:
+        """Returns the rewards, and what the last `info` of the `terminated` episodes adds."""
+        rewards = np.zeros(self.num_envs)
+        if self.envs[0].dense:
+            changed = (self._batch.slots["has_changed"] != 0) & stepped & ~terminated
+            if rows := changed.nonzero()[0].tolist():
+                rewards[rows] = pay_progress([self.envs[n] for n in rows])
+        if not (rows := terminated.nonzero()[0].tolist()):
+            return rewards, {}
+        rewards[rows], outcomes = pay_finished([self.envs[n] for n in rows])
+        fields = dict(zip(Outcome._fields, zip(*outcomes, strict=True), strict=True))
+        return rewards, self._columns(rows, **{key: fields[key] for key in OUTCOME_KEYS})
 
-    def _start_again(self, ended: Array, last: dict[str, Array]) -> dict[str, Any]:
-        """For the mode `"SameStep"`. `last` is the `info` of the episodes that have ended."""
+    def _start_again(self, ended: Array, last: dict[str, Array], paid: Array) -> dict[str, Any]:
+        """For the mode `"SameStep"`. `last` is the `info` of the episodes that have ended, and
+        `paid` is what this step has added to each environment's `paid`."""
         rows, masks = np.flatnonzero(ended).tolist(), self._batch.masks * ended[:, None]
         last |= {"action_mask": masks, "_action_mask": ended.copy()}
-        info = self._column("final_obs", rows, [self.envs[n].observe() for n in rows])
+        last = self._completed(last, ended)
+        info = self._columns(rows, final_obs=[self.envs[n].observe() for n in rows])
         try:
             begun = self._begin(rows)
         except InputError:  # no workload could be drawn, so the step is taken back
-            for env in self.envs:
+            for env, reward in zip(self.envs, paid.tolist(), strict=True):
                 env.episode.undo()
+                env.paid -= reward
             raise
-        self._batch.advance()
+        self._batch.advance(observes=self._is_flat)
         return {**info, "final_info": last, "_final_info": ended, **begun}
 
     def step(self, actions: Array) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
@@ -249,22 +280,22 @@ class MetaScheduleVectorEnv(VectorEnv[Any, Array, Array]):
                 makes workloads has failed. No episode has then changed.
             EpisodeError: An environment needs a reset, and autoreset will not give it one.
         """
-        over, rewards = np.logical_or(*self._over()), np.zeros(self.num_envs)
+        over = np.logical_or(*self._over())
         wanted, stepped = self._checked(actions, over), ~over
-        info: dict[str, Any] = self._begin(np.flatnonzero(over).tolist())
-        self._batch.advance(wanted)
+        restarts_now = self.autoreset_mode == AutoresetMode.SAME_STEP
+        info: dict[str, Any] = self._begin(over.nonzero()[0].tolist())
+        self._batch.advance(wanted, scoring_of(self.envs[0]), self._is_flat and not restarts_now)
         terminated, truncated = self._over()
-        last, ended = (
-            self._conclude(np.flatnonzero(terminated).tolist(), rewards),
-            terminated | truncated,
-        )
-        if self.autoreset_mode == AutoresetMode.SAME_STEP and ended.any():
+        (rewards, last), ended = self._pay(terminated, stepped), terminated | truncated
+        if restarts_now and ended.any():
             info |= self._of_actions(wanted, stepped & ~ended)
-            info |= self._start_again(ended, last | self._of_actions(wanted, ended))
+            last |= self._of_actions(wanted, ended)
+            info |= self._start_again(ended, last, rewards * ~terminated)
         else:
             info |= last | self._of_actions(wanted, stepped)
-        info |= {"action_mask": self._batch.masks.copy(), "_action_mask": np.ones_like(over)}
-        return self._observe(), rewards, terminated, truncated, info
+        everyone = np.ones(self.num_envs, bool)
+        info |= {"action_mask": self._batch.masks.copy(), "_action_mask": everyone}
+        return self._observe(), rewards, terminated, truncated, self._completed(info, everyone)
 
     def call(self, name: str, *args: Any, **keywords: Any) -> tuple[Any, ...]:
         """Calls a method of each environment, or reads an attribute."""

@@ -251,6 +251,11 @@ def _prefetch(context: Any, builder: Any, signature: Any, arguments: Any) -> Any
     return context.get_dummy_value()
 
 
+def _claim(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    earlier = builder.atomic_rmw("xchg", _word_at(builder, arguments[0], 0), I64(1), "monotonic")
+    return builder.icmp_signed("==", earlier, I64(0))
+
+
 def _this_thread(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     return call_c(builder, "this_thread")
 
@@ -285,6 +290,7 @@ _OF_FUNCTIONS: dict[Any, Lowering] = {
     memory.this_thread: _this_thread,
     memory.random_share: _random_share,
     memory.prefetch: _prefetch,
+    memory.claim: _claim,
     memory.malloc: lambda c, b, s, a: call_c(b, "malloc", *a),
     memory.free: lambda c, b, s, a: call_c(b, "free", *a),
 }
@@ -411,6 +417,7 @@ def install() -> tuple[Any, Any]:
         memory.this_thread,
         memory.random_share,
         memory.prefetch,
+        memory.claim,
         memory.malloc,
         memory.free,
     ):

@@ -47,6 +47,11 @@ def prefetch(address: int) -> None:
     """Asks the caches for memory that is about to be written."""
 
 
+def claim(address: int) -> bool:
+    """Sets a word to 1. Of all the threads that try, only the one that found 0 gets True."""
+    raise NotImplementedError("only compiled code has addresses")
+
+
 def malloc(nbytes: int) -> int:
     raise NotImplementedError("only compiled code has arenas")
 

@@ -69,17 +69,17 @@ def test_a_step_whose_draw_fails_can_be_taken_again(mode):
         return "GMM:0" if len(draws) != 4 else None
 
     ours, theirs = (
-        gym.make_vec(ID, 2, workload=each, autoreset_mode=mode, **FROZEN)
+        gym.make_vec(ID, 2, workload=each, autoreset_mode=mode, dense=True, **FROZEN)
         for each in (flaky, "GMM:0")
     )
     ours.reset(), theirs.reset()
     failures = 0
     for _ in range(20):
         try:
-            got = ours.step([0, 0])
+            got = ours.step([0, 1])
         except ms.InputError:
-            got, failures = ours.step([0, 0]), failures + 1
-        np.testing.assert_equal(got[:3], theirs.step([0, 0])[:3])
+            got, failures = ours.step([0, 1]), failures + 1
+        np.testing.assert_equal(got[:3], theirs.step([0, 1])[:3])
     assert failures == 1
 
 

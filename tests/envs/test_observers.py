@@ -37,12 +37,21 @@ def test_a_vector_environment_observes_as_gymnasiums_own_does(name, masked):
     np.testing.assert_equal(ours.reset(seed=0)[0], theirs.reset(seed=0)[0])
     for actions in np.random.default_rng(0).integers(32, size=(20, 3)):
         got, expected = ours.step(actions), theirs.step(actions)
-        np.testing.assert_equal(got[:4], expected[:4])
-        np.testing.assert_equal(*[list(e[4].get("final_obs", ())) for e in (got, expected)])
+        np.testing.assert_equal(*[list(e[4].pop("final_obs", ())) for e in (got, expected)])
+        np.testing.assert_equal(got, expected)
         assert got[0] in ours.observation_space
         if masked:
             assert got[0]["action_mask"].dtype == bool
             np.testing.assert_equal(got[0]["action_mask"], got[4]["action_mask"])
+
+
+def test_with_the_mask_every_info_has_the_same_keys_and_types():
+    env = gym.make(ID, mask_in_observation=True, **FROZEN)
+    infos = [env.reset(seed=0)[1]]
+    while infos[-1]["status"] == "running":
+        infos.append(env.step(0)[4])
+    assert len({tuple((key, type(e)) for key, e in info.items()) for info in infos}) == 1
+    assert infos[-1]["predicted_seconds"] == env.unwrapped.outcome.seconds
 
 
 def test_a_vec_env_takes_an_array_and_a_reward():

@@ -12,7 +12,7 @@ import pytest
 import metaschedule as ms
 from metaschedule.codegen.compact import export
 from metaschedule.envs import observation
-from metaschedule.envs.episode import Episode
+from metaschedule.envs.episode import Episode, _prepared
 from metaschedule.envs.space import presets
 from support import fuzzed
 
@@ -122,6 +122,7 @@ def forget():
     for module in (export, presets, observation):
         for each in vars(module).values():
             getattr(each, "cache_clear", int)()
+    _prepared.clear()
     gc.collect()
     return [np.full(size, -1) for size in range(1, 600) for _ in range(3)]
 

@@ -101,6 +101,7 @@ class Chooser:
     is_weighted: bool
     wanted: Ints  # for each decision, the key of its name, its `Wanted` sort, and its value
     count: int
+    is_neutral: bool = False  # where no answer is wanted, it gives the `neutral` one
 
 
 WANTS_LABEL, WANTS_NUMBER = range(2)
@@ -161,6 +162,18 @@ def _sampled(question: Question, chooser: Chooser) -> Option:
 
 
 @compiled
+def neutral(question: Question) -> Option:
+    """As `space.neutral.neutral_of`."""
+    found = question.options[0]
+    for each in question.options:
+        if each.role == DEFAULT_PLACE:
+            return each
+        if not each.label and (found.label is not None or each.value < found.value):
+            found = each
+    return found
+
+
+@compiled
 def replayed(question: Question, chooser: Chooser) -> Option | None:
     for n in range(0, 3 * chooser.count, 3):
         if chooser.wanted[n] != question.name.key:
@@ -203,6 +216,8 @@ def ask(play: Play, question: Question) -> Option:
         question.answer = replayed(question, chooser)
         if chooser.rng and not question.answer:
             question.answer = _sampled(question, chooser)
+        if chooser.is_neutral and not question.answer:
+            question.answer = neutral(question)
     if not question.answer:
         raise Paused
     play.cursor += 1

@@ -71,6 +71,26 @@ def _played(start: Start, rng: int, is_weighted: bool, wanted: Ints, count: int)
     return play if has_ended else None
 
 
+@compiled
+def completed(start: Start, given: Play) -> Play:
+    """A finished play in the scratch arena, with the answers of `given` and then neutral ones."""
+    memory.use_scratch()
+    chooser = Chooser(0, False, cast(Ints, memory.allocate(3 * len(given.asked))), 0, True)
+    for question in given.asked:
+        answer, wanted, at = question.answer, chooser.wanted, 3 * chooser.count
+        if answer:
+            wanted[at], wanted[at + 1] = (
+                question.name.key,
+                WANTS_LABEL if answer.label else WANTS_NUMBER,
+            )
+            wanted[at + 2] = answer.label.key if answer.label else answer.value
+            chooser.count += 1
+    play = driver.new_play(start, chooser)
+    has_ended = driver.advance(play)
+    assert has_ended
+    return play
+
+
 @Entry
 @compiled
 def _sample(
