@@ -110,7 +110,7 @@ def test_an_incremental_rule_set_shows_its_draft_and_runs_once():
     assert len(runs) == 1
 
 
-@pytest.mark.parametrize(("target", "rules"), SPACES)
+@pytest.mark.parametrize(("target", "rules"), [*SPACES, ("x86-avx2", "open")])
 def test_each_step_pays_the_change_in_the_predicted_reward(target, rules):
     settings = {"workload": ["CBR:0", "SFM:0", "GMM:0"], "target": target, "rules": rules}
     dense, sparse = make(dense=True, **settings), make(**settings)
