@@ -10,6 +10,7 @@ from metaschedule.agents.rounds import Scored
 from metaschedule.envs.search.search import Search
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.draft import Choice, Decision
+from metaschedule.envs.space.open.coordinates import with_stop
 
 
 def _line(search: Search, decision: Decision, now: Choice) -> list[tuple[str, Choice]]:
@@ -25,7 +26,7 @@ def _moves(search: Search, point: Candidate, first: int) -> Iterator[Candidate]:
     first %= len(lines) or 1
     turns = itertools.zip_longest(*lines[first:], *lines[:first])
     for name, choice in filter(None, itertools.chain.from_iterable(turns)):
-        move = search.space.replay(point.decisions | {name: choice}, search.rng)
+        move = search.space.replay(with_stop(point.decisions) | {name: choice}, search.rng)
         if move.rejection is None and search.is_new(move):
             yield move
 

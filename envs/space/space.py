@@ -19,6 +19,7 @@ from metaschedule.envs.space.candidate import Candidate, pick
 from metaschedule.envs.space.cpu.compiled.rules import joined
 from metaschedule.envs.space.cpu.compiled.space import CompiledCandidate, CompiledSpace
 from metaschedule.envs.space.draft import Asking, Choice, Decision, Draft, Rejected
+from metaschedule.envs.space.open.coordinates import move_axes
 from metaschedule.envs.space.open.game import Game
 from metaschedule.envs.space.open.imitation import imitation
 from metaschedule.envs.space.open.rule import ChoosePrimitives
@@ -259,11 +260,15 @@ class Space:
     @cached_property
     def unit_cube(self) -> UnitCube:
         """The coordinates of `from_unit`. Its `axes` has the name of the decision behind each."""
-        return UnitCube(probed(self.build))
+        is_open = any(isinstance(rule, ChoosePrimitives) for rule in self.rules.rules)
+        return UnitCube(
+            probed(self.build, move_axes(self.workload, self.target) if is_open else {})
+        )
 
     @property
     def dimensions(self) -> int:
-        """How many numbers `from_unit` takes: one for each decision that the rules may ask."""
+        """How many numbers `from_unit` takes: one for each decision that the rules may ask, or
+        five for each move that an open episode may make."""
         return self.unit_cube.dimensions
 
     def from_unit(self, x: ArrayLike) -> Candidate:

@@ -72,6 +72,14 @@ def test_a_model_plays_as_in_its_environment_and_a_seed_repeats(name):
     assert len(first.tried) == 6 and 12 < first.queries <= 24
 
 
+@pytest.mark.parametrize("algorithm", [MaskablePPO, RecurrentPPO])
+def test_a_model_plays_open_episodes_of_different_lengths(algorithm):
+    network = "MultiInputPolicy" if algorithm is MaskablePPO else "MultiInputLstmPolicy"
+    model = algorithm(network, make(rules="open"), seed=0)
+    history = searched(model, ms.Space("elementwise(shape=64)", TARGET, "open"), 5, 10).history
+    assert len({e.trace for e in history}) > 2 and len({len(e.decisions) for e in history}) > 2
+
+
 def test_a_models_observations_are_normalised_as_in_training():
     envs = VecNormalize(DummyVecEnv([make]))
     model = PPO("MultiInputPolicy", envs, n_steps=64, n_epochs=1, seed=0).learn(64)

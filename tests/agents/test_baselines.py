@@ -44,6 +44,21 @@ def test_an_agent_tries_all_of_a_small_space_once_across_a_resumption(agent, hin
     assert len(working) == len({str(each.decisions) for each in working}) == 9
 
 
+@pytest.mark.parametrize("agent", AGENTS)
+@pytest.mark.parametrize("target", [TARGET, "cuda:sm_80"])
+def test_an_agent_searches_the_open_space(agent, target):
+    search = searched(agent, ms.Space("elementwise(shape=4096)", target, "open"), 6, 12)
+    assert len(search.tried) == 6 and all(record.ok for record in search.history)
+
+
+def test_descent_adds_one_open_move_at_a_time():
+    space, flat = ms.Space("GMM:0", TARGET, "open"), Formula(lambda answers: 1.0)
+    plain = searched("greedy", space, 1, model=flat).history
+    assert plain[0].decisions == {"0.primitive": "stop"}
+    moves = searched("descent", space, 6, 0, model=flat, earlier=plain).history[1:]
+    assert [record.decisions["1.primitive"] for record in moves] == ["stop"] * 5
+
+
 @pytest.mark.parametrize("queries", [0, None])
 def test_descent_changes_one_decision_of_its_best_at_a_time_and_reaches_the_bottom(queries):
     search = searched(Descent(patience=1000), space_of(five_sizes), 70, queries, model=BOWL)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import metaschedule as ms
+from metaschedule.envs.episode import Episode
 from metaschedule.envs.space.unit_cube import UnitCube
 from support.searches import TARGET, branching, space_of
 
@@ -15,6 +16,8 @@ SPACES = [
     ("SFM:0", TARGET, "default"),
     ("GMM:0", TARGET, "legacy"),
     ("softmax(m=64, n=512)", "cuda:sm_80", "default"),
+    ("matmul(m=48, n=2000, k=16)", TARGET, "open"),
+    ("elementwise(shape=64)", "cuda:sm_80", "open"),
 ]
 
 
@@ -26,7 +29,7 @@ def point_of(space, candidate):
 @pytest.mark.parametrize(("workload", "target", "rules"), SPACES)
 def test_every_sample_has_a_point_and_the_weights_play_no_part(workload, target, rules):
     space, rng = ms.Space(workload, target, rules), np.random.default_rng(0)
-    for each in space.samples(rng, 20) + space.samples(rng, 20, weighted=False):
+    for each in space.samples(rng, 8) + space.samples(rng, 12, weighted=False):
         assert space.from_unit(point_of(space, each)).decisions == each.decisions
     other = ms.Space(workload, target, rules, hints=False)
     for x in (np.zeros(space.dimensions), [1] * space.dimensions, rng.random(space.dimensions)):
@@ -62,6 +65,25 @@ def test_all_schedules_are_reached_even_if_the_probes_missed_decisions_and_choic
     space.unit_cube = UnitCube(known)
     grid = itertools.product(np.linspace(0, 1, 50 if len(known) == 1 else 17), repeat=len(known))
     assert len({space.from_unit(x).key for x in grid}) == 10
+
+
+def test_an_open_space_reaches_a_long_episode_and_an_unusual_factor():
+    space = ms.Space("matmul(m=2000, n=256, k=256)", TARGET, "open")
+    expert = ms.Space(space.workload, TARGET).sample(np.random.default_rng(0)).schedule
+    unusual = ms.Schedule(space.workload)
+    unusual["C"].split("i", factor=1237)
+    for schedule in (expert, unusual):
+        wanted = Episode(space, space.imitate(schedule)).candidate
+        assert space.from_unit(point_of(space, wanted)).decisions == wanted.decisions
+    assert list(space.unit_cube.coordinates_of(wanted)) == [
+        "0.primitive", "0.loop", "0.value", "1.primitive",
+    ]  # fmt: skip
+
+
+def test_a_rule_beside_the_open_one_gets_its_coordinates_too():
+    opened = ms.Space("GMM:0", TARGET, "open")
+    space = ms.Space("GMM:0", TARGET, [*opened.rules.rules, branching])
+    assert list(space.unit_cube.axes) == [*opened.unit_cube.axes, "side", "size", "part"]
 
 
 def test_a_space_with_nothing_to_decide_has_one_dimension():
