@@ -55,7 +55,8 @@ def space_with_mask(space: spaces.Space[Any]) -> spaces.Dict:
     if MASK in parts:
         raise InputError(f"mask_in_observation adds the key {MASK}, which the observation has")
     # TorchRL's masked distributions take only booleans, which the other libraries accept too.
-    return spaces.Dict(parts | {MASK: spaces.Box(0, 1, (ACTIONS,), np.bool_)})
+    boolean: Any = np.bool_  # Gymnasium supports it, though its annotations leave it out
+    return spaces.Dict(parts | {MASK: spaces.Box(0, 1, (ACTIONS,), boolean)})
 
 
 def with_mask(observed: Any, mask: Array) -> dict[str, Any]:

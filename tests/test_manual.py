@@ -20,6 +20,9 @@ EXAMPLES = {
     "05_compare_agents.py": ("--workloads 1 --trials 2 --seeds 1", r"random search's: \d"),
     "06_write_a_rule.py": ("", "GFLOP/s"),
     "07_schedule_by_hand.py": ("", "GFLOP/s"),
+    "13_torchrl.py": ("--updates 1", r"mean reward 0\.\d+, 0 of 1536 actions masked"),
+    "14_rllib.py": ("--updates 1 --steps 256", r"mean reward 0\.\d+, 0 actions masked"),
+    "15_minari.py": ("--episodes 2", r"reward (\S+), replayed \1, .*\nreward (\S+), replayed \2,"),
 }
 
 
