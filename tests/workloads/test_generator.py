@@ -90,6 +90,7 @@ def in_torch(group, arrays):
 
 
 def test_every_kind_of_layer_gives_pytorchs_values():
+    torch.set_num_threads(1)  # on tensors this small, more threads only wait for each other
     seen = set()
     for seed in range(2000):
         if seed >= 120 and seen == KINDS:
