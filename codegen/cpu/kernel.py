@@ -26,6 +26,9 @@ from metaschedule.codegen.target import CpuTarget
 from metaschedule.common.errors import InputError, one_of
 from metaschedule.common.resources import require_memory
 
+# LLVM's optimising back end takes more than linear time, and could need minutes for longer code.
+MAX_OPTIMISED_LINES, BRANCH_LINES = 40_000, 10
+
 
 class CpuKernel(Calling, Kernel):
     """A kernel for a CPU. A call releases the GIL, and threads may share the kernel."""
@@ -56,6 +59,11 @@ class CpuKernel(Calling, Kernel):
         """What lowering and compiling have made, as values that JSON can hold."""
         return [*self._code, b64encode(self.image).decode() if with_image else None]
 
+    def _compiled(self, assembly: bool = False) -> Any:
+        ir = self._code.ir
+        is_huge = ir.count("\n") + BRANCH_LINES * ir.count("\nbr ") > MAX_OPTIMISED_LINES
+        return machine.compile_ir(ir, self.target, assembly, quickly=is_huge)
+
     def scratch_of(self, entry: str) -> int:
         """Returns the bytes of scratch memory that an entry point needs on this machine."""
         return self._code.scratch[entry].total(host().cores)
@@ -63,7 +71,7 @@ class CpuKernel(Calling, Kernel):
     @cached_property
     def image(self) -> bytes:
         """The machine code, as an object file."""
-        return bytes(machine.compile_ir(self._code.ir, self.target))
+        return bytes(self._compiled())
 
     @cached_property
     def _mapped(self) -> Any:
@@ -99,7 +107,7 @@ class CpuKernel(Calling, Kernel):
         """The code as `"llvm"` IR or as `"asm"`."""
         if one_of("kind of source for a CPU kernel", kind, ("llvm", "asm")) == "llvm":
             return self._code.ir
-        return str(machine.compile_ir(self._code.ir, self.target, assembly=True))
+        return str(self._compiled(assembly=True))
 
     def export(self, folder: str | os.PathLike[str], name: str = "kernel") -> tuple[Path, Path]:
         return export(self.workload, self.target, self._code, folder, name)

@@ -18,6 +18,7 @@ from metaschedule.codegen.schedule.stage import (
     VECTOR,
     VTHREAD,
     Graph,
+    Loops,
     Stage,
     initial_graph,
 )
@@ -25,7 +26,8 @@ from metaschedule.codegen.target import Target
 
 MAX_LOOPS = 32  # of a stage
 UNROLLED_STATEMENTS = 1024  # besides those of the plain loop nest
-OPERATIONS_PER_STATEMENT = 16  # a longer statement counts as several
+OPERATIONS_PER_STATEMENT = 16  # a longer statement counts as several,
+LANES_PER_STATEMENT = 16  # and so does a wider one, since each lane may need its own load
 
 
 class Limits(NamedTuple):
@@ -52,9 +54,13 @@ def limits_of(workload: Workload) -> Limits:
 
 @lru_cache(maxsize=1024)
 def _weight(definition: Definition) -> int:
-    """Indices are left out, so that a change of layout keeps the weight."""
-    indices = sum(node.op in ("index", "test") for node in definition.nodes)
-    return -(-(tree.operations(definition.term) - indices) // OPERATIONS_PER_STATEMENT) or 1
+    """Indices do not count, so a change of layout keeps the weight."""
+    return -(-tree.operations(definition.term) // OPERATIONS_PER_STATEMENT) or 1
+
+
+@lru_cache(maxsize=1024)
+def _makes_copies(loops: Loops) -> bool:
+    return any(loop.kind in (VECTOR, UNROLL, VTHREAD) for loop in loops)
 
 
 @lru_cache(maxsize=1024)
@@ -67,6 +73,7 @@ def _copies(stage: Stage, in_lanes: bool, lanes: int) -> list[tuple[int, bool]]:
         extent, own = extents[loop.name], 1
         if loop.kind == VECTOR:  # inside another one, it is unrolled
             own = unrolling.most_vector_copies(extent, lanes if has_one_vector else 1)
+            own *= -(-min(extent, lanes) // LANES_PER_STATEMENT)
         elif loop.kind in (UNROLL, VTHREAD):
             own = unrolling.unrolled_copies(extent, loop.unroll_factor or 0)
         found.append((found[-1][0] * own, found[-1][1] or loop.kind == VECTOR))
@@ -81,6 +88,8 @@ def statements(graph: Graph, target: Target) -> int:
         if place := stage.attachment:
             host = graph.stages[place.host]
             outer, in_lanes = at(host, host.position(place.loop) + 1)
+        if not _makes_copies(stage.loops):
+            return outer, in_lanes
         own, in_lanes = _copies(stage, in_lanes, target.lanes(stage.definition.dtype))[depth]
         return outer * own, in_lanes
 

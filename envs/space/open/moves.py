@@ -16,7 +16,16 @@ from metaschedule.codegen.schedule import legality
 from metaschedule.codegen.schedule.index_map import Index, IndexMap
 from metaschedule.codegen.schedule.primitives import layout, loops
 from metaschedule.codegen.schedule.relations import root_extents
-from metaschedule.codegen.schedule.stage import GLOBAL, LOCAL, SERIAL, SHARED, TAGS, UNROLL, Stage
+from metaschedule.codegen.schedule.stage import (
+    GLOBAL,
+    LOCAL,
+    SERIAL,
+    SHARED,
+    TAGS,
+    UNROLL,
+    VECTOR,
+    Stage,
+)
 from metaschedule.codegen.target import Target
 from metaschedule.envs.space.draft import Choice
 from metaschedule.envs.space.open import limits
@@ -25,6 +34,7 @@ from metaschedule.workloads.compiling import Schedule
 Move: TypeAlias = tuple[Any, ...]
 Options: TypeAlias = Sequence[Choice]
 STOP = "stop"
+INDIFFERENT = ("factor", "axis", "scope")  # arguments whose options are all legal, or else none is
 full_extents = lru_cache(maxsize=1024)(root_extents)
 
 
@@ -49,12 +59,14 @@ class State:
         return self.statements * factor <= self.limits.statements
 
 
+@lru_cache(maxsize=1024)
 def _serial(stage: Stage) -> list[str]:
     """The loops that are still serial, but for those that can never have a second iteration."""
     extents = full_extents(stage)
     return [e.name for e in stage.loops if e.kind == SERIAL and extents[e.name] > 1]
 
 
+@lru_cache(maxsize=1024)
 def _independent(stage: Stage) -> list[str]:
     extents = full_extents(stage)
     return [e.name for e in stage.loops if e.is_parallelizable and extents[e.name] > 1]
@@ -85,12 +97,12 @@ class Primitive(ABC):
     def options(self, state: State, stage: Stage, *given: Any) -> Options:
         """The values of the argument after those `given`, among which are all the legal ones.
 
-        The options of a `"factor"` are a range, and either all of them are legal or none is.
+        Those of a `"factor"` are a range.
         """
         return ()
 
     def is_sure(self, state: State, stage: Stage) -> bool:
-        """Whether, in a simple state, all the options are legal, so that none need be tried."""
+        """Whether, in a simple state, every option leads to a legal move, so none need be tried."""
         return False
 
     @abstractmethod
@@ -121,6 +133,9 @@ class Reorder(Primitive):
 
     def options(self, state: State, stage: Stage, *given: Any) -> Options:
         return [name for name in stage.loops.positions if name not in given]
+
+    def accepts(self, state: State, stage: Stage) -> bool:
+        return len(stage.loops) > 1
 
     def is_sure(self, state: State, stage: Stage) -> bool:
         return stage.name not in state.hosts
@@ -173,7 +188,11 @@ class Vectorize(Primitive):
         return _independent(stage)
 
     def is_sure(self, state: State, stage: Stage) -> bool:
-        return state.may_grow(MAX_UNROLLED_VECTORS**2) and stage.name not in state.hosts
+        if stage.name in state.hosts:
+            return False
+        others = any(loop.kind == VECTOR for loop in stage.loops)  # which would then be unrolled
+        wide = -(-state.target.lanes(stage.definition.dtype) // limits.LANES_PER_STATEMENT)
+        return state.may_grow(wide * MAX_UNROLLED_VECTORS ** (1 + others))
 
     def apply(self, schedule: Schedule, stage: str, /, *given: Any) -> None:
         schedule[stage].vectorize(*given)
@@ -210,7 +229,7 @@ class Unroll(Primitive):
         return range(2, extent + 1)
 
     def is_sure(self, state: State, stage: Stage) -> bool:
-        return True
+        return state.may_grow(2)
 
     def apply(self, schedule: Schedule, stage: str, /, *given: Any) -> None:
         loop, factor = given
@@ -315,7 +334,7 @@ class RFactor(Primitive):
         return [loop.name for loop in stage.loops if loop.reduces and extents[loop.name] <= most]
 
     def is_sure(self, state: State, stage: Stage) -> bool:
-        is_alone = stage.name not in state.hosts and not state.has_followers
+        is_alone = stage.name not in state.hosts and stage.attachment == stage.computed_at
         return is_alone and state.may_grow(4)
 
     def apply(self, schedule: Schedule, stage: str, /, *given: Any) -> object:

@@ -10,8 +10,8 @@ from metaschedule.envs.space.candidate import Candidate, pick
 from metaschedule.envs.space.draft import Choice
 from metaschedule.envs.space.open.game import Game
 from metaschedule.envs.space.open.moves import Move
-from metaschedule.envs.space.open.position import is_whole
-from metaschedule.envs.space.open.rule import moves_in, topic_of, usual_factors
+from metaschedule.envs.space.open.position import is_whole, topic_of
+from metaschedule.envs.space.open.rule import moves_in, usual_factors
 
 
 def _completed(game: Game, start: Move, rng: np.random.Generator, besides: Move = ()) -> Move:

@@ -10,13 +10,27 @@ from metaschedule.codegen.schedule.stage import Graph
 from metaschedule.codegen.target import Target
 from metaschedule.common.errors import ScheduleError
 from metaschedule.envs.space.open import limits
-from metaschedule.envs.space.open.moves import OFFERED, PRIMITIVES, Move, Options, State
+from metaschedule.envs.space.open.moves import (
+    INDIFFERENT,
+    OFFERED,
+    PRIMITIVES,
+    Move,
+    Options,
+    State,
+)
 from metaschedule.workloads.compiling import Schedule
 
 
 def is_whole(move: Move) -> bool:
     """Whether a move has its primitive, its stage and all its arguments."""
     return len(move) > 1 and len(move) == 2 + len(PRIMITIVES[move[0]].arguments)
+
+
+def topic_of(start: Move) -> str:
+    """What the next part of a move is."""
+    if len(start) < 2:
+        return "stage" if start else "primitive"
+    return PRIMITIVES[start[0]].arguments[len(start) - 2]
 
 
 def play(schedule: Schedule, move: Move) -> None:
@@ -43,31 +57,37 @@ class Position(State):
     def choices(self, start: Move = ()) -> Options:
         """The values for the next part of a move, with each of which it can be completed."""
         if (found := self._choices.get(start)) is None:
-            if not start:
-                found = [e for e in OFFERED[self.target.backend] if self._can_complete((e,))]
-            elif isinstance(found := self._options(start), range):
-                found = found if found and self._can_complete((*start, found[-1])) else ()
+            found = self._options(start)
+            if len(start) > 1 and (self._is_sure(start) or topic_of(start) in INDIFFERENT):
+                found = found if self._can_complete(start) else ()
             else:
                 found = [each for each in found if self._can_complete((*start, each))]
             self._choices[start] = found
         return found
 
     def _options(self, start: Move) -> Options:
+        if not start:
+            return OFFERED[self.target.backend]
         primitive = PRIMITIVES[start[0]]
         if len(start) == 1:
             return [name for name, e in self.graph.stages.items() if primitive.accepts(self, e)]
         return primitive.options(self, self.graph.stages[start[1]], *start[2:])
 
+    def _is_sure(self, start: Move) -> bool:
+        return self.is_simple and PRIMITIVES[start[0]].is_sure(self, self.graph.stages[start[1]])
+
     def _can_complete(self, start: Move) -> bool:
+        if len(start) == 1:
+            accepts, stages = PRIMITIVES[start[0]].accepts, self.graph.stages.values()
+            return any(accepts(self, e) and self._can_complete((*start, e.name)) for e in stages)
         if is_whole(start):
-            stage = self.graph.stages[start[1]]
-            is_sure = self.is_simple and PRIMITIVES[start[0]].is_sure(self, stage)
-            return is_sure or not self.objection(start)
+            return self._is_sure(start) or not self.objection(start)
         options = self._options(start)
-        for each in options[-1:] if isinstance(options, range) else options:
-            if self._can_complete((*start, each)):
-                return True
-        return False
+        if not options or self._is_sure(start):
+            return bool(options)
+        if topic_of(start) in INDIFFERENT:
+            return self._can_complete((*start, options[-1]))
+        return any(self._can_complete((*start, each)) for each in options)
 
     def objection(self, move: Move) -> str | None:
         """Tries a move. Returns why its primitive refuses it, or the limit that it would pass."""
@@ -89,11 +109,8 @@ class Position(State):
 
     def allows(self, move: Move) -> bool:
         """Whether each part of a move is among the `choices` that the parts before it leave."""
-        return (
-            move[0] in OFFERED[self.target.backend]
-            and all(move[n] in self._options(move[:n]) for n in range(1, len(move)))
-            and self._can_complete(move)
-        )
+        is_offered = all(part in self._options(move[:n]) for n, part in enumerate(move))
+        return is_offered and self._can_complete(move)
 
     def completions(self, start: Move) -> Iterator[tuple[Any, ...]]:
         """Every legal move that starts so. A range stands for all the values of a factor."""

@@ -17,19 +17,12 @@ from metaschedule.envs.space.actions import ACTIONS
 from metaschedule.envs.space.draft import Asking, Choice, Decision, Draft, Effect
 from metaschedule.envs.space.open.limits import limits_of
 from metaschedule.envs.space.open.moves import PRIMITIVES, STOP, Move, Options
-from metaschedule.envs.space.open.position import Position, is_whole, play, position_of
+from metaschedule.envs.space.open.position import Position, is_whole, play, position_of, topic_of
 
 OTHER, FACTOR = "other", "factor"
 _ROUND_SIZES = sorted([5, 7, *[base << n for base in (2, 3) for n in range(9)]])
 # In an observation's logarithmic `value`, these tell the primitives apart at even distances.
 _CODES = {name: round(1.7 ** (n + 1)) for n, name in enumerate(PRIMITIVES)} | {STOP: 0}
-
-
-def topic_of(start: Move) -> str:
-    """What the next part of a move is."""
-    if len(start) < 2:
-        return "stage" if start else "primitive"
-    return PRIMITIVES[start[0]].arguments[len(start) - 2]
 
 
 @lru_cache(maxsize=1024)
