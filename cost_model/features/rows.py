@@ -92,7 +92,8 @@ def _row_of(item: Scorable, default: Target) -> bytes | None:
     try:
         return _described(item if isinstance(item, Schedule) else item.schedule, target).tobytes()
     except ScheduleError:
-        if isinstance(item, Record) or layout_of(target) is CPU:
+        is_bare = isinstance(item, Schedule) and layout_of(target) is CPU
+        if is_bare or (isinstance(item, Record) and item.ok):
             raise
         return None
 

@@ -30,6 +30,7 @@ from metaschedule.common.errors import Error, InputError
 from metaschedule.cost_model.measuring import compilers, disturbance
 from metaschedule.cost_model.measuring.backends import BACKENDS
 from metaschedule.cost_model.measuring.checks.host import require_checkable
+from metaschedule.cost_model.measuring.patience import options_for
 from metaschedule.cost_model.measuring.process import Message, Process
 from metaschedule.cost_model.records.record import (
     CRASH,
@@ -48,6 +49,7 @@ TIMEOUT_SECONDS = 10.0  # to compile, and for one run of a small workload
 STAGES_PER_LIMIT = 10  # with more stages, the limit on compiling grows in proportion
 SLOWEST = 200  # times the roofline, which a large workload's one run may take by default
 START_SECONDS = 120.0  # for the worker to start; the reference of a large workload gets more
+LAUNCH_SECONDS = 2.0  # for a first launch on a device, with its copies
 RUNS_WHILE_TIMING = 6
 WORKER = "from metaschedule.cost_model.measuring.worker import main; main()"
 # Signals that a faulty kernel raises. Any other signal comes from outside.
@@ -237,6 +239,12 @@ class Measurer:
     ) -> Message:  # fmt: skip
         limits = _limits(workload, target, timeout)
         limits["time"] = (limits["time"] + 2 * options.get("seconds_each", 0)) * len(traces)
+        if patience := min(options.get("patience", 0), limits["check"]):
+            options = options | {"patience": patience}
+            if BACKENDS[target.backend].on_device:  # where only the worker's end stops a kernel
+                limits["check"] = min(limits["check"], patience + LAUNCH_SECONDS)
+            else:
+                limits["check"] += MOST_WAITS * patience
         request: Message = {
             "workload": workload.to_json(),
             "target": target_to_json(target),
@@ -279,11 +287,16 @@ class Measurer:
         self, candidate: Measurable, rival: float | None = None, timeout: float | None = None
     ) -> Measurement:
         """Compiles, checks and times. A clear loser to the time `rival` is timed only briefly."""
-        return self._one(candidate, timeout, {} if rival is None else {"rival": rival})
+        options = options_for(candidate, rival)
+        if timeout:  # which is then the only limit
+            options.pop("patience", None)
+        return self._one(candidate, timeout, options)
 
     def prepare(self, candidate: Measurable) -> Measurement:
         """Compiles and checks, with no timing. The worker keeps the kernel for `compare`."""
-        return self._one(candidate, None, {"keep": True})
+        options = options_for(candidate, None)
+        options.pop("rival", None)
+        return self._one(candidate, None, options | {"keep": True})
 
     def check(self, schedule: Schedule, target: Target) -> Measurement:
         """Compiles and checks, with no timing, and keeps nothing."""

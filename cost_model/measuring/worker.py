@@ -4,6 +4,8 @@ Before each phase of a request it sends `{"phase": ...}`, so that the parent can
 and name it. A request holds a workload, a target and `traces`, and at most one of these options:
 
 - `rival`: the best time so far. A clear loser is timed briefly, and the same code only once.
+  With `impatient`, a hopeless one gets the fewest probes, and with `patience`, a kernel is a
+  timeout if one run takes more seconds than that.
 - `seconds_each`: how long to time each trace, interleaved with the others; 0 for one brief pass.
 - `untimed` or `keep`: only compile and check. With `keep`, later requests reuse the kernel.
 - `compile`: only compile, with no phases, and return the kernel for a later request's `compiled`.
@@ -34,12 +36,12 @@ from metaschedule.cost_model.measuring import timing
 from metaschedule.cost_model.measuring.backends import BACKENDS
 from metaschedule.cost_model.measuring.checks.host import Bench, Checker
 from metaschedule.cost_model.measuring.disturbance import Patience, SiblingWatch, ThreadWatch
+from metaschedule.cost_model.measuring.patience import HOPELESS, ends_within
 from metaschedule.cost_model.measuring.process import Message, Receive, Send, serve
-from metaschedule.cost_model.records.record import COMPILE_ERROR, CRASH, OK, WRONG
+from metaschedule.cost_model.records.record import COMPILE_ERROR, CRASH, OK, TIMEOUT, WRONG
 from metaschedule.cost_model.records.stored import target_from_json
 from metaschedule.workloads.compiling import Schedule
 
-HOPELESS = 3  # a kernel this many times slower than the rival is timed by its checked run alone
 FEWEST_KEPT, MOST_KEPT, KEPT_BYTES = 4, 64, 2**28  # workloads whose references are remembered
 Begin = Callable[[str], None]
 
@@ -82,6 +84,10 @@ def _task(definition: str) -> _Task:
     return task
 
 
+def _is_parallel(schedule: Schedule) -> bool:
+    return any(step.primitive == "parallel" for step in schedule.trace)
+
+
 def _trial(request: Message, begin: Begin, checker: Bench, target: Target) -> Message:
     rival = request.get("rival", math.inf)
     run, where = _run(request["run"]), (checker.workload.key, request["target"])
@@ -103,8 +109,15 @@ def _trial(request: Message, begin: Begin, checker: Bench, target: Target) -> Me
         except Exception as error:
             return {"status": COMPILE_ERROR, "detail": str(error).partition("\n")[0] or repr(error)}
         begin("check")
-        checking = ThreadWatch()
-        if fault := checker.fault(kernel, lambda: begin("check")):
+        if "patience" in request and isinstance(checker, Checker):
+            # Processor time is summed over the threads.
+            seconds = request["patience"] * (target.parallel_units if _is_parallel(schedule) else 1)
+            if not ends_within(seconds, checker.rehearsal(kernel)):
+                detail = f"check: a run takes over {request['patience']:.3g} s"
+                return {"status": TIMEOUT, "detail": detail}
+            begin("check")
+        checking, slow = ThreadWatch(), HOPELESS * rival if "impatient" in request else math.inf
+        if fault := checker.fault(kernel, lambda: begin("check"), slow):
             return {"status": WRONG, "detail": fault}
         if "keep" in request:
             run.kept[where, trace] = kernel

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -29,6 +29,7 @@ class Candidate:
         decisions: The answer to each decision, by its name.
         rejection: Why it must not run, or None.
         asked: The decisions that had more than one choice, in order.
+        impatient: Whether a measurement gives up early if the kernel is very slow.
     """
 
     schedule: Schedule
@@ -36,6 +37,7 @@ class Candidate:
     decisions: dict[str, Choice] = field(default_factory=dict)
     rejection: str | None = None
     asked: Sequence[Decision] = field(default=(), repr=False)
+    impatient: bool = field(default=False, repr=False)
 
     @property
     def workload(self) -> Workload:
@@ -52,7 +54,7 @@ class Candidate:
         return self.decisions == other.decisions
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Candidate, (self.schedule, self.target, self.decisions, self.rejection, self.asked)
+        return Candidate, tuple(getattr(self, each.name) for each in fields(Candidate))
 
 
 def pick(choices: Sequence[T], weights: Sequence[float] | None, rng: np.random.Generator) -> T:

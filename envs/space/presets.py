@@ -75,6 +75,8 @@ class RuleSet:
         incremental: Whether the rules apply each answer at once, so that at every decision the
             draft's schedule runs and is the schedule so far. An environment's `partial` is then a
             copy of it. Otherwise the rules are run again, with neutral answers for the rest.
+        impatient: Whether a trial is a timeout once a run has taken a quarter of a second, and
+            three times as long as the best trial so far, or as the plain loop nest should.
     """
 
     rules: Sequence[Rule]
@@ -89,6 +91,7 @@ class RuleSet:
     name: str = "custom"
     hints: bool = True
     incremental: bool = False
+    impatient: bool = False
 
 
 DEFAULT = RuleSet(
@@ -197,7 +200,14 @@ LEGACY_CUDA = RuleSet(
 )
 """What `rules="legacy"` means on a GPU: multi-level tiling, with sizes that divide."""
 
-OPEN = RuleSet((ChoosePrimitives(),), (), ((MutateMoves(), 1.0),), name="open", incremental=True)
+OPEN = RuleSet(
+    (ChoosePrimitives(),),
+    (),
+    ((MutateMoves(), 1.0),),
+    name="open",
+    incremental=True,
+    impatient=True,
+)
 """What `rules="open"` means on a CPU: the agent chooses the primitives, from the plain nest on."""
 
 OPEN_CUDA = replace(OPEN, postprocessors=(VerifyGPUCode(math.inf, math.inf),))

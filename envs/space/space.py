@@ -110,7 +110,9 @@ class Space:
                 postprocessor(draft)
         except (Rejected, ScheduleError) as error:
             rejection = str(error.args[0])
-        return Candidate(draft.schedule, self.target, decisions, rejection, asked)
+        return Candidate(
+            draft.schedule, self.target, decisions, rejection, asked, self.rules.impatient
+        )
 
     def _answered(
         self, questions: Asking[Candidate], choose: Callable[[Decision], Any]

@@ -5,6 +5,7 @@ Each check gets fresh buffers, so that what one kernel spoils is not held agains
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -39,7 +40,7 @@ class DeviceChecker:
         with device_lock(alone=False), runtime.allocated(sizes, GUARD_BYTES):
             DeviceCall(lambda: None).burst(1)
 
-    def fault(self, kernel: CudaKernel, alive: Alive = None) -> str | None:
+    def fault(self, kernel: CudaKernel, alive: Alive = None, slow: float = math.inf) -> str | None:
         """Runs `kernel` on the random inputs and the probes. Says what is wrong, if anything."""
         checker, sizes = self._checker, _sizes(kernel)
         with device_lock(alone=False), runtime.allocated(sizes, GUARD_BYTES) as addresses:

@@ -52,7 +52,7 @@ class Bench(Protocol):
     workload: Workload
     run_seconds: float
 
-    def fault(self, kernel: Any, alive: Alive = None) -> str | None: ...
+    def fault(self, kernel: Any, alive: Alive = None, slow: float = math.inf) -> str | None: ...
     def calls(
         self, kernels: Sequence[Any]
     ) -> AbstractContextManager[Sequence[Callable[[], object]]]: ...
@@ -133,22 +133,30 @@ class Checker:
 
         return run
 
-    def fault(self, kernel: CpuKernel, alive: Alive = None) -> str | None:
-        """Runs `kernel` on the random inputs and the probes. Says what is wrong, if anything."""
+    def rehearsal(self, kernel: CpuKernel) -> Callable[[], object]:
+        """Returns one run of `kernel` on the random inputs, whose results are not looked at."""
+        return partial(self._runner(kernel, []), self.inputs)
+
+    def fault(self, kernel: CpuKernel, alive: Alive = None, slow: float = math.inf) -> str | None:
+        """Runs `kernel` on the random inputs and the probes. Says what is wrong, if anything.
+
+        If a run takes more seconds than `slow`, the kernel gets only the first probes.
+        """
         buffers = [*self._buffers, *self._probed.values()]
         self.run_seconds = math.nan
-        fault = self.fault_of(self._runner(kernel, buffers), alive)
+        fault = self.fault_of(self._runner(kernel, buffers), alive, slow)
         return STRAY_WRITE if sum(buffer.restore_guards() for buffer in buffers) else fault
 
-    def fault_of(self, run: Run, alive: Alive = None) -> str | None:
+    def fault_of(self, run: Run, alive: Alive = None, slow: float = math.inf) -> str | None:
         """As `fault`, for a function from inputs to outputs, which start as `self.outputs` are."""
         self.poison_outputs()
         start = said = time.perf_counter()
         if fault := self.mismatch(run(self.inputs)):
             return fault
+        allowed = 0 if self.run_seconds > max(slow, QUIET_SECONDS) else PROBING_SECONDS
         for number, (probe, inputs) in enumerate(self._probe_inputs()):
             now = time.perf_counter()
-            if number >= FEWEST_PROBES and now > start + PROBING_SECONDS:
+            if number >= FEWEST_PROBES and now > start + allowed:
                 break
             if alive and now > said + QUIET_SECONDS:
                 alive()

@@ -21,6 +21,7 @@ from metaschedule.cost_model.measuring.backends import BACKENDS
 from metaschedule.cost_model.measuring.cluster.node import release
 from metaschedule.cost_model.measuring.disturbance import tolerance
 from metaschedule.cost_model.measuring.measure import MeasurementError, warn_if_disturbed
+from metaschedule.cost_model.measuring.patience import options_for
 from metaschedule.cost_model.measuring.process import Message, Process
 from metaschedule.cost_model.records.record import REJECTED, Measurable, Measurement
 from metaschedule.cost_model.records.stored import target_from_json, target_to_json
@@ -144,7 +145,8 @@ class Cluster:
         if candidate.rejection is not None:
             self._ended.append((number, [Measurement(REJECTED, detail=candidate.rejection)]))
         else:
-            self._submit(number, candidate.schedule.workload, [candidate.schedule], rival=rival)
+            options = options_for(candidate, rival)
+            self._submit(number, candidate.schedule.workload, [candidate.schedule], **options)
 
     def receive(self, wait: bool) -> Iterator[tuple[int, Measurement]]:
         """Yields each result as it arrives, so that a later error loses none of them."""

@@ -1,0 +1,49 @@
+"""Gives up early on a very slow kernel, for search spaces in which those are common.
+
+Machine code cannot be interrupted, and a new worker costs more than a trial. So a kernel that may
+be very slow first runs once in a fork of the worker, which a timer ends.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+from collections.abc import Callable
+
+from metaschedule.cost_model.features.rows import describe_all
+from metaschedule.cost_model.measuring.timing import TRIAL_SECONDS
+from metaschedule.cost_model.records.record import Measurable, Plain
+from metaschedule.workloads.compiling import Schedule
+
+HOPELESS = 3  # a kernel this many times slower than the rival is timed by its checked run alone
+LEAST_PATIENCE = 0.25  # seconds, for one run
+MOST_UNDERESTIMATE = 30  # by the analytic model. A kernel beyond that meets the usual time limit
+POOR = 10  # times the roofline: the rival of a candidate that has no better one
+
+
+def options_for(candidate: Measurable, rival: float | None) -> dict[str, float]:
+    """The options of the request that measures a candidate, given the best time so far."""
+    if not getattr(candidate, "impatient", False):
+        return {} if rival is None else {"rival": rival}
+    workload, target, rival = candidate.schedule.workload, candidate.target, rival or math.inf
+    own, plain = describe_all([candidate, Plain(Schedule(workload), target, {})], target)[1]
+    patience = float(max(LEAST_PATIENCE, HOPELESS * min(rival, plain)))
+    poor = max(POOR * target.roofline_seconds(workload), TRIAL_SECONDS / HOPELESS)
+    options = {"rival": min(rival, poor), "impatient": True}
+    return options | {"patience": patience} if MOST_UNDERESTIMATE * own > patience else options
+
+
+def ends_within(seconds: float, run: Callable[[], object]) -> bool:
+    """Whether `run` returns or crashes, in a fork, before it has used that much processor time.
+
+    By the wall clock, a busy machine would turn a good kernel into a failure.
+    """
+    if not (child := os.fork()):
+        try:
+            signal.signal(signal.SIGVTALRM, signal.SIG_DFL)
+            signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+            run()
+        finally:
+            os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) != -signal.SIGVTALRM
