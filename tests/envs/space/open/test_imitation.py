@@ -1,0 +1,117 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import metaschedule as ms
+from metaschedule.envs.episode import Episode
+from support import assert_right, programs
+from support.open_space import outline, wild
+from support.shapes import EVERY_SHAPE
+
+PRODUCT = "matmul(m=50, n=70, k=90)"
+
+
+def played(schedule, target="cpu"):
+    space = ms.Space(schedule.workload, target, "open")
+    episode = Episode(space, (actions := space.imitate(schedule))[:-1])
+    assert not episode.done
+    assert episode.step(actions[-1]) == actions[-1] and episode.done
+    return episode.candidate.schedule
+
+
+@pytest.mark.parametrize("name", ["suite", "test"])
+def test_the_default_rules_schedules_are_played_loop_for_loop(name):
+    rng = np.random.default_rng(0)
+    for workload in ms.dataset(name):
+        for candidate in ms.Space(workload).samples(rng, 2):
+            assert outline(played(candidate.schedule)) == outline(candidate.schedule)
+
+
+@pytest.mark.parametrize("rules", ["default", "legacy", "open"])
+def test_an_imitation_computes_the_same_values(rules):
+    rng = np.random.default_rng(0)
+    for workload in [*EVERY_SHAPE[::7], programs.recurrent(), ms.generate(rng, 5, max_flops=10**5)]:
+        space = ms.Space(workload, "x86-avx2", rules)
+        schedule = (wild(space, rng, 1) if rules == "open" else space.sample(rng)).schedule
+        twin = played(schedule, "x86-avx2")
+        assert outline(twin) == outline(schedule)
+        assert_right(twin)
+
+
+def test_the_actions_play_in_the_environment_and_earn_the_same_reward():
+    weights = ms.workload("dense(m=96, n=200, k=300)")
+    env = gym.make("MetaSchedule-v0", workload=weights, rules="open", reward="model")
+    for candidate in ms.Space(weights).samples(np.random.default_rng(0), 5):
+        env.reset()
+        steps = [env.step(each) for each in ms.Space(weights, rules="open").imitate(candidate)]
+        assert [step[2] for step in steps] == [False] * (len(steps) - 1) + [True]
+        assert not any(step[4]["masked"] for step in steps)
+        (expected,) = env.unwrapped.cost_model.predict([candidate])
+        assert steps[-1][4]["predicted_seconds"] == pytest.approx(expected, rel=0.02)
+
+
+def test_a_schedule_written_by_hand():
+    s = ms.Schedule(PRODUCT)
+    cache = s.cache_write("C", "local")
+    io, jo, ii, ji = s["C"].tile("i", "j", 6, 37)
+    s[cache].compute_at("C", jo)
+    s[cache].split("k", nparts=4)
+    s[cache].reorder("k_0", "k_1", "i", "j")
+    s[cache].unroll("i")
+    s[cache].vectorize("j")
+    copy = s.cache_read("B", "global", cache)
+    s[copy].transform_layout(lambda k, j: (k // 8, j // 37, j % 37, k % 8))
+    s["C"].parallel(io)
+    assert outline(played(s)) == outline(s)
+    assert_right(played(s))
+
+
+def test_a_gpu_schedule_keeps_its_bindings_and_scopes():
+    s = ms.Schedule(PRODUCT)
+    s["C"].bind("i", "blockIdx.x")
+    s["C"].bind("j", "threadIdx.x")
+    s[s.cache_read("A", "shared", "C")].compute_at("C", "j")
+    assert str(played(s, "cuda:sm_80")) == str(s)
+
+
+def test_the_plain_nest_is_one_action():
+    assert ms.Space(PRODUCT, rules="open").imitate(ms.Schedule(PRODUCT)) == [0]
+
+
+def test_a_stage_among_more_than_32_takes_two_actions():
+    x = y = ms.placeholder(40, name="X")
+    for n in range(40):
+        y = ms.compute(40, (lambda y: lambda i: y[i] + 1)(y), f"S{n}")
+    s = ms.Schedule(ms.Workload([x], [y]))
+    s["S37"].vectorize("i")
+    assert str(played(s)) == str(s)
+
+
+def _skewed(s):
+    s[s.cache_read("A", "global", "C")].transform_layout(lambda i, k: (i + k, k))
+
+
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (lambda s: s["C"].prefetch("A", "i", 1), r"step 1, s\['C'\].prefetch.*has no prefetch"),
+        (lambda s: [s["C"].unroll(e) for e in "jk"], "step 2.*6300 statements, and the limit is"),
+        (lambda s: s["C"].split("i", factor=64), "64 is not a legal factor there; those are 1 to"),
+        (lambda s: s["C"].bind("i", "blockIdx.x"), "has no bind"),
+        (lambda s: [s["C"].reorder(*"ji"[:: (-1) ** n]) for n in range(99)], "at most 80 moves"),
+        (_skewed, "only cuts axes into blocks"),
+    ],
+)
+def test_what_cannot_be_expressed_is_refused_with_its_step(write, cause):
+    write(s := ms.Schedule(PRODUCT))
+    with pytest.raises(ms.InputError, match=cause):
+        ms.Space(PRODUCT, rules="open").imitate(s)
+
+
+def test_bad_arguments():
+    with pytest.raises(ms.InputError, match='needs rules="open"'):
+        ms.Space(PRODUCT).imitate(ms.Schedule(PRODUCT))
+    with pytest.raises(ms.InputError, match="a schedule of softmax"):
+        ms.Space(PRODUCT, rules="open").imitate(ms.Schedule("softmax(m=4, n=4)"))
+    with pytest.raises(ms.InputError, match="takes a schedule, got str"):
+        ms.Space(PRODUCT, rules="open").imitate("s.split()")

@@ -1,0 +1,111 @@
+import math
+import pickle
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import metaschedule as ms
+from metaschedule.cost_model.measuring.measure import measurer
+from metaschedule.envs.space.open.game import Game
+from metaschedule.envs.space.open.rule import moves_in
+from support import assert_right
+
+PRODUCT = "matmul(m=48, n=64, k=40)"
+
+
+def test_a_mutant_replays_and_keeps_most_of_its_parent():
+    space, rng = ms.Space("dense(m=48, n=64, k=40)", rules="open"), np.random.default_rng(0)
+    start = ms.Space(space.workload).sample(rng)
+    parent = space.replay(_decisions(space, start))
+    moves, lengths, kept = moves_in(parent.decisions), set(), []
+    for _ in range(60):
+        child = space.mutate(parent, rng)
+        assert child.rejection is None and not child.decides_as(parent)
+        assert space.replay(child.decisions).schedule.trace == child.schedule.trace
+        own = moves_in(child.decisions)
+        lengths.add(int(np.sign(len(own) - len(moves))))
+        kept.append(len(set(own) & set(moves)) / len(set(moves)))
+    assert lengths == {-1, 0, 1} and np.median(kept) > 0.8
+    assert pickle.loads(pickle.dumps(child)).impatient
+
+
+def _decisions(space, candidate):
+    actions = iter(space.imitate(candidate))
+    return space.build(lambda each: each.choices[next(actions)]).decisions
+
+
+def test_tune_stores_and_resumes(tmp_path):
+    settings = {"rules": "open", "database": tmp_path / "open.db"}
+    first = ms.tune(PRODUCT, trials=8, **settings)
+    second = ms.tune(PRODUCT, trials=12, **settings)
+    assert [e.trace for e in second.history[:8]] == [e.trace for e in first.history]
+    assert {(e.rules, e.status) for e in second.history} == {("open", "ok")}
+    assert len({frozenset(e.decisions.items()) for e in second.history}) == 12
+    assert_right(second.schedule)
+
+
+def test_the_vector_environment_steps_as_single_ones_do():
+    settings = {"workload": PRODUCT, "rules": "open", "reward": "model"}
+    envs, env = (
+        gym.make_vec("MetaSchedule-v0", 3, **settings),
+        gym.make("MetaSchedule-v0", **settings),
+    )
+    rng, (_, info), done, episodes = np.random.default_rng(0), envs.reset(seed=0), False, 0
+    env.reset()
+    for _ in range(150):
+        actions = (rng.random(3) * info["action_mask"].sum(axis=1)).astype(int)
+        observed, rewards, _, _, info = envs.step(actions)
+        alone, reward, done = (env.reset()[0], 0, False) if done else env.step(actions[1])[:3]
+        assert reward == rewards[1] and all((alone[e] == observed[e][1]).all() for e in alone)
+        episodes += done
+    assert episodes >= 3
+
+
+def test_the_flat_observation_tells_primitives_and_loops_apart():
+    env = gym.make("MetaSchedule-v0", workload=PRODUCT, rules="open", reward="model")
+    observed, info = env.reset()
+    for answer in ("split", "i"):
+        rows = observed["choices"].reshape(32, -1)[info["action_mask"] == 1]
+        assert len(set(rows[:, 1])) == 1  # no prior
+        assert len(set(rows[:, 3])) == len(rows) > 2
+        observed, _, _, _, info = env.step(env.unwrapped.decision.choices.index(answer))
+
+
+def recomputing(stages, size):
+    """Chained products, each of which is computed whole in every iteration of the next."""
+    inputs = [
+        y := ms.placeholder((size, size), name="X"),
+        w := ms.placeholder((size, size), name="W"),
+    ]
+    for n in range(stages):
+        k = ms.reduce_axis(size, "k")
+        body = (lambda y, k: lambda i, j: ms.sum(y[(i + k) % size, (j * k) % size] * w[k, j], k))(
+            y, k
+        )
+        y = ms.compute((size, size), body, f"S{n}")
+    game = Game(ms.Workload(inputs, [y]), ms.target("cpu"))
+    for n in reversed(range(stages - 1)):
+        assert game.play(("compute_at", f"S{n}", f"S{n + 1}", "k"))
+    return ms.Space(game.schedule.workload, rules="open").replay(game.decisions)
+
+
+def test_a_very_slow_kernel_is_a_timeout_that_spares_the_worker():
+    candidate = recomputing(8, 16)
+    assert ms.measure([ms.Schedule(candidate.schedule.workload)])[0].ok
+    worker = measurer()._worker
+    (result,) = ms.measure([candidate])
+    assert (result.status, result.detail) == ("timeout", "check: a run takes over 0.25 s")
+    assert measurer()._worker is worker
+
+
+def test_a_kernel_with_too_many_iterations_to_count_is_predicted_never_to_end():
+    candidate = recomputing(12, 64)
+    assert candidate.rejection is None
+    assert ms.CostModel.pretrained().predict([candidate])[0] == math.inf
+
+
+@pytest.mark.parametrize("rules", ["open", " Open "])
+def test_the_name_of_the_rules(rules):
+    assert ms.Space(PRODUCT, rules=rules).rules is ms.rules.OPEN
+    assert ms.Space(PRODUCT, "cuda:sm_80", rules).rules is ms.rules.OPEN_CUDA

@@ -1,0 +1,35 @@
+"""Episodes of the open space, and what two equivalent schedules have in common."""
+
+from collections import defaultdict
+
+import numpy as np
+
+
+def wild(space, rng, stop=0.3):
+    """A candidate whose primitives have random weights, so some episodes repeat a few of them."""
+    weights = defaultdict(lambda: rng.exponential() ** 2, stop=stop)
+
+    def choose(decision):
+        odds = np.array(
+            [weights[e] if decision.kind == "primitive" else 1 for e in decision.choices]
+        )
+        return decision.choices[rng.choice(len(odds), p=odds / odds.sum())]
+
+    return space.build(choose)
+
+
+def outline(schedule):
+    """Each stage's shape, place and loops, without any name."""
+    return [
+        (
+            nest.stage.definition.shape,
+            nest.host and schedule.stages.index(nest.host.stage.name),
+            nest.depth,
+            [
+                (var.extent, loop.reduces, loop.kind, min(loop.unroll_factor or 10**9, var.extent))
+                for var, loop in nest.loops
+                if var.extent > 1
+            ],
+        )
+        for nest in schedule.nests.all()
+    ]
