@@ -110,6 +110,7 @@ def _trial(request: Message, begin: Begin, checker: Bench, target: Target) -> Me
             return {"status": COMPILE_ERROR, "detail": str(error).partition("\n")[0] or repr(error)}
         begin("check")
         if "patience" in request and isinstance(checker, Checker):
+            assert isinstance(kernel, CpuKernel)
             # Processor time is summed over the threads.
             seconds = request["patience"] * (target.parallel_units if _is_parallel(schedule) else 1)
             if not ends_within(seconds, checker.rehearsal(kernel)):

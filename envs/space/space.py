@@ -232,7 +232,8 @@ class Space:
         """Returns the actions with which an episode of the open space makes a given schedule.
 
         The result has the same loops, in the same order and places, though some are named
-        differently. `decompose_reduction` is left out, and so are scopes on a CPU.
+        differently. A split's factor is cut down to its loop's extent. `decompose_reduction` is
+        left out, and so are scopes on a CPU.
 
         Args:
             schedule: A schedule of this workload, or a candidate or a record that has one.

@@ -85,20 +85,24 @@ class Translation:
     def loop(self, stage: str, name: str) -> str:
         return self.loops(stage)[self.before[stage].loops.index(name)]
 
-    def extent(self, stage: str, name: str) -> int:
-        return full_extents(self.before.graph.stages[stage])[name]
+    def extent(self, stage: str, loop: str) -> int:
+        """The most iterations that one of the game's loops can have."""
+        return full_extents(self.game.schedule.graph.stages[self.stages[stage]])[loop]
+
+    def final_extent(self, stage: str, loop: str) -> int:
+        """That of one of the other schedule's loops at its end, if the loop lasts until then."""
+        now, last = (each.graph.stages.get(stage) for each in (self.after, self.last))
+        assert now
+        is_kept = last and now.loops[now.position(loop)] in last.loops
+        return self.last[stage].extents[loop] if is_kept else full_extents(now)[loop]
 
     def _split(self, stage: str, loop: str, **given: Any) -> None:
         at = self.before[stage].loops.index(loop)
         if "nparts" in given:
-            inner = self.after[stage].loops[at + 1]
-            given["factor"] = self._final_extent(stage, inner, self.after[stage].extents[inner])
+            given["factor"] = self.final_extent(stage, self.after[stage].loops[at + 1])
         for factor in reversed(given.get("factors", [given.get("factor")])):
-            self.play("split", stage, self.loops(stage)[at], factor)
-
-    def _final_extent(self, stage: str, loop: str, otherwise: int) -> int:
-        is_kept = stage in self.last.graph.stages
-        return self.last[stage].extents.get(loop, otherwise) if is_kept else otherwise
+            outer = self.loops(stage)[at]
+            self.play("split", stage, outer, min(factor, self.extent(stage, outer)))
 
     def _fuse(self, stage: str, *names: str) -> None:
         if not names:
@@ -113,8 +117,8 @@ class Translation:
 
     def annotate(self, primitive: str, stage: str, loop: str, *arguments: Any) -> None:
         """Leaves out what would do nothing, on a loop of one iteration."""
-        if self.extent(stage, loop) > 1:
-            self.play(primitive, stage, self.loop(stage, loop), *arguments)
+        if self.extent(stage, own := self.loop(stage, loop)) > 1:
+            self.play(primitive, stage, own, *arguments)
 
     def _parallel(self, stage: str, loop: str) -> None:
         self.annotate("parallel", stage, loop)
@@ -126,8 +130,8 @@ class Translation:
         self.annotate("bind", stage, loop, tag)
 
     def _unroll(self, stage: str, loop: str, factor: int | None = None) -> None:
-        extent = self.extent(stage, loop)
-        factor = min(factor or self._final_extent(stage, loop, extent), extent)
+        extent = self.extent(stage, self.loop(stage, loop))
+        factor = min(factor or self.final_extent(stage, loop), extent)
         if factor > 1:
             self.annotate("unroll", stage, loop, factor)
 

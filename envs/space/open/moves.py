@@ -117,7 +117,10 @@ class Split(Primitive):
     def options(self, state: State, stage: Stage, *given: Any) -> Options:
         if given:
             return range(1, full_extents(stage)[given[0]] + 1)
-        return _serial(stage) if len(stage.loops) < limits.MAX_LOOPS else ()
+        return [loop.name for loop in stage.loops if loop.kind == SERIAL]
+
+    def accepts(self, state: State, stage: Stage) -> bool:
+        return len(stage.loops) < limits.MAX_LOOPS
 
     def is_sure(self, state: State, stage: Stage) -> bool:
         return True

@@ -1,3 +1,5 @@
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -53,7 +55,7 @@ def test_the_actions_play_in_the_environment_and_earn_the_same_reward():
 def test_a_schedule_written_by_hand():
     s = ms.Schedule(PRODUCT)
     cache = s.cache_write("C", "local")
-    io, jo, ii, ji = s["C"].tile("i", "j", 6, 37)
+    io, jo, _, _ = s["C"].tile("i", "j", 6, 37)
     s[cache].compute_at("C", jo)
     s[cache].split("k", nparts=4)
     s[cache].reorder("k_0", "k_1", "i", "j")
@@ -81,14 +83,14 @@ def test_the_plain_nest_is_one_action():
 def test_a_stage_among_more_than_32_takes_two_actions():
     x = y = ms.placeholder(40, name="X")
     for n in range(40):
-        y = ms.compute(40, (lambda y: lambda i: y[i] + 1)(y), f"S{n}")
+        y = ms.compute(40, partial(lambda y, i: y[i] + 1, y), f"S{n}")
     s = ms.Schedule(ms.Workload([x], [y]))
     s["S37"].vectorize("i")
     assert str(played(s)) == str(s)
 
 
 def _skewed(s):
-    s[s.cache_read("A", "global", "C")].transform_layout(lambda i, k: (i + k, k))
+    s[s.cache_read("A", "global", "C")].transform_layout(lambda i, k: (90 * i + k,))
 
 
 @pytest.mark.parametrize(
@@ -96,7 +98,7 @@ def _skewed(s):
     [
         (lambda s: s["C"].prefetch("A", "i", 1), r"step 1, s\['C'\].prefetch.*has no prefetch"),
         (lambda s: [s["C"].unroll(e) for e in "jk"], "step 2.*6300 statements, and the limit is"),
-        (lambda s: s["C"].split("i", factor=64), "64 is not a legal factor there; those are 1 to"),
+        (lambda s: s["C"].split("i", factors=[1] * 40), "'split' is not a legal primitive"),
         (lambda s: s["C"].bind("i", "blockIdx.x"), "has no bind"),
         (lambda s: [s["C"].reorder(*"ji"[:: (-1) ** n]) for n in range(99)], "at most 80 moves"),
         (_skewed, "only cuts axes into blocks"),

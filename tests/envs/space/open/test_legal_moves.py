@@ -89,7 +89,7 @@ def every_move(position, name):
 
 def changes_nothing(position, move):
     stage = position.graph.stages[move[1]]
-    if move[0] in ("split", "vectorize", "parallel", "unroll", "bind"):
+    if move[0] in ("vectorize", "parallel", "unroll", "bind"):
         return full_extents(stage)[move[2]] == 1
     if move[0] in ("compute_at", "reverse_compute_at"):
         return stage.attachment == (*move[2:], move[0] != "compute_at")

@@ -1,5 +1,6 @@
 import math
 import pickle
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -74,16 +75,13 @@ def test_the_flat_observation_tells_primitives_and_loops_apart():
 
 def recomputing(stages, size):
     """Chained products, each of which is computed whole in every iteration of the next."""
-    inputs = [
-        y := ms.placeholder((size, size), name="X"),
-        w := ms.placeholder((size, size), name="W"),
-    ]
+    inputs = y, w = [ms.placeholder((size, size), name=name) for name in "XW"]
+
+    def product(y, k, i, j):
+        return ms.sum(y[(i + k) % size, (j * k) % size] * w[k, j], k)
+
     for n in range(stages):
-        k = ms.reduce_axis(size, "k")
-        body = (lambda y, k: lambda i, j: ms.sum(y[(i + k) % size, (j * k) % size] * w[k, j], k))(
-            y, k
-        )
-        y = ms.compute((size, size), body, f"S{n}")
+        y = ms.compute((size, size), partial(product, y, ms.reduce_axis(size, "k")), f"S{n}")
     game = Game(ms.Workload(inputs, [y]), ms.target("cpu"))
     for n in reversed(range(stages - 1)):
         assert game.play(("compute_at", f"S{n}", f"S{n + 1}", "k"))
