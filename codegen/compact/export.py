@@ -154,6 +154,11 @@ def _loops(loops: state.Loops, names: tuple[str, ...], rank: int) -> tuple[Any, 
     return image(made), image([spelled(each).key for each in loops.taken])
 
 
+@lru_cache(maxsize=1024)
+def _relation(whole: int, parts: tuple[int, ...], factors: tuple[int, ...]) -> Any:
+    return image(graph.Relation(whole, list(parts), list(factors)))
+
+
 def _window(nests: LoopNest, stage: str) -> graph.Window | None:
     nest, (box, outer, _) = nests[stage], nests.storage(stage)
     levels = {var: n for n, (var, _) in enumerate(nest.outer)}
@@ -168,11 +173,11 @@ def _stage(given: state.Stage) -> graph.Stage:
     slots = {each: n for n, each in enumerate(definition.axis_names)}
     for each in given.relations:
         if isinstance(each, state.Split):
-            parts = [slots.setdefault(child, len(slots)) for child in each.children]
-            relations.append(graph.Relation(slots[each.parent], parts, list(each.extents)))
+            parts = tuple([slots.setdefault(child, len(slots)) for child in each.children])
+            relations.append(_relation(slots[each.parent], parts, each.extents))
         else:
             whole = slots.setdefault(each.fused, len(slots))
-            relations.append(graph.Relation(whole, [slots[part] for part in each.parts], []))
+            relations.append(_relation(whole, tuple([slots[part] for part in each.parts]), ()))
     loops, taken = _loops(given.loops, tuple(slots), len(definition.axes))
     return graph.Stage(name(given.name), definition_of(definition), loops, relations, taken)
 

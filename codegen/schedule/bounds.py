@@ -100,18 +100,15 @@ class Nest:
     """
 
     __slots__ = (
-        "_can_roll", "_guards", "_reads", "depth", "domain", "extents", "host", "loops", "outer",
+        "_can_roll", "_guards", "_reads", "depth", "extents", "host", "loops", "outer",
         "overflows", "point", "region", "stage", "vars", "window",
     )  # fmt: skip
 
-    def __init__(
-        self, stage: Stage, region: Box, host: Nest | None = None, domain: Sequence[Affine] = ()
-    ) -> None:
+    def __init__(self, stage: Stage, region: Box, host: Nest | None = None) -> None:
         definition = stage.definition
         self.stage = stage
         self.region = region
         self.host = host
-        self.domain = domain  # for a follower, or a rolling producer: conditions on its axes
         self.depth = 0
         self.outer: tuple[tuple[Var, Loop], ...] = ()
         if host and stage.attachment:
@@ -137,7 +134,15 @@ class Nest:
         if stage.settings.rolls:
             with suppress(legality.Illegal):  # which `global_checks` reports
                 self.window = self.rolling_window()
-                self.domain = self.window.fresh
+
+    @property
+    def domain(self) -> Sequence[Affine]:
+        """For a follower, or a rolling producer: conditions on its axes."""
+        if self.window:
+            return self.window.fresh
+        if self.host and not self.stage.computed_at:
+            return _consumer_domain(self.stage.definition, self.host, self.depth)
+        return ()
 
     @property
     def guards(self) -> tuple[Affine, ...]:
@@ -298,22 +303,32 @@ def _tile_is_box(host: Nest, depth: int, tile: Sequence[tuple[Affine, int]]) -> 
     )
 
 
-def _consumer_region(consumer: Definition, host: Nest, depth: int) -> tuple[Box, list[Affine]]:
-    """Returns the box that a follower runs over, and the conditions that select its points."""
-    axes = host.stage.definition.axes
-    tile = host.tile(depth)
+def _tiled_reads(consumer: Definition, host: Nest, depth: int) -> dict[Var, Affine]:
+    """Returns where a follower reads each axis of its host that the loops around it tile."""
     tiled = legality.tiled_axes(host.lineage(), host.stage, depth)
     indices = next(r.indices for r in consumer.reads if r.tensor == host.stage.name)
-    spans = {axis: (affine.ZERO, axis.extent) for axis in consumer.axes}
-    conditions = list(host.domain)
-    read_at: dict[Var, Affine] = {}
-    for axis, index, (start, extent) in zip(axes, indices, tile, strict=True):
-        if axis.name in tiled and index is not None:
-            read_at[axis] = index
+    pairs = zip(host.stage.definition.axes, indices, strict=True)
+    return {axis: index for axis, index in pairs if axis.name in tiled and index}
+
+
+def _consumer_region(consumer: Definition, host: Nest, depth: int) -> Box:
+    """Returns the box that a follower runs over."""
+    spans, moving = {e: (affine.ZERO, e.extent) for e in consumer.axes}, set(host.vars[depth:])
+    for axis, index in _tiled_reads(consumer, host, depth).items():
+        if own := (index - index.const).as_var():
+            start, extent = host.point[axis].sweep(moving)
+            spans[own] = (start - index.const, extent)
+    return _clipped(list(spans.values()), consumer.shape)
+
+
+def _consumer_domain(consumer: Definition, host: Nest, depth: int) -> list[Affine]:
+    """Returns the conditions that select a follower's points from its box."""
+    axes, tile = host.stage.definition.axes, host.tile(depth)
+    conditions, read_at = list(host.domain), _tiled_reads(consumer, host, depth)
+    for axis, (start, extent) in zip(axes, tile, strict=True):
+        if axis in read_at:
             offset = affine.of(axis) - start
             conditions += [offset, affine.below(offset, extent)]
-            if own := (index - index.const).as_var():
-                spans[own] = (start - index.const, extent)
     if not _tile_is_box(host, depth, tile):
         point = {axis.name: affine.ZERO for axis in host.stage.definition.reduce_axes}
         for axis, base in zip(axes, host.region.base, strict=True):
@@ -322,11 +337,10 @@ def _consumer_region(consumer: Definition, host: Nest, depth: int) -> tuple[Box,
         for var in host.vars[:depth]:
             miss = owner[var.name] - affine.value_of(var)
             conditions += [miss, -miss]
-    region = _clipped(list(spans.values()), consumer.shape)
-    return region, [condition.substitute(read_at) for condition in conditions]
+    return [condition.substitute(read_at) for condition in conditions]
 
 
-@lru_cache(maxsize=128)
+@lru_cache(maxsize=64)
 def _placed(stage: Stage, host: Nest | None, region: Box | None) -> Nest:
     """Builds a stage's nest. `region` is given only for an attached producer."""
     if host is None or stage.attachment is None:
@@ -334,8 +348,7 @@ def _placed(stage: Stage, host: Nest | None, region: Box | None) -> Nest:
     if region:
         return Nest(stage, region, host)
     depth = host.stage.position(stage.attachment.loop) + 1
-    region, domain = _consumer_region(stage.definition, host, depth)
-    return Nest(stage, region, host, domain)
+    return Nest(stage, _consumer_region(stage.definition, host, depth), host)
 
 
 class LoopNest:
@@ -399,4 +412,4 @@ class LoopNest:
         return Storage(nest.box(depth), (*nest.outer, *nest.loops[:depth]))
 
 
-nests_of = lru_cache(maxsize=256)(LoopNest)
+nests_of = lru_cache(maxsize=64)(LoopNest)  # more would only keep the garbage collector busy

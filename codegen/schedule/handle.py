@@ -37,6 +37,8 @@ from metaschedule.codegen.schedule.state import Handle, checked_choice, checked_
 from metaschedule.codegen.schedule.trace import Step
 from metaschedule.common.errors import InputError, ScheduleError, whole_number
 
+_TAGS = (*TAGS, *[f"{VTHREAD}.{axis}" for axis in "xyz"])
+
 
 class StageHandle(Handle):
     """The scheduling primitives of one stage, as returned by `s["C"]`.
@@ -247,7 +249,7 @@ class StageHandle(Handle):
             tag: `"blockIdx.x"` or `"threadIdx.x"`, or their y or z, each once in a stage; or
                 `"vthread"`. Virtual threads are interleaved in one thread, statement by statement.
         """
-        tag = checked_choice("tag", tag, (*TAGS, *[f"{VTHREAD}.{axis}" for axis in "xyz"]))
+        tag = checked_choice("tag", tag, _TAGS)
         tag = VTHREAD if tag.startswith(VTHREAD) else tag
         self._commit(self._try(binding.bind, loop, tag), "bind", loop, tag)
 

@@ -150,7 +150,7 @@ def _check_follower(graph: Graph, stage: Stage, host: Stage, depth: int) -> None
                 raise refuse("under a condition, it may point into padding, which is not computed")
 
 
-def _check_initialisation(stage: Stage, before: str) -> None:
+def check_initialisation(stage: Stage, before: str) -> None:
     for loop in stage.loops[: stage.position(before)]:
         if loop.reduces:
             action = f"{stage.name} cannot be initialised in front of {before}"
@@ -220,7 +220,7 @@ def check(graph: Graph, *changed: str) -> Graph:
         stage = stages[name]
         place = stage.attachment
         if stage.init_before is not None:
-            _check_initialisation(stage, stage.init_before)
+            check_initialisation(stage, stage.init_before)
         if place and place.after:
             _check_follower(graph, stage, graph.stages[place.host], around[name][place.host])
         elif place and name in graph.outputs:

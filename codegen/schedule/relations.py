@@ -15,8 +15,8 @@ def extended(extents: dict[str, int], relations: Sequence[Split | Fuse]) -> dict
     for relation in relations:
         if isinstance(relation, Split):
             rest = -(-extents[relation.parent] // math.prod(filter(None, relation.extents)))
-            for child, extent in zip(relation.children, relation.extents, strict=True):
-                extents[child] = extent or rest
+            for n, child in enumerate(relation.children):  # faster than a strict `zip`
+                extents[child] = relation.extents[n] or rest
         else:
             extents[relation.fused] = math.prod([extents[part] for part in relation.parts])
     return extents

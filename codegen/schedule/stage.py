@@ -140,8 +140,7 @@ class Stage(NamedTuple):
         return self.loops.positions.get(loop, -1)
 
     def with_loops(self, loops: Loops) -> Stage:
-        name, definition, _, relations, attachment, scope, init_before, settings = self
-        return Stage(name, definition, loops, relations, attachment, scope, init_before, settings)
+        return tuple.__new__(Stage, (*self[:2], loops, *self[3:]))
 
     def redefined(self, definition: Definition) -> Stage:
         """Returns the stage with another definition, and one plain loop for each of its axes."""
@@ -206,7 +205,7 @@ class Graph(NamedTuple):
     def with_stage(self, stage: Stage) -> Graph:
         """Replaces one stage. Its definition must be unchanged, since the wiring is reused."""
         workload, stages, outputs, wiring = self
-        return Graph(workload, {**stages, stage.name: stage}, outputs, wiring)
+        return tuple.__new__(Graph, (workload, {**stages, stage.name: stage}, outputs, wiring))
 
     def with_settings(self, stage: Stage, **changes: Any) -> Graph:
         return self.with_stage(stage._replace(settings=stage.settings._replace(**changes)))

@@ -49,7 +49,8 @@ class Handle:
         return graph
 
     def _commit(self, graph: Graph, primitive: str, *args: Any, **keywords: Any) -> None:
-        self._schedule._commit(graph, Step(primitive, self.name, args, tuple(keywords.items())))
+        step = primitive, self.name, args, tuple(keywords.items()) if keywords else ()
+        self._schedule._commit(graph, tuple.__new__(Step, step))
 
 
 class ScheduleState:

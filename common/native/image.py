@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import cache
 from operator import attrgetter
@@ -16,9 +16,11 @@ _FLOAT, _INT = struct.Struct("d"), struct.Struct("q")
 
 
 @cache
-def _reader(kind: type) -> Callable[[Any], Any]:
+def _layout(kind: type) -> tuple[Callable[[Any], Any], list[int]]:
+    """What reads an object's fields, and the positions of those that are not integers."""
     get = attrgetter(*[field.name for field in fields(kind)])
-    return get if len(fields(kind)) > 1 else lambda value: (get(value),)
+    others = [n for n, field in enumerate(fields(kind)) if field.type not in ("int", "bool")]
+    return get if len(fields(kind)) > 1 else lambda value: (get(value),), others
 
 
 class Image:
@@ -46,20 +48,21 @@ class Image:
     def _place(self, value: Any) -> int:
         words, pointers = self.words, self.pointers
         self._placed[id(value)] = offset = len(words) * WORD
+        others: Sequence[int]
         if type(value) is list:
             pointers.append(len(words) + 2)
             words += len(value), len(value), offset + 3 * WORD
-            if not value or type(value[0]) is int:
-                words += value
-                return offset
+            others = range(len(value)) if value and type(value[0]) is not int else ()
         else:
-            value = _reader(value.__class__)(value)
+            read, others = _layout(value.__class__)
+            value = read(value)
         start = len(words)
         words += value
-        for position, item in enumerate(value, start):
-            kind = type(item)
+        for position in others:
+            kind = type(item := value[position])
             if kind is int or kind is bool:
                 continue
+            position += start
             if item is None:
                 words[position] = 0
             elif kind is float:

@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import threading
+from importlib import import_module
 
 import pytest
 
@@ -103,6 +105,31 @@ def test_a_private_temporary_folder_stands_in_for_an_unwritable_cache(builds, tm
     (path,) = tmp_path.glob("*/*.library")
     path.parent.chmod(0o777)
     assert [library._object_code(), library._object_code(), len(builds)] == [b"code", b"code", 3]
+
+
+def test_a_read_only_install_plays_from_a_read_only_cache(tmp_path):
+    """Root may write anywhere, so the test also checks that nothing has been written."""
+    for layer in ("", "agents", "envs", "cost_model", "workloads", "codegen", "common"):
+        (source,) = import_module(f"metaschedule.{layer}".rstrip(".")).__path__
+        shutil.copytree(source, tmp_path / "metaschedule" / layer, dirs_exist_ok=True)
+    (cache := tmp_path / "cache").mkdir()
+    (cache / f"{library.version()}.library").write_bytes(library._sealed(library._object_code()))
+    script = """
+import gymnasium as gym, metaschedule as ms
+for target in ("cpu", "cuda:sm_90"):
+    env = gym.make("MetaSchedule-v0", workload="GMM:0", target=target, reward="model")
+    env.reset(seed=0)
+    while not env.step(0)[2]:
+        pass
+print(ms.__file__)
+"""
+    times = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+    for path in times:
+        path.chmod(0o555)
+    places = {"PYTHONPATH": str(tmp_path), "METASCHEDULE_CACHE": str(cache)}
+    done = python("-B", "-c", script, **places)
+    assert (done.stderr, done.stdout) == ("", f"{tmp_path}/metaschedule/__init__.py\n")
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == times
 
 
 def test_the_cache_keeps_only_so_many_libraries(builds, monkeypatch, tmp_path):

@@ -171,4 +171,5 @@ def decompose_reduction(graph: Graph, stage: Stage, name: str) -> Graph:
     position_of(stage, name)
     if stage.definition.reducer is None:
         raise Illegal(f"cannot decompose {stage.name}: it is no reduction", stage.name, name)
-    return legality.check(graph.with_stage(stage._replace(init_before=name)), stage.name)
+    legality.check_initialisation(stage, name)
+    return graph.with_stage(stage._replace(init_before=name))

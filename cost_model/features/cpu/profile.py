@@ -19,7 +19,8 @@ from metaschedule.cost_model.features.cpu.footprint import Stream, Traffic, traf
 from metaschedule.cost_model.features.cpu.sharing import Portion, portion
 from metaschedule.cost_model.features.cpu.statement import Statement, offset_in, statement_of
 
-LATENCY, LOAD_PORTS, ISSUE_WIDTH = 4, 2, 4
+LATENCY = 4  # cycles of a multiply-add
+LOAD_PORTS, ISSUE_WIDTH = 2, 4
 LAUNCH_CYCLES, LOOP_EXIT_CYCLES = 1800, 4
 TRANSFER_CYCLES = 20  # for a cache line to move between cores, with others in flight
 

@@ -45,7 +45,8 @@ class Problem(NamedTuple):
         words = ceil_div(self.total_bytes, 4)
         held = [8 if self.tensor_cores else 4 if last else 2 * words for last in self.k_last]
         needed = self.accumulators(rows, columns) * words + rows * held[0] + columns * held[1]
-        return needed + OTHER_REGISTERS <= np.minimum(255, BLOCK_REGISTERS // threads)
+        needed += OTHER_REGISTERS
+        return (needed <= 255) & (needed * threads <= BLOCK_REGISTERS)
 
     def blocks(self, height: int, width: int) -> int:
         return self.sizes[0] * ceil_div(self.sizes[1], height) * ceil_div(self.sizes[2], width)

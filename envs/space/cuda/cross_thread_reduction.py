@@ -10,7 +10,7 @@ from metaschedule.codegen.cuda.plan import VECTOR_BYTES, WARP
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule.state import adopt
 from metaschedule.common.native.numbers import ceil_div, fill
-from metaschedule.envs.space.analysis import accesses, gpu_of, points
+from metaschedule.envs.space.analysis import gpu_of, points, strides
 from metaschedule.envs.space.cuda.analysis import (
     POWERS,
     attach_reductions,
@@ -25,15 +25,13 @@ LAUNCH_STEPS = 4  # a launch takes about as long as this many loads, one after a
 
 def reads_along_rows(draft: Draft, name: str) -> bool:
     """Whether the reduction's largest operand is contiguous along what it sums."""
-    graph, summed = draft.schedule.graph, {axis.name for axis in draft.definition(name).reduce_axes}
-    reads = sorted(
-        accesses(draft, name)[1:], key=lambda e: math.prod(graph.tensor_type(e.tensor)[0])
-    )
+    definition, typed = draft.definition(name), draft.schedule.graph.tensor_type
+    reads = sorted(definition.reads, key=lambda e: math.prod(typed(e.tensor)[0]))
+    summed = {axis for axis in definition.reduce_axes if axis.hi}
+    steps = [strides(e.indices, typed(e.tensor)[0], summed) for e in reads if e[0] == reads[-1][0]]
     # A read that stays in place, such as that of a row's first element, says nothing.
-    moving = [e for e in reads if e.tensor == reads[-1].tensor and summed & e.strides.keys()]
-    return not reads or any(
-        abs(e.strides.get(axis) or 0) == 1 for e in moving[-1:] for axis in summed
-    )
+    moving = [each for each in steps if each]
+    return not reads or any(step in (-1, 1) for each in moving[-1:] for step in each.values())
 
 
 class _Rows(NamedTuple):

@@ -200,9 +200,10 @@ class GemmTiling:
                 and _shared_bytes(problem, sliced, 1) <= target.shared_bytes
             )
 
+        fitting = [n for n in POWERS[:4] if fits(n)]
+
         def costs_at(splits: int) -> dict[int, float]:
-            counts = [n for n in POWERS[:4] if n == 1 or total >= splits * n * least]
-            return {n: cost(splits, n) for n in counts if fits(n)}
+            return {n: cost(splits, n) for n in fitting if n == 1 or total >= splits * n * least}
 
         counts = [n for n in POWERS[:9] if n == 1 or total >= 4 * n * least]
         counts = [n for n in counts if n == 1 or blocks * n <= 4 * target.multiprocessors]

@@ -7,9 +7,9 @@ from metaschedule.codegen.lowering.unrolling import most_vector_copies
 from metaschedule.common.native import memory
 from metaschedule.common.native.marks import blanks, cast, compiled, compiled_class, empty
 from metaschedule.common.native.numbers import ceil_div, fill, gcd, mixed, product
+from metaschedule.cost_model.features.cpu.profile import LATENCY
 from metaschedule.envs.space.cpu.compiled.accesses import Access, packs_for_free, reuse
 
-LATENCY = 4  # cycles of a multiply-add, and so the least that a step of a tile can take
 KEEP_TILE = 0.6  # of the best merit
 REMEMBERED, MOST_BYTES = 2**16, 2**23  # lists of tiles, for each thread
 
