@@ -109,6 +109,14 @@ BESIDE_RELEASE: dict[str, Callable[[], Work]] = {
 ON_THREADS: dict[str, Callable[[], Work]] = {
     f"steps, 256 environments, threads={n}": partial(steps, threads=n) for n in (1, 2)
 }
+SPARSE: dict[str, Callable[..., Work]] = {
+    "default rules, steps of 256": steps,
+    "default rules, episodes of one": partial(single, "train"),
+    '`"legacy"`, episodes': partial(single, "train", rules="legacy"),
+    "CUDA, episodes": partial(single, "train", target="cuda:sm_90"),
+    '`"open"`, episodes': partial(single, "train", rules="open"),
+}
+DENSE = {f"{way}, dense": partial(work, dense=True) for way, work in SPARSE.items()}
 
 
 def rate(work: Work, seconds: float) -> float:
@@ -145,6 +153,7 @@ def main(
     release: Annotated[str | None, typer.Option(help="A Python that has another release.")] = None,
     seconds: Annotated[float, typer.Option(help="Of each measurement.")] = 1.2,
     rounds: int = 3,
+    dense: Annotated[bool, typer.Option(help="Also time the dense reward.")] = False,
     one: Annotated[tuple[str, str] | None, typer.Option(hidden=True)] = None,
 ) -> None:
     if one:
@@ -152,8 +161,9 @@ def main(
         ms.target("cpu")  # the space is that of all the cores
         if "threads=2" not in way:
             os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-1:])
-        work = BESIDE_TVM[way](CASES[case]) if case else (BESIDE_RELEASE | ON_THREADS)[way]()
-        print(rate(work, seconds * (4 if way.startswith("steps") else 1)))  # a batch is long
+        on_train = BESIDE_RELEASE | ON_THREADS | SPARSE | DENSE
+        work = BESIDE_TVM[way](CASES[case]) if case else on_train[way]()
+        print(rate(work, seconds * (4 if "steps" in way else 1)))  # a batch is long
         return
 
     def ours(way: str, case: str = "", python: str = sys.executable) -> Callable[[], float]:
@@ -182,6 +192,11 @@ def main(
         for way in BESIDE_RELEASE:
             old, new = medians([ours(way, python=release), ours(way)], rounds)
             print(f"| {way} | {old:,.1f} | {new:,.1f} | {new / old:.1f} |", flush=True)
+    if dense:
+        table('a second, on `"train"`', "sparse reward", "dense reward", "ratio")
+        for way, other in zip(SPARSE, DENSE, strict=True):
+            first, second = medians([ours(way), ours(other)], rounds)
+            print(f"| {way} | {first:,.0f} | {second:,.0f} | {second / first:.2f} |", flush=True)
     table('on `"train"`', "a second")
     for way, found in zip(ON_THREADS, medians([*map(ours, ON_THREADS)], rounds), strict=True):
         print(f"| {way} | {found:,.0f} |")

@@ -102,12 +102,8 @@ def exempt() -> Iterator[None]:
         _exempt.reset(token)
 
 
-@contextmanager
-def querying(count: int, account: Account | None = None) -> Iterator[None]:
-    """Charges `count` queries, to `account` and to any meter, for the prediction in the block.
-
-    A model that asks other models in there is not charged again.
-    """
+def charge(count: int, account: Account | None = None) -> None:
+    """Charges `count` queries, to `account` and to any meter."""
     with _lock:
         if not _exempt.get():
             for meter in _meters:
@@ -116,6 +112,13 @@ def querying(count: int, account: Account | None = None) -> Iterator[None]:
             _report(_QUERY * count)
         if account:
             account.spend(count)
+
+
+@contextmanager
+def querying(count: int, account: Account | None = None) -> Iterator[None]:
+    """Charges the queries of the prediction in the block. A model that asks other models in there
+    is not charged again."""
+    charge(count, account)
     with exempt():
         yield
 

@@ -62,12 +62,14 @@ class Prepared(NamedTuple):
     setting: Image
     compiled: CompiledSpace | None
     roofline_seconds: float
+    words: tuple[int, int, bool]  # a slot's `setting`, `start` and `hints`
 
     @staticmethod
     def of(space: Space) -> Prepared:
-        workload, target = space.workload, space.target
-        limit = target.roofline_seconds(workload)
-        return Prepared(space, setting_of(workload, target), space.compiled, limit)
+        workload, target, compiled = space.workload, space.target, space.compiled
+        setting, limit = setting_of(workload, target), target.roofline_seconds(workload)
+        words = setting.address, compiled.start.address if compiled else 0, space.rules.hints
+        return Prepared(space, setting, compiled, limit, words)
 
 
 _prepared: dict[tuple[int, int, int], Prepared] = {}
@@ -138,12 +140,12 @@ class Episode:
     def begin(self, given: Space | Prepared) -> None:
         """Ends any episode. The next `advance`, here or of its batch, starts one in this space."""
         ready = given if isinstance(given, Prepared) else Prepared.of(given)
-        space, setting, compiled, _ = ready
+        space, _, compiled, _, words = ready
         rules, slot = None if compiled else PythonRules(space), self._slot
         slot.status = UNUSED  # first, since its state points into what is now let go
         self.prepared, self.space, self._compiled, self._rules = ready, space, compiled, rules
-        slot.setting, slot.start = setting.address, compiled.start.address if compiled else 0
-        self._text, slot.hints, slot.status = b"", space.rules.hints, STARTING
+        slot.setting, slot.start, slot.hints = words
+        self._text, slot.status = b"", STARTING
 
     def ask_python(self) -> None:
         """If a rule raises an exception, the episode needs a new beginning."""
@@ -202,10 +204,14 @@ class Episode:
             return self._rules.candidate or self._rules.partial
         if not slot.is_described or slot.status < ASKING:
             stepping.describe(self._address)
-        if (text := ctypes.string_at(slot.decisions)) != self._text or not self._candidate:
-            found = self.space.checked(compiled.candidate(text, self._rows[2].tobytes()))
-            self._candidate, self._text = found, text
+        text, row = self.description()
+        if text != self._text or not self._candidate:
+            self._candidate, self._text = self.space.checked(compiled.candidate(text, row)), text
         return self._candidate
+
+    def description(self) -> tuple[bytes, bytes]:
+        """The decisions and the features from which its compiled space makes the candidate."""
+        return ctypes.string_at(self._slot.decisions), self._rows[2].tobytes()
 
     @property
     def asked(self) -> Decision:
@@ -272,9 +278,8 @@ class Episode:
 def predictions(episodes: Sequence[Episode]) -> list[float]:
     """The seconds by the `Scoring.forest` of each episode's last step. Where that step made no
     prediction, or only a real schedule can tell whether it is rejected, they are infinite."""
-    estimates, errors = np.array([(e._slot.estimate, e._slot.error) for e in episodes]).T
-    found: list[float] = (estimates * np.exp(errors)).tolist()
-    return found
+    factors = np.exp([each._slot.error for each in episodes]).tolist()
+    return [each._slot.estimate * factor for each, factor in zip(episodes, factors, strict=True)]
 
 
 @cache
@@ -307,6 +312,7 @@ class Batch:
         for row, episode in enumerate(episodes):
             episode._lodge(tables, row)
         self.slots: Array = np.ctypeslib.as_array(tables.slots)
+        self.status, self._actions = self.slots["status"], self.slots["action"]
         self.masks, self._address = tables.masks, ctypes.addressof(tables.slots)
         self._copies: Array | None = None
 
@@ -358,7 +364,7 @@ class Batch:
         """
         count, parts = len(self.episodes), min(self.threads, len(self.episodes))
         if actions is not None:
-            self.slots["action"] = actions
+            self._actions[:] = actions
         self._copies = None
         copies = np.empty(count * observation.WIDTH, np.float32) if observes else None
         given = (
@@ -368,7 +374,7 @@ class Batch:
             0 if copies is None else copies.ctypes.data,
         )
         if stepping.visit(*given, 0, 0, 1) if parts == 1 else self._share(parts, given):
-            for n in np.flatnonzero(self.slots["status"] == ANSWERED).tolist():
+            for n in np.flatnonzero(self.status == ANSWERED).tolist():
                 self.episodes[n].ask_python()
         else:
             self._copies = copies

@@ -125,7 +125,7 @@ class _WorkloadState:
 
     def __init__(self, times: MeasuredTimes) -> None:
         self.best: Outcome | None = None
-        self._best_rank = True, True, math.inf
+        self.best_rank = True, True, math.inf
         self.recent: deque[float] = deque(maxlen=RECENT)  # optimistic predictions
         self.times = times
         self.retakes: dict[bytes, Outcome] = {}  # schedules that have only a disturbed time
@@ -133,12 +133,8 @@ class _WorkloadState:
     def update_best(self, outcome: Outcome) -> None:
         """A clean time ranks before a disturbed one, and that before a prediction."""
         rank = not outcome.measured, outcome.disturbed, outcome.seconds
-        if outcome.status == OK and (self.best is None or rank < self._best_rank):
-            self.best, self._best_rank = outcome, rank
-
-    def is_improved_by(self, predicted: float) -> bool:
-        """Whether an outcome that has only this prediction would be the best."""
-        return self.best is None or (True, False, predicted) < self._best_rank
+        if outcome.status == OK and (self.best is None or rank < self.best_rank):
+            self.best, self.best_rank = outcome, rank
 
     def update_retakes(self, key: bytes, outcome: Outcome) -> None:
         if not outcome.disturbed:
@@ -271,12 +267,10 @@ class Scorer:
     def _settled(self, ending: Ending, outcome: Outcome, uncertainty: float) -> Outcome:
         """Measures a predicted outcome if the mode calls for that, and keeps the best."""
         state, predicted = self._state(ending.space), outcome.predicted_seconds
-        if self.mode == "model":
-            if state.is_improved_by(predicted):
-                state.update_best(outcome)
-            return outcome
-        key = _key_of(ending.candidate)
-        if self.mode == "measure" or self._should_measure(ending, predicted, uncertainty, key):
+        key = b"" if self.mode == "model" else _key_of(ending.candidate)
+        if self.mode == "measure" or (
+            self.mode == "hybrid" and self._should_measure(ending, predicted, uncertainty, key)
+        ):
             outcome, is_busy = self._measure(state, outcome, key)
             if state.retakes and not is_busy:  # the true best may be among the retakes
                 first = state.fastest_retakes()[0]
@@ -285,6 +279,12 @@ class Scorer:
             outcome = self._timed(outcome, known)
         state.update_best(outcome)
         return outcome
+
+    def keep_if_best(self, space: Space, predicted: float, outcome: Callable[[], Outcome]) -> None:
+        """As `score`, for an episode that the `forest` has predicted. Few need their outcome."""
+        state = self._state(space)
+        if (True, False, predicted) < state.best_rank:
+            state.update_best(outcome())
 
     def score(self, endings: Sequence[Ending]) -> list[Outcome]:
         """Returns the outcome of each episode. The cost model predicts them as one batch."""

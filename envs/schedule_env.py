@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from metaschedule.codegen.backends import as_target
@@ -16,10 +17,12 @@ from metaschedule.common.errors import InputError, one_of, true_or_false
 from metaschedule.cost_model.measuring.measure import measurer
 from metaschedule.cost_model.model import CostModel, ModelSource, as_cost_model
 from metaschedule.cost_model.records.database import Database
+from metaschedule.cost_model.records.record import OK
+from metaschedule.cost_model.usage import charge
 from metaschedule.envs import render
 from metaschedule.envs.base import BaseEnv, require_reset
 from metaschedule.envs.drawing import Draws, WorkloadFunction
-from metaschedule.envs.episode import Episode, Scoring, predictions, prepared
+from metaschedule.envs.episode import Episode, Prepared, Scoring, predictions, prepared
 from metaschedule.envs.observers import ObserverSource, as_observer, space_with_mask, with_mask
 from metaschedule.envs.reward import (
     MODES,
@@ -143,7 +146,7 @@ class MetaScheduleEnv(BaseEnv):
         )
         self.episode = Episode()
         self.paid = 0.0  # by this episode's steps before its last
-        self._outcome: Outcome | None = None
+        self._outcome: Outcome | Callable[[], Outcome] | None = None  # made when it is first read
 
     def _running(self, call: str) -> Episode:
         return require_reset(self.episode if self.episode.has_begun else None, call)
@@ -221,8 +224,8 @@ class MetaScheduleEnv(BaseEnv):
         taken, reward = episode.step(action, scoring_of(self)), 0.0
         info = {"action_mask": episode.mask(), "action": taken, "masked": taken != action}
         if done := episode.done:
-            (reward,), (outcome,) = pay_finished([self])
-            info |= {key: getattr(outcome, key) for key in OUTCOME_KEYS}
+            (reward,), columns = pay_finished([self])
+            info |= {key: value for key, (value,) in zip(OUTCOME_KEYS, columns, strict=True)}
         elif self.dense and episode.has_changed:
             (reward,) = pay_progress([self])
         return self.observe(), reward, done, False, self._completed(info)
@@ -256,12 +259,20 @@ class MetaScheduleEnv(BaseEnv):
     @property
     def outcome(self) -> Outcome | None:
         """The last finished episode, with its `candidate` and times. `reset` does not clear it."""
+        return None if self._outcome is None else self._made_outcome()
+
+    def _made_outcome(self) -> Outcome:
+        assert self._outcome
+        self._outcome = self._outcome() if callable(self._outcome) else self._outcome
         return self._outcome
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_outcome": self.outcome}
 
     @property
     def schedule(self) -> Schedule | None:
         """The schedule of the last episode to finish."""
-        return self._outcome.schedule if self._outcome else None
+        return self.outcome.schedule if self.outcome else None
 
     @property
     def best(self) -> Outcome | None:
@@ -290,10 +301,10 @@ class MetaScheduleEnv(BaseEnv):
         return twin
 
     def _text(self) -> str:
-        return render.as_text(self._running("render()"), self._outcome)
+        return render.as_text(self._running("render()"), self.outcome)
 
     def _picture(self) -> Array:
-        return render.as_picture(self._running("render()"), self._outcome)
+        return render.as_picture(self._running("render()"), self.outcome)
 
     def close(self) -> None:
         """Ends the measuring worker, unless another environment or search is using it."""
@@ -305,31 +316,60 @@ def scoring_of(env: MetaScheduleEnv) -> Scoring:
     return Scoring(env.scorer.forest, env.dense)
 
 
-def _endings(envs: Sequence[MetaScheduleEnv]) -> list[Ending]:
-    episodes = [env.episode for env in envs]
+def _endings(envs: Sequence[MetaScheduleEnv], predicted: Sequence[float]) -> list[Ending]:
     return [
-        Ending(episode.space, episode.candidate, env.np_random, seconds)
-        for env, episode, seconds in zip(envs, episodes, predictions(episodes), strict=True)
+        Ending(env.episode.space, env.episode.candidate, env.np_random, seconds)
+        for env, seconds in zip(envs, predicted, strict=True)
     ]
 
 
-def pay_finished(envs: Sequence[MetaScheduleEnv]) -> tuple[list[float], list[Outcome]]:
-    """Scores the episodes that have just ended, in environments that share a scorer. Returns the
-    rewards of their last steps, and their outcomes."""
+def _outcome_of(ready: Prepared, description: tuple[bytes, bytes], seconds: float) -> Outcome:
+    assert ready.compiled
+    return Outcome(ready.compiled.candidate(*description), OK, seconds)
+
+
+def _pay_predicted(envs: Sequence[MetaScheduleEnv], predicted: Sequence[float]) -> list[float]:
+    """For episodes that compiled code has scored. Making each one's outcome would take longer than
+    the rest of a vector environment's work in Python, so that waits until it is read."""
     scorer, rewards = envs[0].scorer, []
-    outcomes = scorer.score(_endings(envs))
+    charge(len(envs))
+    for env, seconds in zip(envs, predicted, strict=True):
+        ready = env.episode.prepared
+        env._outcome = partial(_outcome_of, ready, env.episode.description(), seconds)
+        scorer.keep_if_best(ready.space, seconds, env._made_outcome)
+        if env.reward_function:
+            rewards.append(own_reward(env.reward_function, env._made_outcome()) - env.paid)
+        else:
+            rewards.append(reward_of(ready.roofline_seconds, seconds) - env.paid)
+    return rewards
+
+
+def pay_finished(envs: Sequence[MetaScheduleEnv]) -> tuple[list[float], list[Sequence[Any]]]:
+    """Scores the episodes that have just ended, in environments that share a scorer. Returns the
+    rewards of their last steps, and their values of each of the `OUTCOME_KEYS`."""
+    predicted, count = predictions([env.episode for env in envs]), len(envs)
+    if math.inf not in predicted:
+        columns: list[Sequence[Any]] = [
+            predicted,
+            [math.nan] * count,
+            [False] * count,
+            [OK] * count,
+        ]
+        return _pay_predicted(envs, predicted), columns
+    scorer, rewards = envs[0].scorer, []
+    outcomes = scorer.score(_endings(envs, predicted))
     for env, outcome in zip(envs, outcomes, strict=True):
         if scorer.measurements:
             measurer().hold(env)
         env._outcome = outcome
         rewards.append(env._reward_of(outcome) - env.paid)
-    return rewards, outcomes
+    return rewards, [[getattr(each, key) for each in outcomes] for key in OUTCOME_KEYS]
 
 
 def pay_progress(envs: Sequence[MetaScheduleEnv]) -> list[float]:
     """Returns the dense reward of the step that each of these running episodes has just taken."""
-    rewards = []
-    for env, (outcome, _) in zip(envs, envs[0].scorer.predict(_endings(envs)), strict=True):
+    endings, rewards = _endings(envs, predictions([env.episode for env in envs])), []
+    for env, (outcome, _) in zip(envs, envs[0].scorer.predict(endings), strict=True):
         total = env._reward_of(outcome)
         total -= math.remainder(total, REWARD_GRAIN)
         rewards.append(total - env.paid)

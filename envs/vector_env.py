@@ -19,7 +19,6 @@ from metaschedule.common.errors import InputError, one_of, whole_number
 from metaschedule.envs.base import EpisodeError, require_reset
 from metaschedule.envs.episode import Batch
 from metaschedule.envs.observers import flat, with_mask
-from metaschedule.envs.reward import Outcome
 from metaschedule.envs.schedule_env import (
     BLANK_INFO,
     OUTCOME_KEYS,
@@ -198,12 +197,13 @@ class MetaScheduleVectorEnv(VectorEnv[Any, Array, Array]):
 
     def _over(self) -> tuple[Array, Array]:
         """Which episodes have ended, and which are at the limit of steps."""
-        slots = self._batch.slots
-        return slots["status"] == ENDED, slots["steps"] == (self.max_episode_steps or -1)
+        limit, batch = self.max_episode_steps, self._batch
+        are_cut = batch.slots["steps"] == limit if limit else np.zeros(self.num_envs, bool)
+        return batch.status == ENDED, are_cut
 
     def _checked(self, actions: Array, over: Array) -> Array:
         """Each environment's action. Where the episode is over, it is ignored."""
-        require_reset(self._batch.slots["status"].all() or None, "step()")
+        require_reset(np.count_nonzero(self._batch.status) == self.num_envs or None, "step()")
         if self.autoreset_mode == AutoresetMode.DISABLED and over.any():
             raise EpisodeError(
                 f"the episodes of the environments {np.flatnonzero(over).tolist()} have ended, and "
@@ -211,21 +211,23 @@ class MetaScheduleVectorEnv(VectorEnv[Any, Array, Array]):
             )
         given, count = np.asarray(actions), self.num_envs
         if given.shape in ((count,), (count, 1)) and given.dtype.kind in "iu":
-            wanted = np.where(over, 0, given.ravel())
-            if wanted.min() >= 0 and wanted.max() < ACTIONS:
+            wanted = given.astype(np.int64).ravel()
+            wanted[over] = 0
+            if not np.count_nonzero(wanted.view(np.uint64) >= ACTIONS):  # or is negative
                 return wanted
         raise InputError(f"expected {count} integers from 0 to {ACTIONS - 1}, got {actions!r}")
 
     def _columns(self, rows: list[int], **entries: Sequence[Any]) -> dict[str, Array]:
         """Entries of `info` for some of the environments, with masks, as Gymnasium has them."""
-        info, at, present = dict[str, Array](), np.array(rows, int), np.zeros(self.num_envs, bool)
+        if not rows:
+            return {}
+        info, at, present = {}, np.array(rows), np.zeros(self.num_envs, bool)
         present[at] = True
-        for key, values in entries.items() if rows else ():
-            kind = type(values[0]) if type(values[0]) in (bool, int, float) else object
-            column = (
-                np.empty(self.num_envs, kind) if kind is object else np.zeros(self.num_envs, kind)
-            )
-            column[at] = np.fromiter(values, kind, len(rows))
+        for key, values in entries.items():
+            kind = type(values[0])
+            is_number = kind in (bool, int, float)
+            column = np.zeros(self.num_envs, kind) if is_number else np.empty(self.num_envs, object)
+            column[at] = values if is_number else np.fromiter(values, object, len(rows))
             info[key], info[f"_{key}"] = column, present.copy()
         return info
 
@@ -238,9 +240,11 @@ class MetaScheduleVectorEnv(VectorEnv[Any, Array, Array]):
         return self._columns(rows, workload=[each.name for each in workloads])
 
     def _of_actions(self, wanted: Array, stepped: Array) -> dict[str, Array]:
-        taken = self._batch.slots["taken"]
-        info = {"action": taken * stepped, "masked": (taken != wanted) & stepped}
-        return info | {f"_{key}": stepped.copy() for key in info} if stepped.any() else {}
+        if not np.count_nonzero(stepped):
+            return {}
+        taken = np.where(stepped, self._batch.slots["taken"], 0)
+        info = {"action": taken, "masked": (taken != wanted) & stepped}
+        return info | {"_action": stepped.copy(), "_masked": stepped.copy()}
 
     def _pay(self, terminated: Array, stepped: Array) -> tuple[Array, dict[str, Array]]:
         """Returns the rewards, and what the last `info` of the `terminated` episodes adds."""
@@ -251,9 +255,8 @@ class MetaScheduleVectorEnv(VectorEnv[Any, Array, Array]):
                 rewards[rows] = pay_progress([self.envs[n] for n in rows])
         if not (rows := terminated.nonzero()[0].tolist()):
             return rewards, {}
-        rewards[rows], outcomes = pay_finished([self.envs[n] for n in rows])
-        fields = dict(zip(Outcome._fields, zip(*outcomes, strict=True), strict=True))
-        return rewards, self._columns(rows, **{key: fields[key] for key in OUTCOME_KEYS})
+        rewards[rows], columns = pay_finished([self.envs[n] for n in rows])
+        return rewards, self._columns(rows, **dict(zip(OUTCOME_KEYS, columns, strict=True)))
 
     def _start_again(self, ended: Array, last: dict[str, Array], paid: Array) -> dict[str, Any]:
         """For the mode `"SameStep"`. `last` is the `info` of the episodes that have ended, and
