@@ -86,19 +86,6 @@ def prepared(workload: Workload, target: Target, rules: RuleSet) -> Prepared:
     return found
 
 
-class Scoring(NamedTuple):
-    """What compiled code works out for the reward, as it steps a compiled space's episodes."""
-
-    forest: Forest | None = None  # is walked for each schedule that needs a prediction
-    is_dense: bool = False  # whether those include the schedules so far, and not only finished ones
-
-    def arguments(self) -> tuple[int, bool]:
-        return self.forest.address(columns.WIDTH) if self.forest else 0, self.is_dense
-
-
-NO_SCORING = Scoring()
-
-
 class Answers:
     """Answers by the names of their decisions, which compiled code can read if they are plain."""
 
@@ -153,15 +140,20 @@ class Episode:
         self._slot.status = UNUSED
         self._rules.go_on(self._slot)
 
-    def advance(self, scoring: Scoring = NO_SCORING) -> None:
-        if stepping.visit(self._address, 1, *scoring.arguments(), 0, 0, 0, 1):
+    def advance(self) -> None:
+        if stepping.move(self._address):
             self.ask_python()
 
-    def step(self, action: int, scoring: Scoring = NO_SCORING) -> int:
+    def step(self, action: int) -> int:
         """Takes an action from 0 to 31. Returns the legal one that it stands for."""
         self._slot.action = action
-        self.advance(scoring)
+        self.advance()
         return int(self._slot.taken)
+
+    def predict(self, forest: Forest | None) -> None:
+        """Walks the trees for the `candidate`, if the space is compiled. See `predictions`."""
+        if forest and self._compiled:
+            stepping.predict(self._address, forest.address(columns.WIDTH))
 
     def undo(self) -> None:
         """Takes back the last action, by playing the others again."""
@@ -276,8 +268,8 @@ class Episode:
 
 
 def predictions(episodes: Sequence[Episode]) -> list[float]:
-    """The seconds by the `Scoring.forest` of each episode's last step. Where that step made no
-    prediction, or only a real schedule can tell whether it is rejected, they are infinite."""
+    """The seconds by the trees that were walked after each episode's last action. They are infinite
+    if none were, or if only a real schedule can tell whether the candidate is rejected."""
     factors = np.exp([each._slot.error for each in episodes]).tolist()
     return [each._slot.estimate * factor for each, factor in zip(episodes, factors, strict=True)]
 
@@ -355,24 +347,28 @@ class Batch:
         return waiting
 
     def advance(
-        self, actions: Array | None = None, scoring: Scoring = NO_SCORING, observes: bool = False
+        self,
+        actions: Array | None = None,
+        forest: Forest | None = None,
+        is_dense: bool = False,
+        observes: bool = False,
     ) -> None:
-        """Starts the episodes that have been begun, and takes an action in each of the others
-        that is running, unless its action is `NO_ACTION`.
+        """Starts the episodes that have been begun, and takes an action in each of the others.
 
-        If it `observes`, it also makes the arrays that the next call of `observe` returns.
+        Args:
+            actions: One for each episode. It has no effect if it is `NO_ACTION`, or if the episode
+                is not running.
+            forest: Is walked as by `Episode.predict`, for each episode that ends.
+            is_dense: Whether it is also walked for each that `has_changed`.
+            observes: Whether to make the arrays that the next call of `observe` returns.
         """
         count, parts = len(self.episodes), min(self.threads, len(self.episodes))
         if actions is not None:
             self._actions[:] = actions
         self._copies = None
         copies = np.empty(count * observation.WIDTH, np.float32) if observes else None
-        given = (
-            self._address,
-            count,
-            *scoring.arguments(),
-            0 if copies is None else copies.ctypes.data,
-        )
+        trees = forest.address(columns.WIDTH) if forest else 0
+        given = self._address, count, trees, is_dense, 0 if copies is None else copies.ctypes.data
         if stepping.visit(*given, 0, 0, 1) if parts == 1 else self._share(parts, given):
             for n in np.flatnonzero(self.status == ANSWERED).tolist():
                 self.episodes[n].ask_python()

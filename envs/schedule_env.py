@@ -22,7 +22,7 @@ from metaschedule.cost_model.usage import charge
 from metaschedule.envs import render
 from metaschedule.envs.base import BaseEnv, require_reset
 from metaschedule.envs.drawing import Draws, WorkloadFunction
-from metaschedule.envs.episode import Episode, Prepared, Scoring, predictions, prepared
+from metaschedule.envs.episode import Episode, Prepared, predictions, prepared
 from metaschedule.envs.observers import ObserverSource, as_observer, space_with_mask, with_mask
 from metaschedule.envs.reward import (
     MODES,
@@ -221,12 +221,14 @@ class MetaScheduleEnv(BaseEnv):
         """
         episode = self._running("step()")
         action = self._checked_action(action, episode.done)
-        taken, reward = episode.step(action, scoring_of(self)), 0.0
+        taken, reward = episode.step(action), 0.0
         info = {"action_mask": episode.mask(), "action": taken, "masked": taken != action}
         if done := episode.done:
+            episode.predict(self.scorer.forest)
             (reward,), columns = pay_finished([self])
             info |= {key: value for key, (value,) in zip(OUTCOME_KEYS, columns, strict=True)}
         elif self.dense and episode.has_changed:
+            episode.predict(self.scorer.forest)
             (reward,) = pay_progress([self])
         return self.observe(), reward, done, False, self._completed(info)
 
@@ -310,10 +312,6 @@ class MetaScheduleEnv(BaseEnv):
         """Ends the measuring worker, unless another environment or search is using it."""
         if self.measurements:
             measurer().release(self)
-
-
-def scoring_of(env: MetaScheduleEnv) -> Scoring:
-    return Scoring(env.scorer.forest, env.dense)
 
 
 def _endings(envs: Sequence[MetaScheduleEnv], predicted: Sequence[float]) -> list[Ending]:

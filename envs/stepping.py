@@ -76,7 +76,9 @@ class Slot:
     has_changed: int  # whether the last action may have changed the schedule so far
     is_described: int
     decisions: Bytes
-    estimate: float  # the analytic seconds, if the last visit walked the trees; or else infinity,
+    estimate: (
+        float  # the analytic seconds, if the trees were walked after the last move, or infinity;
+    )
     error: float  # and the trees' sum
     earlier: Slot | None  # in a visit's chain of the slots that wait for the trees
 
@@ -247,6 +249,22 @@ def _visit(
 
 visit = Entry(_visit)
 visit_beside_others = Entry(_visit, concurrent=True)
+
+
+@Entry
+@compiled
+def move(slot: Slot) -> int:
+    """As a `visit` of one slot that predicts nothing, with fewer arguments to convert."""
+    _move(slot, False)
+    return int(slot.status == ANSWERED)
+
+
+@Entry
+@compiled
+def predict(slot: Slot, trees: Trees) -> None:
+    _describe(slot)
+    slot.earlier = None
+    _predict(slot, trees)
 
 
 @Entry

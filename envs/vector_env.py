@@ -25,7 +25,6 @@ from metaschedule.envs.schedule_env import (
     MetaScheduleEnv,
     pay_finished,
     pay_progress,
-    scoring_of,
 )
 from metaschedule.envs.space.actions import ACTIONS
 from metaschedule.envs.stepping import ENDED
@@ -287,7 +286,8 @@ class MetaScheduleVectorEnv(VectorEnv[Any, Array, Array]):
         wanted, stepped = self._checked(actions, over), ~over
         restarts_now = self.autoreset_mode == AutoresetMode.SAME_STEP
         info: dict[str, Any] = self._begin(over.nonzero()[0].tolist())
-        self._batch.advance(wanted, scoring_of(self.envs[0]), self._is_flat and not restarts_now)
+        first, observes = self.envs[0], self._is_flat and not restarts_now
+        self._batch.advance(wanted, first.scorer.forest, first.dense, observes)
         terminated, truncated = self._over()
         (rewards, last), ended = self._pay(terminated, stepped), terminated | truncated
         if restarts_now and ended.any():
