@@ -19,11 +19,11 @@ from metaschedule.codegen.language.dtypes import Array
 from metaschedule.common.errors import InputError, true_or_false
 from metaschedule.cost_model.model import CostModel
 from metaschedule.envs.episode import Batch
-from metaschedule.envs.observation import ACTIONS
 from metaschedule.envs.observers import OBSERVERS, ObserverSource, as_observer, space_with_mask
 from metaschedule.envs.schedule_env import MetaScheduleEnv
 from metaschedule.envs.search.budget import checked_action
 from metaschedule.envs.search.search import Search, runs_ahead
+from metaschedule.envs.space.actions import ACTIONS
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.stepping import ASKING, NO_ACTION
 

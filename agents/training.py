@@ -166,6 +166,7 @@ def train(
     seed: int = 0,
     settings: Training = Training(),
     on_update: Callable[[int, float], object] = lambda steps, reward: None,
+    hints: bool = True,
 ) -> Policy:
     """Trains a policy with masked PPO on the cost model's reward, or resumes from a checkpoint.
 
@@ -179,6 +180,7 @@ def train(
         seed: Seeds the environments and the learner.
         settings: The hyperparameters.
         on_update: Is called after each update with the steps so far and the recent mean reward.
+        hints: With `False`, the rules' weights are hidden from the policy.
 
     Returns:
         The trained policy.
@@ -188,13 +190,17 @@ def train(
             training has diverged.
     """
     steps, seed = whole_number("steps", steps), whole_number("seed", seed, least=0)
-    shared = {"workload": workloads, "reward": "model", "rules": rules, "cost_model": cost_model}
+    shared = {
+        "workload": workloads, "reward": "model", "rules": rules, "cost_model": cost_model,
+        "hints": hints,
+    }  # fmt: skip
     count = max(settings.environments // len(targets), 1)
     envs = _RelativeRewards(NativeVecEnv(count, [shared | {"target": each} for each in targets]))
     task = {
         "workloads": [each.key for each in envs.envs[0].workloads],
         "targets": [as_target(each).key for each in targets],
         "rules": envs.envs[0].rules.name,
+        "hints": envs.envs[0].rules.hints,
         "cost model": model_digest(envs.envs[0].cost_model),
         "seed": seed,
         "settings": asdict(settings),
@@ -216,7 +222,8 @@ def train(
         if checkpoint.exists():
             with POLICY.read(checkpoint, _Checkpoint) as stored:
                 state = stored.training
-                other = [key for key in task if state.task[key] != task[key]]
+                earlier = {"hints": True} | state.task  # which an earlier release lacked
+                other = [key for key in task if earlier[key] != task[key]]
                 pairs = zip(state.probe, probe, strict=False)
                 if not other and not all(math.isclose(*each, rel_tol=1e-3) for each in pairs):
                     other = ["cost model"]

@@ -30,7 +30,7 @@ def count_option(description: str) -> Any:
 TARGETS = f"cpu, cpu-256 or cpu-128 (with shorter vectors), cuda, or one of {', '.join(FROZEN)}."
 Dataset = Annotated[str, typer.Argument(help="train, validation, test, suite, or one workload.")]
 TargetName = Annotated[str, typer.Option(help=TARGETS)]
-RuleSetName = Annotated[str, typer.Option(help="default or legacy.")]
+RuleSetName = Annotated[str, typer.Option(help="default, legacy or open.")]
 Hints = Annotated[bool, typer.Option(help="Show the rules' sampling weights to the agent.")]
 Model = Annotated[str, typer.Option(help="pretrained, cold, or a saved model's path.")]
 Dims = Annotated[

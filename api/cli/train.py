@@ -7,7 +7,15 @@ from typing import Annotated
 
 import typer
 
-from metaschedule.cli.options import TARGETS, Dataset, Folder, Model, RuleSetName, count_option
+from metaschedule.cli.options import (
+    TARGETS,
+    Dataset,
+    Folder,
+    Hints,
+    Model,
+    RuleSetName,
+    count_option,
+)
 from metaschedule.cli.progress import progress
 from metaschedule.common.errors import InputError
 
@@ -18,6 +26,7 @@ def train(
     steps: Annotated[int, count_option("Environment steps, in all.")] = 4_000_000,
     target: Annotated[list[str] | None, typer.Option(help=f"{TARGETS} May be repeated.")] = None,
     rules: RuleSetName = "default",
+    hints: Hints = True,
     cost_model: Model = "pretrained",
     seed: int = 0,
 ) -> None:
@@ -30,7 +39,7 @@ def train(
         raise InputError(f"{error}; train needs: pip install 'metaschedule-gym[rl]'") from None
     with progress("step") as show:
         training.train(
-            dataset, output, steps, target or ["cpu"], rules, cost_model, seed,
+            dataset, output, steps, target or ["cpu"], rules, cost_model, seed, hints=hints,
             on_update=lambda done, reward: show(done, steps, f"reward {reward:.4f}"),
         )  # fmt: skip
     print(f"The policy is {output / 'policy.json'}; give that path as an --agent.")

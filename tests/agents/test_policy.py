@@ -112,6 +112,8 @@ def test_training_learns_logs_and_resumes(tmp_path):
         np.testing.assert_array_equal(same.layers["row_1"], late.layers["row_1"])
     with pytest.raises(ms.InputError, match="differs in seed"):
         run(seed=1)
+    with pytest.raises(ms.InputError, match="differs in hints"):
+        run(hints=False)
 
 
 def test_a_checkpoint_tells_apart_two_cost_models_of_one_class(tmp_path):
