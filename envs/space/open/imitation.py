@@ -82,6 +82,10 @@ class Translation:
         """The game's loops of one of the other schedule's stages."""
         return self.game.schedule[self.stages[stage]].loops
 
+    def axes(self, stage: str) -> Sequence[str]:
+        """The game's axes of that stage, whose order a `reorder` of its loops does not change."""
+        return self.game.schedule.graph.stages[self.stages[stage]].definition.axis_names
+
     def loop(self, stage: str, name: str) -> str:
         return self.loops(stage)[self.before[stage].loops.index(name)]
 
@@ -182,14 +186,14 @@ class Translation:
                     later = wanted[wanted.index(blocks) :] if blocks in wanted else []
                     first = next((n for n, e in enumerate(now) if e in later), len(now))
                     place = first - (source < first)
-                    axes = self.loops(stage)
+                    axes = self.axes(stage)
                     self.play("pack", stage, axes[source], size, axes[place])
                     now[source] = blocks
                     now = [*moved(now, source, place), index]
         if len(now) != len(wanted) or set(now) != set(wanted):
             raise Inexpressible("the open space only cuts axes into blocks, and reorders them")
         for source, place in _shifts(now, wanted):
-            self.play("pack", stage, self.loops(stage)[source], 1, self.loops(stage)[place])
+            self.play("pack", stage, self.axes(stage)[source], 1, self.axes(stage)[place])
 
 
 def imitation(game: Game, schedule: Schedule) -> Game:

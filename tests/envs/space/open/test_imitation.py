@@ -117,3 +117,12 @@ def test_bad_arguments():
         ms.Space(PRODUCT, rules="open").imitate(ms.Schedule("softmax(m=4, n=4)"))
     with pytest.raises(ms.InputError, match="takes a schedule, got str"):
         ms.Space(PRODUCT, rules="open").imitate("s.split()")
+
+
+@pytest.mark.parametrize("layout", [lambda k, j: (j // 8, k, j % 8), lambda k, j: (j, k)])
+def test_a_layout_is_of_the_axes_even_after_their_loops_were_reordered(layout):
+    schedule = ms.Schedule(PRODUCT)
+    copy = schedule[schedule.cache_read("B", "global", "C")]
+    copy.reorder("ax1", "ax0")
+    copy.transform_layout(layout)
+    assert str(played(schedule)) == str(schedule)
