@@ -19,7 +19,13 @@ from metaschedule.codegen.language.dtypes import Array
 from metaschedule.common.errors import InputError, true_or_false
 from metaschedule.cost_model.model import CostModel
 from metaschedule.envs.episode import Batch
-from metaschedule.envs.observers import OBSERVERS, ObserverSource, as_observer, space_with_mask
+from metaschedule.envs.observers import (
+    MASK,
+    OBSERVERS,
+    ObserverSource,
+    as_observer,
+    space_with_mask,
+)
 from metaschedule.envs.schedule_env import MetaScheduleEnv
 from metaschedule.envs.search.budget import checked_action
 from metaschedule.envs.search.search import Search, runs_ahead
@@ -29,6 +35,8 @@ from metaschedule.envs.stepping import ASKING, NO_ACTION
 
 FIRST_BATCH, LARGEST_BATCH = 8, 64  # episodes that are played together
 BARREN_BATCHES = 4  # a round ends after this many in a row with nothing new
+MASK_PARAMETERS = ("action_mask", "action_masks", "mask")
+PARAMETERS = (*MASK_PARAMETERS, "info", "rng", "deterministic")  # that a function may have
 
 
 def _function_of(policy: Any) -> Any:
@@ -103,8 +111,10 @@ class Actor:
 
     Attributes:
         policy: A model with Stable-Baselines3's `predict` and `observation_space`, or a function
-            from an observation to an action. If the function has a parameter `action_mask` or
-            `action_masks`, that gets the legal actions as booleans, and `rng` gets `search.rng`.
+            from an observation to an action. The function may have further parameters:
+            `action_mask`, `action_masks` or `mask` for the legal actions as booleans, `info` for a
+            dict with `action_mask`, `rng` for `search.rng`, and `deterministic`, which is true in
+            the first episode. An `rng` whose default is None is left so in that episode.
         observation: As the environment's argument. By default a function gets `"flat"`, and a model
             gets the built-in one that fits its `observation_space`. That may have the mask, lack
             some keys, or be flattened.
@@ -113,7 +123,8 @@ class Actor:
             them, and returns an action for each. A model always does.
 
     Raises:
-        InputError: `policy` is neither of those, or a model's spaces are not the environment's.
+        InputError: `policy` is neither of those or needs other arguments, or a model's spaces are
+            not the environment's.
     """
 
     policy: Any
@@ -126,6 +137,13 @@ class Actor:
             raise InputError(
                 f"a policy is a model with predict, or a function; got {self.policy!r}"
             )
+        for each in list(_signature(self.policy).parameters.values())[1:]:
+            is_needed = each.default is each.empty and "VAR" not in each.kind.name
+            if is_needed and each.name not in PARAMETERS and not self._is_model:
+                raise InputError(
+                    f"the policy needs an argument {each.name!r}; after the observation, it can be "
+                    f"given only {', '.join(PARAMETERS)}"
+                )
         true_or_false("batched", self.batched)
         true_or_false("mask_in_observation", self.mask_in_observation)
         actions = getattr(self.policy, "action_space", spaces.Discrete(ACTIONS))
@@ -158,16 +176,19 @@ class Actor:
         """Returns a function from the observations and masks of one step to its actions, and to
         whether the policy is recurrent. It serves one batch of episodes."""
         policy, function, state = self.policy, _function_of(self.policy), None
-        parameters = _signature(policy).parameters
+        parameters = dict(list(_signature(policy).parameters.items())[1:])
+        if likeliest and "rng" in parameters and parameters["rng"].default is None:
+            del parameters["rng"]  # as in `Policy.act`
         normaliser = getattr(policy, "get_vec_normalize_env", lambda: None)()
         # Besides its likeliest actions, DQN has only random ones, which no seed here would repeat.
         likeliest = likeliest or hasattr(policy, "exploration_rate")
 
         def call(observed: Any, masks: Array) -> Any:
             nonlocal state
-            offered = {"action_mask": masks, "action_masks": masks, "rng": rng}
+            offered: dict[str, Any] = dict.fromkeys(MASK_PARAMETERS, masks)
+            offered |= {"info": {MASK: masks.view(np.int8)}, "rng": rng, "deterministic": likeliest}
             if self._is_model:
-                offered |= {"deterministic": likeliest, "state": state}
+                offered["state"] = state
                 observed = normaliser.normalize_obs(observed) if normaliser else observed
             result = function(observed, **{k: v for k, v in offered.items() if k in parameters})
             if type(result) is tuple and len(result) == 2:  # as `predict` returns it

@@ -104,6 +104,7 @@ def test_a_model_of_another_environment_is_refused_unless_its_observation_is_giv
     "agent",
     [
         last_legal,
+        lambda observation, info: info["action_mask"].sum() - 1,
         lambda observation, action_mask: torch.tensor(action_mask.sum() - 1),
         lambda observation, *, action_masks: (np.flatnonzero(action_masks)[-1:], None),
         Actor(lambda seen: seen["action_mask"].sum() - 1, mask_in_observation=True),
@@ -117,6 +118,12 @@ def test_a_function_gets_the_observation_that_it_asks_for(agent):
     search = searched(agent, SPACE, 4, 8)
     assert search.history[0].decisions == played(make(), lambda seen, _: last_legal(seen))
     assert len(search.tried) == 4
+
+
+def test_a_method_that_can_sample_begins_with_its_likeliest_episode():
+    shipped, model = Policy.pretrained(), MaskablePPO("MultiInputPolicy", make(), seed=0)
+    for method, whole in [(shipped.act, shipped), (model.predict, model)]:
+        assert searched(method, SPACE, 1).tried == searched(whole, SPACE, 1).tried
 
 
 def test_a_function_that_repeats_itself_is_varied_a_step_at_a_time():
@@ -149,6 +156,7 @@ def test_a_function_sees_no_hidden_weight_and_may_draw_from_the_searchs_generato
         (lambda observation: None, "from 0 to 31, got None"),
         (Actor(lambda observations: [0, 0], batched=True), r"must return 1 actions, got \[0, 0\]"),
         (ms.CostModel(TARGET), "an agent is a name"),
+        (lambda observation, env: 0, "needs an argument 'env'"),
         (lambda: 0, "an agent is a name"),
     ],
 )
