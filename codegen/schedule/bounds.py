@@ -340,7 +340,7 @@ def _consumer_domain(consumer: Definition, host: Nest, depth: int) -> list[Affin
     return [condition.substitute(read_at) for condition in conditions]
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=128)
 def _placed(stage: Stage, host: Nest | None, region: Box | None) -> Nest:
     """Builds a stage's nest. `region` is given only for an attached producer."""
     if host is None or stage.attachment is None:
@@ -412,4 +412,4 @@ class LoopNest:
         return Storage(nest.box(depth), (*nest.outer, *nest.loops[:depth]))
 
 
-nests_of = lru_cache(maxsize=64)(LoopNest)  # more would only keep the garbage collector busy
+nests_of = lru_cache(maxsize=256)(LoopNest)
