@@ -19,6 +19,7 @@ from metaschedule.codegen.language.dtypes import Array
 from metaschedule.common.errors import InputError, true_or_false
 from metaschedule.cost_model.model import CostModel
 from metaschedule.envs.episode import Batch
+from metaschedule.envs.graph.observer import sized_like
 from metaschedule.envs.observers import (
     MASK,
     OBSERVERS,
@@ -157,7 +158,9 @@ class Actor:
 
     def _form(self) -> tuple[ObserverSource, bool, Callable[[Any], Any]]:
         """The environment's `observation` and `mask_in_observation`, and what converts that."""
-        for source in OBSERVERS if self.observation is None else [self.observation]:
+        sized = [sized_like(self.policy.observation_space)] if self._is_model else []
+        sources: list[ObserverSource] = ["flat", *sized, *OBSERVERS]
+        for source in sources if self.observation is None else [self.observation]:
             plain = as_observer(source).space
             if not self._is_model:
                 return source, self.mask_in_observation, lambda observation: observation

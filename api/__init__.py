@@ -39,6 +39,7 @@ from metaschedule.cost_model.records.record import Measurement, Record
 from metaschedule.deploying.best import best_kernel
 from metaschedule.deploying.network import Network
 from metaschedule.deploying.specialize import specialize
+from metaschedule.envs.graph.observer import GraphObservation
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.draft import Decision
 from metaschedule.envs.space.space import Space
@@ -58,6 +59,7 @@ from metaschedule.workloads.tasks import Task
 
 __all__ = [
     "Binding", "Candidate", "CostModel", "Database", "Decision", "DeviceError", "Entrant", "Error",
+    "GraphObservation",
     "InputError", "Kernel", "KernelFault", "Measurement", "MeasurementError", "Network", "Record",
     "Schedule", "ScheduleError", "Space", "Target", "Task", "TasksResult", "Tensor",
     "TensorIntrinsic", "TuneResult", "Workload", "best_kernel", "build", "collect", "compare",

@@ -24,19 +24,26 @@ class Draws:
         function: Makes each workload, in place of a list.
         order: One of `ORDERS`, for a list.
         measured_on: The target on which every workload must be measurable, if there is one.
+        admit: Raises `InputError` for a workload that the observation has no room for.
     """
 
     def __init__(
-        self, function: WorkloadFunction | None, order: str, measured_on: Target | None
+        self,
+        function: WorkloadFunction | None,
+        order: str,
+        measured_on: Target | None,
+        admit: Callable[[Workload], None] | None = None,
     ) -> None:
         self.function, self.order = function, one_of("order", order, ORDERS)
-        self.measured_on, self.turn = measured_on, 0
+        self.measured_on, self.admit, self.turn = measured_on, admit, 0
         if function and self.order == "cycle":
             raise InputError('order="cycle" needs a list of workloads or a dataset, not a function')
 
     def usable(self, workload: Workload) -> Workload:
         if self.measured_on:
             require_measurable(workload, self.measured_on)
+        if self.admit:
+            self.admit(workload)
         return workload
 
     def named(self, options: Mapping[str, Any] | None) -> Workload | None:

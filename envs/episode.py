@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
 from functools import cache, partial
+from itertools import takewhile
 from queue import SimpleQueue
 from threading import Lock, Thread
 from typing import Any, NamedTuple
@@ -256,6 +257,15 @@ class Episode:
         given = json.loads(ctypes.string_at(stepping.decisions(self._address)))
         asked = read_report(stepping.report(self._address, True)).decisions
         return {e.name: given[e.name] for e in asked if len(e.choices) > 1 and e.name in given}
+
+    @property
+    def answered(self) -> Sequence[tuple[Decision, Choice]]:
+        """Each decision that actions have answered so far, with its answer."""
+        if self._rules:
+            return self._rules.answered
+        candidate, pending = self.candidate, self.asked.name
+        earlier = takewhile(lambda each: each.name != pending, candidate.asked)
+        return [(each, candidate.decisions[each.name]) for each in earlier]
 
     @property
     def schedule(self) -> Schedule:

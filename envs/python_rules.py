@@ -48,6 +48,7 @@ class PythonRules:
         self.questions: Asking[Candidate] = space.decide(self.draft)
         self.asked: Decision | None = None
         self.answers: dict[str, Choice] = {}
+        self.answered: list[tuple[Decision, Choice]] = []
         self.candidate: Candidate | None = None
         self._posed: tuple[Any, ...] = ()  # what compiled code points into
         self._partial: Candidate | None = None
@@ -72,6 +73,7 @@ class PythonRules:
         answer, self.asked, last = None, None, self.asked
         if last:
             answer = self.answers[last.name] = last.choices[slot.first]
+            self.answered.append((last, answer))
         try:
             asked = self.asked = None if self.candidate else self.questions.send(answer)
         except StopIteration as stop:

@@ -48,6 +48,11 @@ def _nest(episode: Episode) -> str:
     return str(episode.schedule if episode.actions else Schedule(episode.space.workload))
 
 
+def described_effect(decision: Decision, choice: object) -> list[str]:
+    effect = decision.effect(choice) if decision.effect else ()
+    return [text.format(n) for text, n in zip(_EFFECTS, effect, strict=False) if n]
+
+
 def as_text(episode: Episode, outcome: Outcome | None) -> str:
     space, decision = episode.space, episode.decision
     lines = [f"{space.workload} on {space.target}", "", _nest(episode), ""]
@@ -56,8 +61,7 @@ def as_text(episode: Episode, outcome: Outcome | None) -> str:
             lines += ["Decided: " + ", ".join(f"{k} = {v}" for k, v in episode.answers.items())]
         lines.append(f"Next: {decision.name} ({decision.kind}). Actions:")
         for action, choice in enumerate(decision.choices):
-            effect = decision.effect(choice) if decision.effect else ()
-            notes = [text.format(n) for text, n in zip(_EFFECTS, effect, strict=False) if n]
+            notes = described_effect(decision, choice)
             lines.append(f"  {action}: {choice}" + (f"  ({', '.join(notes)})" if notes else ""))
     elif outcome and outcome.status == "ok":
         how = "measured" if outcome.measured else "predicted"

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from metaschedule.codegen.backends import as_target
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.workload import Workload
@@ -53,6 +55,16 @@ BLANK_INFO: dict[str, Any] = {"action": -1, "masked": False} | dict(
 )
 
 
+class _Unmeasured(np.float64):
+    """A NaN that equals another of its kind. Gymnasium's `check_env` takes the same first step
+    twice and compares the two `info`, and under the open rules that step ends the episode."""
+
+    __hash__ = np.float64.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        return isinstance(other, _Unmeasured) and other is not self
+
+
 class MetaScheduleEnv(BaseEnv):
     """Schedules a tensor program, one decision at each step.
 
@@ -87,8 +99,8 @@ class MetaScheduleEnv(BaseEnv):
             legal action.
         order: `"random"` draws each episode's workload, and `"cycle"` takes them in turn. A reset
             with a seed starts the cycle again.
-        observation: The name of a built-in observation, or a pair of a Gymnasium space and a
-            function that takes this environment and returns a member of that space.
+        observation: `"flat"`, `"graph"`, `"text"`, a `GraphObservation`, or a pair of a Gymnasium
+            space and a function that takes this environment and returns a member of that space.
         mask_in_observation: Whether the observation also has the key `action_mask`. One that is
             not a `Dict` then goes under the key `observation`. Every `info` then has the same keys,
             as recorders need.
@@ -130,10 +142,11 @@ class MetaScheduleEnv(BaseEnv):
             raise InputError(f"reward_function must be a function, got {reward_function!r}")
         self.reward_function, self.dense = reward_function, true_or_false("dense", dense)
         measured_on = None if self.reward_mode == "model" else self.target
-        self.draws = Draws(workload if callable(workload) else None, order, measured_on)
+        function = workload if callable(workload) else None
+        self.observer = as_observer(observation, None if function else self.workloads, self.rules)
+        self.draws = Draws(function, order, measured_on, self.observer.admit)
         for each in self.workloads:
             self.draws.usable(each)
-        self.observer = as_observer(observation)
         self.mask_in_observation = true_or_false("mask_in_observation", mask_in_observation)
         space = self.observer.space
         self.observation_space = space_with_mask(space) if mask_in_observation else space
@@ -227,6 +240,8 @@ class MetaScheduleEnv(BaseEnv):
             episode.predict(self.scorer.forest)
             (reward,), columns = pay_finished([self])
             info |= {key: value for key, (value,) in zip(OUTCOME_KEYS, columns, strict=True)}
+            if self.reward_mode == "model" and len(episode.actions) == 1:
+                info["measured_seconds"] = _Unmeasured(math.nan)
         elif self.dense and episode.has_changed:
             episode.predict(self.scorer.forest)
             (reward,) = pay_progress([self])

@@ -184,8 +184,9 @@ class MetaScheduleVectorEnv(VectorEnv[Any, Array, Array]):
 
     def _observe(self) -> Any:
         first = self.envs[0]
-        if self._is_flat:
-            found = self._batch.observe()
+        if self._is_flat or first.observer.observe_all:
+            in_one_call = first.observer.observe_all
+            found = in_one_call(self.envs) if in_one_call else self._batch.observe()
             return with_mask(found, self._batch.masks) if first.mask_in_observation else found
         space, each = self.single_observation_space, [env.observe() for env in self.envs]
         batch: Any = create_empty_array(space, self.num_envs)

@@ -12,7 +12,7 @@ from metaschedule.codegen.language.expr import POSITION, Expr, start_of, walk
 from metaschedule.codegen.schedule import legality
 from metaschedule.codegen.schedule.bounds import LoopNest, Nest
 from metaschedule.codegen.schedule.precompute import precomputed
-from metaschedule.codegen.schedule.stage import SERIAL, TAGS
+from metaschedule.codegen.schedule.stage import SERIAL, TAGS, Graph
 
 _INFIX = {
     "or": ("|", 1), "and": ("&", 1), "lt": ("<", 0), "le": ("<=", 0), "eq": ("==", 0),
@@ -145,6 +145,26 @@ class _Printer:
         if nest.guards:
             yield f"if {' and '.join(_condition(guard) for guard in nest.guards)}:"
         yield from ("  " * bool(nest.guards) + line for line in lines)
+
+
+def definitions(graph: Graph) -> Iterator[str]:
+    """A line for each input of a graph, and a formula for each stage."""
+    workload, labels = graph.workload, _Printer(LoopNest(graph), (None, None)).labels
+    for name, tensor in zip(graph.inputs, workload.inputs, strict=True):
+        role = "constant" if tensor.constant else "input"
+        yield f"{role} {name}: {tensor.dtype}{[*tensor.shape]}"
+    for name, stage in graph.stages.items():
+        own = stage.definition
+        shared, value = _expression(own.term, labels)
+        if own.reducer:
+            ranges = " ".join(f"for {axis} in range({axis.extent})" for axis in own.reduce_axes)
+            value = f"{'sum' if own.reducer == 'add' else own.reducer}({value} {ranges})"
+        yield (
+            f"{'output' if name in graph.outputs else 'stage'} {name}: {own.dtype}{[*own.shape]}, "
+            f"{name}[{', '.join(map(str, own.axes))}] = {value}"
+            + "".join(f", if {_condition(each)}" for each in own.where)
+        )
+        yield from (f"  where {each}" for each in shared)
 
 
 def render(nests: LoopNest, stage: str | None = None, loop: str | None = None) -> str:

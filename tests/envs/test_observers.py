@@ -1,5 +1,7 @@
 """The mask in the observation, and a user's own observation and reward."""
 
+from contextlib import closing
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -16,7 +18,9 @@ NAME = Text(99, min_length=0, charset=[*map(chr, range(128))]), lambda env: env.
 OBSERVATIONS = {
     "flat": "flat",
     "row": ROW,
-    "text": NAME,
+    "name": NAME,
+    "graph": "graph",
+    "text": "text",
     "nested": (Dict(row=ROW[0], name=NAME[0]), lambda e: {"row": ROW[1](e), "name": NAME[1](e)}),
 }
 
@@ -52,6 +56,17 @@ def test_with_the_mask_every_info_has_the_same_keys_and_types():
         infos.append(env.step(0)[4])
     assert len({tuple((key, type(e)) for key, e in info.items()) for info in infos}) == 1
     assert infos[-1]["predicted_seconds"] == env.unwrapped.outcome.seconds
+
+
+@pytest.mark.parametrize(("name", "masked"), [("graph", False), ("text", False), ("text", True)])
+def test_gymnasiums_processes_observe_the_same_through_shared_memory(name, masked):
+    settings = FROZEN | {"observation": name, "mask_in_observation": masked, "rules": "open"}
+    ours = gym.make_vec(ID, 2, **settings)
+    with closing(gym.make_vec(ID, 2, "async", **settings)) as theirs:
+        np.testing.assert_equal(ours.reset(seed=0)[0], theirs.reset(seed=0)[0])
+        for actions in np.random.default_rng(0).integers(6, size=(20, 2)):
+            np.testing.assert_equal(ours.step(actions)[:4], got := theirs.step(actions)[:4])
+            assert got[0] in theirs.observation_space
 
 
 def test_a_vec_env_takes_an_array_and_a_reward():

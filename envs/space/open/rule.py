@@ -8,10 +8,12 @@ each of whose choices is the least factor that is still possible.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
+from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.native.numbers import fill
 from metaschedule.envs.space.actions import ACTIONS
 from metaschedule.envs.space.draft import Asking, Choice, Decision, Draft, Effect
@@ -23,6 +25,15 @@ OTHER, FACTOR = "other", "factor"
 _ROUND_SIZES = sorted([5, 7, *[base << n for base in (2, 3) for n in range(9)]])
 # In an observation's logarithmic `value`, these tell the primitives apart at even distances.
 _CODES = {name: round(1.7 ** (n + 1)) for n, name in enumerate(PRIMITIVES)} | {STOP: 0}
+
+
+def is_part_of_move(decision: Decision) -> bool:
+    return bool(decision.move) or bool(re.fullmatch(r"\d+\.primitive", decision.name))
+
+
+def moves_left(workload: Workload, decision: Decision) -> int:
+    """How many moves may still be made, with the one that this decision is a part of."""
+    return limits_of(workload).moves - int(decision.name.partition(".")[0])
 
 
 @lru_cache(maxsize=1024)
