@@ -48,6 +48,7 @@ MODELS = {
     "filtered": (
         PPO, "MultiInputPolicy", lambda: gym.wrappers.FilterObservation(make(), ["choices"]),
     ),
+    "graph": (MaskablePPO, "MultiInputPolicy", lambda: make(observation="graph")),
     "values": (lambda *a, **k: DQN(*a, buffer_size=8, **k), "MultiInputPolicy", make),
     "recurrent": (RecurrentPPO, "MultiInputLstmPolicy", make),
 }  # fmt: skip
@@ -118,6 +119,18 @@ def test_a_function_gets_the_observation_that_it_asks_for(agent):
     search = searched(agent, SPACE, 4, 8)
     assert search.history[0].decisions == played(make(), lambda seen, _: last_legal(seen))
     assert len(search.tried) == 4
+
+
+@pytest.mark.parametrize("rules", ["default", "open"])
+def test_a_function_of_the_text_or_the_graph_is_shown_no_hidden_weight(rules):
+    texts, graphs = [], []
+    space = ms.Space(WORKLOAD, TARGET, rules, hints=False)
+    searched(Actor(lambda text: texts.append(text) or 0, "text"), space, 2, 0)
+    searched(Actor(lambda graph: graphs.append(graph) or 0, "graph"), space, 1)
+    assert texts and not any("prior" in text for text in texts)
+    first, _ = make(observation="graph", rules=rules, hints=False).reset()
+    np.testing.assert_equal(graphs[0], first)
+    assert (first["choices"].reshape(32, -1)[:, 0] == first["choices"].reshape(32, -1)[:, 1]).all()
 
 
 def test_a_method_that_can_sample_begins_with_its_likeliest_episode():
