@@ -377,7 +377,13 @@ class ComputeAt(Primitive):
         if given:
             depth = min(each[given[0]] for each in around)
             return _other_loops(stage, graph.stages[given[0]], False, depth)
-        return [host for host in graph.stages if around and all(host in each for each in around)]
+        return [
+            name
+            for name, host in graph.stages.items()
+            if around
+            and all(name in each for each in around)
+            and stage.name not in (name, *legality.enclosing(graph, host))
+        ]
 
     def apply(self, schedule: Schedule, stage: str, /, *given: Any) -> None:
         schedule[stage].compute_at(*given)
