@@ -44,6 +44,8 @@ from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.draft import Decision
 from metaschedule.envs.space.space import Space
 from metaschedule.envs.specs import register as _register
+from metaschedule.envs.tools.demonstrations import demonstration
+from metaschedule.envs.tools.schedule_tools import ScheduleTools
 from metaschedule.report import write_report
 from metaschedule.tuning.collect import collect
 from metaschedule.tuning.results import TasksResult, TuneResult
@@ -59,15 +61,14 @@ from metaschedule.workloads.tasks import Task
 
 __all__ = [
     "Binding", "Candidate", "CostModel", "Database", "Decision", "DeviceError", "Entrant", "Error",
-    "GraphObservation",
-    "InputError", "Kernel", "KernelFault", "Measurement", "MeasurementError", "Network", "Record",
-    "Schedule", "ScheduleError", "Space", "Target", "Task", "TasksResult", "Tensor",
-    "TensorIntrinsic", "TuneResult", "Workload", "best_kernel", "build", "collect", "compare",
-    "compute", "cos", "dataset", "einsum", "erf", "exp", "expm1", "feature_matrix", "generate",
-    "if_then_else", "load_records", "log", "log1p", "max", "maximum", "measure", "min", "minimum",
-    "operator", "placeholder", "reduce_axis", "reducer", "rules", "save_records", "scan", "sin",
-    "specialize", "sqrt", "sum", "tanh", "target", "tasks_from_onnx", "tune", "tune_tasks",
-    "workload", "write_report",
+    "GraphObservation", "InputError", "Kernel", "KernelFault", "Measurement", "MeasurementError",
+    "Network", "Record", "Schedule", "ScheduleError", "ScheduleTools", "Space", "Target", "Task",
+    "TasksResult", "Tensor", "TensorIntrinsic", "TuneResult", "Workload", "best_kernel", "build",
+    "collect", "compare", "compute", "cos", "dataset", "demonstration", "einsum", "erf", "exp",
+    "expm1", "feature_matrix", "generate", "if_then_else", "load_records", "log", "log1p", "max",
+    "maximum", "measure", "min", "minimum", "operator", "placeholder", "reduce_axis", "reducer",
+    "rules", "save_records", "scan", "sin", "specialize", "sqrt", "sum", "tanh", "target",
+    "tasks_from_onnx", "tune", "tune_tasks", "workload", "write_report",
 ]  # fmt: skip
 
 _register(

@@ -26,6 +26,7 @@ EXAMPLES = {
     "13_torchrl.py": ("--updates 1", r"mean reward 0\.\d+, 0 of 1536 actions masked"),
     "14_rllib.py": ("--updates 1 --steps 256", r"mean reward 0\.\d+, 0 actions masked"),
     "15_minari.py": ("--episodes 2", r"reward (\S+), replayed \1, .*\nreward (\S+), replayed \2,"),
+    "17_language_model.py": ("--scripted", r"(?s)Refused.*Predicted time.*\nreward 0\.[5-9]"),
 }
 
 

@@ -73,7 +73,7 @@ class _Token(NamedTuple):
 _END = _Token("end", "")
 
 
-def _string(quoted: str) -> str:
+def string_of(quoted: str) -> str:
     if quoted[0] not in "'\"" or "\\" not in quoted:
         return quoted[1:-1]
     try:
@@ -158,7 +158,7 @@ class _Reader:
             case "size":
                 return Size(map(int, re.split("[xX×]", text)))
             case "quoted":
-                return _string(text)
+                return string_of(text)
             case "word":
                 return _WORDS.get(text.lower(), text.lower())
         if depth >= MAX_DEPTH:
