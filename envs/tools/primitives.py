@@ -16,7 +16,8 @@ from metaschedule.codegen.schedule.stage import GLOBAL, SCOPES
 from metaschedule.codegen.schedule.trace import SCHEDULE_PRIMITIVES, STAGE_PRIMITIVES
 from metaschedule.common.errors import InputError, as_tuple, one_of, whole_number
 from metaschedule.common.formatting import visible
-from metaschedule.envs.space.open.moves import PRIMITIVES, full_extents
+from metaschedule.envs.space.open.limits import full_extents
+from metaschedule.envs.space.open.moves import PRIMITIVES
 from metaschedule.envs.tools.syntax import Call, Value, Word, integer_of
 from metaschedule.workloads.compiling import Schedule
 

@@ -16,7 +16,8 @@ from metaschedule.codegen.schedule.stage import GLOBAL
 from metaschedule.codegen.schedule.trace import Step
 from metaschedule.common.errors import InputError
 from metaschedule.envs.space.open.game import Game
-from metaschedule.envs.space.open.moves import OFFERED, Move, full_extents, moved
+from metaschedule.envs.space.open.limits import full_extents
+from metaschedule.envs.space.open.moves import OFFERED, Move, moved
 from metaschedule.envs.space.open.position import is_whole, topic_of
 from metaschedule.workloads.compiling import Schedule
 

@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from metaschedule.codegen.language.definition import Definition
+from metaschedule.codegen.language.tensor import MAX_ELEMENTS
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.lowering import tree, unrolling
 from metaschedule.codegen.schedule.relations import root_extents
@@ -19,15 +20,18 @@ from metaschedule.codegen.schedule.stage import (
     VTHREAD,
     Graph,
     Loops,
+    Split,
     Stage,
     initial_graph,
 )
 from metaschedule.codegen.target import Target
 
 MAX_LOOPS = 32  # of a stage
+MAX_USES = 32  # of a fused loop's variable, in the indices of its stage's axes
 UNROLLED_STATEMENTS = 1024  # besides those of the plain loop nest
 OPERATIONS_PER_STATEMENT = 16  # a longer statement counts as several,
 LANES_PER_STATEMENT = 16  # and so does a wider one, since each lane may need its own load
+full_extents = lru_cache(maxsize=1024)(root_extents)
 
 
 class Limits(NamedTuple):
@@ -52,6 +56,24 @@ def limits_of(workload: Workload) -> Limits:
     )
 
 
+def may_fuse(stage: Stage, outer: str, inner: str) -> bool:
+    """Splitting a loop and fusing its pieces can double its name, its extent, and the size of the
+    indices that are made of it. So a few dozen moves would be enough to exhaust the memory."""
+    uses, extents = _uses(stage), full_extents(stage)
+    return uses[outer] + uses[inner] <= MAX_USES and extents[outer] * extents[inner] <= MAX_ELEMENTS
+
+
+@lru_cache(maxsize=1024)
+def _uses(stage: Stage) -> dict[str, int]:
+    uses = dict.fromkeys(stage.definition.axis_names, 1)
+    for relation in stage.relations:
+        if isinstance(relation, Split):
+            uses |= dict.fromkeys(relation.children, uses[relation.parent])
+        else:
+            uses[relation.fused] = sum([uses[part] for part in relation.parts]) or 1
+    return uses
+
+
 @lru_cache(maxsize=1024)
 def _weight(definition: Definition) -> int:
     """Indices do not count, so a change of layout keeps the weight."""
@@ -67,7 +89,7 @@ def _makes_copies(loops: Loops) -> bool:
 def _copies(stage: Stage, in_lanes: bool, lanes: int) -> list[tuple[int, bool]]:
     """For each depth from 0, the most copies that the loops outside make of what is there, and
     whether that runs in a vector's lanes."""
-    extents, found = root_extents(stage), [(1, in_lanes)]
+    extents, found = full_extents(stage), [(1, in_lanes)]
     has_one_vector = not in_lanes and [loop.kind for loop in stage.loops].count(VECTOR) == 1
     for loop in stage.loops:
         extent, own = extents[loop.name], 1

@@ -15,7 +15,6 @@ from metaschedule.codegen.lowering.unrolling import MAX_UNROLLED_VECTORS
 from metaschedule.codegen.schedule import legality
 from metaschedule.codegen.schedule.index_map import Index, IndexMap
 from metaschedule.codegen.schedule.primitives import layout, loops
-from metaschedule.codegen.schedule.relations import root_extents
 from metaschedule.codegen.schedule.stage import (
     GLOBAL,
     LOCAL,
@@ -29,13 +28,13 @@ from metaschedule.codegen.schedule.stage import (
 from metaschedule.codegen.target import Target
 from metaschedule.envs.space.draft import Choice
 from metaschedule.envs.space.open import limits
+from metaschedule.envs.space.open.limits import full_extents
 from metaschedule.workloads.compiling import Schedule
 
 Move: TypeAlias = tuple[Any, ...]
 Options: TypeAlias = Sequence[Choice]
 STOP = "stop"
 INDIFFERENT = ("factor", "axis", "scope")  # arguments whose options are all legal, or else none is
-full_extents = lru_cache(maxsize=1024)(root_extents)
 
 
 class State:
@@ -70,6 +69,10 @@ def _serial(stage: Stage) -> list[str]:
 def _independent(stage: Stage) -> list[str]:
     extents = full_extents(stage)
     return [e.name for e in stage.loops if e.is_parallelizable and extents[e.name] > 1]
+
+
+def _has_room_for_loop(stage: Stage) -> bool:
+    return len(stage.loops) < limits.MAX_LOOPS and len(stage.relations) < loops.MAX_RELATIONS
 
 
 def moved(items: Sequence[Any], source: int, place: int) -> list[Any]:
@@ -120,7 +123,7 @@ class Split(Primitive):
         return [loop.name for loop in stage.loops if loop.kind == SERIAL]
 
     def accepts(self, state: State, stage: Stage) -> bool:
-        return len(stage.loops) < limits.MAX_LOOPS
+        return _has_room_for_loop(stage)
 
     def is_sure(self, state: State, stage: Stage) -> bool:
         return True
@@ -157,7 +160,14 @@ class Fuse(Primitive):
 
     def options(self, state: State, stage: Stage, *given: Any) -> Options:
         pairs = zip(stage.loops, stage.loops[1:], strict=False)
-        return [outer.name for outer, inner in pairs if outer.kind == inner.kind == SERIAL]
+        return [
+            outer.name
+            for outer, inner in pairs
+            if outer.kind == inner.kind == SERIAL and limits.may_fuse(stage, outer.name, inner.name)
+        ]
+
+    def accepts(self, state: State, stage: Stage) -> bool:
+        return len(stage.relations) < loops.MAX_RELATIONS
 
     def is_sure(self, state: State, stage: Stage) -> bool:
         return stage.name not in state.hosts
@@ -173,7 +183,7 @@ class AddUnitLoop(Primitive):
     kind, arguments = "fusion", ()
 
     def accepts(self, state: State, stage: Stage) -> bool:
-        return len(stage.loops) < limits.MAX_LOOPS and all(loop.feeds for loop in stage.loops)
+        return _has_room_for_loop(stage) and all(loop.feeds for loop in stage.loops)
 
     def is_sure(self, state: State, stage: Stage) -> bool:
         return True

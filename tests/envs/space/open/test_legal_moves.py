@@ -6,11 +6,13 @@ import pytest
 
 import metaschedule as ms
 from metaschedule.codegen.lowering import lower, tree
+from metaschedule.codegen.schedule.primitives.loops import MAX_RELATIONS
 from metaschedule.codegen.schedule.stage import SCOPES, TAGS
 from metaschedule.cost_model.features.rows import describe_all
 from metaschedule.envs.space.open import limits
 from metaschedule.envs.space.open.game import Game
-from metaschedule.envs.space.open.moves import OFFERED, PRIMITIVES, full_extents
+from metaschedule.envs.space.open.limits import full_extents
+from metaschedule.envs.space.open.moves import OFFERED, PRIMITIVES
 from metaschedule.envs.space.open.position import Position
 from metaschedule.envs.space.open.rule import moves_in
 from support import assert_emulates, assert_right, fuzzed, programs, random_inputs
@@ -155,6 +157,39 @@ def test_an_episode_that_never_stops_ends_at_the_limit():
     candidate = space.build(lambda each: each.choices[1])
     assert len(candidate.schedule.trace) == limits.limits_of(space.workload).moves
     assert candidate.rejection is None
+
+
+def test_a_loop_cannot_be_split_and_fused_again_without_end():
+    game = Game(ms.workload("matmul(m=12, n=12, k=12)"), CPU)
+    stage, rounds = game.schedule["C"], 0
+    while rounds < 10 and game.play(("split", "C", stage.loops[0], 5)):
+        assert game.play(("reorder", "C", *stage.loops[:2]))
+        if not game.play(("fuse", "C", stage.loops[0])):
+            break
+        rounds += 1
+    assert rounds == 5 and len(stage.loops[0]) < 200
+    assert_right(game.schedule)
+
+
+def test_no_loop_gets_more_iterations_than_a_factor_may_have():
+    game = Game(ms.workload("matmul(m=1, n=1, k=16384)"), CPU)
+    stage = game.schedule["C"]
+    for less in range(1, 29):  # each split leaves an outer loop of 2
+        assert game.play(("split", "C", stage.loops[-1], 16384 - less))
+    while game.play(("fuse", "C", stage.loops[-2])):
+        pass
+    assert stage.extents[stage.loops[-1]] == 16356 * 2**26
+    assert game.play(("split", "C", stage.loops[-1], 16356 * 2**26))
+
+
+def test_a_stage_with_all_the_splits_and_fusions_that_it_may_have_is_offered_no_more():
+    schedule = ms.Schedule("matmul(m=2, n=2, k=2)")
+    for _ in range(MAX_RELATIONS // 2 - 1):
+        schedule["C"].fuse(schedule["C"].fuse(), schedule["C"].loops[1])
+    schedule["C"].split("j", 2)
+    assert {"split", "fuse"} <= set(Position(schedule.graph, CPU).choices())
+    schedule["C"].split("k", 2)
+    assert not {"split", "fuse", "add_unit_loop"} & set(Position(schedule.graph, CPU).choices())
 
 
 def test_every_factor_can_be_reached_in_questions_of_32_choices():
