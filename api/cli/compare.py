@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +15,7 @@ from metaschedule.cli.options import (
     Model,
     RuleSetName,
     TargetName,
+    allow_local_modules,
     count_option,
 )
 from metaschedule.cli.progress import progress
@@ -47,7 +46,7 @@ def compare(
     ] = "measure",
 ) -> None:
     """Compare agents at equal budgets, and print the leaderboard."""
-    sys.path.append(os.getcwd())  # for a user's module
+    allow_local_modules(*agent or ())
     with progress("run") as show:
         board = comparison.compare(
             agent or DEFAULT_AGENTS, dataset, trials, queries, seeds, output, target, rules,

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -25,6 +27,16 @@ def count_option(description: str) -> Any:
             raise typer.BadParameter(str(error)) from None
 
     return typer.Option(help=description, metavar="INTEGER", parser=parse)
+
+
+def allow_local_modules(*agents: str) -> None:
+    """Lets `module:name` be found in the working folder.
+
+    Other agents must not put that folder on the path, where a stray `pandas.py` would be run in
+    place of a library's optional import.
+    """
+    if any(":" in each for each in agents):
+        sys.path.append(os.getcwd())
 
 
 TARGETS = f"cpu, cpu-256 or cpu-128 (with shorter vectors), cuda, or one of {', '.join(FROZEN)}."

@@ -22,6 +22,7 @@ from metaschedule.cli.options import (
     Model,
     RuleSetName,
     TargetName,
+    allow_local_modules,
     count_option,
     dimensions,
 )
@@ -76,7 +77,7 @@ def tune(
     as_json: AsJson = False,
 ) -> None:
     """Search for a fast schedule of a workload, or of each of an ONNX model's tasks."""
-    sys.path.append(os.getcwd())  # for a user's module
+    allow_local_modules(agent)
     options = {
         "agent": Entrant(imported(agent)).maker()(), "target": target, "seed": seed, "rules": rules,
         "cost_model": cost_model, "queries": queries, "database": database, "ray": ray,
