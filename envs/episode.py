@@ -17,6 +17,7 @@ import numpy as np
 
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.schedule.bounds import LoopNest
 from metaschedule.codegen.target import Target
 from metaschedule.common.native.image import Image
 from metaschedule.common.native.library import Arena, items_at
@@ -271,6 +272,13 @@ class Episode:
     def schedule(self) -> Schedule:
         """That of the `candidate`, which must not be changed."""
         return self.candidate.schedule
+
+    @property
+    def nests(self) -> LoopNest:
+        """The bounds of `schedule`. The episode keeps them, and with them what has been worked out
+        from them, which a large batch would otherwise push out of their cache."""
+        self._nests = self.schedule.nests
+        return self._nests
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Neither a paused generator nor compiled state can be copied, so a copy replays."""

@@ -18,6 +18,7 @@ from metaschedule.codegen.target import KIB, CudaTarget, Target
 from metaschedule.common.errors import InputError
 from metaschedule.common.formatting import counted
 from metaschedule.envs.episode import Episode
+from metaschedule.envs.remembering import remembered
 from metaschedule.envs.render import described_effect
 from metaschedule.envs.space.draft import Decision
 from metaschedule.envs.space.open.moves import PRIMITIVES
@@ -168,11 +169,10 @@ def _shortened(text: str, room: int) -> str:
     return f"{text[: room - 100]}\n... ({len(text) - room + 100:,} more characters are left out)"
 
 
-def observe(env: Any) -> str:
-    episode: Episode = env.episode
-    space, decision, nests = episode.space, episode.decision, episode.schedule.nests
-    if (nest := nests.memo.get(observe)) is None:
-        nest = nests.memo[observe] = in_ascii(printer.render(nests).replace(" × ", " x "))
+def _prompt(episode: Episode) -> str:
+    space, decision, nests = episode.space, episode.decision, episode.nests
+    if (nest := nests.memo.get(_prompt)) is None:
+        nest = nests.memo[_prompt] = in_ascii(printer.render(nests).replace(" × ", " x "))
     heading = "Schedule so far:"
     if not decision:
         heading, rejection = "Schedule:", episode.candidate.rejection
@@ -187,3 +187,7 @@ def observe(env: Any) -> str:
     )
     tail = _shortened(in_ascii("\n".join(["", "", *lines])), MAX_LENGTH // 2)
     return head + _shortened(nest, MAX_LENGTH - len(head) - len(tail)) + tail
+
+
+def observe(env: Any) -> str:
+    return remembered(_prompt, env.episode)

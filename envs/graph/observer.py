@@ -20,6 +20,7 @@ from metaschedule.envs.graph import question
 from metaschedule.envs.graph.columns import COLUMNS, TargetRow, scaled
 from metaschedule.envs.graph.schedule import nodes_of, table
 from metaschedule.envs.graph.sizes import FOR_DATASETS, FOR_FUNCTIONS, Sizes, needed
+from metaschedule.envs.remembering import remembered
 from metaschedule.envs.space.actions import ACTIONS
 from metaschedule.envs.space.open.rule import ChoosePrimitives
 from metaschedule.envs.space.presets import RuleSet
@@ -89,6 +90,13 @@ def _target(workload: Workload, target: Target) -> Array:
     return found
 
 
+def _tables(episode: Episode, sizes: Sizes, is_open: bool) -> dict[str, Array]:
+    workload, target = episode.space.workload, episode.space.target
+    nodes = nodes_of(episode.nests, target, sizes)
+    asked = question.tables_of(nodes, episode, is_open)
+    return {**nodes.tables, **asked, "target": _target(workload, target)}
+
+
 class GraphObserver:
     """Observes the environments that have these workloads and rules.
 
@@ -124,30 +132,27 @@ class GraphObserver:
         self.space = spaces.Dict(dict(sorted(boxes.items())))
         self._arrays = [(key, box.shape, box.dtype) for key, box in sorted(boxes.items())]
 
-    def _refuse(self, what: str, counts: Mapping[str, int]) -> None:
+    def _refuse(self, workload: Workload, counts: Mapping[str, int], verb: str) -> None:
         if over := {name: count for name, count in counts.items() if count > self.rows[name]}:
             needs = ", ".join(f"{n} {name} (it has {self.rows[name]})" for name, n in over.items())
             sizes = ", ".join(f"{name}={count}" for name, count in over.items())
             raise InputError(
-                f"the graph observation is too small: {what} rows for {needs}; make the "
-                f"environment with observation=ms.GraphObservation({sizes}), or larger"
+                f"the graph observation is too small: {workload} {verb} rows for {needs}; "
+                f"make the environment with observation=ms.GraphObservation({sizes}), or larger"
             )
 
     def admit(self, workload: Workload) -> None:
         """Raises `InputError` if an episode on the workload might not fit."""
-        self._refuse(f"{workload} may need", needed(workload, self.is_open)._asdict())
+        self._refuse(workload, needed(workload, self.is_open)._asdict(), "may need")
 
     def _write(self, episode: Episode, arrays: Mapping[str, Array]) -> None:
-        workload, target = episode.space.workload, episode.space.target
-        nodes = nodes_of(episode.schedule.nests, target, self.sizes)
-        tables = nodes.tables | question.tables_of(nodes, episode, self.is_open)
+        tables = remembered(_tables, episode, self.sizes, self.is_open)
         counts = {name: len(tables.get(name, ())) for name in self.rows}
-        self._refuse(f"the rules' schedule of {workload} needs", counts)
+        self._refuse(episode.space.workload, counts, "is scheduled so that it needs")
         for key, rows in tables.items():
             arrays[key][: len(rows)] = rows
         for name, count in counts.items():
             arrays[f"{name}_mask"][:count] = True
-        arrays["target"][:] = _target(workload, target)
 
     def observe(self, env: Any) -> dict[str, Array]:
         found = {key: np.zeros(shape, dtype) for key, shape, dtype in self._arrays}

@@ -78,7 +78,7 @@ def _answers_so_far(nodes: Nodes, episode: Episode) -> dict[str, Array]:
     """A later question may depend on any answer, whether or not that has changed the nest."""
     rows, links = [], []
     for n, (asked, answer) in enumerate(episode.answered):
-        position = asked.choices.index(answer) / (len(asked.choices) - 1)
+        position = list(asked.choices).index(answer) / (len(asked.choices) - 1)
         rows.append(_answer(answer, n, position, _kind(asked)))
         subject = _subject(nodes, asked)
         stage = nodes.stages.get(subject.stage or "", pointers.PROGRAM)

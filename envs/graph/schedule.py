@@ -312,7 +312,7 @@ class _Rows(NamedTuple):
     by_axis: list[tuple[int, str, StrideRow]]  # these strides follow those
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=256)
 def _rows(nest: Nest, buffers: tuple[Buffer, ...], is_output: bool, target: Target) -> _Rows:
     """`buffers` are the stage's own, and those of its sources."""
     levels = [*[var for var, _ in nest.outer], *nest.vars]

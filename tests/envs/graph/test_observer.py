@@ -290,6 +290,18 @@ def test_it_shows_a_narrowed_run_and_an_answer_without_a_mark(incremental):
     assert [len(set(each)) for each in by_step.values()] == [2, 3, 4]
 
 
+def test_a_rule_that_is_altered_between_episodes_is_observed_afresh():
+    sizes = [2, 4]
+
+    def rule(draft):
+        yield ms.Decision("size", "tile", [*sizes])
+
+    env = make(workload=SMALL, rules=[rule])
+    env.reset()
+    sizes.append(8)
+    assert unscaled(column(env.reset()[0], "choices", "size")) == [2, 4, 8]
+
+
 def test_without_hints_no_prior_shows():
     for hints in (True, False):
         seen, _ = make(workload="C2D:0", hints=hints).reset(seed=0)
