@@ -132,20 +132,28 @@ class _Origin(NamedTuple):
 
 
 def _origins(stage: Stage) -> dict[str, _Origin]:
+    """Each axis is followed by what was made of it, so the order of the moves does not show."""
     rank, axes = len(stage.definition.axes), stage.definition.axis_names
+    made: dict[str, Sequence[str]] = {}
     found = {name: _Origin(n < rank, n >= rank, n, True) for n, name in enumerate(axes)}
     for relation in stage.relations:
         if isinstance(relation, Split):
-            parent = found[relation.parent]
+            parent, made[relation.parent] = found[relation.parent], relation.children
             for n, child in enumerate(relation.children):
                 found[child] = _Origin(*parent[:2], n, split_from=relation.parent)
         else:
             parts = [found[each] for each in relation.parts]
+            made.update(dict.fromkeys(relation.parts[-1:], (relation.fused,)))
             for n, (name, part) in enumerate(zip(relation.parts, parts, strict=True)):
                 found[name] = part._replace(fused_into=relation.fused, fused_part=n)
             sorts = any(e.is_spatial for e in parts), any(e.is_reduction for e in parts)
             found[relation.fused] = _Origin(*sorts, 0)
-    return found
+    ordered, pending = {}, [*reversed(axes)]
+    while pending:
+        name = pending.pop()
+        ordered[name] = found[name]
+        pending += reversed(made.get(name, ()))
+    return ordered | found  # which adds the unit loops
 
 
 def _fill(extent: int, step: int) -> float:

@@ -102,7 +102,7 @@ def test_a_long_definition_is_refused_and_a_long_nest_says_what_it_leaves_out(mo
         x = ms.compute(8, lambda i, x=x: x[i] + 1, f"{n}{'n' * 990}")
     with pytest.raises(ms.InputError, match="the text observation allows it 32,768"):
         make(workload=ms.Workload([first], [x]))
-    env = make(workload="C2D:0")
+    env = make(workload="C2D:2")
     monkeypatch.setattr(text, "MAX_LENGTH", 1500)
     seen, _ = env.reset(seed=0)
     assert len(seen) <= 1500 and "more characters are left out" in seen

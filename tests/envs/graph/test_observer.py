@@ -256,6 +256,15 @@ def test_distinct_states_get_distinct_observations(target, rules):
     assert len(states) > 20 and {len(each) for each in states.values()} == {1}
 
 
+def test_the_order_of_moves_that_commute_does_not_show():
+    env, seen = make(workload=SMALL, rules="open"), set()
+    moves = [("fuse", "i"), ("split", "k", 3)]
+    for first, second in (moves, moves[::-1]):
+        env.reset()
+        seen.add(digest(answer(env, *first, *second, "fuse", "i.j")))
+    assert len(seen) == 1
+
+
 def test_a_layout_shows_though_its_stage_computes_one_element_at_a_time():
     env, seen = make(workload="matmul(m=8, n=8, k=8)", rules="open"), set()
     for axis in range(3):
