@@ -6,11 +6,15 @@ be very slow first runs once in a fork of the worker, which a timer ends.
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import signal
 from collections.abc import Callable
+from functools import lru_cache
 
+from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.target import Target
 from metaschedule.cost_model.features.rows import describe_all
 from metaschedule.cost_model.measuring.timing import TRIAL_SECONDS
 from metaschedule.cost_model.records.record import Measurable, Plain
@@ -22,16 +26,30 @@ MOST_UNDERESTIMATE = 30  # by the analytic model. A kernel beyond that meets the
 POOR = 10  # times the roofline: the rival of a candidate that has no better one
 
 
+@lru_cache(maxsize=64)
+def _plain_seconds(workload: Workload, target: Target) -> list[float]:
+    """Estimates for the plain loop nest, without and with the work that it does ahead of time."""
+    definition = json.loads(workload.to_json())
+    for tensor in definition["tensors"]:
+        tensor.pop("constant", None)
+    both = workload, Workload.from_json(json.dumps(definition))
+    return [*map(float, describe_all([Plain(Schedule(e), target, {}) for e in both], target)[1])]
+
+
 def options_for(candidate: Measurable, rival: float | None) -> dict[str, float]:
     """The options of the request that measures a candidate, given the best time so far."""
     if not getattr(candidate, "impatient", False):
         return {} if rival is None else {"rival": rival}
     workload, target, rival = candidate.schedule.workload, candidate.target, rival or math.inf
-    own, plain = describe_all([candidate, Plain(Schedule(workload), target, {})], target)[1]
-    patience = float(max(LEAST_PATIENCE, HOPELESS * min(rival, plain)))
+    plain, with_packing = _plain_seconds(workload, target)
+    patience = max(LEAST_PATIENCE, HOPELESS * (min(rival, plain) + max(0, with_packing - plain)))
     poor = max(POOR * target.roofline_seconds(workload), TRIAL_SECONDS / HOPELESS)
     options = {"rival": min(rival, poor), "impatient": True}
-    return options | {"patience": patience} if MOST_UNDERESTIMATE * own > patience else options
+    may_be_slow = (
+        workload.constants  # no estimate covers the candidate's own packing
+        or MOST_UNDERESTIMATE * describe_all([candidate], target)[1][0] > patience
+    )
+    return options | {"patience": patience} if may_be_slow else options
 
 
 def ends_within(seconds: float, run: Callable[[], object]) -> bool:

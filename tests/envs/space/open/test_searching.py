@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import metaschedule as ms
+from metaschedule.cost_model.features.rows import extract
 from metaschedule.cost_model.measuring.measure import measurer
+from metaschedule.cost_model.measuring.patience import options_for
 from metaschedule.envs.space.open.game import Game
 from metaschedule.envs.space.open.rule import moves_in
 from support import assert_right
@@ -73,28 +75,42 @@ def test_the_flat_observation_tells_primitives_and_loops_apart():
         observed, _, _, _, info = env.step(env.unwrapped.decision.choices.index(answer))
 
 
-def recomputing(stages, size):
+def recomputing(stages, size, constant=False):
     """Chained products, each of which is computed whole in every iteration of the next."""
-    inputs = y, w = [ms.placeholder((size, size), name=name) for name in "XW"]
+    inputs = y, w = [ms.placeholder((size, size), name=e, constant=constant) for e in "XW"]
 
     def product(y, k, i, j):
         return ms.sum(y[(i + k) % size, (j * k) % size] * w[k, j], k)
 
     for n in range(stages):
         y = ms.compute((size, size), partial(product, y, ms.reduce_axis(size, "k")), f"S{n}")
+    if constant:  # so that the products run ahead of time
+        inputs.append(z := ms.placeholder(size, name="Z"))
+        y = ms.compute(size, partial(lambda y, i: y[i, i] + z[i], y), "sum")
     game = Game(ms.Workload(inputs, [y]), ms.target("cpu"))
     for n in reversed(range(stages - 1)):
         assert game.play(("compute_at", f"S{n}", f"S{n + 1}", "k"))
     return ms.Space(game.schedule.workload, rules="open").replay(game.decisions)
 
 
-def test_a_very_slow_kernel_is_a_timeout_that_spares_the_worker():
-    candidate = recomputing(8, 16)
+@pytest.mark.parametrize("constant", [False, True])
+def test_a_very_slow_kernel_is_a_timeout_that_spares_the_worker(constant):
+    candidate = recomputing(8, 16, constant)
     assert ms.measure([ms.Schedule(candidate.schedule.workload)])[0].ok
     worker = measurer()._worker
     (result,) = ms.measure([candidate])
     assert (result.status, result.detail) == ("timeout", "check: a run takes over 0.25 s")
     assert measurer()._worker is worker
+
+
+def test_the_work_that_the_plain_nest_does_ahead_of_time_is_waited_for():
+    u, v = (ms.placeholder((1024, 1024), name=name, constant=True) for name in "UV")
+    x, k = ms.placeholder((16, 1024), name="X"), ms.reduce_axis(1024, "k")
+    w = ms.compute((1024, 1024), lambda i, j: ms.sum(u[i, k] * v[k, j], k), "W")
+    y = ms.compute((16, 1024), lambda i, j: ms.sum(x[i, k] * w[k, j], k), "Y")
+    plain = ms.Space(ms.Workload([x, u, v], [y]), rules="open").replay({"0.primitive": "stop"})
+    packing = extract(ms.Schedule("matmul(m=1024, n=1024, k=1024)"), plain.target).seconds
+    assert options_for(plain, 1e-3)["patience"] == pytest.approx(3 * packing, rel=0.1)
 
 
 def test_a_kernel_with_too_many_iterations_to_count_is_predicted_never_to_end():
