@@ -17,6 +17,13 @@ ORDERS = ("random", "cycle")
 WorkloadFunction: TypeAlias = Callable[[np.random.Generator], Workload | str]
 
 
+def checked_options(options: object) -> dict[str, Any]:
+    """A copy of the options of a reset."""
+    if options and not isinstance(options, Mapping):
+        raise InputError(f"options must be a dict, got {options!r}")
+    return dict(options) if isinstance(options, Mapping) else {}
+
+
 class Draws:
     """The environments that share one of these share their turn in a cycle.
 
@@ -49,7 +56,8 @@ class Draws:
     def named(self, options: Mapping[str, Any] | None) -> Workload | None:
         """The workload that the options of a reset ask for, if they ask for one."""
         # Minari's `DataCollector` passes its own option on to the environment.
-        own = {key: value for key, value in (options or {}).items() if key != "minari_autoseed"}
+        own = checked_options(options)
+        own.pop("minari_autoseed", None)
         for option in own:
             one_of("option", option, ["workload"])
         return self.usable(as_workload(*own.values())) if own else None

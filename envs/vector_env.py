@@ -17,6 +17,7 @@ from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.errors import InputError, one_of, whole_number
 from metaschedule.envs.base import EpisodeError, require_reset
+from metaschedule.envs.drawing import checked_options
 from metaschedule.envs.episode import Batch
 from metaschedule.envs.observers import flat, with_mask
 from metaschedule.envs.schedule_env import (
@@ -139,7 +140,7 @@ class MetaScheduleVectorEnv(VectorEnv[Any, Array, Array]):
             seeds = [None if seed is None else int(seed) + n for n in range(self.num_envs)]
         if np.shape(seeds) != (self.num_envs,):
             raise InputError(f"expected one seed or {self.num_envs} seeds, got {seed!r}")
-        options = dict(options or {})
+        options = checked_options(options)
         mask = np.asarray(given := options.pop("reset_mask", np.ones(self.num_envs, bool)))
         if mask.shape != (self.num_envs,) or mask.dtype != bool or not mask.any():
             raise InputError(

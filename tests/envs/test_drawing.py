@@ -36,6 +36,13 @@ def test_a_vector_environment_shares_one_turn(mode):
         assert seen[:11] == (NAMES * 3)[:11]
 
 
+@pytest.mark.parametrize("options", ["GMM:0", ["workload"], 3])
+def test_options_that_are_no_dict_are_refused(options):
+    for env in (gym.make(ID, **FROZEN), gym.make_vec(ID, 2, **FROZEN)):
+        with pytest.raises(ms.InputError, match="options must be a dict"):
+            env.reset(options=options)
+
+
 def test_a_function_is_given_the_seeded_generator():
     env = gym.make(ID, workload=product, **FROZEN)
     with pytest.raises(gym.error.ResetNeeded):
