@@ -19,7 +19,7 @@ from metaschedule.common.errors import InputError, one_of, true_or_false
 from metaschedule.cost_model.measuring.measure import measurer
 from metaschedule.cost_model.model import CostModel, ModelSource, as_cost_model
 from metaschedule.cost_model.records.database import Database
-from metaschedule.cost_model.records.record import OK
+from metaschedule.cost_model.records.record import OK, REJECTED
 from metaschedule.cost_model.usage import charge
 from metaschedule.envs import render
 from metaschedule.envs.base import BaseEnv, require_reset
@@ -262,7 +262,8 @@ class MetaScheduleEnv(BaseEnv):
 
         Under a template's rules, the decisions still to come take their `Decision.neutral` answers.
         If the rules would reject that schedule, others are tried, so it builds and runs unless the
-        answers so far leave next to no legal completion.
+        answers so far leave next to no legal completion. Under the open rules for a GPU, it builds
+        only if stopping now would not be rejected.
         """
         return self._running("asking for the partial schedule").schedule.copy()
 
@@ -383,6 +384,8 @@ def pay_progress(envs: Sequence[MetaScheduleEnv]) -> list[float]:
     """Returns the dense reward of the step that each of these running episodes has just taken."""
     endings, rewards = _endings(envs, predictions([env.episode for env in envs])), []
     for env, (outcome, _) in zip(envs, envs[0].scorer.predict(endings), strict=True):
+        if outcome.seconds == math.inf:  # no postprocessor has judged an incremental schedule yet
+            outcome = outcome._replace(status=REJECTED)
         total = env._reward_of(outcome)
         total -= math.remainder(total, REWARD_GRAIN)
         rewards.append(total - env.paid)

@@ -182,3 +182,13 @@ def test_a_neutral_answer_must_be_a_choice():
     env.reset()
     with pytest.raises(ms.InputError, match="neutral answer 3 is no choice"):
         env.partial  # noqa: B018
+
+
+def test_an_open_schedule_that_a_gpu_could_not_launch_yet_is_a_rejected_outcome():
+    env = gym.make(
+        "MetaSchedule-v0", workload="matmul(m=2048, n=8, k=8)", target="cuda:sm_80", rules="open",
+        reward="model", dense=True, reward_function=lambda outcome: outcome.status == "ok",
+    ).unwrapped  # fmt: skip
+    env.reset()
+    answers = ["bind", "i", "threadIdx.x", "stop"]
+    assert [env.step(env.decision.choices.index(e))[1] for e in answers] == [1, 0, -1, 0]
