@@ -28,6 +28,7 @@ from metaschedule.codegen.target import Target
 
 MAX_LOOPS = 32  # of a stage
 MAX_USES = 32  # of a fused loop's variable, in the indices of its stage's axes
+MAX_FUSED_TERMS = 1024  # those uses times the longest index, into which `rfactor` writes fusions
 UNROLLED_STATEMENTS = 1024  # besides those of the plain loop nest
 OPERATIONS_PER_STATEMENT = 16  # a longer statement counts as several,
 LANES_PER_STATEMENT = 16  # and so does a wider one, since each lane may need its own load
@@ -60,7 +61,15 @@ def may_fuse(stage: Stage, outer: str, inner: str) -> bool:
     """Splitting a loop and fusing its pieces can double its name, its extent, and the size of the
     indices that are made of it. So a few dozen moves would be enough to exhaust the memory."""
     uses, extents = _uses(stage), full_extents(stage)
-    return uses[outer] + uses[inner] <= MAX_USES and extents[outer] * extents[inner] <= MAX_ELEMENTS
+    most = min(MAX_USES, MAX_FUSED_TERMS // longest_index(stage.definition))
+    return uses[outer] + uses[inner] <= most and extents[outer] * extents[inner] <= MAX_ELEMENTS
+
+
+@lru_cache(maxsize=1024)
+def longest_index(definition: Definition) -> int:
+    """The most terms in any of its indices and conditions, and at least 1."""
+    forms = [node.value for node in definition.nodes if node.op in ("index", "test")]
+    return max([1, *[each.size for each in (*forms, *definition.where)]])
 
 
 @lru_cache(maxsize=1024)

@@ -9,7 +9,6 @@ from functools import lru_cache
 from typing import Any, ClassVar, TypeAlias
 
 from metaschedule.codegen import affine
-from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.language.tensor import MAX_RANK
 from metaschedule.codegen.lowering.unrolling import MAX_UNROLLED_VECTORS
 from metaschedule.codegen.schedule import legality
@@ -271,12 +270,6 @@ class Cache(Primitive):
         return schedule.cache_read(tensor, scope, stage)
 
 
-@lru_cache(maxsize=1024)
-def _has_short_indices(definition: Definition) -> bool:
-    forms = [node.value for node in definition.nodes if node.op in ("index", "test")]
-    return all(each.size <= affine.MAX_SIZE for each in (*forms, *definition.where))
-
-
 class Pack(Primitive):
     """Changes the layout of a stage's buffer, before its loops are scheduled.
 
@@ -293,7 +286,10 @@ class Pack(Primitive):
             and stage.name not in graph.outputs
             and stage.attachment == stage.computed_at  # a follower could lose its host's tiles
             and legality.is_legal(layout.require_free_layout, graph, stage)
-            and all(_has_short_indices(e.definition) for e in (stage, *graph.consumers(stage.name)))
+            and all(
+                limits.longest_index(each.definition) <= affine.MAX_SIZE
+                for each in (stage, *graph.consumers(stage.name))
+            )
         )
 
     def options(self, state: State, stage: Stage, *given: Any) -> Options:

@@ -171,6 +171,20 @@ def test_a_loop_cannot_be_split_and_fused_again_without_end():
     assert_right(game.schedule)
 
 
+def test_rfactor_does_not_renew_the_limit_on_fusions():
+    game, name = Game(ms.workload("matmul(m=2, n=2, k=60)"), CPU), "C"
+    for _ in range(4):
+        stage = game.schedule[name]
+        for _ in range(4):
+            if game.play(("split", name, stage.loops[-1], 7)):
+                assert game.play(("reorder", name, *stage.loops[-2:]))
+                game.play(("fuse", name, stage.loops[-2]))
+        assert game.play(("split", name, stage.loops[-1], stage.extents[stage.loops[-1]]))
+        assert game.play(("rfactor", name, stage.loops[-2], 0))
+        name += ".rf"
+        assert limits.longest_index(game.schedule.graph.stages[name].definition) < 10_000
+
+
 def test_no_loop_gets_more_iterations_than_a_factor_may_have():
     game = Game(ms.workload("matmul(m=1, n=1, k=16384)"), CPU)
     stage = game.schedule["C"]
