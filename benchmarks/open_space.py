@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections import Counter
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -21,20 +22,26 @@ import typer
 from tqdm import tqdm
 
 import metaschedule as ms
+from metaschedule.agents import make_vec_env
 from metaschedule.cost_model.measuring.measure import measurer
 
 app = typer.Typer(help=__doc__)
 DATASETS = ("train", "validation", "test", "suite")
 UNIFORM_EPISODES = 16
+TIME_LIMIT = 10.0  # seconds, which stand in where every episode has taken longer
+_first = itemgetter(0)
 
 
 def uniform(workload: ms.Workload, seed: Any, count: int) -> list[ms.Candidate]:
     return ms.Space(workload, rules="open").samples(np.random.default_rng(seed), count)
 
 
-def best_uniform(workload: ms.Workload, seed: int) -> ms.Schedule:
-    result = ms.tune(workload, rules="open", agent="random", trials=UNIFORM_EPISODES, seed=seed)
-    return result.schedule
+def best_uniform(workload: ms.Workload, seed: int) -> tuple[float, ms.Schedule]:
+    """The seconds and the schedule of the fastest of 16 uniform episodes; infinite if all fail."""
+    best = math.inf, ms.Schedule(workload)
+    for each in uniform(workload, seed, UNIFORM_EPISODES):
+        best = min(best, (measurer().measure(each, best[0]).seconds, each.schedule), key=_first)
+    return best
 
 
 def side_by_side(schedules: list[ms.Schedule]) -> list[float]:
@@ -82,7 +89,7 @@ def room(database: Path, trials: int = 64, workloads: str = "suite,test") -> Non
             env.step(action)
         seconds, imitated = side_by_side([winner, env.unwrapped.schedule])
         imitations.append(seconds / imitated)
-        uniforms.append(seconds / ms.measure([best_uniform(workload, 0)])[0].seconds)
+        uniforms.append(seconds / min(best_uniform(workload, 0)[0], TIME_LIMIT))
         figures = (
             f"{seconds * 1e6:,.1f} | {len(actions)} | {imitations[-1]:.3f} | {uniforms[-1]:.3f}"
         )
@@ -106,8 +113,10 @@ def learn(
     print("| seed | measurements | policy, µs | over the best of 16 uniform | of the winner |")
     print("| --- | ---: | ---: | ---: | ---: |")
     for seed in range(seeds):
-        env = gym.make("MetaSchedule-v0", reward="hybrid", **settings)
-        model = MaskablePPO("MultiInputPolicy", env, seed=seed, device="cpu").learn(steps)
+        envs = make_vec_env(16, reward="hybrid", **settings)
+        model = MaskablePPO("MultiInputPolicy", envs, n_steps=128, gamma=1.0, seed=seed).learn(
+            steps
+        )
         player = gym.make("MetaSchedule-v0", reward="model", **settings).unwrapped
         (observed, _), done = player.reset(), False
         while not done:
@@ -116,11 +125,11 @@ def learn(
             observed, _, done, _, _ = player.step(action)
         print(player.schedule.trace.as_python().replace("\n", "; "))
         # The best of 16 varies much with its seed, so the policy is held to the mean of five.
-        others = [best_uniform(given, 5 * seed + n) for n in range(5)]
+        others = [best_uniform(given, 5 * seed + n)[1] for n in range(5)]
         own, best, *rivals = side_by_side([player.schedule, winner, *others])
         rival = math.exp(np.log(rivals).mean())
         figures = f"{own * 1e6:,.0f} | {rival / own:.2f} | {best / own:.2f}"
-        print(f"| {seed} | {env.unwrapped.measurements} | {figures} |", flush=True)
+        print(f"| {seed} | {envs.get_attr('measurements')[0]} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":
