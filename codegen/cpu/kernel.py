@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from base64 import b64decode, b64encode
 from collections.abc import Sequence
@@ -26,7 +27,8 @@ from metaschedule.codegen.target import CpuTarget
 from metaschedule.common.errors import InputError, one_of
 from metaschedule.common.resources import require_memory
 
-# LLVM's optimising back end takes more than linear time, and could need minutes for longer code.
+# The time of LLVM's optimising back end grows about as the square of each function's length, and
+# could be minutes for longer code.
 MAX_OPTIMISED_LINES, BRANCH_LINES = 40_000, 10
 
 
@@ -60,9 +62,10 @@ class CpuKernel(Calling, Kernel):
         return [*self._code, b64encode(self.image).decode() if with_image else None]
 
     def _compiled(self, assembly: bool = False) -> Any:
-        ir = self._code.ir
-        is_huge = ir.count("\n") + BRANCH_LINES * ir.count("\nbr ") > MAX_OPTIMISED_LINES
-        return machine.compile_ir(ir, self.target, assembly, quickly=is_huge)
+        functions = self._code.ir.split("\ndefine ")
+        lines = [each.count("\n") + BRANCH_LINES * each.count("\nbr ") for each in functions]
+        is_huge = math.hypot(*lines) > MAX_OPTIMISED_LINES
+        return machine.compile_ir(self._code.ir, self.target, assembly, quickly=is_huge)
 
     def scratch_of(self, entry: str) -> int:
         """Returns the bytes of scratch memory that an entry point needs on this machine."""

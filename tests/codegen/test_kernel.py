@@ -7,12 +7,14 @@ import pickle
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 
 import metaschedule as ms
 from metaschedule.codegen.cpu import machine, runtime
+from metaschedule.codegen.cpu.machine import compile_ir
 from support import random_inputs
 from support.shapes import EVERY_SHAPE
 
@@ -209,3 +211,27 @@ def test_unknown_names(kernel):
         ms.build(tiled(), "tpu")
     with pytest.raises(ms.InputError, match="llvm, asm"):
         kernel.source("ptx")
+
+
+@pytest.mark.parametrize("in_many_functions", [False, True])
+def test_one_long_function_is_not_optimised_and_many_short_ones_are(in_many_functions, monkeypatch):
+    x = y = ms.placeholder((4, 32), name="X")
+    for n in range(16):
+        y = ms.compute((4, 32), partial(lambda y, i, j: y[i, j] + 1, y), f"S{n}")
+    s = ms.Schedule(ms.Workload([x], [y]))
+    for name in s.stages:
+        s[name].unroll("j")
+        if in_many_functions:
+            s[name].parallel("i")
+    asked, most = [], 2000
+
+    def noting(ir, *args, quickly=False):
+        if ir.count("fadd") == 16 * 32:
+            assert ir.count("\n") > most
+            asked.append(quickly)
+        return compile_ir(ir, *args, quickly=quickly)
+
+    monkeypatch.setattr("metaschedule.codegen.cpu.kernel.MAX_OPTIMISED_LINES", most)
+    monkeypatch.setattr("metaschedule.codegen.cpu.machine.compile_ir", noting)
+    assert (ms.build(s)(np.zeros((4, 32), "float32")) == 16).all()
+    assert asked == [not in_many_functions]
