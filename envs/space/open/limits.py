@@ -29,7 +29,8 @@ from metaschedule.codegen.target import Target
 MAX_LOOPS = 32  # of a stage
 MAX_USES = 32  # of a fused loop's variable, in the indices of its stage's axes
 MAX_FUSED_TERMS = 1024  # those uses times the longest index, into which `rfactor` writes fusions
-UNROLLED_STATEMENTS = 1024  # besides those of the plain loop nest
+UNROLLED_STATEMENTS = 1024  # besides those of the plain loop nest,
+STATEMENTS_PER_REDUCTION = 128  # or this many for each reduction, if that is more
 OPERATIONS_PER_STATEMENT = 16  # a longer statement counts as several,
 LANES_PER_STATEMENT = 16  # and so does a wider one, since each lane may need its own load
 full_extents = lru_cache(maxsize=1024)(root_extents)
@@ -49,11 +50,12 @@ def limits_of(workload: Workload) -> Limits:
     definitions = initial_graph(workload).wiring.definitions.values()
     reductions = sum(bool(each.reducer) for each in definitions)
     largest = max(math.prod(tensor.shape) for tensor in workload.names)
+    unrolled = max(UNROLLED_STATEMENTS, STATEMENTS_PER_REDUCTION * reductions)
     return Limits(
         moves=32 + 8 * len(definitions) + 40 * reductions,
         stages=len(definitions) + 4 * reductions + 4,
         elements=max(2**22, 64 * largest),
-        statements=UNROLLED_STATEMENTS + sum(map(_weight, definitions)),
+        statements=unrolled + sum(map(_weight, definitions)),
     )
 
 

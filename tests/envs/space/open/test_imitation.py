@@ -29,6 +29,17 @@ def test_the_default_rules_schedules_are_played_loop_for_loop(name):
             assert outline(played(candidate.schedule)) == outline(candidate.schedule)
 
 
+def test_the_limit_on_unrolling_leaves_room_for_each_of_many_reductions():
+    x = y = ms.placeholder((4, 100), name="X")
+    for n in range(12):
+        k = ms.reduce_axis(100, "k")
+        y = ms.compute((4, 100), partial(lambda y, k, i, j: ms.sum(y[i, k], k), y, k), f"S{n}")
+    s = ms.Schedule(ms.Workload([x], [y]))
+    for name in s.stages:
+        s[name].unroll("k")
+    assert str(played(s)) == str(s)
+
+
 @pytest.mark.parametrize("rules", ["default", "legacy", "open"])
 def test_an_imitation_computes_the_same_values(rules):
     rng = np.random.default_rng(0)
