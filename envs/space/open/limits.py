@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from metaschedule.codegen.language.definition import Definition
@@ -15,6 +16,7 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.lowering import tree, unrolling
 from metaschedule.codegen.schedule.relations import root_extents
 from metaschedule.codegen.schedule.stage import (
+    SERIAL,
     UNROLL,
     VECTOR,
     VTHREAD,
@@ -59,12 +61,22 @@ def limits_of(workload: Workload) -> Limits:
     )
 
 
-def may_fuse(stage: Stage, outer: str, inner: str) -> bool:
-    """Splitting a loop and fusing its pieces can double its name, its extent, and the size of the
-    indices that are made of it. So a few dozen moves would be enough to exhaust the memory."""
+@lru_cache(maxsize=1024)
+def fusable_loops(stage: Stage) -> list[str]:
+    """The loops that may be fused with the next one inside.
+
+    Splitting a loop and fusing its pieces can double its name, its extent, and the size of the
+    indices that are made of it. So a few dozen moves would be enough to exhaust the memory.
+    """
     uses, extents = _uses(stage), full_extents(stage)
     most = min(MAX_USES, MAX_FUSED_TERMS // longest_index(stage.definition))
-    return uses[outer] + uses[inner] <= most and extents[outer] * extents[inner] <= MAX_ELEMENTS
+    return [
+        outer.name
+        for outer, inner in pairwise(stage.loops)
+        if outer.kind == inner.kind == SERIAL
+        and uses[outer.name] + uses[inner.name] <= most
+        and extents[outer.name] * extents[inner.name] <= MAX_ELEMENTS
+    ]
 
 
 @lru_cache(maxsize=1024)
@@ -74,7 +86,6 @@ def longest_index(definition: Definition) -> int:
     return max([1, *[each.size for each in (*forms, *definition.where)]])
 
 
-@lru_cache(maxsize=1024)
 def _uses(stage: Stage) -> dict[str, int]:
     uses = dict.fromkeys(stage.definition.axis_names, 1)
     for relation in stage.relations:

@@ -158,12 +158,7 @@ class Fuse(Primitive):
     kind = "fusion"
 
     def options(self, state: State, stage: Stage, *given: Any) -> Options:
-        pairs = zip(stage.loops, stage.loops[1:], strict=False)
-        return [
-            outer.name
-            for outer, inner in pairs
-            if outer.kind == inner.kind == SERIAL and limits.may_fuse(stage, outer.name, inner.name)
-        ]
+        return limits.fusable_loops(stage)
 
     def accepts(self, state: State, stage: Stage) -> bool:
         return len(stage.relations) < loops.MAX_RELATIONS
