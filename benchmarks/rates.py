@@ -89,6 +89,11 @@ def mutants(workload: Any) -> Work:
 
 
 steps = partial(vector, "train", of_steps=True)
+OPEN: dict[str, Callable[[], Work]] = {
+    f"open steps, {name}, {count}": partial(vector, workload, count, True, rules="open")
+    for name, workload in (("GMM:2", CASES["GMM:2"]), ('`"train"`', "train"))
+    for count in (1, 64)
+}
 BESIDE_TVM: dict[str, Callable[[Any], Work]] = {
     "episodes, 256 environments": vector,
     "episodes, one environment": single,
@@ -161,7 +166,7 @@ def main(
         ms.target("cpu")  # the space is that of all the cores
         if "threads=2" not in way:
             os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-1:])
-        on_train = BESIDE_RELEASE | ON_THREADS | SPARSE | DENSE
+        on_train = BESIDE_RELEASE | ON_THREADS | SPARSE | DENSE | OPEN
         work = BESIDE_TVM[way](CASES[case]) if case else on_train[way]()
         print(rate(work, seconds * (4 if "steps" in way else 1)))  # a batch is long
         return
@@ -187,6 +192,10 @@ def main(
         for way, row in zip(["TVM", *BESIDE_TVM], zip(*rates, strict=True), strict=True):
             ratio = statistics.geometric_mean(a / b[0] for a, b in zip(row, rates, strict=True))
             print(f"| {way} | {' | '.join(f'{each:,.0f}' for each in row)} | {ratio:.1f} |")
+        table("a second, with so many environments", "rate", "over TVM's GMM:2")
+        theirs, *own = medians([partial(peer.send, "GMM:2"), *map(ours, OPEN)], rounds)
+        for way, found in zip(OPEN, own, strict=True):
+            print(f"| {way} | {found:,.0f} | {found / theirs:.1f} |", flush=True)
     if release:
         table('a second, on `"train"`', "other release", "this one", "ratio")
         for way in BESIDE_RELEASE:

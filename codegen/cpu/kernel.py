@@ -29,7 +29,7 @@ from metaschedule.common.resources import require_memory
 
 # The time of LLVM's optimising back end grows about as the square of each function's length, and
 # could be minutes for longer code.
-MAX_OPTIMISED_LINES, BRANCH_LINES = 40_000, 10
+MAX_OPTIMISED_LINES, BRANCH_LINES = 40_000, 25
 
 
 class CpuKernel(Calling, Kernel):

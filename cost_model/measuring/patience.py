@@ -16,7 +16,7 @@ from functools import lru_cache
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
 from metaschedule.cost_model.features.rows import describe_all
-from metaschedule.cost_model.measuring.timing import TRIAL_SECONDS
+from metaschedule.cost_model.measuring.timing import LOSER_MARGIN, TRIAL_SECONDS
 from metaschedule.cost_model.records.record import Measurable, Plain
 from metaschedule.workloads.compiling import Schedule
 
@@ -42,7 +42,8 @@ def options_for(candidate: Measurable, rival: float | None) -> dict[str, float]:
         return {} if rival is None else {"rival": rival}
     workload, target, rival = candidate.schedule.workload, candidate.target, rival or math.inf
     plain, with_packing = _plain_seconds(workload, target)
-    patience = max(LEAST_PATIENCE, HOPELESS * (min(rival, plain) + max(0, with_packing - plain)))
+    run = min(LOSER_MARGIN * rival, HOPELESS * plain)
+    patience = max(LEAST_PATIENCE, run + HOPELESS * max(0, with_packing - plain))
     poor = max(POOR * target.roofline_seconds(workload), TRIAL_SECONDS / HOPELESS)
     options = {"rival": min(rival, poor), "impatient": True}
     may_be_slow = (

@@ -76,7 +76,7 @@ class RuleSet:
             draft's schedule runs and is the schedule so far. An environment's `partial` is then a
             copy of it. Otherwise the rules are run again, with neutral answers for the rest.
         impatient: Whether a trial is a timeout once a run has taken a quarter of a second, and
-            three times as long as the best trial so far, or as the plain loop nest should.
+            1.3 times as long as the best trial, or three times as long as the plain nest should.
     """
 
     rules: Sequence[Rule]

@@ -51,12 +51,12 @@ class Limits(NamedTuple):
 def limits_of(workload: Workload) -> Limits:
     definitions = initial_graph(workload).wiring.definitions.values()
     reductions = sum(bool(each.reducer) for each in definitions)
-    largest = max(math.prod(tensor.shape) for tensor in workload.names)
+    sizes = [(4 if e in workload.inputs else 64) * math.prod(e.shape) for e in workload.names]
     unrolled = max(UNROLLED_STATEMENTS, STATEMENTS_PER_REDUCTION * reductions)
     return Limits(
         moves=32 + 8 * len(definitions) + 40 * reductions,
         stages=len(definitions) + 4 * reductions + 4,
-        elements=max(2**22, 64 * largest),
+        elements=max(2**22, *sizes),
         statements=unrolled + sum(map(_weight, definitions)),
     )
 
