@@ -70,7 +70,7 @@ def _candidate(space: Space, schedule: Schedule) -> Candidate:
             postprocessor(draft)
     except (Rejected, ScheduleError) as error:
         return Candidate(draft.schedule, space.target, rejection=str(error.args[0]))
-    return Candidate(draft.schedule, space.target)
+    return Candidate(draft.schedule, space.target, impatient=space.rules.impatient)
 
 
 def _result(outcome: Outcome) -> str:
