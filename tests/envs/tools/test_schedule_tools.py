@@ -9,6 +9,7 @@ import pytest
 
 import metaschedule as ms
 from metaschedule.cost_model.measuring.measure import Measurer
+from metaschedule.cost_model.measuring.patience import options_for
 from support import faults
 
 MATMUL = "matmul(m=64, n=48, k=32)"
@@ -151,6 +152,14 @@ def test_a_kernel_that_fails_earns_nothing_and_uses_a_measurement(faulty_worker)
         tools.undo()
     assert tools.measure().startswith("Measured time") and tools.measurements_left == 5
     assert tools.reward == tools.best.reward > 0 and tools.best.measured
+
+
+def test_a_very_slow_kernel_is_given_up_as_early_as_in_the_environment():
+    tools = ms.ScheduleTools(MATMUL, reward="model")
+    tools.measure()
+    played = ms.Space(MATMUL, rules="open").replay({"0.primitive": "stop"})
+    options = options_for(tools.best.candidate, None)
+    assert options == options_for(played, None) and options["impatient"]
 
 
 def test_a_demonstration_replays_to_the_same_conversation():
