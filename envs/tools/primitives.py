@@ -161,12 +161,17 @@ class Invocation:
                 return self._stage(rest) if rest else None
         return None if receiver is None else self._stage(receiver)
 
+    def _means(self, typed: Value, stage: str) -> bool:
+        """A loop `c` of the stage `C` comes before that stage in another letter case."""
+        name, known = self._read(typed), [stage, *self.schedule[stage].loops]
+        return isinstance(name, str) and set(_matches(name, known)) == {stage}
+
     def _own_stage(self, positional: list[Value], named: dict[str, Value]) -> str:
         """Takes the stage from the arguments, as in `split("C", "i", 8)`, unless it is evident."""
         stages = self.schedule.stages
         if "stage" in named:
             return self._stage(named.pop("stage"))
-        if len(stages) == 1 and not (positional and self._read(positional[0]) == stages[0]):
+        if len(stages) == 1 and not (positional and self._means(positional[0], stages[0])):
             return stages[0]
         if not positional:
             raise InputError(f"the call names no stage; the stages are {', '.join(stages)}")

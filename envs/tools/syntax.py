@@ -17,6 +17,7 @@ from metaschedule.workloads.syntax import Malformed, string_of
 
 MAX_CHARACTERS, MAX_CALLS, MAX_ITEMS, MAX_DEPTH = 50_000, 500, 64, 6
 _PLAIN = str.maketrans("\u2018\u2019\u201c\u201d\u2212\r", "''\"\"-\n", "\u200b\u2060\ufeff")
+_EXPONENT = re.compile("(?<=[0-9])[⁰¹²³⁴-⁹]")  # NFKC would read 2⁴ as 24
 _FENCED = re.compile(r"```(?:[\w+-]*+[ \t]*+\n)?(.*?)(?:```|\Z)", re.DOTALL)
 # A backslash before an n or a quotation mark comes from a model that has escaped its JSON twice.
 _SPACE = re.compile(r"(?:[\s`]|\\[n\n]|#(?:(?!\\n).)*+)*+")
@@ -218,7 +219,7 @@ def parse_calls(text: object) -> list[Call]:
         raise Malformed(f"the calls must be one string, not {visible(type(text).__name__, 40)}")
     if len(text) > MAX_CHARACTERS:
         raise Malformed(f"the text has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}")
-    plain = unicodedata.normalize("NFKC", text).translate(_PLAIN)
+    plain = unicodedata.normalize("NFKC", _EXPONENT.sub(r"^\g<0>", text)).translate(_PLAIN)
     calls = list[Call]()
     for call in _Reader("\n".join(_FENCED.findall(plain)).strip() or plain).calls():
         if len(calls) == MAX_CALLS:

@@ -42,6 +42,7 @@ def offered(refusal):
         "C.split(i, (8,))",
         's.split("C", "i", 8)',
         "split(i, 8)",
+        "split(c, I, 8)",
         "split(stage=C, loop=i, factor=8)",
         'io, ii = s["C"].split("i", 8)  # don\'t stop\nprint(s)',
         'c = s["C"]\n(a, b) = c.split(\n  "i",  # rows\n  8\n)',
@@ -95,6 +96,13 @@ def test_a_call_means_what_it_does_in_python(text, python):
     assert str(applied(text)) == str(expected)
 
 
+def test_a_loop_is_not_mistaken_for_a_stage_in_another_case():
+    x = ms.placeholder((8,), name="X")
+    workload = ms.Workload([x], [ms.compute((8,), lambda y: x[y] + 1, "Y")])
+    for text in ("split(y, 2)", "split(Y, y, 2)"):
+        assert applied(text, workload)["Y"].loops == ["y_0", "y_1"]
+
+
 def test_variables_last_until_they_are_undone():
     tools = tools_for()
     tools.apply("outer, inner = C.split(j, 8)")
@@ -111,7 +119,7 @@ def test_the_reply_names_what_is_new_and_what_had_no_effect():
     assert "A.shared: global buffer" in reply and "77 moves" in reply
 
 
-@pytest.mark.parametrize("name", ["s", "s.x", "/block.0/Add", "12", 'a"b\\', "é", "lambda"])
+@pytest.mark.parametrize("name", ["s", "s.x", "/block.0/Add", "12", 'a"b\\', "é", "x²", "lambda"])
 def test_any_stage_can_be_named(name):
     x, k = ms.placeholder((8, 8), name="X"), ms.reduce_axis(8, name="k")
     workload = ms.Workload([x], [ms.compute((8,), lambda i: ms.sum(x[i, k], axis=k), name=name)])
@@ -142,6 +150,7 @@ def test_a_default_schedules_trace_applies_as_it_stands(workload):
         ('C.split("i", 8', "expected a comma or `)`"),
         ('C.split("i, 8)', "ends with a quotation mark"),
         ("C.split(i, 4 * 2)", "found `* 2)`"),
+        ("C.split(i, 2⁴)", "found `^4)`"),
         ("C.split(i, 2.5)", "expected a name or an integer"),
         ("C.split(factor=8, i)", "expected the name of an argument"),
         ("C.split(i, factor=2, factor=4)", "given twice"),
