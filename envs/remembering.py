@@ -23,7 +23,7 @@ def remembered(show: Callable[..., T], episode: Episode, *settings: Any) -> T:
     """Returns `show(episode, *settings)`, which must not be changed. In one space, the same actions
     always lead to the same state, unless a user's own rule has been altered between episodes."""
     require_reset(episode.has_begun or None, "observing")
-    if episode.space.rules.name == "custom":
+    if not episode.space.rules.is_built_in:
         return show(episode, *settings)
     results, key = _results(episode.space, episode.actions), (show, settings)
     if key not in results:

@@ -17,6 +17,7 @@ import numpy as np
 from msgspec.structs import asdict
 
 from metaschedule.codegen.language.workload import Workload
+from metaschedule.common.errors import InputError
 from metaschedule.common.files import Kind, write_whole
 from metaschedule.common.formatting import visible
 from metaschedule.comparing.entrants import FINISHED, Run
@@ -146,7 +147,15 @@ class Leaderboard:
 
         Returns:
             The geometric `mean`, and its 95% interval from `low` to `high`; None with no winner.
+
+        Raises:
+            InputError: No agent has that label.
         """
+        for label in (agent, against or agent):
+            if label not in self.budgets:
+                raise InputError(
+                    f"there is no agent {label!r}; they are: {', '.join(self.budgets)}"
+                )
         groups = []
         for runs, fastest in zip(self.runs.values(), self._fastest, strict=True):
             theirs = {run.seed: run.seconds for run in runs if run.agent == against}

@@ -22,7 +22,6 @@ from metaschedule.envs.graph.schedule import nodes_of, table
 from metaschedule.envs.graph.sizes import FOR_DATASETS, FOR_FUNCTIONS, Sizes, needed
 from metaschedule.envs.remembering import remembered
 from metaschedule.envs.space.actions import ACTIONS
-from metaschedule.envs.space.open.rule import ChoosePrimitives
 from metaschedule.envs.space.presets import RuleSet
 
 MOST_ROWS = 2**20
@@ -109,7 +108,7 @@ class GraphObserver:
     def __init__(
         self, wanted: GraphObservation, workloads: Sequence[Workload] | None, rules: RuleSet | None
     ) -> None:
-        self.is_open = rules is not None and list(rules.rules) == [ChoosePrimitives()]
+        self.is_open = rules is not None and rules.is_open
         sizes = (FOR_FUNCTIONS if workloads is None else FOR_DATASETS)._asdict()
         for workload in workloads or ():
             for name, count in needed(workload, self.is_open)._asdict().items():

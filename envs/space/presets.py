@@ -93,6 +93,16 @@ class RuleSet:
     incremental: bool = False
     impatient: bool = False
 
+    @property
+    def is_open(self) -> bool:
+        """Whether its one rule is `ChoosePrimitives`, as under `rules="open"`."""
+        return list(self.rules) == [ChoosePrimitives()]
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether its rules are those of `"default"`, `"legacy"` or `"open"`."""
+        return any(self.rules is each.rules for sets in PRESETS.values() for each in sets.values())
+
 
 DEFAULT = RuleSet(
     rules=(

@@ -246,7 +246,7 @@ class Space:
                 of its steps has no legal moves. The error names that step.
         """
         given = getattr(schedule, "schedule", schedule)
-        if list(self.rules.rules) != [ChoosePrimitives()]:
+        if not self.rules.is_open:
             raise InputError(f'imitate needs rules="open", and these are {self.rules.name!r}')
         if not isinstance(given, Schedule):
             raise InputError(f"imitate takes a schedule, got {type(given).__name__}")
@@ -263,9 +263,9 @@ class Space:
     @cached_property
     def unit_cube(self) -> UnitCube:
         """The coordinates of `from_unit`. Its `axes` has the name of the decision behind each."""
-        is_open = any(isinstance(rule, ChoosePrimitives) for rule in self.rules.rules)
+        has_moves = ChoosePrimitives() in self.rules.rules
         return UnitCube(
-            probed(self.build, move_axes(self.workload, self.target) if is_open else {})
+            probed(self.build, move_axes(self.workload, self.target) if has_moves else {})
         )
 
     @property

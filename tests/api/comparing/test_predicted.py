@@ -138,3 +138,11 @@ def test_the_files_do_not_depend_on_the_host(tmp_path):
         assert done.stdout.count(b"| 0 |\n") == len(AGENTS) + 1
     for file in ("table.md", "results.csv", "results.json", "settings.json"):
         assert (tmp_path / "here" / file).read_text() == (tmp_path / "elsewhere" / file).read_text()
+
+
+def test_the_speed_of_an_unknown_agent_is_an_error():
+    board = ms.compare(["random"], "matmul(m=8, n=8, k=8)", trials=1, seeds=1, reward="model")
+    assert board.speed("random").mean == 1
+    for labels in (["randm"], ["random", "ppo"]):
+        with pytest.raises(ms.InputError, match=f"no agent '{labels[-1]}'; they are: random"):
+            board.speed(*labels)

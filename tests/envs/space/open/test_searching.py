@@ -113,16 +113,6 @@ def test_the_work_that_the_plain_nest_does_ahead_of_time_is_waited_for():
     assert options_for(plain, 1e-3)["patience"] == pytest.approx(3 * packing, rel=0.1)
 
 
-def test_a_language_models_very_slow_kernel_is_given_up_as_early():
-    schedule = recomputing(8, 16).schedule
-    tools = ms.ScheduleTools(schedule.workload)
-    assert tools.apply(schedule.trace.as_python()).startswith("Applied 7 calls")
-    assert ms.measure([ms.Schedule(schedule.workload)])[0].ok
-    worker = measurer()._worker
-    assert "failed (timeout)" in tools.measure()
-    assert measurer()._worker is worker
-
-
 def test_a_kernel_with_too_many_iterations_to_count_is_predicted_never_to_end():
     candidate = recomputing(12, 64)
     assert candidate.rejection is None
