@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Self
 from metaschedule.codegen.language.contraction import gemm_view
 from metaschedule.codegen.language.definition import definitions_of, main_stage
 from metaschedule.codegen.language.dtypes import BYTES, accumulator_type
+from metaschedule.codegen.language.words import KINDS, byte_product
 from metaschedule.codegen.language.workload import Workload
 
 KIB = 1024
@@ -50,6 +51,11 @@ class Target(ABC):
     def lanes(self, dtype: str) -> int:
         """How many values of a type one vector holds. float16 is computed as float32."""
         return self.vector_bytes // BYTES[accumulator_type(dtype)]
+
+    @property
+    def dot_kinds(self) -> tuple[str, ...]:
+        """The kinds of `Schedule.to_dot` for which it has an instruction, the fastest first."""
+        return ()
 
     @property
     @abstractmethod
@@ -110,6 +116,16 @@ class CpuTarget(Target):
     caches: tuple[int, int, int]  # bytes: L1 and L2 of one core, and the shared last level
 
     @property
+    def dot_kinds(self) -> tuple[str, ...]:
+        if self.arch == "aarch64":
+            kinds = ("s8s8", "u8u8") * ("dotprod" in self.features)
+            return kinds + ("u8s8",) * ("i8mm" in self.features)
+        has_vnni = {"avx512vnni", "avx512vl"}.issubset(self.features) or (
+            "avxvnni" in self.features and self.vector_bytes <= 32
+        )
+        return ("u8s8",) * has_vnni + ("s16s16",)
+
+    @property
     def parallel_units(self) -> int:
         return self.cores
 
@@ -128,7 +144,10 @@ class CpuTarget(Target):
 
     def roofline_bounds(self, workload: Workload) -> dict[str, float]:
         stages = definitions_of(workload)
-        lanes = self.lanes(stages[main_stage(stages, lambda each: len(each.reduce_axes))].dtype)
+        main = stages[main_stage(stages, lambda each: len(each.reduce_axes))]
+        lanes = self.lanes(main.dtype)
+        if self.dot_kinds and byte_product(main):
+            lanes = max(lanes, self.lanes("int32") * KINDS[self.dot_kinds[0]].parts)
         sizes = (self.caches[0] * self.cores, self.caches[1] * self.cores, self.caches[2])
         level = sum(workload.touched_bytes > size for size in sizes)
         cycles = self.cores * self.hertz

@@ -14,20 +14,30 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import MutableMapping, Sequence
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import NamedTuple
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.cpu import entries, foreign
+from metaschedule.codegen.cpu.arithmetic import CpuArithmetic
 from metaschedule.codegen.cpu.entries import Scratch
-from metaschedule.codegen.cpu.memory import NOWHERE, Lanes, Memory, can_transpose, padded_bytes
-from metaschedule.codegen.ir.arithmetic import Arithmetic, Value, gather_position, literal
+from metaschedule.codegen.cpu.memory import (
+    MOST_LANES,
+    NOWHERE,
+    Lanes,
+    Memory,
+    can_transpose,
+    padded_bytes,
+)
+from metaschedule.codegen.ir.arithmetic import Value, gather_position, literal
 from metaschedule.codegen.ir.function import Function, phi
 from metaschedule.codegen.language.dtypes import INDEX
 from metaschedule.codegen.language.expr import POSITION, Expr
+from metaschedule.codegen.language.words import WORD
 from metaschedule.codegen.lowering import tree
 from metaschedule.codegen.lowering.elementary import expansion
+from metaschedule.codegen.lowering.side_by_side import side_by_side
 from metaschedule.codegen.lowering.tree import Block, Buffer, For, If, Program, Store
 from metaschedule.codegen.schedule.bounds import LINE
 from metaschedule.codegen.schedule.intrinsic import Intrinsic
@@ -76,12 +86,13 @@ class _Emitter:
     def __init__(self, module: _Module, frame: _Frame) -> None:
         self.module, self.frame = module, frame
         self.f = Function(module.declarations)
-        self.a = Arithmetic(self.f, native_maximum=module.target.arch == "aarch64")
+        self.a = CpuArithmetic(self.f, module.target)
         self.memory = Memory(self.a, module.target)
         self.unrolled: dict[Var, Affine] = {}
         self.quads: tuple[Var, ...] = ()  # unrolled loops whose steps all run, in whole fours
         self.lanes = Lanes()
         self.registers: Slots = {}
+        self.run_of = cache(side_by_side)
 
     def allocate(self, base: str, private: bool) -> None:
         for buffer in self.frame.temporaries:
@@ -127,6 +138,8 @@ class _Emitter:
                 halves = range(value.lanes // 2), range(value.lanes // 2, value.lanes)
                 value = self.a.apply(reducer, *(self.a.shuffle(value, half) for half in halves))
             return value
+        if op == WORD and (words := self._words(node, lanes)):
+            return words
         args = [self.evaluate(arg, lanes, done) for arg in node.args]
         if op == POSITION:
             status, where = f"ptr {self.memory.bases[STATUS]}", partial(self.memory.where, lanes)
@@ -134,6 +147,15 @@ class _Emitter:
         if node.dtype != "float64" and (expanded := expansion(op, node.dtype)):  # else libm's
             return self.evaluate(expanded.value, lanes, expanded.given(args))
         return self.a.operation(op, node.dtype, args)
+
+    def _words(self, node: Expr, lanes: Lanes) -> Value | None:
+        """Evaluates all the parts of the words as one vector, if they allow that."""
+        run, count = self.run_of(node, lanes.var), len(node.args)
+        if run is None or run.var.extent > MOST_LANES:
+            return None
+        parts = self.memory.divided(lanes, run.var, count)
+        value = self.evaluate(run.element, parts, {})
+        return self.a.words(self.a.widen(value, parts.width), count)
 
     def _select(self, node: Expr, lanes: Lanes, done: MutableMapping[int, Value]) -> Value:
         """Evaluates both sides, each with its loads masked, so that there is no branch."""

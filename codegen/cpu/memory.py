@@ -25,8 +25,9 @@ from metaschedule.codegen.lowering.tree import ARGUMENT, Buffer
 from metaschedule.codegen.schedule.bounds import LINE
 from metaschedule.codegen.target import CpuTarget
 
-# A load whose condition fails is pointed here instead. It holds 128 lanes of any type.
-NOWHERE = "@nowhere = internal constant [1024 x i8] zeroinitializer, align 64"
+MOST_LANES = 128
+# A load whose condition fails is pointed here instead. It holds that many lanes of any type.
+NOWHERE = f"@nowhere = internal constant [{8 * MOST_LANES} x i8] zeroinitializer, align 64"
 
 
 class Lanes(NamedTuple):
@@ -109,6 +110,15 @@ class Memory:
 
     def masked(self, lanes: Lanes, test: Value) -> Lanes:
         return lanes._replace(mask=self.a.apply("and", lanes.mask, test) if lanes.mask else test)
+
+    def divided(self, lanes: Lanes, var: Var, count: int) -> Lanes:
+        """The lanes of `var`, which runs over `count` parts of each lane, or of one for all."""
+        if var.extent == count:
+            return Lanes(var, count, lanes.mask and self._any(lanes))
+        mask = lanes.mask
+        if mask and mask.lanes > 1:
+            mask = self.a.shuffle(mask, [n // count for n in range(count * lanes.width)])
+        return Lanes(var, count * lanes.active, mask)
 
     def _full_mask(self, lanes: Lanes) -> Value:
         prefix = vector_literal([n < lanes.active for n in range(lanes.width)], BOOL)

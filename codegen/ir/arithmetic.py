@@ -10,6 +10,7 @@ from typing import NamedTuple
 from metaschedule.codegen.ir.function import Function
 from metaschedule.codegen.language.dtypes import BOOL, BYTES, FLOATS, INDEX, SAME_BITS
 from metaschedule.codegen.language.gathers import LARGEST_REPORTED, SITE_BITS, Site
+from metaschedule.codegen.language.words import DOTS, WORD, DotKind
 
 ELEMENTS = {
     "float16": "half", "float32": "float", "float64": "double", "int8": "i8", "uint8": "i8",
@@ -112,6 +113,11 @@ class Arithmetic:
             return Value(self.f.value(f"select {test}, {a}, {b}"), a.dtype, lanes)
         args = [self.widen(each, lanes) for each in operands]
         dtype = args[0].dtype
+        if op == WORD:
+            return self._word(args)
+        if op in DOTS:
+            a, b, total, *_ = *args, self.widen(literal(0, dtype), lanes)
+            return self.dot(DOTS[op], a, b, total)
         if dtype == "float16" and op not in ("lt", "le", "eq", "ne"):
             return self.cast(self.apply(op, *(self.cast(a, "float32") for a in args)), dtype)
         integer_ops = _UNSIGNED_OPS if dtype == "uint8" else _INTEGER_OPS
@@ -122,6 +128,27 @@ class Arithmetic:
             text = self.f.value(f"{table[op]} {args[0]}, {args[1].text}")
             return Value(text, BOOL if "cmp" in table[op] else dtype, lanes)
         return self._float(op, *args) if dtype in FLOATS else self._integer(op, *args)
+
+    def _word(self, parts: Sequence[Value]) -> Value:
+        bits, word = 32 // len(parts), literal(0, "int32")
+        for n, part in enumerate(parts):
+            field = self.apply("and", self.cast(part, "int32"), literal(2**bits - 1, "int32"))
+            word = self.apply("or", word, self.apply("shl", field, literal(n * bits, "int32")))
+        return word
+
+    def dot(self, kind: DotKind, a: Value, b: Value, total: Value) -> Value:
+        """Adds the dot product of two words to `total`, in instructions that any processor has."""
+        bits, number = 32 // kind.parts, partial(literal, dtype="int32")
+
+        def part(word: Value, n: int, signed: bool) -> Value:
+            top = self.apply("shl", word, number(32 - (n + 1) * bits))
+            field = self.apply("shr", top, number(32 - bits))
+            return field if signed else self.apply("and", field, number(2**bits - 1))
+
+        for n in range(kind.parts):
+            product = self.apply("mul", part(a, n, kind.signed[0]), part(b, n, kind.signed[1]))
+            total = self.apply("add", total, product)
+        return total
 
     def intrinsic(self, name: str, *args: Value) -> Value:
         first = args[0]

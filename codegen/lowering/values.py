@@ -13,6 +13,7 @@ from metaschedule.codegen.affine import Affine
 from metaschedule.codegen.language import expr, normal
 from metaschedule.codegen.language.dtypes import FLOATS, INDEX
 from metaschedule.codegen.language.expr import Expr, Reducer
+from metaschedule.codegen.language.words import DOTS
 from metaschedule.codegen.lowering.tree import Buffer, Store
 
 Buffers: TypeAlias = Sequence[Buffer]
@@ -41,6 +42,8 @@ def combined(reducer: str | Reducer, total: Expr, term: Expr) -> Expr:
         return Expr("select", term.dtype, (test, combined(reducer, total, then), total))
     if reducer == "add" and term.op == "mul" and term.dtype in FLOATS:
         return Expr("fma", term.dtype, (*term.args, total))
+    if reducer == "add" and term.op in DOTS:
+        return Expr(term.op, term.dtype, (*term.args, total))
     return expr.merged(reducer, total, term)
 
 

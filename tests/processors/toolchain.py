@@ -59,13 +59,14 @@ def _runtime(target):
 def link(images, target, folder):
     """Makes a program of `driver.ll`, the thread pool and these kernels, with only libc and libm.
 
-    The kernels' object files are changed in nothing but the name of their entry.
+    The kernels' object files are changed in nothing but their symbols.
     """
     arch, libraries = target.arch, _libraries(target.arch)
     names = [f"kernel{n}" for n in range(len(images))]
     for name, image in zip(names, images, strict=True):
         (folder / f"{name}.o").write_bytes(image)
-        _succeed(arch, "objcopy", f"--redefine-sym=kernel={name}", f"{name}.o", cwd=folder)
+        renaming = f"--redefine-sym=kernel={name}", f"--keep-global-symbol={name}"
+        _succeed(arch, "objcopy", *renaming, f"{name}.o", cwd=folder)
     driver = [
         Path(__file__).with_name("driver.ll").read_text(),
         *(f"declare void @{name}(ptr, ptr, ptr)" for name in names),
