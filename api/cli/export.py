@@ -2,32 +2,76 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from metaschedule.cli.options import ReadDatabase
+from metaschedule.cli.options import Dims, dimensions
+from metaschedule.cli.tune import default_database
 from metaschedule.common.errors import InputError
 from metaschedule.common.formatting import counted, duration, visible
 from metaschedule.cost_model.records.database import Database
 from metaschedule.cost_model.records.history import surest_seconds
-from metaschedule.deploying.best import kernel_of
+from metaschedule.deploying.best import best_kernel, kernel_of
 from metaschedule.deploying.export import c_name, histories_to_export
+from metaschedule.deploying.export_model import export_model
+from metaschedule.workloads.onnx import tasks_from_onnx
+from metaschedule.workloads.onnx.model_tasks import ModelTasks
 
 
 def export(
-    database: ReadDatabase,
+    source: Annotated[
+        Path, typer.Argument(help="A database of trials, which is only read; or a tuned NAME.onnx.")
+    ],
     output: Annotated[Path, typer.Option(help="The folder for the files.")] = Path("kernels"),
     workload: Annotated[
         str | None, typer.Option(help="Export one workload: its string, name or C name.")
     ] = None,
-    name: Annotated[str | None, typer.Option(help="The C name, for a single workload.")] = None,
+    name: Annotated[
+        str | None, typer.Option(help="The C name, for a model or a single workload.")
+    ] = None,
     target: Annotated[
         str, typer.Option(help="cpu, a frozen target, or a part of a stored target's key.")
     ] = "cpu",
+    database: Annotated[
+        Path | None, typer.Option(help="A model's trials. NAME.onnx uses ./NAME.tuning.db.")
+    ] = None,
+    dim: Dims = None,
 ) -> None:
-    """Write the best kernel of each workload as an object file, NAME.o, and a header, NAME.h."""
+    """Write a database's best kernels, or a whole model, for a C program.
+
+    Each kernel becomes an object file, NAME.o, and a header, NAME.h. A model becomes one such pair,
+    and NAME.weights.
+    """
+    if source.suffix.lower() == ".onnx" or (database and not Database.is_sqlite(source)):
+        if workload is not None:
+            raise InputError(
+                "--workload picks one of a database's kernels; a model is exported whole"
+            )
+        _export_model(tasks_from_onnx(source, dimensions(dim)), database, target, output, name)
+    elif database or dim:
+        option = "--database" if database else "--dim"
+        raise InputError(
+            f"{option} is for a model; to export one, give its ONNX file, not {source}"
+        )
+    else:
+        _export_kernels(source, target, workload, output, name)
+
+
+def _export_model(
+    model: ModelTasks, database: Path | None, target: str, output: Path, name: str | None
+) -> None:
+    kernel_of = partial(best_kernel, database=database or default_database(model), target=target)
+    first, *_ = export_model(model, kernel_of, output, name)
+    steps = counted(len(model.steps), "step")
+    print(f"{output / first.stem}.{{o,h,weights}}  {steps}  {visible(model.name, 200)}")
+
+
+def _export_kernels(
+    database: Path, target: str, workload: str | None, output: Path, name: str | None
+) -> None:
     histories = histories_to_export(Database(database, create=False), target, workload)
     if name is not None and len(histories) > 1:
         raise InputError(f"--name needs --workload, since there are {len(histories)} workloads")

@@ -36,6 +36,7 @@ from metaschedule.cost_model.records.record import Record
 from metaschedule.envs.search.budget import task_table, total_seconds
 from metaschedule.tuning import tune as tuning
 from metaschedule.workloads.onnx import tasks_from_onnx
+from metaschedule.workloads.onnx.model_tasks import ModelTasks
 
 
 def is_file(text: str) -> bool:
@@ -43,6 +44,10 @@ def is_file(text: str) -> bool:
     if re.search(r"\.[^\W\d]\w*$", text.strip()) or "/" in text.partition("(")[0]:
         return True
     return os.path.exists(text) and not re.search("[(:]", text)
+
+
+def default_database(model: ModelTasks) -> Path:
+    return Path(f"{model.name}.tuning.db")
 
 
 def tune(
@@ -137,7 +142,7 @@ def _tune_model(
     model, bests = tasks_from_onnx(path, dims=dimensions(dim)), _Bests()
     if not len(model):
         raise InputError(f"{path} has nothing that can be tuned\n{model}")
-    database = options["database"] = options["database"] or Path(f"{model.name}.tuning.db")
+    database = options["database"] = options["database"] or default_database(model)
 
     def times(history: Sequence[Record]) -> list[float]:
         bests.update(history)

@@ -16,11 +16,15 @@ from metaschedule.workloads.names import as_workload
 MAX_STEM = 48
 
 
+def identifier(text: str, prefix: str) -> str:
+    """Makes a C identifier of the text's words, after `prefix` unless they start with a letter."""
+    stem = "_".join(re.findall("[a-z0-9]+", text.lower()))[:MAX_STEM].rstrip("_")
+    return stem if stem[:1].isalpha() else f"{prefix}_{stem}".rstrip("_")
+
+
 def c_name(workload: Workload) -> str:
     """Returns a C identifier. Digits of the key make it unique, and never a reserved word."""
-    stem = "_".join(re.findall("[a-z0-9]+", workload.name.lower()))[:MAX_STEM].rstrip("_")
-    parts = [] if stem[:1].isalpha() else ["kernel"]
-    return "_".join(filter(None, [*parts, stem, workload.key[:8]]))
+    return f"{identifier(workload.name, 'kernel')}_{workload.key[:8]}"
 
 
 def _named(store: Database, histories: list[History], text: str) -> History:

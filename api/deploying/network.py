@@ -2,68 +2,149 @@
 
 from __future__ import annotations
 
+import os
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from time import perf_counter
+from typing import TypeAlias
 
 import numpy as np
 
-from metaschedule.codegen.cpu.runtime import aligned_bytes
+from metaschedule.codegen.cpu.kernel import CpuKernel
+from metaschedule.codegen.cpu.model.plan import Bound, Call, Constant, Plan
+from metaschedule.codegen.cpu.model.running import LoadedModel
+from metaschedule.codegen.cpu.runtime import aligned_empty
 from metaschedule.codegen.kernel import Kernel
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.tensor import Tensor
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.errors import InputError
-from metaschedule.workloads.onnx.model_tasks import ModelTasks
+from metaschedule.common.formatting import visible
+from metaschedule.workloads.onnx.model_tasks import ModelTasks, Port, Step
+
+KernelOf: TypeAlias = Callable[[Workload], Kernel]
+
+
+def kernels_of_steps(tasks: ModelTasks, kernel_of: KernelOf) -> list[Kernel]:
+    """The kernel of each step. Native code trusts their shapes, so each must be of its task."""
+    if tasks.uncovered:
+        node, op, reason, *_ = tasks.uncovered[0]
+        raise InputError(f"{tasks.name} cannot run whole: {node!r} ({op}) is in no task: {reason}")
+    kernels = {task: kernel_of(task.workload) for task in tasks}
+    for task, kernel in kernels.items():
+        if not isinstance(kernel, Kernel) or _signature(kernel.workload) != _signature(
+            task.workload
+        ):
+            raise InputError(f"the task {visible(task.workload)} needs its kernel, not {kernel!r}")
+    return [kernels[step.task] for step in tasks.steps]
+
+
+def _signature(workload: Workload) -> object:
+    parts = workload.inputs, workload.outputs
+    return [[(each.shape, each.dtype, each.constant) for each in part] for part in parts]
+
+
+def _weights(port: Port, tensor: Tensor) -> Array:
+    assert port.weights
+    return port.to_kernel(port.weights(), tensor)
+
+
+def constants_of(step: Step) -> tuple[Constant, ...]:
+    pairs = zip(step.inputs, step.task.workload.inputs, strict=True)
+    return tuple(Constant(p, partial(_weights, p, tensor)) for p, tensor in pairs if p.weights)
+
+
+def _variables(step: Step) -> tuple[str, ...]:
+    return tuple(port.name for port in step.inputs if not port.weights)
+
+
+def calls_of(steps: Sequence[Step], kernels: Sequence[Kernel]) -> list[Call] | None:
+    """The steps as native code runs them, or None if a kernel is not for a CPU."""
+    calls = [
+        Call(Bound(kernel, constants_of(step)), _variables(step), step.output.name)
+        for step, kernel in zip(steps, kernels, strict=True)
+        if isinstance(kernel, CpuKernel)
+    ]
+    return calls if len(calls) == len(steps) else None
+
+
+class _StepsFromPython:
+    """Stands in for a `LoadedModel` where a kernel is for a GPU, which only Python can launch."""
+
+    def __init__(self, steps: Sequence[Step], kernels: Sequence[Kernel], names: list[str]) -> None:
+        self._steps, self._names = steps, names
+        self._bindings = [
+            kernel.bind(*[each.read() for each in constants_of(step)])
+            for step, kernel in zip(steps, kernels, strict=True)
+        ]
+        self._last_readers = {name: step for step in steps for name in _variables(step)}
+
+    def profile(self, arguments: Sequence[Array]) -> list[float]:
+        values, seconds = dict(zip(self._names, arguments, strict=True)), list[float]()
+        for step, binding in zip(self._steps, self._bindings, strict=True):
+            pairs = zip(_variables(step), binding.workload.variables, strict=True)
+            inputs = [values[name].view(each.dtype).reshape(each.shape) for name, each in pairs]
+            start = perf_counter()
+            values[step.output.name] = binding(*inputs, out=values.get(step.output.name))
+            seconds.append(perf_counter() - start)
+            for name in {e for e in _variables(step) if self._last_readers[e] is step}:
+                del values[name]
+        return seconds
+
+    run = profile
 
 
 class Network:
-    """A whole ONNX model as a callable that runs one kernel after another.
+    """A whole ONNX model as a callable. With CPU kernels, a pass is one native call.
 
-    Weights are packed once, and steps reuse the buffers of values that are no longer needed. Calls
-    from several threads run one at a time.
+    Weights are packed once. Intermediate values and the kernels' scratch share one arena, in which
+    a step reuses the memory of values that are no longer needed. A call releases the GIL. Calls
+    from several threads run one at a time, and a forked child may call too.
 
     Args:
         tasks: What `tasks_from_onnx` returns.
         kernel_of: Returns the kernel for a task's workload, as `best_kernel` or `build` does.
 
     Raises:
-        InputError: The model has a node that no task covers.
+        InputError: The model has a node that no task covers, or a kernel does not suit its task.
     """
 
-    def __init__(self, tasks: ModelTasks, kernel_of: Callable[[Workload], Kernel]) -> None:
-        if tasks.uncovered:
-            node, op, reason, *_ = tasks.uncovered[0]
-            raise InputError(
-                f"{tasks.name} cannot run whole: {node!r} ({op}) is in no task: {reason}"
-            )
+    def __init__(self, tasks: ModelTasks, kernel_of: KernelOf) -> None:
+        kernels = kernels_of_steps(tasks, kernel_of)
         self._tasks, self._lock = tasks, threading.Lock()
-        self._fed = {port.name: np.zeros(port.shape, port.dtype) for port in tasks.inputs}
-        numbers = {name: each for name, each in self._fed.items() if each.dtype != object}
-        self._memory = {name: each.reshape(-1).view(np.uint8) for name, each in numbers.items()}
-        self._calls: list[Callable[[], object]] = []
-        kernels = {task: kernel_of(task.workload) for task in tasks}
-        kept = {*self._fed, *(port.name for port in tasks.outputs.values())}
-        last_reader = {port.name: step for step in tasks.steps for port in step.inputs}
-        free: defaultdict[int, list[Array]] = defaultdict(list)
-        for step in tasks.steps:
-            workload, (result,) = step.task.workload, step.task.workload.outputs
-            spare = free[result.nbytes]
-            self._memory[step.output.name] = (
-                spare.pop() if spare else aligned_bytes(result.nbytes, 64)
-            )
-            pairs = list(zip(step.inputs, workload.inputs, strict=True))
-            weights = [port.to_kernel(port.weights(), t) for port, t in pairs if port.weights]
-            inputs = [self._array(port.name, t) for port, t in pairs if not port.weights]
-            call = kernels[step.task].bind(*weights)
-            self._calls.append(partial(call, *inputs, out=self._array(step.output.name, result)))
-            for name in dict.fromkeys(port.name for port in step.inputs if not port.weights):
-                if last_reader[name] is step and name not in kept:
-                    free[self._memory[name].size].append(self._memory[name])
+        self._inputs = {port.name: (port.shape, np.dtype(port.dtype)) for port in tasks.inputs}
+        wanted = {port.name for port in tasks.outputs.values()}
+        self._results = {
+            step.output.name: step.task.workload.outputs[0]
+            for step in tasks.steps
+            if step.output.name in wanted
+        }
+        names, calls = [*self._inputs, *self._results], calls_of(tasks.steps, kernels)
+        self._steps = (
+            _StepsFromPython(tasks.steps, kernels, names)
+            if calls is None
+            else LoadedModel(Plan(calls, names), tasks.name)
+        )
+        _networks.add(self)
 
-    def _array(self, name: str, tensor: Tensor) -> Array:
-        return self._memory[name].view(tensor.dtype).reshape(tensor.shape)
+    def _arguments(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """The checked inputs, and new arrays for the outputs that steps compute."""
+        if not isinstance(inputs, Mapping) or inputs.keys() != self._inputs.keys():
+            raise InputError(f"the model takes a dictionary with the inputs {list(self._inputs)}")
+        arrays = {}
+        for name, (shape, dtype) in self._inputs.items():
+            given = np.asarray(inputs[name])
+            if (given.shape, given.dtype) != (shape, dtype):
+                raise InputError(
+                    f"the input {name!r} must be {dtype} of shape {shape}, "
+                    f"got {given.dtype} of shape {given.shape}"
+                )
+            arrays[name] = (
+                given if given.flags.c_contiguous and given.flags.aligned else given.copy()
+            )
+        return arrays | {name: aligned_empty(t.shape, t.dtype) for name, t in self._results.items()}
 
     def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Runs the model.
@@ -72,27 +153,46 @@ class Network:
             inputs: An array for each of the model's inputs, by name.
 
         Returns:
-            An array for each of its outputs, by name.
+            A new array for each of its outputs, by name.
 
         Raises:
-            InputError: An input is missing or unknown, or has the wrong shape or type.
+            InputError: An input is missing or unknown, or has the wrong shape or type; or the index
+                of a gather is out of range.
         """
-        if not isinstance(inputs, Mapping) or inputs.keys() != self._fed.keys():
-            raise InputError(f"the model takes a dictionary with the inputs {list(self._fed)}")
+        arrays = self._arguments(inputs)
         with self._lock:
-            for name, own in self._fed.items():
-                given = np.asarray(inputs[name])
-                if (given.shape, given.dtype) != (own.shape, own.dtype):
-                    raise InputError(
-                        f"the input {name!r} must be {own.dtype} of shape {own.shape}, "
-                        f"got {given.dtype} of shape {given.shape}"
-                    )
-                own[...] = given
-            for call in self._calls:
-                call()
-            return {
-                name: port.to_model(
-                    port.weights() if port.weights else self._memory[port.name].view(port.dtype)
-                )
-                for name, port in self._tasks.outputs.items()
-            }
+            self._steps.run([*arrays.values()])
+        outputs, unshared = {}, set(self._results)
+        for name, port in self._tasks.outputs.items():
+            if port.name in unshared:
+                unshared.remove(port.name)
+                outputs[name] = arrays[port.name].view(port.dtype).reshape(port.shape)
+            else:  # a constant, an input, or the same memory as another output
+                outputs[name] = port.to_model(port.weights() if port.weights else arrays[port.name])
+        return outputs
+
+    def profile(self, inputs: Mapping[str, Array]) -> list[float]:
+        """Runs the model once, and times each step as it runs among the others.
+
+        Args:
+            inputs: As for a call.
+
+        Returns:
+            The seconds of each of the tasks' `steps`.
+
+        Raises:
+            InputError: As for a call.
+        """
+        arrays = self._arguments(inputs)
+        with self._lock:
+            return self._steps.profile([*arrays.values()])
+
+
+def _unlock_all() -> None:
+    """Runs in the child of a fork, where the threads that were in a call are gone."""
+    for network in _networks:
+        network._lock = threading.Lock()
+
+
+_networks: weakref.WeakSet[Network] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_unlock_all)

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from metaschedule.codegen.cpu.runtime import aligned_bytes, aligned_empty, runtime
+from metaschedule.codegen.cpu.runtime import aligned_bytes, aligned_empty, runtime, zeroed_pages
 from metaschedule.codegen.language import gathers
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.tensor import Tensor
@@ -38,8 +38,7 @@ class Entry:
 
     def __init__(self, address: int, tensors: Sequence[Tensor], scratch_bytes: int) -> None:
         self.address = address
-        self.scratch = aligned_bytes(scratch_bytes)
-        self.scratch[:] = 0  # idle lanes read padding, and a denormal there would be slow
+        self.scratch = zeroed_pages(scratch_bytes)  # idle lanes read padding: no slow denormals
         self.shapes = [np.array(tensor.shape, np.int64) for tensor in tensors]
         flags = [_CONTIGUOUS_ALIGNED | _WRITEABLE * (t.body is not None) for t in tensors]
         rows = [

@@ -16,7 +16,7 @@ from metaschedule.codegen.cpu.emit import Code, emit
 from metaschedule.codegen.cpu.entries import BOUND, PACK, WHOLE, Scratch
 from metaschedule.codegen.cpu.export import export
 from metaschedule.codegen.cpu.host import host, require_runnable
-from metaschedule.codegen.cpu.runtime import LLVM_LOCK, aligned_bytes, runtime
+from metaschedule.codegen.cpu.runtime import LLVM_LOCK, aligned_bytes, runtime, zeroed_pages
 from metaschedule.codegen.kernel import Binding, Kernel
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.expr import walk
@@ -115,13 +115,21 @@ class CpuKernel(Calling, Kernel):
     def export(self, folder: str | os.PathLike[str], name: str = "kernel") -> tuple[Path, Path]:
         return export(self.workload, self.target, self._code, folder, name)
 
-    def _packed(self, constants: list[Array]) -> tuple[Array, int]:
-        """The packed block, and the status of the gathers that filled it."""
-        require_memory(self.workload.name, self.packed_bytes + self.scratch_of(PACK))
-        block = aligned_bytes(self.packed_bytes)
-        block[:] = 0  # idle lanes read its padding, where a denormal would be slow
-        scratch = aligned_bytes(self.scratch_of(PACK))
-        return block, self.run_unchecked([*constants, block], scratch, PACK)
+    @property
+    def code(self) -> Code:
+        return self._code
+
+    def address_of(self, entry: str) -> int:
+        """Loads the code, and returns the address of an entry point."""
+        return int(self._mapped[entry])
+
+    def pack(self, constants: Sequence[Array], block: Array) -> int:
+        """Fills a packed block from contiguous constants, and returns the status of its gathers.
+
+        The block should start as zeros: idle lanes read its padding, where a denormal is slow.
+        """
+        require_memory(self.workload.name, self.scratch_of(PACK))
+        return self.run_unchecked([*constants, block], aligned_bytes(self.scratch_of(PACK)), PACK)
 
     def _bound(self, constants: list[Array]) -> Binding:
         return CpuBinding(self, constants)
@@ -140,9 +148,9 @@ class CpuBinding(Calling, Binding):
         super().__init__(kernel)
         self._takes(self.workload.variables)
         if constants:
-            block, status = kernel._packed(constants)
-            self._first = (block,)
-            if status:
+            require_memory(self.workload.name, kernel.packed_bytes)
+            self._first = (zeroed_pages(kernel.packed_bytes),)
+            if status := kernel.pack(constants, *self._first):
                 self._report(status)
         _ = self._entry
 

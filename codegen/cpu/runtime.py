@@ -1,14 +1,16 @@
-"""Loads the native runtime (the thread pool and the call stub), and keeps it safe to fork."""
+"""Loads the native runtime (the thread pool, the call stub and the steps), and allocates memory."""
 
 from __future__ import annotations
 
 import ctypes
 import math
+import mmap
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, cached_property
 from importlib import resources
 from string import Template
@@ -25,6 +27,7 @@ from metaschedule.codegen.target import CpuTarget
 SPIN_NANOSECONDS = 500_000  # how long an idle thread stays awake for the next job
 CHUNKS_PER_THREAD = 8
 WORTH_ALIGNING = 256 * 1024  # bytes; for less, aligning costs more than it saves
+HUGE_PAGE = 2 * 1024 * 1024
 _RELAX = {  # (declaration, call): a hint that the thread is spinning
     "x86_64": ("declare void @llvm.x86.sse2.pause()", "call void @llvm.x86.sse2.pause()"),
     "aarch64": ("declare void @llvm.aarch64.isb(i32)", "call void @llvm.aarch64.isb(i32 15)"),
@@ -66,6 +69,7 @@ class _MethodDef(ctypes.Structure):
 
 class Runtime(NamedTuple):
     launch: int  # an address
+    run_steps: int  # likewise
     method: _MethodDef
     library: object  # kept for good: its threads run until the process ends
 
@@ -75,13 +79,14 @@ class Runtime(NamedTuple):
         return cast(Callable[[tuple[object, ...]], bool], function)
 
 
-def _template(name: str) -> Template:
+def template(name: str) -> Template:
+    """Reads one of this package's text files."""
     return Template((resources.files(__package__) / name).read_text("utf-8"))
 
 
 def pool_source(arch: str, threads: int) -> str:
     declaration, relax = _RELAX[arch]
-    return f"{declaration}\n" + _template("pool.ll").substitute(
+    return f"{declaration}\n" + template("pool.ll").substitute(
         THREADS=threads,
         CLOCK=time.CLOCK_MONOTONIC,
         RELAX=relax,
@@ -91,7 +96,8 @@ def pool_source(arch: str, threads: int) -> str:
 
 
 def source(target: CpuTarget) -> str:
-    return pool_source(target.arch, target.cores) + _template("call.ll").substitute(
+    pool_and_steps = pool_source(target.arch, target.cores) + template("steps.ll").template
+    return pool_and_steps + template("call.ll").substitute(
         HEADER_BYTES=object.__basicsize__,
         TYPE_OFFSET=object.__basicsize__ - 8,
         NDARRAY=id(np.ndarray),
@@ -102,18 +108,38 @@ def source(target: CpuTarget) -> str:
 def runtime() -> Runtime:
     """Compiles and loads the runtime, once. The first caller must hold `LLVM_LOCK`."""
     library = machine.load(
-        machine.compile_ir(source(host()), host()), "call", "launch", "forget_threads"
+        machine.compile_ir(source(host()), host()), "call", "launch", "run_steps", "forget_threads"
     )
     os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(library["forget_threads"]))
     method = _MethodDef(b"call", library["call"], _METH_O, None)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(method))  # built-ins point at it until the very end
-    return Runtime(library["launch"], method, library)
+    return Runtime(library["launch"], library["run_steps"], method, library)
 
 
 def aligned_bytes(nbytes: int, alignment: int = 4096) -> Array:
     """Allocates aligned memory, without initialising it."""
     raw = np.empty(nbytes + alignment, np.uint8)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % alignment
+    return raw[start : start + nbytes]
+
+
+def zeroed_pages(nbytes: int) -> Array:
+    """Allocates zeros that start on a page. Large ones get huge pages, if the system has them.
+
+    That saves misses in the TLB, and spreads the memory evenly over the sets of the caches.
+    """
+    if nbytes < HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
+        block = aligned_bytes(nbytes)
+        block[:] = 0
+        return block
+    try:
+        pages = mmap.mmap(-1, (nbytes // HUGE_PAGE + 2) * HUGE_PAGE, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"cannot allocate {nbytes:,} bytes: {error.strerror}") from None
+    with suppress(OSError):  # Linux may be built without them
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    raw = np.frombuffer(pages, np.uint8)
+    start = -raw.ctypes.data % HUGE_PAGE
     return raw[start : start + nbytes]
 
 

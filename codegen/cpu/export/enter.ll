@@ -11,6 +11,7 @@
 
 declare ptr @calloc(i64, i64)
 declare void @free(ptr)
+declare i32 @madvise(ptr, i64, i32)
 declare ptr @getenv(ptr)
 declare i64 @strtol(ptr, ptr, i32)
 declare i32 @sched_getaffinity(i32, i64, ptr)
@@ -161,6 +162,28 @@ overlap:
   ret i32 $OVERLAP
 }
 
+; Asks for huge pages wherever a whole one lies in the block. The system may refuse.
+define internal void @prefer_huge_pages(ptr %block, i64 %bytes) {
+entry:
+  %start = ptrtoint ptr %block to i64
+  %end = add i64 %start, %bytes
+  %before = sub i64 0, %start
+  %skipped = and i64 %before, sub (i64 $HUGE_PAGE, i64 1)
+  %last = and i64 %end, -$HUGE_PAGE
+  %first = add i64 %start, %skipped
+  %length = sub i64 %last, %first
+  %any = icmp sgt i64 %length, 0
+  %exists = icmp ne ptr %block, null
+  %wanted = and i1 %any, %exists
+  br i1 %wanted, label %advise, label %done
+advise:
+  %first.at = getelementptr i8, ptr %block, i64 %skipped
+  call i32 @madvise(ptr %first.at, i64 %length, i32 14) ; MADV_HUGEPAGE
+  br label %done
+done:
+  ret void
+}
+
 ; Scratch that an earlier call has left in one of %slots, or else new scratch, or null.
 define internal ptr @take(ptr %spares, i64 %slots, i64 %bytes) {
 entry:
@@ -179,6 +202,7 @@ found:
   ret ptr %spare
 allocate:
   %fresh = call ptr @calloc(i64 1, i64 %bytes) ; idle lanes read padding, where a denormal is slow
+  call void @prefer_huge_pages(ptr %fresh, i64 %bytes)
   ret ptr %fresh
 }
 

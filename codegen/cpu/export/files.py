@@ -10,7 +10,7 @@ from pathlib import Path
 
 from metaschedule.common.errors import InputError
 
-MARK = "Exported by metaschedule"  # a header starts with it, and an object file has it as a comment
+MARK = "Exported by metaschedule"  # a header and weights start with it; an object has it too
 _ELF, _RELOCATABLE = b"\x7fELF", slice(16, 18)
 
 
@@ -19,6 +19,8 @@ def _is_export(path: Path) -> bool:
         start = file.read(64)
         if path.suffix == ".h":
             return start.startswith(f"/* {MARK}".encode())
+        if path.suffix == ".weights":
+            return start.startswith(f"{MARK}\0".encode())
         is_object = start.startswith(_ELF) and start[_RELOCATABLE] == b"\1\0"
         return is_object and f"\0{MARK} as {path.stem}\0".encode() in file.read()
 
@@ -42,7 +44,9 @@ def _put_in_place(staging: Path, paths: list[Path]) -> None:
         undo.pop_all()
 
 
-def write_all(given: str | os.PathLike[str], contents: Mapping[str, bytes]) -> list[Path]:
+def write_all(
+    given: str | os.PathLike[str], contents: Mapping[str, bytes | memoryview]
+) -> list[Path]:
     """Writes the files into the folder `given`, which is created if needed."""
     if not isinstance(given, str | os.PathLike) or "\0" in str(given):
         raise InputError(f"the folder must be a path, got {given!r}")

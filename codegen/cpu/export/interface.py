@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import re
 import reprlib
+import sys
+from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from metaschedule.codegen.cpu.entries import BOUND, PACK, WHOLE
 from metaschedule.codegen.language.workload import Workload
@@ -19,8 +24,11 @@ STATUSES = {
     "WRONG_PROCESSOR": 3,
     "OVERLAP": 4,
     "BAD_INDEX": 5,
+    "UNREADABLE_WEIGHTS": 6,
+    "TRUNCATED_WEIGHTS": 7,
+    "WRONG_WEIGHTS": 8,
 }
-_C_TYPES = {"float16": "uint16_t", "float32": "float", "float64": "double"}
+_C_TYPES = {"float16": "uint16_t", "float32": "float", "float64": "double", "bool": "uint8_t"}
 _KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await
     co_return co_yield compl concept const const_cast consteval constexpr constinit continue
@@ -36,6 +44,20 @@ _RESERVED = re.compile(  # by the languages, by POSIX, by <stdint.h>, and by the
     r"|(U?INT\w*|SIZE|PTRDIFF|WCHAR|WINT|SIG_ATOMIC)_(MAX|MIN|WIDTH|C)"
     r"|main|std|linux|unix|NULL|EOF|assert|errno|offsetof|atexit|at_quick_exit"
 )
+
+
+class Argument(NamedTuple):
+    """A tensor that the caller of an exported function passes."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    written: bool
+    constant: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
 class Parameter(NamedTuple):
@@ -57,7 +79,7 @@ class Function(NamedTuple):
         return f"int {self.name}({', '.join(map(str, self.parameters))})"
 
 
-def _problem_with_name(name: object) -> str | None:
+def problem_with_name(name: object) -> str | None:
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
         return "it is no C identifier, which is ASCII letters, digits and _, with no digit first"
     if len(name) > MAX_NAME:
@@ -71,28 +93,38 @@ def _problem_with_name(name: object) -> str | None:
     return None
 
 
-def _parameters(workload: Workload) -> list[Parameter]:
+def require_exportable(name: str) -> None:
+    if sys.platform != "linux":
+        raise InputError("an exported kernel is for Linux, and is exported there too")
+    if cause := problem_with_name(name):
+        raise InputError(f"cannot export under the name {reprlib.repr(name)}: {cause}")
+
+
+def arguments_of(workload: Workload) -> list[Argument]:
+    return [
+        Argument(workload.names[each], each.dtype, each.shape, each.body is not None, each.constant)
+        for each in workload.inputs + workload.outputs
+    ]
+
+
+def parameters_of(arguments: Sequence[Argument]) -> list[Parameter]:
     """Names the parameters. Their prefix avoids keywords, and the macros of other headers."""
     found: dict[str, Parameter] = {}
-    for tensor in workload.inputs + workload.outputs:
-        written = tensor.body is not None
-        words = re.findall("[A-Za-z0-9]+", workload.names[tensor][-MAX_PARAMETER:]) or ["tensor"]
-        identifier = fresh_name("_".join(["out" if written else "in", *words]), found)
-        element = _C_TYPES.get(tensor.dtype, f"{tensor.dtype}_t")
-        found[identifier] = Parameter(identifier, element, tensor.nbytes, written)
+    for each in arguments:
+        words = re.findall("[A-Za-z0-9]+", each.name[-MAX_PARAMETER:]) or ["tensor"]
+        identifier = fresh_name("_".join(["out" if each.written else "in", *words]), found)
+        element = _C_TYPES.get(each.dtype, f"{each.dtype}_t")
+        found[identifier] = Parameter(identifier, element, each.nbytes, each.written)
     return list(found.values())
 
 
-def functions_of(workload: Workload, packed_bytes: int, name: str) -> list[Function]:
+def functions_of(arguments: Sequence[Argument], packed_bytes: int, name: str) -> list[Function]:
     """Returns the function that takes all tensors and, with constants, `_pack` and `_run`."""
-    if cause := _problem_with_name(name):
-        raise InputError(f"cannot export under the name {reprlib.repr(name)}: {cause}")
-    parameters = _parameters(workload)
-    whole = Function(name, WHOLE, parameters)
-    if not workload.constants:
-        return [whole]
-    pairs = list(zip(workload.inputs + workload.outputs, parameters, strict=True))
+    parameters = parameters_of(arguments)
+    whole, pairs = Function(name, WHOLE, parameters), [*zip(arguments, parameters, strict=True)]
     constants = [each for tensor, each in pairs if tensor.constant]
+    if not constants:
+        return [whole]
     others = [each for tensor, each in pairs if not tensor.constant]
     block = Parameter("packed", "void", packed_bytes, written=False)
     return [

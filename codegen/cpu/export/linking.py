@@ -1,12 +1,11 @@
-"""Makes one object file of a kernel's code, the thread pool, and a C function for each entry."""
+"""Makes one object file of kernels' code, the thread pool, and a C function for each entry."""
 
 from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Sequence
-from importlib import resources
-from string import Template
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -38,7 +37,7 @@ define internal i64 @cleared{PARAMETERS} {{
 }}"""
 
 
-def _c_function(function: Function, code: Code) -> str:
+def c_function(function: Function, code: Code) -> str:
     """Returns the IR of one public C function. Packing is rare, so it keeps no scratch."""
     _, entry, parameters = function
     count, read = len(parameters), sum(not each.written for each in parameters)
@@ -64,32 +63,41 @@ define i32 @c.{entry}({", ".join(f"ptr %given{n}" for n in range(count))}) {{
 
 def _common(target: CpuTarget) -> str:
     """Returns the IR that is the same in every export for an architecture."""
-    parts = (resources.files(__package__) / name for name in ("enter.ll", "quota.ll"))
-    template = Template("\n".join(each.read_text("utf-8") for each in parts))
-    enter = template.substitute(STATUSES, THREADS=MAX_THREADS, PAGE=PAGE)
+    values = {"THREADS": MAX_THREADS, "PAGE": PAGE, "HUGE_PAGE": runtime.HUGE_PAGE} | STATUSES
+    parts = (runtime.template(f"export/{name}") for name in ("enter.ll", "quota.ll"))
+    enter = "\n".join(each.substitute(values) for each in parts)
     return f"{runtime.pool_source(target.arch, MAX_THREADS)}\n{enter}"
 
 
-def object_file(code: Code, functions: Sequence[Function], target: CpuTarget) -> bytes:
-    """Links and compiles an export. Local symbols end in the kernel's name, for profilers."""
-    name, common, (cpu, features) = functions[0].name, _common(target), _BASELINES[target.arch]
-    parts = [common, processor.source(target), *(_c_function(each, code) for each in functions)]
-    around = _SIGNATURE.sub(r"\g<0> #0", "\n".join(parts)) + (
+def _defined(module: Any) -> dict[str, Any]:
+    values = (*module.functions, *module.global_variables)
+    return {each.name: each for each in values if not each.is_declaration}
+
+
+def object_file(
+    name: str, target: CpuTarget, around: Sequence[str], modules: Mapping[str, str],
+    public: Mapping[str, str],
+) -> bytes:  # fmt: skip
+    """Links and compiles an export. Local symbols end in its name, for profilers.
+
+    `around` is IR that must run on any processor. `modules` has the IR that is for the target,
+    each under a suffix that its symbols get. `public` gives the C names of the functions to export.
+    """
+    common, (cpu, features) = _common(target), _BASELINES[target.arch]
+    first = _SIGNATURE.sub(r"\g<0> #0", "\n".join([common, processor.source(target), *around])) + (
         f'\nattributes #0 = {{ nounwind "target-cpu"="{cpu}" "target-features"="{features}" }}'
         f'\n!llvm.ident = !{{!0}}\n!0 = !{{!"{MARK} as {name}"}}\n'
     )
     version = hashlib.sha256(common.encode()).hexdigest()[:8]  # different pools must not merge
     weak = {each: f"metaschedule_{each}_{version}" for each in ("pool", "cores")}
     weak |= {each: f"metaschedule_{each}" for each in ("limit", "limit_threads")}
-    public = {f"c.{each.entry}": each.name for each in functions}
-    with (
-        llvm.create_context() as context,
-        llvm.parse_assembly(around, context) as module,
-        llvm.parse_assembly(code.ir, context) as kernel,
-    ):
-        module.link_in(kernel)
-        values = (*module.functions, *module.global_variables)
-        defined = {each.name: each for each in values if not each.is_declaration}
+    with llvm.create_context() as context, llvm.parse_assembly(first, context) as module:
+        for suffix, text in modules.items():
+            with llvm.parse_assembly(text, context) as linked:
+                for old, value in _defined(linked).items():
+                    value.name = old + suffix
+                module.link_in(linked)
+        defined = _defined(module)
         for old, value in defined.items():
             value.name = weak.get(old, f"{old}.of.{name}")
             value.linkage = "weak_any" if old in weak else "internal"

@@ -1,7 +1,6 @@
 /* {{ mark }}. Another export under the same name replaces this file.
  *
- * workload  {{ quoted(workload.name) }}
- * key       {{ workload.key }}
+{% block subject %}{% endblock %}
  * target    {{ quoted(target.name) }}: Linux on {{ target.arch }}
  * needs     {{ (needs | join(" ") or "no extension") | wordwrap(84, wrapstring="\n *           ") }}
  *
@@ -9,12 +8,16 @@
  *
 {% set width = tensors | map("first") | map("length") | max %}
 {% for identifier, tensor in tensors %}
- * {{ identifier.ljust(width) }}  {{ tensor.dtype }} {{ tensor.shape | list }}{{ ", constant" if tensor.constant else "" }}: {{ quoted(workload.names[tensor]) }}
+ * {{ identifier.ljust(width) }}  {{ tensor.dtype }} {{ tensor.shape | list }}{{ ", constant" if tensor.constant else "" }}: {{ quoted(tensor.name) }}
 {% endfor %}
  *
  * Each tensor is dense and row-major, and aligned as its element type is; on 64 bytes it is fastest.
-{% if "uint16_t" in functions[0].parameters | map(attribute="element") %}
+{% set types = tensors | map("last") | map(attribute="dtype") | list %}
+{% if "float16" in types %}
  * A float16 is passed as its IEEE 754 bits.
+{% endif %}
+{% if "bool" in types %}
+ * A bool is passed as a byte that is 0 or 1.
 {% endif %}
  * Inputs may overlap each other. What a call writes may overlap no other argument.
  *
@@ -51,22 +54,7 @@ void metaschedule_limit_threads(int threads);
 #define METASCHEDULE_BAD_INDEX {{ statuses.BAD_INDEX }}
 #endif
 
-{% for function in functions %}
-{% set scratch = code.scratch[function.entry] %}
-{% if loop.first %}
-/* Computes the outputs{{ ", and does the work on the constants anew each time" if workload.constants else "" }}.
-{% elif loop.last %}
-/* Computes the outputs from a block that {{ name }}_pack has filled, which it only reads.
-{% else %}
-#define {{ name }}_PACKED_BYTES {{ code.packed_bytes }}
-
-/* Fills a block of that size, aligned on 8 bytes or better on 64, after which the constants are not
- * needed. The block holds no address, so it may be copied or stored, but it suits only this export.
-{% endif %}
- * Scratch: {{ scratch.shared }} bytes, and {{ scratch.own }} for each thread. */
-{{ function }};
-
-{% endfor %}
+{% block functions %}{% endblock %}
 #ifdef __cplusplus
 }
 #endif
