@@ -37,6 +37,7 @@ from metaschedule.cost_model.records.archive import load_records, save_records
 from metaschedule.cost_model.records.database import Database
 from metaschedule.cost_model.records.record import Measurement, Record
 from metaschedule.deploying.best import best_kernel
+from metaschedule.deploying.export_model import export_model
 from metaschedule.deploying.network import Network
 from metaschedule.deploying.specialize import specialize
 from metaschedule.envs.graph.observer import GraphObservation
@@ -65,10 +66,10 @@ __all__ = [
     "Network", "Record", "Schedule", "ScheduleError", "ScheduleTools", "Space", "Target", "Task",
     "TasksResult", "Tensor", "TensorIntrinsic", "TuneResult", "Workload", "best_kernel", "build",
     "collect", "compare", "compute", "cos", "dataset", "demonstration", "einsum", "erf", "exp",
-    "expm1", "feature_matrix", "generate", "if_then_else", "load_records", "log", "log1p", "max",
-    "maximum", "measure", "min", "minimum", "operator", "placeholder", "reduce_axis", "reducer",
-    "rules", "save_records", "scan", "sin", "specialize", "sqrt", "sum", "tanh", "target",
-    "tasks_from_onnx", "tune", "tune_tasks", "workload", "write_report",
+    "expm1", "export_model", "feature_matrix", "generate", "if_then_else", "load_records", "log",
+    "log1p", "max", "maximum", "measure", "min", "minimum", "operator", "placeholder",
+    "reduce_axis", "reducer", "rules", "save_records", "scan", "sin", "specialize", "sqrt", "sum",
+    "tanh", "target", "tasks_from_onnx", "tune", "tune_tasks", "workload", "write_report",
 ]  # fmt: skip
 
 _register(
