@@ -101,7 +101,11 @@ def room(database: Path, trials: int = 64, workloads: str = "suite,test") -> Non
 
 @app.command()
 def learn(
-    workload: str = "matmul(m=192, n=256, k=256)", steps: int = 60_000, seeds: int = 3
+    workload: str = "matmul(m=192, n=256, k=256)",
+    steps: int = 300_000,
+    seeds: int = 3,
+    entropy: float = 0.05,
+    rate: float = 1e-3,
 ) -> None:
     """Trains a stock `MaskablePPO` under the hybrid reward, and times its greedy episode."""
     import torch
@@ -113,10 +117,9 @@ def learn(
     print("| seed | measurements | policy, µs | over the best of 16 uniform | of the winner |")
     print("| --- | ---: | ---: | ---: | ---: |")
     for seed in range(seeds):
-        envs = make_vec_env(16, reward="hybrid", **settings)
-        model = MaskablePPO("MultiInputPolicy", envs, n_steps=128, gamma=1.0, seed=seed).learn(
-            steps
-        )
+        envs = make_vec_env(32, reward="hybrid", **settings)
+        options = {"n_steps": 64, "batch_size": 256, "gamma": 1.0, "ent_coef": entropy}
+        model = MaskablePPO("MultiInputPolicy", envs, rate, seed=seed, **options).learn(steps)
         player = gym.make("MetaSchedule-v0", reward="model", **settings).unwrapped
         (observed, _), done = player.reset(), False
         while not done:
