@@ -1,7 +1,7 @@
 """Evaluates a workload with NumPy, straight from the expressions that the user wrote.
 
 Nothing here is shared with scheduling or lowering, so the two can check each other. Elementwise
-work is done in its declared type and sums in float64. Memory stays bounded: a stage is evaluated
+work is done in its declared type and sums as in float64. Memory stays bounded: a stage is evaluated
 in boxes of its axes, and a sum of products goes through the matrix product.
 """
 
@@ -9,17 +9,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
+from itertools import islice
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from metaschedule.codegen.language import expr, recurrence
 from metaschedule.codegen.language.dtypes import FLOATS, Array, identity, numpy_type
 from metaschedule.codegen.language.expr import POSITION, TRANSCENDENTAL, Axis, Expr, Reducer
 from metaschedule.codegen.language.tensor import Tensor
+from metaschedule.common.resources import usable_cores
 
 BOX_ELEMENTS, ALL_ELEMENTS = 2**20, 2**25  # the most values held for one node, and for all nodes
+FEWEST_VIEWED = 2**13  # a read of fewer elements is copied sooner than it is made a view
+THREADED_POINTS, MOST_THREADS = 2**33, 8
 Box = dict[Axis, range]
 
 
@@ -110,7 +116,24 @@ def _load(array: Array, indices: list[Array]) -> Array:
         * math.prod(array.shape[dim + 1 :])
         for dim, (index, extent) in enumerate(zip(indices, array.shape, strict=True))
     ]
-    return np.asarray(array.reshape(-1).take(sum(sorted(offsets, key=np.size))))
+    flat, shape = array.reshape(-1), np.broadcast_shapes(*map(np.shape, offsets))
+    is_sparing = math.prod(shape) > max(FEWEST_VIEWED, 8 * sum(map(np.size, offsets)))
+    if is_sparing and (steps := _even_steps(offsets, len(shape))) is not None:
+        first = sum(int(np.ravel(each)[0]) for each in offsets)
+        return as_strided(flat[first:], shape, list(steps * flat.strides[0]), writeable=False)
+    return np.asarray(flat.take(sum(sorted(offsets, key=np.size))))
+
+
+def _even_steps(offsets: Sequence[Array], rank: int) -> Array | None:
+    """How far the sum of `offsets` moves along each dimension, or None if it moves unevenly."""
+    steps = np.zeros(rank, np.int64)
+    for each in offsets:
+        for dim in [dim for dim in range(-np.ndim(each), 0) if each.shape[dim] > 1]:
+            differences = np.diff(each, axis=dim)
+            if (differences != differences.flat[0]).any():
+                return None
+            steps[dim] += differences.flat[0]
+    return steps
 
 
 def boxes(box: Box, operands: Sequence[Sequence[Axis]], nodes: int) -> Iterator[Box]:
@@ -132,10 +155,33 @@ def whole_box(axes: Sequence[Axis]) -> Box:
     return {axis: range(axis.start, axis.start + axis.extent) for axis in axes}
 
 
+def _is_coarse(values: Array, bits: int) -> bool:
+    """Whether the values are multiples of one power of two, up to `2**bits` times it, near 1."""
+    top = float(np.abs(values).max())
+    if not 2**-20 < top < 2**20:
+        return False
+    step = np.float32(2.0 ** (math.frexp(top)[1] - bits))
+    return np.array_equal(values, np.rint(values / step) * step)
+
+
+def _summing_type(left: Array, right: Array, points: int, terms: int) -> str:
+    """A float32 product is twice as fast, and is taken where it provably rounds nothing."""
+    if left.dtype.kind != "f":
+        return "int64"
+    bits = (24 - (terms - 1).bit_length()) // 2
+    is_heavy = points > 128 * (left.size + right.size)
+    if is_heavy and left.itemsize <= 4 and _is_coarse(left, bits) and _is_coarse(right, bits):
+        return "float32"
+    return "float64"
+
+
+@np.errstate(all="ignore")  # another thread does not inherit the setting
 def _contract(left: Array, right: Array, rank: int, lengths: Sequence[int]) -> Array:
     """The sum of `left * right` over all but the first `rank` dimensions."""
     summed = list(range(rank, len(lengths)))
     full = [lengths[d] for d in summed]
+    dtype = _summing_type(left, right, math.prod(lengths), math.prod(full))
+    left, right = left.astype(dtype, copy=False), right.astype(dtype, copy=False)
     left, right = (np.broadcast_to(x, (*x.shape[:rank], *full)) for x in (left, right))
     rows = [d for d in range(rank) if right.shape[d] == 1]
     columns = [d for d in range(rank) if left.shape[d] == 1 and d not in rows]
@@ -183,6 +229,31 @@ def _by_reducer(
     return _record(totals, body.dtype)
 
 
+def _products(
+    tensor: Tensor,
+    term: Expr,
+    whole: Box,
+    tensors: Mapping[Tensor, Array],
+    rounding: Rounding | None,
+) -> Iterator[tuple[Box, Array]]:
+    """Yields a contraction's sum over each box. Threads share the products of a large one."""
+    spans = [{*expr.axes_in(factor), *tensor.reduce_axes} for factor in term.args]
+    operands = [tensor.axes, *([axis for axis in whole if axis in span] for span in spans)]
+    waiting = boxes(whole, operands, _size(term) + 1)
+    is_large = math.prod(map(len, whole.values())) >= THREADED_POINTS
+    threads = min(usable_cores(), MOST_THREADS) if is_large else 1
+
+    def product(box: Box, factors: list[Array]) -> Array:
+        return _contract(factors[0], factors[1], len(tensor.axes), [*map(len, box.values())])
+
+    with ThreadPoolExecutor(threads) as pool:
+        while batch := list(islice(waiting, 2 * threads)):
+            factors = ([evaluate(e, box, tensors, rounding) for e in term.args] for box in batch)
+            yield from zip(
+                batch, (pool.map if is_large else map)(product, batch, factors), strict=True
+            )
+
+
 def _stage(
     tensor: Tensor, whole: Box, tensors: Mapping[Tensor, Array], rounding: Rounding | None
 ) -> Array:
@@ -202,20 +273,15 @@ def _stage(
     wide = np.dtype("float64" if tensor.dtype in FLOATS else "int64")
     result = np.full(shape, identity(reducer, tensor.dtype), wide)
     combine: Any = _FUNCTIONS[reducer]
-    contracts = reducer == "add" and term.op == "mul"
-    spans: list[Sequence[Axis]] = [list(whole)]
-    if contracts:
-        spans = [list({*expr.axes_in(factor), *tensor.reduce_axes}) for factor in term.args]
-        spans = [tensor.axes, *([axis for axis in whole if axis in span] for span in spans)]
-    for box in boxes(whole, spans, _size(body)):
-        lengths, at = [len(each) for each in box.values()], _slices(box, whole, rank)
-        if contracts:
-            left, right = (evaluate(e, box, tensors, rounding).astype(wide) for e in term.args)
-            part = _contract(left, right, rank, lengths)
-        else:
+    if reducer == "add" and term.op == "mul":
+        for box, part in _products(tensor, term, whole, tensors, rounding):
+            result[(*_slices(box, whole, rank), ...)] += part
+    else:
+        for box in boxes(whole, [list(whole)], _size(body)):
+            lengths, at = [len(each) for each in box.values()], _slices(box, whole, rank)
             terms = np.broadcast_to(evaluate(term, box, tensors, rounding), lengths)
             part = combine.reduce(terms, axis=tuple(range(rank, len(box))), dtype=wide)
-        result[at] = combine(result[at], part)
+            result[at] = combine(result[at], part)
     return rounding(body, result) if rounding and reducer == "add" else result
 
 
