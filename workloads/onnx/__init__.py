@@ -5,6 +5,7 @@
 | `loading` | reads the file, and checks its external data |
 | `resolving`, `folding` | give every value a shape, and fold whatever is constant |
 | `expanding` | replaces an operator by the function body that ONNX defines it with |
+| `quantized` | spells out a quantised model's nodes around products of integers |
 | `operators` | says what each node computes, in `views` |
 | `fusion` | chooses the values that lie in memory; each is the output of one step |
 | `building` | makes a step's workload |

@@ -24,6 +24,7 @@ from metaschedule.workloads.onnx.folding import as_constant, fold
 from metaschedule.workloads.onnx.graph import Graph, Node, Unsupported, Value
 from metaschedule.workloads.onnx.loading import ModelFile, subgraphs
 from metaschedule.workloads.onnx.operators import OPERATORS
+from metaschedule.workloads.onnx.quantized import spelled_out
 
 SMALL = 256  # elements of a constant that may decide a shape
 MAX_NESTING = 16  # of branches and functions
@@ -70,6 +71,7 @@ class _Resolver:
         self.file, self.dims = file, dims
         self.imports = [helper.make_opsetid(*each) for each in file.opsets.items()]
         self.nodes: list[Node] = []
+        self.dequantized: dict[Value, Node] = {}  # with its node, even if that has been folded
         self.folded = 0
         self.nesting = 0
 
@@ -97,6 +99,8 @@ class _Resolver:
                 for each in proto.output
             ]
             results = self.resolve(node, scope, declared)
+            if node.op == "DequantizeLinear":
+                self.dequantized |= {each: node for each in results if each}
             scope.update({k: v for k, v in zip(proto.output, results, strict=False) if k and v})
         return [self.look_up(scope, each.name, "the model's output") for each in graph.output]
 
@@ -109,6 +113,8 @@ class _Resolver:
     def resolve(
         self, node: Node, scope: Scope, declared: Mapping[str, onnx.ValueInfoProto]
     ) -> Sequence[Value | None]:
+        if body := spelled_out(node, self.dequantized):
+            return self.inline(node, body.graph, scope.new_child(body.given))
         if inner := self.replacement(node, scope):
             return self.inline(node, inner, scope)
         if constant := self.immediate_constant(node):

@@ -36,6 +36,7 @@ COVERED = """
     Shrink Sigmoid Sign Sin Sinh Size Slice Softmax SoftmaxCrossEntropyLoss Softplus Softsign
     SpaceToDepth Split Sqrt Squeeze Sub Sum SwiGLU Swish Tan Tanh ThresholdedRelu Tile Transpose
     Trilu Unpack Unsqueeze Upsample Where Xor
+    ConvInteger MatMulInteger QLinearConv QLinearMatMul
 """.split()  # noqa: SIM905
 ANY_OPERATOR = "its type, (?!(float(16|32|64)|u?int8|int32|int64|bool),)|it has an empty tensor"
 LIMITS = {
@@ -130,4 +131,4 @@ def test_every_other_case_is_right_or_says_why_it_is_not_covered(tmp_path):
 
 
 def test_every_lowered_operator_is_held_to_its_cases():
-    assert {op for op in OPERATORS if " " not in op} <= set(COVERED)
+    assert {op for op in OPERATORS if op.isalnum()} <= set(COVERED)

@@ -5,6 +5,7 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 from metaschedule.workloads.onnx.operators import OPERATORS
+from metaschedule.workloads.onnx.operators.quantization import DYNAMIC_SCALE
 from metaschedule.workloads.onnx.operators.registry import CONSTANT_POWER, SELECT
 from support.onnx_models import Model, assert_matches
 
@@ -88,6 +89,9 @@ CASES = {
         on("Pad", CUBE, [0, -1, 2, 0, 2, -1], mode="reflect"),
         on("QuantizeLinear", CUBE, 0.01, np.uint8(100)),
         on("QuantizeLinear", CUBE, [0.01, 0.1, 0.2, 0.5], np.int8([0, -3, 100, 7])),
+        on("MatMulInteger", (3, 2), np.int8([[1, -128], [127, 5]]), np.uint8(9), dtype="uint8"),
+        on("ConvInteger", (1, 1, 3, 4), np.uint8([[[[1, 255]]]]), np.uint8(9), dtype="uint8",
+           pads=[0, 1, 1, 0]),
         on("DequantizeLinear", CUBE, [0.1, 2.0, 3.0], np.int8([127, 0, -99]), dtype="int8", axis=0),
         *(on(op, IMAGE, dtype=dtype, axis=axis, keepdims=last, select_last_index=last)
           for op in ("ArgMax", "ArgMin") for dtype, axis, last in
@@ -225,4 +229,9 @@ def test_an_operator_on_constants_is_folded_to_the_same_values(m, outputs, tmp_p
 def test_every_operator_has_a_case():
     tried = {node.op_type for each in models() for node in each.values[0].nodes}
     newer_than_the_runtime = {"Log1p", "Expm1", "CumProd", "LogCumSumExp"}  # see test_accuracy.py
-    assert set(OPERATORS) - tried == {SELECT, CONSTANT_POWER, *newer_than_the_runtime}
+    assert set(OPERATORS) - tried == {
+        SELECT,
+        CONSTANT_POWER,
+        DYNAMIC_SCALE,
+        *newer_than_the_runtime,
+    }

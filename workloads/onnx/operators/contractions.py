@@ -10,6 +10,7 @@ from metaschedule.codegen import affine
 from metaschedule.codegen.language.dtypes import FLOATS
 from metaschedule.codegen.language.expr import Expr
 from metaschedule.workloads.onnx.graph import Node, Unsupported
+from metaschedule.workloads.onnx.operators.quantization import centered
 from metaschedule.workloads.onnx.operators.registry import Kind, register
 from metaschedule.workloads.onnx.views import Point, View, mapped, reduced
 from metaschedule.workloads.operators.precision import wide
@@ -52,6 +53,16 @@ def _matmul(node: Node, a: View, b: View) -> View:
     right: Labels = [*range(-len(b.shape), -2), "k", "j"] if len(b.shape) > 1 else ["k"]
     batch = range(-max(len(a.shape), len(b.shape)), -2)
     return _contracted([a, b], [left, right], [*batch, *(e for e in "ij" if e in (*left, *right))])
+
+
+@register("MatMulInteger", Kind.CONTRACTION, 4)
+def _matmul_integer(
+    node: Node, a: View, b: View, a_zero: View | None = None, b_zero: View | None = None
+) -> View:
+    """A vector of zero points has one for each row of `a`, or for each column of `b`."""
+    if a_zero and len(a_zero.shape) == 1:
+        a_zero = a_zero.reshaped([*a_zero.shape, 1])
+    return _matmul(node, centered(node, 0, a, a_zero), centered(node, 1, b, b_zero))
 
 
 @register("Gemm", Kind.CONTRACTION, 3)

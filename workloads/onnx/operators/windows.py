@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from metaschedule.codegen import affine
@@ -15,6 +15,7 @@ from metaschedule.codegen.language.expr import Expr, const, if_then_else, maximu
 from metaschedule.workloads.onnx.graph import Node, Unsupported
 from metaschedule.workloads.onnx.operators.functions import constant_power
 from metaschedule.workloads.onnx.operators.movement import bordered
+from metaschedule.workloads.onnx.operators.quantization import centered
 from metaschedule.workloads.onnx.operators.registry import Kind, register
 from metaschedule.workloads.onnx.views import Point, View, all_hold, index_expr, mapped, reduced
 from metaschedule.workloads.operators.precision import multiply, wide
@@ -55,11 +56,11 @@ def _sides(
     return sides
 
 
-def _padded(node: Node, x: View, before: list[int], extents: list[int], fill: float) -> View:
+def _padded(x: View, before: list[int], extents: list[int], fill: Expr) -> View:
     if not any(before) and all(map(operator.le, extents, x.shape[2:])):
         return x.shared()
     shape = [*x.shape[:2], *extents]
-    image = bordered(x, [0, 0, *before], shape, const(fill, node.output.dtype))
+    image = bordered(x, [0, 0, *before], shape, fill)
     image.name, image.channels_last = "pad", x.channels_last
     return image.shared()
 
@@ -76,22 +77,45 @@ def _with_bias(result: View, bias: View | None) -> View:
     return mapped("biased", lambda total, b: (total + b).astype(b.dtype), result, spread)
 
 
-@register("Conv", Kind.WINDOW, 3)
-def _convolution(node: Node, x: View, w: View, bias: View | None = None) -> View:
+def _convolved(node: Node, x: View, w: View, fill: Expr, times: Callable[..., Expr]) -> View:
+    """The sums of `times(pixel, weight)`, where the pixels beyond the image are `fill`."""
     out, groups, (count, depth, *kernel) = node.output, node.get("group", 1), w.shared().shape
     if x.shape[1] != groups * depth or count % groups:
         raise Unsupported("the channels of its image and of its filter do not agree")
     sides = _sides(node, x.shape[2:], out.shape[2:], kernel)
-    image = _padded(node, x, [e.before for e in sides], [e.reach for e in sides], 0)
+    image = _padded(x, [e.before for e in sides], [e.reach for e in sides], fill)
 
     def term(at: Point, inner: Point) -> Expr:
         c, *taps = [inner[-1], *inner[:-1]] if x.channels_last else inner
         channel = at[1] // (count // groups) * depth + c
         pixel = image[[at[0], channel, *_under(sides, at[2:], taps)]]
-        return multiply(pixel, w[[at[1], c, *taps]], unrounded=bool(bias))
+        return times(pixel, w[[at[1], c, *taps]])
 
     summed = [*kernel, depth] if x.channels_last else [depth, *kernel]
-    return _with_bias(reduced("conv", out.shape, summed, term, "add", out.channels_last), bias)
+    return reduced("conv", out.shape, summed, term, "add", out.channels_last)
+
+
+@register("Conv", Kind.WINDOW, 3)
+def _convolution(node: Node, x: View, w: View, bias: View | None = None) -> View:
+    times = functools.partial(multiply, unrounded=bool(bias))
+    return _with_bias(_convolved(node, x, w, const(0, node.output.dtype), times), bias)
+
+
+@register("ConvInteger", Kind.WINDOW, 4)
+def _convolution_of_integers(
+    node: Node, x: View, w: View, x_zero: View | None = None, w_zero: View | None = None
+) -> View:
+    """The image is padded with its zero point, so that the border adds nothing to a sum."""
+    if x_zero and math.prod(x_zero.shape) > 1:
+        raise Unsupported("its image has several zero points")
+    zero = x_zero.reshaped(()).shared()[()] if x_zero else const(0, node.sources[0].dtype)
+    w_zero = w_zero and w_zero.reshaped([math.prod(w_zero.shape), *[1] * (len(w.shape) - 1)])
+
+    def times(pixel: Expr, weight: Expr) -> Expr:
+        level = pixel.astype("int32")
+        return (level - zero.astype("int32") if x_zero else level) * weight
+
+    return _convolved(node, x, centered(node, 1, w, w_zero), zero, times)
 
 
 @register("ConvTranspose", Kind.WINDOW, 3)
@@ -110,7 +134,7 @@ def _transposed(node: Node, x: View, w: View, bias: View | None = None) -> View:
         for n, e in zip(steps, sides, strict=True)
     ]
     ends = [(e.extent - 1 + e.before) // e.stride + 1 for e in sides]
-    image = _padded(node, x, before, list(map(operator.add, before, ends)), 0)
+    image = _padded(x, before, list(map(operator.add, before, ends)), const(0, out.dtype))
 
     def term(at: Point, inner: Point) -> Expr:
         (group, o), where, taps = at[1].divmod(count), [], []
@@ -147,7 +171,7 @@ def _pool(node: Node, x: View) -> View:
     out, reducer = node.output, "max" if "Max" in node.op else "add"
     kernel = node.get("kernel_shape", x.shape[2:])
     sides, fill = _sides(node, x.shape[2:], out.shape[2:], kernel), identity(reducer, out.dtype)
-    image = _padded(node, x, [e.before for e in sides], [e.reach for e in sides], fill)
+    image = _padded(x, [e.before for e in sides], [e.reach for e in sides], const(fill, out.dtype))
 
     def term(at: Point, taps: Point) -> Expr:
         element = image[[*at[:2], *_under(sides, at[2:], taps)]]
