@@ -49,11 +49,13 @@ def bursts(call: Callable[[], object]) -> list[float]:
     return times
 
 
-def take_turns(timers: dict[str, Timer]) -> dict[str, float]:
+def take_turns(
+    timers: dict[str, Timer], rounds: int = ROUNDS, rest: float = REST_SECONDS
+) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in timers}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, timer in timers.items():
-            time.sleep(REST_SECONDS)
+            time.sleep(rest)
             times[name] += timer()
     return {name: statistics.median(each) for name, each in times.items()}
 
