@@ -1,7 +1,9 @@
 """Powers, and the arguments at which sines and their kin are hardest, on a CPU and on a GPU."""
 
+import dataclasses
 import json
 import math
+import platform
 
 import numpy as np
 import pytest
@@ -124,3 +126,27 @@ def test_sampled_schedules_of_the_functions_pass_the_trial_check():
     y = ms.compute(a.shape, lambda i, j: ms.sin(total[i]) * ms.cos(a[i, j]) + ms.expm1(a[i, j]))
     space, rng = ms.Space(ms.Workload(a, y)), np.random.default_rng(0)
     assert [each.status for each in ms.measure([space.sample(rng) for _ in "ab"])] == ["ok"] * 2
+
+
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "erf"])
+def test_float64_functions_are_accurate_with_and_without_fused_multiply_adds(name):
+    rng = np.random.default_rng(0)
+    sizes = [rng.uniform(0, top, 1000) for top in (1, 7, 750)] + [
+        2 ** rng.uniform(-1074, 1023, 500)
+    ]
+    x = np.concatenate([SPECIAL, [np.nan], *sizes])
+    x = np.concatenate([x, -x])
+    with np.errstate(all="ignore"):
+        precise = np.vectorize(math.erf) if name == "erf" else getattr(np, name)
+        exact = precise(x if name == "erf" else x.astype(np.longdouble))
+    for got in computed(getattr(ms, name), x)[1:]:
+        assert_within_three_units(got, exact)
+    if platform.machine() == "x86_64":
+        source = ms.placeholder(x.shape, x.dtype, "X")
+        y = ms.compute(x.shape, lambda i: getattr(ms, name)(source[i]))
+        old = dataclasses.replace(
+            ms.target("x86-avx2"), cpu="x86-64-v2", features=(), vector_bytes=16
+        )
+        kernel = ms.build(ms.Workload([source], y), old)
+        assert "vfmadd" not in kernel.source("asm")
+        assert_within_three_units(kernel(x), exact)
