@@ -46,6 +46,7 @@ from metaschedule.codegen.target import CpuTarget
 
 Slots = dict[tuple[Buffer, int], Value]
 STATUS = Buffer("int64", 1, tree.STACK)
+_NEED_FUSING = ("sin", "cos", "pow")  # in float64, and not every CPU has a fused multiply-add
 
 
 class Code(NamedTuple):
@@ -144,7 +145,8 @@ class _Emitter:
         if op == POSITION:
             status, where = f"ptr {self.memory.bases[STATUS]}", partial(self.memory.where, lanes)
             return gather_position(self.a, args[0], node.value, status, where)
-        if node.dtype != "float64" and (expanded := expansion(op, node.dtype)):  # else libm's
+        is_libms = node.dtype == "float64" and op in _NEED_FUSING
+        if not is_libms and (expanded := expansion(op, node.dtype)):
             return self.evaluate(expanded.value, lanes, expanded.given(args))
         return self.a.operation(op, node.dtype, args)
 
