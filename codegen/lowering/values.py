@@ -15,6 +15,7 @@ from metaschedule.codegen.language.dtypes import FLOATS, INDEX
 from metaschedule.codegen.language.expr import Expr, Reducer
 from metaschedule.codegen.language.words import DOTS
 from metaschedule.codegen.lowering.tree import Buffer, Store
+from metaschedule.codegen.schedule.minimal_filtering import TRANSFORM, spelled_out
 
 Buffers: TypeAlias = Sequence[Buffer]
 
@@ -69,6 +70,7 @@ class Accumulator(NamedTuple):
 
 def lowered(term: Expr, convert: Callable[[Expr], Expr]) -> Expr:
     """Rewrites `term` with a back end's `convert`, and picks each field out of its record."""
+    term = expr.rewrite(term, lambda e: spelled_out(e) if e.op == TRANSFORM else e)
     return expr.rewrite(
         term, lambda e: expr.parts(e.args[0])[e.value] if e.op == "field" else convert(e)
     )

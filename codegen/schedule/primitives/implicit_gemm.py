@@ -1,6 +1,6 @@
 """`to_gemm` and `reindex`: rewrite a contraction as a padded batch of matrix products.
 
-Reading guide. `_contraction` sorts the stage's axes into B, M, N and K. `_operand` defines a stage
+Reading guide. `contraction_of` sorts the stage's axes into B, M, N and K. `_operand` makes a stage
 that gathers each factor's matrix (im2col); if that stage is computed at a tile, the matrix is never
 stored whole. Both matrices are padded with zeros, so padding adds nothing to a sum. The original
 stage becomes a copy out of the product, and `reindex` lets that copy follow the product's tiles.
@@ -45,7 +45,7 @@ class Contraction(NamedTuple):
         return math.prod([axis.extent for axis in self.axes[kind]])
 
 
-def _zero_unless(condition: Expr, value: Expr) -> Expr:
+def zero_unless(condition: Expr, value: Expr) -> Expr:
     return normal.fold(Expr("select", value.dtype, (condition, value, const(0, value.dtype))))
 
 
@@ -81,7 +81,7 @@ def _stride(factor: Expr, axes: Sequence[Var], shapes: dict[str, tuple[int, ...]
 
 
 @lru_cache(maxsize=1024)
-def _contraction(definition: Definition, shapes: Shapes) -> Contraction | None:
+def contraction_of(definition: Definition, shapes: Shapes) -> Contraction | None:
     if gemm_view(definition) is None or definition.where:
         return None
     term, casts, conditions = definition.term, list[str](), list[Expr]()
@@ -95,7 +95,7 @@ def _contraction(definition: Definition, shapes: Shapes) -> Contraction | None:
         term = term.args[term.op == "select"]
     factors = [each.args[0] if _widens(each) else each for each in term.args]
     for condition in conditions:
-        factors = [_zero_unless(condition, each) for each in factors]
+        factors = [zero_unless(condition, each) for each in factors]
 
     spatial, values = list[Var](), dict[Var, Affine]()
     for axis in definition.axes:
@@ -107,7 +107,7 @@ def _contraction(definition: Definition, shapes: Shapes) -> Contraction | None:
             # Each value of one part goes with some real point; a pair of values may not.
             both = [normal.vars_in(each).issuperset(parts) for each in factors]
             pairs = zip(factors, both, strict=True)
-            factors = [_zero_unless(normal.test(test), e) if tested else e for e, tested in pairs]
+            factors = [zero_unless(normal.test(test), e) if tested else e for e, tested in pairs]
 
     spatial = [axis for axis in spatial if axis.hi]
     uses = [normal.vars_in(each) for each in factors]
@@ -127,19 +127,19 @@ def _contraction(definition: Definition, shapes: Shapes) -> Contraction | None:
     return Contraction(tuple(factors), (term.dtype, *casts), axes, values, tuple(k_last))
 
 
-def _source_shapes(graph: Graph, stage: Stage) -> Shapes:
+def source_shapes(graph: Graph, stage: Stage) -> Shapes:
     return tuple([graph.tensor_type(source)[0] for source in stage.definition.sources])
 
 
 def contraction(graph: Graph, stage: Stage) -> Contraction | None:
-    return _contraction(stage.definition, _source_shapes(graph, stage))
+    return contraction_of(stage.definition, source_shapes(graph, stage))
 
 
 @lru_cache(maxsize=1024)
 def _operand(old: Definition, shapes: Shapes, which: int, sizes: tuple[int, ...]) -> Definition:
     """`sizes` are the padded B, M or N, and K."""
     found, extents = (
-        _contraction(old, shapes),
+        contraction_of(old, shapes),
         dict(zip(("B", "MN"[which], "K"), sizes, strict=True)),
     )
     assert found
@@ -156,7 +156,7 @@ def _operand(old: Definition, shapes: Shapes, which: int, sizes: tuple[int, ...]
         # Tests alone may be joined: a condition that reads would read past its tensor.
         if padded and all(node.op != "load" for node in walk(term.args[0])):
             real, term = normal.fold(Expr("and", "bool", (real, term.args[0]))), term.args[1]
-        term = _zero_unless(real, term)
+        term = zero_unless(real, term)
     return Definition(tuple(axes.values()), term.dtype, term)
 
 
@@ -165,7 +165,7 @@ def _definitions(
     old: Definition, shapes: Shapes, sizes: tuple[int, ...], names: tuple[str, ...]
 ) -> tuple[Definition, ...]:
     """Returns the definitions of the two operands, their product, and the copy out of it."""
-    found = _contraction(old, shapes)
+    found = contraction_of(old, shapes)
     assert found
     operands = [_operand(old, shapes, n, (sizes[0], sizes[1 + n], sizes[3])) for n in (0, 1)]
     *axes, k = every = [Var(name, extent) for name, extent in zip("bmnk", sizes, strict=True)]
@@ -186,11 +186,26 @@ def _definitions(
     return *operands, product, Definition(old.axes, old.dtype, cast(result, old.dtype))
 
 
-def _require_unscheduled(graph: Graph, stage: Stage, action: str) -> None:
+def require_unscheduled(graph: Graph, stage: Stage, action: str) -> None:
     legality.require_own_axes(stage, action)
     if not stage.is_untouched or stage.attachment or graph.guests(stage.name):
         reason = "that replaces its loops, so do it before scheduling or attaching them"
         raise Illegal(f"cannot {action}: {reason}", stage.name)
+
+
+def expanded(
+    graph: Graph, stage: Stage, added: dict[str, Definition], copy: Definition, action: str
+) -> Graph:
+    """The graph with new stages in front of `stage`, which becomes a `copy` of their result."""
+    if any(math.prod(each.shape) > MAX_ELEMENTS for each in added.values()):
+        raise Illegal(f"cannot {action}: a matrix would have over 2^40 elements", stage.name)
+    stages: dict[str, Stage] = {}
+    for name, each in graph.stages.items():
+        if name == stage.name:
+            stages |= {n: new_stage(n, definition) for n, definition in added.items()}
+            each = stage.redefined(copy)
+        stages[name] = each
+    return legality.check(graph.with_stages(stages), *added, stage.name)
 
 
 def to_gemm(
@@ -201,20 +216,12 @@ def to_gemm(
         raise Illegal(f"cannot {action}: it is padded, or in a scan's cell", stage.name)
     if (found := contraction(graph, stage)) is None:
         raise Illegal(f"cannot {action}: it is not a sum of products", stage.name)
-    _require_unscheduled(graph, stage, action)
+    require_unscheduled(graph, stage, action)
     a, b, c = (unused_name(graph, f"{stage.name}.{part}") for part in ("a", "b", "gemm"))
     steps = zip("BMNK", (1, *multiples), strict=True)
     sizes = tuple([-(-found.size(kind) // step) * step for kind, step in steps])
-    *added, copy = _definitions(stage.definition, _source_shapes(graph, stage), sizes, (a, b, c))
-    if any(math.prod(each.shape) > MAX_ELEMENTS for each in added):
-        raise Illegal(f"cannot {action}: a matrix would have over 2^40 elements", stage.name)
-    stages: dict[str, Stage] = {}
-    for name, each in graph.stages.items():
-        if name == stage.name:
-            stages |= {n: new_stage(n, d) for n, d in zip((a, b, c), added, strict=True)}
-            each = stage.redefined(copy)
-        stages[name] = each
-    return legality.check(graph.with_stages(stages), a, b, c, stage.name), (a, b, c)
+    *added, copy = _definitions(stage.definition, source_shapes(graph, stage), sizes, (a, b, c))
+    return expanded(graph, stage, dict(zip((a, b, c), added, strict=True)), copy, action), (a, b, c)
 
 
 @lru_cache(maxsize=512)
@@ -236,7 +243,7 @@ def _reindexed(old: Definition, name: str, source: Definition) -> Definition:
 
 def reindex(graph: Graph, stage: Stage, tensor: str) -> Graph:
     action = f"reindex {stage.name} by {tensor}"
-    _require_unscheduled(graph, stage, action)
+    require_unscheduled(graph, stage, action)
     try:
         definition = _reindexed(stage.definition, tensor, graph.stages[tensor].definition)
     except Illegal as error:
