@@ -103,9 +103,10 @@ def _drawn(workload: Workload, rng: np.random.Generator) -> list[Array]:
         # In a long sum no term may be negligible; nor may all be equal, or their roundings add up.
         least = levels // 2 if terms > 4096 and levels > 2 else 0
         steps = rng.integers(least - levels, levels - least, tensor.shape, np.int16)
-        return np.where(steps >= 0, steps + least + 1, steps - least) * np.float32(2 / levels)
+        steps += (steps >= 0) * np.int16(2 * least + 1) - np.int16(least)
+        return steps * np.float32(2 / levels)
 
-    return [np.asarray(draw(tensor)).astype(tensor.dtype) for tensor in workload.inputs]
+    return [np.asarray(draw(tensor)).astype(tensor.dtype, copy=False) for tensor in workload.inputs]
 
 
 def _dullness(output: Array) -> float:
