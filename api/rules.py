@@ -13,6 +13,7 @@ from metaschedule.envs.space.cpu.roll_buffers import RollBuffers
 from metaschedule.envs.space.cpu.roll_stencils import RollStencils
 from metaschedule.envs.space.cpu.separate_rows import SeparateRows
 from metaschedule.envs.space.cpu.tile_scans import TileScans
+from metaschedule.envs.space.cpu.winograd import Winograd
 from metaschedule.envs.space.cuda.bind_scans import BindScans
 from metaschedule.envs.space.cuda.bind_threads import BindThreads
 from metaschedule.envs.space.cuda.cross_thread_reduction import CrossThreadReduction
@@ -46,6 +47,8 @@ from metaschedule.envs.space.presets import (
     LEGACY_CUDA,
     OPEN,
     OPEN_CUDA,
+    RELAXED,
+    RELAXED_CUDA,
     RuleSet,
 )
 from metaschedule.envs.space.rules.auto_inline import AutoInline
@@ -59,6 +62,8 @@ __all__ = [
     "LEGACY_CUDA",
     "OPEN",
     "OPEN_CUDA",
+    "RELAXED",
+    "RELAXED_CUDA",
     "AddRFactor",
     "AutoInline",
     "BindScans",
@@ -100,4 +105,5 @@ __all__ = [
     "TileScans",
     "TileTransposes",
     "VerifyGPUCode",
+    "Winograd",
 ]  # fmt: skip

@@ -9,7 +9,9 @@ from metaschedule.codegen.language.tensor import MAX_ELEMENTS, Tensor
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule import intrinsic, printer
 from metaschedule.codegen.schedule.handle import StageHandle
-from metaschedule.codegen.schedule.primitives import caching, groups, implicit_gemm
+from metaschedule.codegen.schedule.minimal_filtering import ALGORITHMS
+from metaschedule.codegen.schedule.primitives import caching, groups, implicit_gemm, winograd
+from metaschedule.codegen.schedule.primitives.winograd import WinogradStages
 from metaschedule.codegen.schedule.stage import SCOPES, Attachment, Graph
 from metaschedule.codegen.schedule.state import ScheduleState, checked_choice, checked_count
 from metaschedule.codegen.schedule.trace import Step, Trace
@@ -110,6 +112,40 @@ class Schedule(ScheduleState):
         sizes = [checked_count("each of multiples", each) for each in multiples]
         graph, names = self._add(implicit_gemm.to_gemm, source, tuple(sizes))
         self._commit(graph, Step("to_gemm", None, (source.name, sizes)))
+        return names
+
+    def winograd(
+        self, stage: str | Tensor, tile: int = 4, float64_filters: bool = True
+    ) -> WinogradStages:
+        """Computes a 3 × 3 convolution by Winograd's algorithm, which needs fewer multiplications.
+
+        The primitive is *relaxed*: results are rounded differently, and a NaN or an infinity in the
+        image spreads over its tiles.
+
+            C[h, w, o] += X[h + r, w + s, c] * W[r, s, c, o]
+            →  C.tiles[y, x, t, c] = X[t // 14 * 4 + y, t % 14 * 4 + x, c]
+               C.tiles_yx = Bᵀ C.tiles B;  C.filters_yx = G W Gᵀ
+               C.products[y, x, t, o] += C.tiles_yx[y, x, t, c] * C.filters_yx[y, x, c, o]
+               C.results_yx = Aᵀ C.products A
+               C[h, w, o] = C.results_yx[h % 4, w % 4, h // 4 * 14 + w // 4, o]
+
+        Args:
+            stage: A sum of products of floats over a 3 × 3 window of stride 1, which has not been
+                scheduled or attached yet.
+            tile: 2 for F(2 × 2, 3 × 3), or 4 for F(4 × 4, 3 × 3).
+            float64_filters: Whether the weights are transformed in float64, and rounded once. That
+                costs a call nothing if they are constant.
+
+        Returns:
+            The names of the new stages.
+        """
+        source, size = self._stage(stage), checked_count("tile", tile)
+        if size not in ALGORITHMS:
+            raise ScheduleError(f"tile must be {' or '.join(map(str, ALGORITHMS))}, got {size}")
+        if not isinstance(float64_filters, bool):
+            raise ScheduleError(f"float64_filters must be True or False, got {float64_filters!r}")
+        graph, names = self._add(winograd.winograd, source, size, float64_filters)
+        self._commit(graph, Step("winograd", None, (source.name, size, float64_filters)))
         return names
 
     def create_group(

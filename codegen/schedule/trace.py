@@ -27,7 +27,10 @@ STAGE_PRIMITIVES = (
     "set_store_predicate", "double_buffer", "tensorize", "set_axis_separators", "prefetch",
     "rolling_buffer", "pragma",
 )  # fmt: skip
-SCHEDULE_PRIMITIVES = ("cache_read", "cache_write", "rfactor", "to_gemm", "create_group")
+RELAXED_PRIMITIVES = ("winograd",)  # these change the arithmetic, and not just its order
+SCHEDULE_PRIMITIVES = (
+    "cache_read", "cache_write", "rfactor", "to_gemm", "create_group", *RELAXED_PRIMITIVES,
+)  # fmt: skip
 _Name = Annotated[str, Meta(max_length=MAX_WORD)]
 _Scalar = bool | Int64 | _Name | None
 # An object is an `_IndexMap` or an `_Intrinsic`. The primitive checks what its arguments mean.
@@ -108,6 +111,11 @@ class Trace:
 
     steps: tuple[Step, ...] = ()
 
+    @property
+    def is_relaxed(self) -> bool:
+        """Whether a step changes the arithmetic, as `winograd` does, and not just its order."""
+        return any(step.primitive in RELAXED_PRIMITIVES for step in self.steps)
+
     def as_python(self) -> str:
         """Statements that repeat the steps on a fresh schedule named `s`."""
         return "\n".join(map(str, self.steps))
@@ -140,3 +148,17 @@ class Trace:
 
     def __str__(self) -> str:
         return self.as_python()
+
+
+def has_relaxed_step(text: str) -> bool:
+    """`is_relaxed` for a trace's JSON, which is parsed only if it may name such a primitive.
+
+    A text that cannot be read has no steps, since no kernel can be built from it.
+    """
+    plain = documents.word(text)
+    if "\\" not in text and not any(name in plain for name in RELAXED_PRIMITIVES):
+        return False
+    try:
+        return Trace.from_json(text).is_relaxed
+    except InputError:
+        return False

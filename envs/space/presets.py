@@ -28,6 +28,7 @@ from metaschedule.envs.space.cpu.compiled.space import (
 )
 from metaschedule.envs.space.cpu.roll_stencils import RollStencils
 from metaschedule.envs.space.cpu.tile_scans import TileScans
+from metaschedule.envs.space.cpu.winograd import Winograd
 from metaschedule.envs.space.cuda.bind_scans import BindScans
 from metaschedule.envs.space.cuda.bind_threads import BindThreads
 from metaschedule.envs.space.cuda.cross_thread_reduction import CrossThreadReduction
@@ -39,7 +40,7 @@ from metaschedule.envs.space.cuda.spread_reduction import SpreadReduction
 from metaschedule.envs.space.cuda.tensor_core_tiling import TensorCoreTiling
 from metaschedule.envs.space.cuda.tile_transposes import TileTransposes
 from metaschedule.envs.space.cuda.verify_gpu_code import VerifyGPUCode
-from metaschedule.envs.space.draft import Choice, Postprocessor, Rule
+from metaschedule.envs.space.draft import Choice, Draft, Postprocessor, Rule
 from metaschedule.envs.space.mutators.choice import (
     MutateChoice,
     MutateComputeLocation,
@@ -57,6 +58,7 @@ from metaschedule.envs.space.postprocessors.rewrite_reduction_block import Rewri
 from metaschedule.envs.space.rules.auto_inline import AutoInline
 from metaschedule.envs.space.rules.multi_level_tiling import MultiLevelTiling
 from metaschedule.envs.space.rules.parallelize_vectorize_unroll import ParallelizeVectorizeUnroll
+from metaschedule.workloads.compiling import Schedule
 
 Mutator: TypeAlias = Callable[[Candidate, np.random.Generator], dict[str, Choice] | None]
 
@@ -99,8 +101,14 @@ class RuleSet:
         return list(self.rules) == [ChoosePrimitives()]
 
     @property
+    def is_relaxed(self) -> bool:
+        """Whether its schedules may use a relaxed primitive, such as `winograd`. They may if one of
+        its rules has a true attribute `is_relaxed`, as under `rules="relaxed"` on a CPU."""
+        return any(getattr(rule, "is_relaxed", False) for rule in self.rules)
+
+    @property
     def is_built_in(self) -> bool:
-        """Whether its rules are those of `"default"`, `"legacy"` or `"open"`."""
+        """Whether its rules are those of `"default"`, `"relaxed"`, `"legacy"` or `"open"`."""
         return any(self.rules is each.rules for sets in PRESETS.values() for each in sets.values())
 
 
@@ -123,6 +131,9 @@ DEFAULT = RuleSet(
     name="default",
 )
 """What `rules="default"` means on a CPU: register tiles that need not divide, and packing."""
+
+RELAXED = replace(DEFAULT, rules=(DEFAULT.rules[0], Winograd(), *DEFAULT.rules[1:]), name="relaxed")
+"""What `rules="relaxed"` means on a CPU: the default rules, and Winograd's algorithm."""
 
 LEGACY = RuleSet(
     rules=(
@@ -179,6 +190,9 @@ DEFAULT_CUDA = RuleSet(
 )
 """What `rules="default"` means on a GPU: padded GEMM tiles, tensor cores and fused reductions."""
 
+RELAXED_CUDA = replace(DEFAULT_CUDA, name="relaxed")
+"""What `rules="relaxed"` means on a GPU, which has no relaxed rule: the default rules."""
+
 LEGACY_CUDA = RuleSet(
     rules=(
         MultiLevelTiling(
@@ -224,8 +238,13 @@ OPEN_CUDA = replace(OPEN, postprocessors=(VerifyGPUCode(math.inf, math.inf),))
 """What `rules="open"` means on a GPU, where a schedule that could not be launched is rejected."""
 
 PRESETS = {
-    "cpu": {"default": DEFAULT, "legacy": LEGACY, "open": OPEN},
-    "cuda": {"default": DEFAULT_CUDA, "legacy": LEGACY_CUDA, "open": OPEN_CUDA},
+    "cpu": {"default": DEFAULT, "relaxed": RELAXED, "legacy": LEGACY, "open": OPEN},
+    "cuda": {
+        "default": DEFAULT_CUDA,
+        "relaxed": RELAXED_CUDA,
+        "legacy": LEGACY_CUDA,
+        "open": OPEN_CUDA,
+    },
 }
 Rules: TypeAlias = str | RuleSet | Sequence[Rule]
 
@@ -239,11 +258,24 @@ def _default_space(
     return compiled_space(workload, target, DEFAULT.rules, hints) if is_cpu else None
 
 
+@lru_cache(maxsize=1024)
+def can_relax(workload: Workload, target: Target) -> bool:
+    """Whether `rules="relaxed"` offers anything for a workload that the default rules do not."""
+    draft, (inline, *_) = Draft(Schedule(workload), target), RELAXED.rules
+    inline(draft)
+    return Winograd().may_apply(draft)
+
+
+def _has_steps_of(rules: RuleSet, preset: RuleSet) -> bool:
+    return rules is preset or (
+        (*rules.rules, None, *rules.postprocessors) == (*preset.rules, None, *preset.postprocessors)
+    )
+
+
 def compiled_space_of(workload: Workload, target: Target, rules: RuleSet) -> CompiledSpace | None:
     """The space in compiled code, if it is that of the default CPU rules."""
-    is_default = rules is DEFAULT or (
-        (*rules.rules, None, *rules.postprocessors)
-        == (*DEFAULT.rules, None, *DEFAULT.postprocessors)
+    is_default = _has_steps_of(rules, DEFAULT) or (
+        _has_steps_of(rules, RELAXED) and not can_relax(workload, target)
     )
     return _default_space(workload, id(workload), target, rules.hints) if is_default else None
 
