@@ -55,7 +55,7 @@ class DeviceChecker:
                 places = zip(addresses[len(inputs) :], self.workload.outputs, strict=False)
                 return [runtime.download(at, tensor.shape, tensor.dtype) for at, tensor in places]
 
-            fault = checker.fault_of(run, alive)
+            fault = checker.fault_of(run, alive, relaxed=kernel.schedule.trace.is_relaxed)
             if any(runtime.download(at, [GUARD_BYTES], "uint8").min() != POISON for at in bands):
                 return STRAY_WRITE
         return fault

@@ -22,6 +22,7 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.lowering.summation import HALF_PRECISION_FACTOR
 from metaschedule.common.errors import InputError
 from metaschedule.cost_model.measuring.checks.inputs import Attempt, revealing_inputs
+from metaschedule.cost_model.measuring.checks.relaxed import relaxed_errors
 from metaschedule.cost_model.measuring.checks.terms import terms_of
 
 _ROUNDINGS = {"float16": 2, "float32": 8, "float64": 16}  # allowed for the last few operations
@@ -164,6 +165,26 @@ def rough_runs(
         yield reference.run(workload.stages, inputs, _rounding(error_of, sign, flipped))
 
 
+def _tolerances(workload: Workload, values: Mapping[Tensor, Array], error_of: Any) -> list[Any]:
+    """Those of each output, given every tensor's `values`. `error_of` is None if all is exact."""
+    inputs, roughs = {tensor: values[tensor] for tensor in workload.inputs}, list[list[Array]]()
+    for run in rough_runs(workload, inputs, error_of) if error_of else ():
+        roughs.append([run[tensor] for tensor in workload.outputs])
+    with np.errstate(all="ignore"):
+        outputs = enumerate(workload.outputs)
+        return [tolerance(values[each], [rough[n] for rough in roughs]) for n, each in outputs]
+
+
+def relaxed_tolerances(workload: Workload, values: Mapping[Tensor, Array]) -> list[Any]:
+    """The tolerances of a relaxed kernel's outputs, given every tensor's `values`."""
+    errors = relaxed_errors(workload, values)
+
+    def error_of(node: Expr, value: Array, /, *sizes: Array) -> Any:
+        return errors[id(node)] if id(node) in errors else _error(node, value, *sizes)
+
+    return _tolerances(workload, values, error_of)
+
+
 def _out_of_range(workload: Workload, values: Mapping[Tensor, Array]) -> bool:
     try:
         workload.require_in_range(values)
@@ -188,9 +209,8 @@ def expectation(workload: Workload, seed: int = 0) -> Expectation:
         return [values[tensor] for tensor in workload.outputs]
 
     def tolerances(inputs: list[Array], expected: list[Array]) -> list[Any]:
-        roughs = [*map(outputs, rough_runs(workload, given(inputs), _error))] if inexact else []
-        with np.errstate(all="ignore"):
-            return [tolerance(each, [r[n] for r in roughs]) for n, each in enumerate(expected)]
+        values = given(inputs) | dict(zip(workload.outputs, expected, strict=True))
+        return _tolerances(workload, values, _error if inexact else None)
 
     def attempt(inputs: list[Array]) -> Attempt:
         values = reference.run(workload.stages, given(inputs), watched)

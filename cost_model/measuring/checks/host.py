@@ -11,20 +11,26 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
-from typing import Any, Protocol
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from metaschedule.codegen.cpu.entries import BOUND, PACK, WHOLE
 from metaschedule.codegen.cpu.kernel import CpuKernel, TimedBinding
 from metaschedule.codegen.cpu.runtime import aligned_bytes
+from metaschedule.codegen.language import reference
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.tensor import Tensor
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.resources import require_memory
-from metaschedule.cost_model.measuring.checks.expectation import expectation, mismatches
-from metaschedule.cost_model.measuring.checks.probes import Probe, probes
+from metaschedule.cost_model.measuring.checks.expectation import (
+    expectation,
+    mismatches,
+    relaxed_tolerances,
+)
+from metaschedule.cost_model.measuring.checks.probes import Probe, for_relaxed_kernels, probes
+from metaschedule.cost_model.measuring.checks.relaxed import unchecked_outputs
 
 GUARD_BYTES = 4096
 MISALIGNMENT = 16  # from a page, as in a large NumPy array, so kernels are timed as they are used
@@ -86,6 +92,14 @@ def _poison_for(expected: Array) -> Array:
     return np.asarray(np.where(is_nan, zero, nan) if is_nan.any() else nan)
 
 
+class Standard(NamedTuple):
+    """What a kernel is held to: each output's tolerances on the random inputs, and the probes."""
+
+    tolerances: list[Any]
+    probes: list[Probe]
+    unchecked: list[Array] | None = None  # for each output, the elements that may hold anything
+
+
 class Checker:
     """A workload's test inputs and expected outputs, worked out once for all its kernels."""
 
@@ -107,6 +121,22 @@ class Checker:
         self.probes = probes(workload, self.inputs)
         varied = {tensor for probe in self.probes for tensor in probe.backgrounds}
         self._probed = {tensor: _Guarded(tensor.nbytes, MISALIGNMENT) for tensor in varied}
+
+    @cached_property
+    def _relaxed(self) -> Standard:
+        workload = self.workload
+        values = reference.run(
+            workload.stages, dict(zip(workload.inputs, self.inputs, strict=True))
+        )
+        return Standard(
+            relaxed_tolerances(workload, values),
+            for_relaxed_kernels(workload, self.inputs, self.probes),
+            unchecked_outputs(workload, values),
+        )
+
+    def standard(self, relaxed: bool) -> Standard:
+        """That of `relaxed` kernels, which is worked out on first use, or that of all others."""
+        return self._relaxed if relaxed else Standard(self._tolerances, self.probes)
 
     def poison_outputs(self) -> None:
         for output, poison in zip(self.outputs, self._poisons, strict=True):
@@ -144,17 +174,21 @@ class Checker:
         """
         buffers = [*self._buffers, *self._probed.values()]
         self.run_seconds = math.nan
-        fault = self.fault_of(self._runner(kernel, buffers), alive, slow)
+        relaxed = kernel.schedule.trace.is_relaxed
+        fault = self.fault_of(self._runner(kernel, buffers), alive, slow, relaxed)
         return STRAY_WRITE if sum(buffer.restore_guards() for buffer in buffers) else fault
 
-    def fault_of(self, run: Run, alive: Alive = None, slow: float = math.inf) -> str | None:
+    def fault_of(
+        self, run: Run, alive: Alive = None, slow: float = math.inf, relaxed: bool = False
+    ) -> str | None:
         """As `fault`, for a function from inputs to outputs, which start as `self.outputs` are."""
         self.poison_outputs()
+        probed = self._probe_inputs(self.standard(relaxed).probes)
         start = said = time.perf_counter()
-        if fault := self.mismatch(run(self.inputs)):
+        if fault := self.mismatch(run(self.inputs), relaxed):
             return fault
         allowed = 0 if self.run_seconds > max(slow, QUIET_SECONDS) else PROBING_SECONDS
-        for number, (probe, inputs) in enumerate(self._probe_inputs()):
+        for number, (probe, inputs) in enumerate(probed):
             now = time.perf_counter()
             if number >= FEWEST_PROBES and now > start + allowed:
                 break
@@ -170,12 +204,12 @@ class Checker:
                     return f"{fault} where chosen terms decide {self.workload.names[probe.stage]}"
         return None
 
-    def _probe_inputs(self) -> Iterator[tuple[Probe, list[Array]]]:
+    def _probe_inputs(self, chosen: Sequence[Probe]) -> Iterator[tuple[Probe, list[Array]]]:
         """Yields each probe with its inputs, rewriting a background only when it changes."""
         random = dict(zip(self.workload.inputs, self.inputs, strict=True))
         arrays = {tensor: buffer.holding(tensor) for tensor, buffer in self._probed.items()}
         filled: dict[Tensor, Any] = {}
-        for probe in self.probes:
+        for probe in chosen:
             for tensor, background in probe.backgrounds.items():
                 if filled.get(tensor) != background:
                     arrays[tensor][...] = filled[tensor] = background
@@ -204,9 +238,12 @@ class Checker:
             f"not {want.flat[first]}; {wrong.sum()} of {wrong.size} elements are wrong"
         )
 
-    def mismatch(self, outputs: Sequence[Array]) -> str | None:
+    def mismatch(self, outputs: Sequence[Array], relaxed: bool = False) -> str | None:
         """Says where `outputs`, computed from `inputs`, are not what they should be."""
-        results = zip(self.workload.outputs, outputs, self.expected, self._tolerances, strict=True)
+        tolerances, _, unchecked = self.standard(relaxed)
+        if unchecked:
+            outputs = list(map(np.where, unchecked, self.expected, outputs))
+        results = zip(self.workload.outputs, outputs, self.expected, tolerances, strict=True)
         for tensor, got, want, tolerance in results:
             if fault := self._difference(tensor, got, None, want, tolerance):
                 return fault

@@ -18,12 +18,14 @@ from metaschedule.codegen.language.expr import Expr, Reducer
 from metaschedule.codegen.language.tensor import Tensor
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.cost_model.measuring.checks import expectation
+from metaschedule.cost_model.measuring.checks.relaxed import relaxed_errors
 from metaschedule.cost_model.measuring.checks.terms import nodes_of, terms_of
 
 Values = Mapping[Tensor, Array]
 COMPARED = 4096  # elements of a large output; the random inputs have checked them all
 MOST_PRODUCTS = 2**24  # that are formed one by one, where the reference multiplies matrices
 NEGLIGIBLE = 1e-30  # what a function that underflows may give in place of 0
+MOST_RELAXED_ERROR = 1e28  # past this, the terms are so large that their transforms may overflow
 
 
 class Sample(NamedTuple):
@@ -118,10 +120,10 @@ def _places(output: Array, unusual: int) -> Array:
 
 class Results:
     """The reference's values on `inputs`. Raises `Ambiguous` if one is NaN, or if a reduction
-    overflows, which may depend on the order of its terms."""
+    overflows, which may depend on the order of its terms. `relaxed` kernels get more room."""
 
-    def __init__(self, workload: Workload, inputs: Values) -> None:
-        self._workload, self._inputs = workload, inputs
+    def __init__(self, workload: Workload, inputs: Values, relaxed: bool = False) -> None:
+        self._workload, self._inputs, self._relaxed = workload, inputs, relaxed
         self._sums: dict[int, Array | None] = {}  # the error of each, by the id of its node
         self._counts: dict[int, int] = {}  # of the terms of users' reducers
         self._inexact = False
@@ -169,12 +171,25 @@ class Results:
                 self._inexact |= self._sums[id(body)] is not None
         self.runs += bool(self._sums or self._counts)
 
+    def _allow_for_relaxing(self) -> None:
+        """Adds a relaxed kernel's error to the bound on each contraction."""
+        errors = relaxed_errors(self._workload, self.values)
+        if max(errors.values(), default=0) > MOST_RELAXED_ERROR:
+            raise Ambiguous
+        for stage in self._workload.stages:
+            if stage.body is not None and (extra := errors.get(id(stage.body))):
+                own = self._error(stage.body, self.values[stage])
+                self._sums[id(stage.body)] = np.asarray(extra if own is None else own + extra)
+                self._inexact = True
+
     @np.errstate(all="ignore")
     def samples(self, results: int) -> list[Sample]:
         """Samples each output, with room for a reduction's `results`. May raise `Ambiguous`."""
         workload, values = self._workload, self.values
         _require_defined(workload, values)
         self._bound_reductions()
+        if self._relaxed:
+            self._allow_for_relaxing()
         places = {each: _places(values[each], COMPARED + results) for each in workload.outputs}
         roughs: dict[Tensor, list[Array]] = {each: [] for each in places}
         integers = [each for each in workload.stages if "int" in each.dtype]

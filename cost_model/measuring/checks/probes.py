@@ -320,3 +320,15 @@ def probes(workload: Workload, inputs: Sequence[Array]) -> list[Probe]:
             made += prober.probes(min(TRIAL_POINTS // points, MOST_PROBES))
             runs -= share - prober.runs
     return made
+
+
+def for_relaxed_kernels(
+    workload: Workload, inputs: Sequence[Array], made: Sequence[Probe]
+) -> list[Probe]:
+    """The same probes with the tolerances of relaxed kernels, but for those that have none."""
+    random, found = dict(zip(workload.inputs, inputs, strict=True)), []
+    for probe in made:
+        with suppress(Ambiguous):
+            results = Results(workload, probe.inputs(random), relaxed=True)
+            found.append(probe._replace(samples=results.samples(math.prod(probe.stage.shape))))
+    return found
