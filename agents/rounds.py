@@ -102,6 +102,9 @@ class InRounds(ABC):
         wanted = min(self.least_queries / search.trials, MAX_QUERIES_PER_TRIAL)
         per_trial = max(self.queries_per_trial, wanted)
         runners_up: list[Scored] = []
+        if first := search.openings()[: search.trials_left]:
+            search.planned = first
+            yield first
         while search.trials_left:
             final = search.trials_left <= self.final_share * search.trials
             count = max(min(self.batch // (1 + final), search.trials_left, search.trials // 4), 1)

@@ -190,7 +190,10 @@ class Scorer:
         key, resumes = space.workload.key, self.mode != "model" and self.database
         if not (state := self._states.get(key)):
             if resumes:
-                teach(self.model, resumes.resume([space.workload], space.target))
+                teach(
+                    self.model,
+                    resumes.resume([space.workload], space.target, space.rules.is_relaxed),
+                )
             times = MeasuredTimes(space.rules.name, self.database, REMEMBERED)
             state = self._states[key] = _WorkloadState(times)
         if key not in self._own and not (resumes and self._own):

@@ -90,7 +90,7 @@ class MetaScheduleEnv(BaseEnv):
         target: `"cpu"`, `"cuda"`, or a frozen target such as `"cuda:sm_90"`.
         reward: `"model"` predicts each time, and `"measure"` compiles, checks and times each
             schedule. `"hybrid"` measures about a tenth of them, and refits the model to those.
-        rules: `"default"`, `"legacy"`, `"open"`, a list of rules or a `RuleSet`.
+        rules: `"default"`, `"relaxed"`, `"legacy"`, `"open"`, a list of rules or a `RuleSet`.
         cost_model: `"pretrained"`, `"cold"`, a path, or a model object.
         database: A file that receives the measurements, and whose records train the model. By
             default nothing is read or stored.

@@ -80,7 +80,7 @@ class TasksEnv(BaseEnv):
         reward: With `"model"` every time is a frozen cost model's prediction. With `"measure"`
             every trial is compiled, checked and timed.
         target: `"cpu"`, `"cuda"`, or a frozen target such as `"cuda:sm_90"`.
-        rules: `"default"`, `"legacy"`, `"open"`, a list of rules or a `RuleSet`.
+        rules: `"default"`, `"relaxed"`, `"legacy"`, `"open"`, a list of rules or a `RuleSet`.
         cost_model: `"pretrained"`, `"cold"`, a path, or a model object.
         queries: The most candidates that the agent may have scored in an episode. By default
             there is no limit with `"measure"`, and it gets none with `"model"`.

@@ -42,7 +42,13 @@ def allow_local_modules(*agents: str) -> None:
 TARGETS = f"cpu, cpu-256 or cpu-128 (with shorter vectors), cuda, or one of {', '.join(FROZEN)}."
 Dataset = Annotated[str, typer.Argument(help="train, validation, test, suite, or one workload.")]
 TargetName = Annotated[str, typer.Option(help=TARGETS)]
-RuleSetName = Annotated[str, typer.Option(help="default, legacy or open.")]
+RuleSetName = Annotated[
+    str, typer.Option(help="default; relaxed, which may round differently; legacy; or open.")
+]
+Relaxed = Annotated[
+    bool | None,
+    typer.Option(help="Allow relaxed kernels. By default, only if all trials had --rules relaxed."),
+]
 Hints = Annotated[bool, typer.Option(help="Show the rules' sampling weights to the agent.")]
 Model = Annotated[str, typer.Option(help="pretrained, cold, or a saved model's path.")]
 Dims = Annotated[

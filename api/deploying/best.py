@@ -5,21 +5,23 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 
 from metaschedule.codegen.backends import as_target
 from metaschedule.codegen.kernel import Kernel
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import FROZEN, Target
 from metaschedule.common.documents import word
-from metaschedule.common.errors import Error, InputError
+from metaschedule.common.errors import Error, InputError, true_or_false
 from metaschedule.common.files import PathLike
 from metaschedule.common.formatting import counted, listed, visible
 from metaschedule.cost_model.records.database import Database
-from metaschedule.cost_model.records.history import History, worth_retiming
+from metaschedule.cost_model.records.history import History, surest_seconds, worth_retiming
 from metaschedule.workloads.compiling import build
 from metaschedule.workloads.names import as_workload
 
 _THIS_MACHINE = ("cpu", "cpu-256", "cpu-128", "cuda")
+_ALLOW_RELAXED = "to allow that, give relaxed=True, or --relaxed on the command line"
 
 
 def lacking(store: Database, what: str) -> InputError:
@@ -63,11 +65,20 @@ def stored_target(store: Database, given: Target | str) -> tuple[Target, str]:
 
 def kernel_of(history: History) -> Kernel:
     """Builds a workload's best record. An error's message is worded to follow its name."""
-    if not (best := history.best):
+    best, fastest = history.best, replace(history, relaxed=True).best
+    if not best and fastest:
+        raise InputError(f"has only relaxed kernels, which round differently; {_ALLOW_RELAXED}")
+    if not best:
         causes = Counter(r.status if not r.ok else "failed later" for r in history.records)
         why = ", ".join(f"{count:,} {visible(cause)}" for cause, count in causes.most_common())
         raise InputError(f"has no working kernel: {why or 'it has had no trial'}")
-    if marked := worth_retiming(history.records):
+    if history.relaxed is None and fastest and fastest.is_relaxed and not best.is_relaxed:
+        logging.getLogger("metaschedule").warning(
+            "%s has a relaxed kernel that is %.2f times as fast, but rounds differently; %s.",
+            visible(history.workload, 200), surest_seconds(best) / surest_seconds(fastest),
+            _ALLOW_RELAXED,
+        )  # fmt: skip
+    if marked := worth_retiming(history.usable):
         logging.getLogger("metaschedule").warning(
             "%s has %s whose times other work disturbed, so a faster kernel may be among them. "
             "Run tune with this database on a calm machine to take them again.",
@@ -81,7 +92,10 @@ def kernel_of(history: History) -> Kernel:
 
 
 def best_kernel(
-    workload: Workload | str, database: PathLike = "tuning.db", target: Target | str = "cpu"
+    workload: Workload | str,
+    database: PathLike = "tuning.db",
+    target: Target | str = "cpu",
+    relaxed: bool | None = None,
 ) -> Kernel:
     """Builds the kernel that an earlier `tune` chose, with no search and no timing.
 
@@ -90,6 +104,8 @@ def best_kernel(
         database: The file that the search wrote. It is only read.
         target: `"cpu"` or `"cuda"` for what this kind of machine timed, or a frozen target. To
             build for another machine, give its key in the database, or a part that only it has.
+        relaxed: Whether the kernel may use an algorithm that rounds differently, as Winograd's
+            does. By default it may only if `rules="relaxed"` made all of the workload's trials.
 
     Returns:
         The compiled kernel.
@@ -100,6 +116,8 @@ def best_kernel(
     """
     workload, store = as_workload(workload), Database(database, create=False)
     history = store.history(workload, *stored_target(store, target))
+    if relaxed is not None:
+        history = replace(history, relaxed=true_or_false("relaxed", relaxed))
     if not history.records:
         what = f'no records of {visible(workload)} for "{visible(history.key)}"'
         if workload.name in (e.workload.name for e in store.histories() if e.key == history.key):

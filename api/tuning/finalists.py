@@ -23,6 +23,10 @@ def failure_causes(history: Sequence[Record]) -> str:
     return "; ".join(f"{count} {status} ({examples[status]})" for status, count in counts)
 
 
+def _rivals(winner: Record, records: Sequence[Record]) -> list[Record]:
+    return [record for record in records if record.is_relaxed or not winner.is_relaxed]
+
+
 def winner_of(
     history: Sequence[Record],
     machines: Machines,
@@ -36,12 +40,16 @@ def winner_of(
     The best of many noisy times is partly luck, so the finalists are timed again, interleaved and
     for longer. If that timing is disturbed, it decides nothing. `beaten` has the ids of the trials
     that an earlier search passed over; if only its winner is left, that is checked and returned.
+
+    A relaxed winner beats only relaxed trials, so that runs under other rules keep their winner.
     """
     left = sorted((r for r in history if r.ok), key=lambda r: min(r.seconds, r.retimed or math.inf))
     standing = [record for record in left if record.id not in beaten]
-    settled = best_of(standing) if all(record.retimed for record in standing) else None
-    if settled and machines.check(settled.schedule).ok:
+    settled = best_of(standing)
+    is_settled = settled and all(record.retimed for record in _rivals(settled, standing))
+    if settled and is_settled and machines.check(settled.schedule).ok:
         return settled
+    lost: list[Record] = []  # the finalists that have failed this time
     while left:
         close = [r for r in left[:finalists] if r.seconds <= FINALIST_MARGIN * left[0].seconds]
         times = machines.compare([record.schedule for record in close], seconds_each)
@@ -54,8 +62,8 @@ def winner_of(
                 record.retimed = time.seconds
                 if database:
                     database.save_retimed(record)
-        failed = [record for record, time in zip(close, times, strict=True) if not time.ok]
-        left = [record for record in left if record not in failed]
+        lost += [record for record, time in zip(close, times, strict=True) if not time.ok]
+        left = [record for record in left if record not in lost]
         if not passed:
             continue
         winner, rivals = min(passed, key=lambda each: each[1].seconds)[0], history
@@ -63,7 +71,7 @@ def winner_of(
             winner = best_of([record for record in left if record in standing]) or winner
             rivals = [record for record in history if record not in left]
         if database:
-            database.save_winner(winner, rivals)
+            database.save_winner(winner, [*_rivals(winner, rivals), *lost])
         return winner
     if database:
         database.save_winner(None, history)

@@ -25,7 +25,7 @@ from metaschedule.common.documents import convert, plain
 from metaschedule.common.errors import InputError
 from metaschedule.common.files import why_unwritable
 from metaschedule.cost_model.records import tables
-from metaschedule.cost_model.records.history import History
+from metaschedule.cost_model.records.history import History, usable
 from metaschedule.cost_model.records.record import Record
 from metaschedule.cost_model.records.stored import Seconds, SecondsOrZero
 from metaschedule.cost_model.records.tables import ROW_SIZE, Model
@@ -273,15 +273,19 @@ class Database:
         """The trials of a workload on a target, as timed by this kind of machine, oldest first."""
         return self.history(workload, target).records
 
-    def resume(self, workloads: Iterable[Workload], target: Target) -> list[Record]:
+    def resume(
+        self, workloads: Iterable[Workload], target: Target, relaxed: bool = False
+    ) -> list[Record]:
         """The `records` of all these workloads, oldest first, for a search to continue from.
+
+        Trials that use a relaxed primitive are left out, unless the search is `relaxed`.
 
         It logs a warning if a workload has trials only for other targets, as happens when the
         number of usable cores changes.
         """
         found, others = list[Record](), Counter[str]()
         for workload in workloads:
-            found += (own := self.records(workload, target))
+            found += usable(own := self.records(workload, target), relaxed)
             if not own:
                 others.update(self._transact(partial(tables.trial_counts, workload)))
         if others:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -13,6 +13,12 @@ from metaschedule.cost_model.records.record import MAX_SECONDS, Record
 
 DISTURBED_MARGIN = 1.25  # a disturbed time beats a clean one only if it is this many times shorter
 WORST_SLOWDOWN = 16  # the largest factor by which other work is assumed to slow a kernel
+RELAXED_RULES = "relaxed"  # the name of the rule set by which a user asks for relaxed kernels
+
+
+def usable(records: Iterable[Record], relaxed: bool) -> list[Record]:
+    """The trials that a run may resume from or choose. Only a `relaxed` one gets relaxed trials."""
+    return [record for record in records if relaxed or not record.is_relaxed]
 
 
 def surest_seconds(record: Record) -> float:
@@ -50,8 +56,16 @@ class History:
     key: str  # of the target, with the machine that took the times
     records: list[Record] = field(repr=False)  # oldest first
     beaten: Container[int | None] = field(repr=False)  # the ids that a search has passed over
+    # Whether `best` may be a relaxed trial. By default it may if no other rules made any trial.
+    relaxed: bool | None = None
+
+    @property
+    def usable(self) -> list[Record]:
+        """The trials that `best` is chosen from."""
+        asked = all(record.rules == RELAXED_RULES for record in self.records)
+        return usable(self.records, asked if self.relaxed is None else self.relaxed)
 
     @cached_property
     def best(self) -> Record | None:
         """The trial that `tune` chose, or a later one that has beaten it."""
-        return best_of([r for r in self.records if r.ok and r.id not in self.beaten])
+        return best_of([r for r in self.usable if r.ok and r.id not in self.beaten])

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from metaschedule.codegen.language.workload import Workload
+from metaschedule.codegen.schedule.trace import has_relaxed_step
 from metaschedule.codegen.target import Target
 from metaschedule.workloads.compiling import Schedule
 
@@ -116,6 +117,11 @@ class Record:
     def is_clean(self) -> bool:
         """Whether the trial has an undisturbed time, which a cost model may learn from."""
         return self.ok and not self.disturbed
+
+    @cached_property
+    def is_relaxed(self) -> bool:
+        """Whether its trace has a relaxed primitive, such as `winograd`, whatever rules made it."""
+        return has_relaxed_step(self.trace)
 
     def correct(self, measurement: Measurement) -> bool:
         """Replaces a disturbed time by a clean one, or by a shorter disturbed one.

@@ -11,9 +11,13 @@ import numpy as np
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.common.errors import Error, InputError, whole_number
 from metaschedule.cost_model.model import CostModel, teach
+from metaschedule.cost_model.records.history import usable
 from metaschedule.cost_model.records.record import Measurable, Record
 from metaschedule.cost_model.usage import querying
 from metaschedule.envs.space.candidate import Candidate
+from metaschedule.envs.space.draft import Choice
+from metaschedule.envs.space.openings import openings
+from metaschedule.envs.space.presets import DEFAULT, RELAXED
 from metaschedule.envs.space.space import Space
 from metaschedule.workloads.compiling import Schedule
 
@@ -65,7 +69,8 @@ class Search:
         trials: The budget of measurements.
         queries: The budget of candidates that the model may score, or None for no limit.
         seed: Seeds `rng`.
-        earlier: Trials of an earlier run, which count towards `trials`.
+        earlier: Trials of an earlier run, which count towards `trials`. Relaxed ones are left out,
+            unless the space's rules are relaxed.
         training_records: The trials that the model has yet to learn from. Searches that share a
             model share this list.
 
@@ -101,13 +106,15 @@ class Search:
         self.queries = 0
         self.max_queries = math.inf if queries is None else queries
         self.overspent = False  # it has asked for more queries than it had
-        self.tried: dict[object, float] = {}  # seconds, by a candidate's `key`
+        self.tried: dict[
+            frozenset[tuple[str, Choice]], float
+        ] = {}  # seconds, by a candidate's `key`
         self.hints: list[Record] = []
         self.planned: Sequence[Candidate] = ()
         self._model = model
         self._training_records = [] if training_records is None else training_records
         self._candidates: dict[Record, Candidate | None] = {}
-        for record in earlier:
+        for record in usable(earlier, space.rules.is_relaxed):
             self.add(record)
 
     @property
@@ -179,15 +186,29 @@ class Search:
             for record in self.history:
                 self._note_time(record)
 
+    def _is_ours(self, record: Record) -> bool:
+        """Whether its decisions mean the same here. The relaxed rules only add to the default."""
+        names = {record.rules, self.space.rules.name}
+        return len(names) == 1 or names == {DEFAULT.name, RELAXED.name}
+
     def _note_time(self, record: Record) -> None:
         if record.seconds < self.best_seconds:
             self.best = record
-        if record.rules == self.space.rules.name:
+        if self._is_ours(record):
             self.tried[frozenset(record.decisions.items())] = record.seconds
 
     def is_new(self, candidate: Candidate) -> bool:
         """Returns whether no trial has had this candidate's decisions."""
         return candidate.key not in self.tried
+
+    def openings(self) -> list[Candidate]:
+        """Returns the rules' favourite candidate for each algorithm that no trial has used yet.
+
+        A cost model that has never seen an algorithm may misjudge all its candidates, so an agent
+        that trusts the model should measure these first. Only relaxed rules offer algorithms.
+        """
+        found = openings(self.space, self.rng) if self.space.rules.is_relaxed else []
+        return [each for answers, each in found if not any(answers <= key for key in self.tried)]
 
     def fresh_samples(
         self, besides: Iterable[Candidate] = (), weighted: bool = True, count: int | None = None
@@ -216,7 +237,7 @@ class Search:
     def fastest(self, count: int) -> list[tuple[Candidate, float]]:
         """Returns the `count` fastest trials that these rules can replay, with their seconds."""
         found: list[tuple[Candidate, float]] = []
-        ours = [r for r in self.history if r.ok and r.rules == self.space.rules.name]
+        ours = [r for r in self.history if r.ok and self._is_ours(r)]
         for record in sorted(ours, key=lambda each: each.seconds):
             if len(found) == count:
                 break

@@ -12,6 +12,7 @@ from metaschedule.cost_model.measuring.machines import Machines
 from metaschedule.cost_model.records.record import Record
 from metaschedule.envs.search.search import Agent, Search
 from metaschedule.envs.space.candidate import Candidate
+from metaschedule.envs.space.space import NOT_RELAXED
 
 
 class Trial(NamedTuple):
@@ -47,6 +48,9 @@ class Proposer:
                 raise InputError(f"an agent must yield candidates of its space, got {candidate!r}")
             if candidate.target != target:
                 raise InputError(f"a candidate is for {candidate.target}, and not for {target}")
+            is_allowed = search.space.rules.is_relaxed or candidate.rejection is not None
+            if not is_allowed and candidate.schedule.trace.is_relaxed:
+                raise InputError(f"an agent has yielded a candidate in which {NOT_RELAXED}")
             return Trial(search, candidate)
         if self._promised <= search.begun < search.trials:
             self._candidates, self._promised = iter(self._agent.propose(search)), search.trials

@@ -30,6 +30,10 @@ from metaschedule.workloads.names import as_workload
 
 ATTEMPTS = 64  # at a candidate that is not rejected
 BATCH = 1024  # candidates in one call of compiled code, which Ctrl-C has to wait for
+NOT_RELAXED = (
+    "the schedule uses a relaxed primitive, which rounds differently; to allow that, use "
+    'rules="relaxed", or set `is_relaxed = True` on your own rule'
+)
 
 
 def _plain(decision: Decision, answer: Any) -> Choice:
@@ -46,7 +50,7 @@ class Space:
     Args:
         workload: A workload, or its string.
         target: A target, or its name.
-        rules: `"default"`, `"legacy"`, `"open"`, a list of rules or a `RuleSet`.
+        rules: `"default"`, `"relaxed"`, `"legacy"`, `"open"`, a list of rules or a `RuleSet`.
         hints: With `False`, the rules' weights are hidden: no decision has any, so sampling, replay
             and mutation take each of its choices equally often.
 
@@ -108,6 +112,8 @@ class Space:
                     decisions[decision.name] = answer if plain else _plain(decision, answer)
             for postprocessor in self.rules.postprocessors:
                 postprocessor(draft)
+            if draft.schedule.trace.is_relaxed and not self.rules.is_relaxed:
+                raise Rejected(NOT_RELAXED)
         except (Rejected, ScheduleError) as error:
             rejection = str(error.args[0])
         return Candidate(
