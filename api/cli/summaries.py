@@ -37,6 +37,8 @@ def summary(result: TuneResult) -> dict[str, Any]:
         "trials": len(result.history),
         "new_trials": result.new_trials,
         "failures": result.failures,
+        "relaxed": result.relaxed,
+        "could_relax": result.could_relax,
         "trace": json.loads(result.best.trace),
     }
 

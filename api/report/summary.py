@@ -6,7 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -34,7 +34,8 @@ class Task:
     """A workload on one target. With no working kernel, `seconds` and its rates are None."""
 
     def __init__(self, history: History) -> None:
-        self.workload, self.records, self.best = history.workload, history.records, history.best
+        self.workload, self.records = history.workload, history.records
+        self.best = replace(history, relaxed=True).best  # the page marks a relaxed one
         self.number = 0  # on the page, among its target's
         self.failed = sum(not record.ok for record in self.records)
         self.disturbed = sum(record.disturbed for record in self.records)
@@ -183,7 +184,7 @@ def _section(histories: Sequence[History], models: Sequence[Model]) -> Section:
     roof = roof_of(target, key)
     for number, task in enumerate(ordered, 1):
         task.number = number
-        if task.seconds:
+        if task.best and task.seconds and not task.best.is_relaxed:  # which does less arithmetic
             roof.cover(number, task.workload, task.seconds)
     for task in ordered:
         task.limit = roof.seconds(task.workload)

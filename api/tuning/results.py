@@ -15,6 +15,7 @@ from metaschedule.common.formatting import printable
 from metaschedule.cost_model.records.history import worth_retiming
 from metaschedule.cost_model.records.record import Record
 from metaschedule.envs.search.budget import task_table, total_seconds
+from metaschedule.envs.space.presets import can_relax
 from metaschedule.tuning.finalists import failure_causes
 from metaschedule.workloads.compiling import Schedule, build
 from metaschedule.workloads.tasks import Task
@@ -79,6 +80,17 @@ class TuneResult:
         """The shortest time of any trial. It is partly luck, so `seconds` is usually longer."""
         return min(record.seconds for record in self.history)
 
+    @property
+    def relaxed(self) -> bool:
+        """Whether the winner uses an algorithm that rounds differently, as Winograd's does."""
+        return self.best.is_relaxed
+
+    @property
+    def could_relax(self) -> bool:
+        """Whether `rules="relaxed"` offers such an algorithm, and no trial has tried one."""
+        is_untried = not any(record.is_relaxed for record in self.history)
+        return is_untried and can_relax(self.workload, self.best.target)
+
     def _timing_note(self) -> str:
         if self.disturbed:
             return "disturbed by other work on the machine, so the true time is probably shorter"
@@ -106,6 +118,7 @@ class TuneResult:
             f"trials    {len(self.history)}, of which {self.new_trials} are new",
             f"failures  {failure_causes(self.history) or 'none'}",
             *_disturbance_lines([self]),
+            *_relaxed_lines([self], "this workload"),
         ])  # fmt: skip
 
     def __repr__(self) -> str:
@@ -116,6 +129,21 @@ def _disturbance_lines(results: Sequence[TuneResult]) -> list[str]:
     count = sum(len(worth_retiming(each.history)) for each in results)
     advice = "run again on a calm machine, with a database, to take them again"
     return [f"disturbed {count} of the trials' times; {advice}"] if count else []
+
+
+def _relaxed_lines(results: Sequence[TuneResult], subject: str | None = None) -> list[str]:
+    """Says which winners are relaxed, and where relaxed rules would apply."""
+    lines = []
+    if count := sum(each.relaxed for each in results):
+        which = subject or f"{count} of the tasks"
+        lines.append(f"relaxed   Winograd's algorithm won for {which}; it rounds differently")
+    if count := sum(each.could_relax for each in results):
+        which = subject or f"{count} of the tasks"
+        lines.append(
+            f'hint      further trials under rules="relaxed" (--rules relaxed) would try '
+            f"Winograd's algorithm for {which}; it is often twice as fast, but rounds differently"
+        )
+    return lines
 
 
 @dataclass(frozen=True)
@@ -167,6 +195,7 @@ class TasksResult:
             f"trials    {len(self.history)}, of which {self.new_trials} are new",
             *(f"failed    {task.workload}: {cause}" for task, cause in self.failed.items()),
             *_disturbance_lines([each for each in self.results if each]),
+            *_relaxed_lines([each for each in self.results if each]),
         ])  # fmt: skip
 
     def __repr__(self) -> str:
