@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from metaschedule.cli.options import Dims, dimensions
+from metaschedule.cli.options import Dims, Relaxed, dimensions
 from metaschedule.cli.tune import default_database
 from metaschedule.common.errors import InputError
 from metaschedule.common.formatting import counted, duration, visible
@@ -39,6 +40,7 @@ def export(
         Path | None, typer.Option(help="A model's trials. NAME.onnx uses ./NAME.tuning.db.")
     ] = None,
     dim: Dims = None,
+    relaxed: Relaxed = None,
 ) -> None:
     """Write a database's best kernels, or a whole model, for a C program.
 
@@ -50,33 +52,46 @@ def export(
             raise InputError(
                 "--workload picks one of a database's kernels; a model is exported whole"
             )
-        _export_model(tasks_from_onnx(source, dimensions(dim)), database, target, output, name)
+        model = tasks_from_onnx(source, dimensions(dim))
+        _export_model(model, database, target, output, name, relaxed)
     elif database or dim:
         option = "--database" if database else "--dim"
         raise InputError(
             f"{option} is for a model; to export one, give its ONNX file, not {source}"
         )
     else:
-        _export_kernels(source, target, workload, output, name)
+        _export_kernels(source, target, workload, output, name, relaxed)
 
 
 def _export_model(
-    model: ModelTasks, database: Path | None, target: str, output: Path, name: str | None
+    model: ModelTasks,
+    database: Path | None,
+    target: str,
+    output: Path,
+    name: str | None,
+    relaxed: bool | None,
 ) -> None:
-    kernel_of = partial(best_kernel, database=database or default_database(model), target=target)
+    kernel_of = partial(
+        best_kernel, database=database or default_database(model), target=target, relaxed=relaxed
+    )
     first, *_ = export_model(model, kernel_of, output, name)
     steps = counted(len(model.steps), "step")
     print(f"{output / first.stem}.{{o,h,weights}}  {steps}  {visible(model.name, 200)}")
 
 
 def _export_kernels(
-    database: Path, target: str, workload: str | None, output: Path, name: str | None
+    database: Path,
+    target: str,
+    workload: str | None,
+    output: Path,
+    name: str | None,
+    relaxed: bool | None,
 ) -> None:
     histories = histories_to_export(Database(database, create=False), target, workload)
     if name is not None and len(histories) > 1:
         raise InputError(f"--name needs --workload, since there are {len(histories)} workloads")
     missing = []
-    for history in histories:
+    for history in (replace(each, relaxed=relaxed) for each in histories):
         title = visible(history.workload, 200)
         try:
             kernel = kernel_of(history)
@@ -87,6 +102,7 @@ def _export_kernels(
         function = c_name(history.workload) if name is None else name
         kernel.export(output, name=function)
         time = duration(surest_seconds(history.best)) + " (disturbed)" * history.best.disturbed
+        time += " (relaxed)" * history.best.is_relaxed
         print(f"{output / function}.{{o,h}}  {time}  {title}")
     if missing:
         share = f"{len(missing):,} of {counted(len(histories), 'workload')}"

@@ -49,7 +49,11 @@ def open_run(
             machines.require_measurable(workload)
         model = as_cost_model(cost_model, machines.target)
         store = None if database is None else Database(database, machine=machines.kind)
-        earlier = store.resume(dict.fromkeys(workloads), machines.target) if store else []
+        earlier = (
+            store.resume(dict.fromkeys(workloads), machines.target, rules.is_relaxed)
+            if store
+            else []
+        )
         yield TuningRun(machines, rules, model, model is cost_model, store, earlier, earlier.copy())
 
 

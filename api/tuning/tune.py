@@ -48,7 +48,7 @@ def tune(
             to an action.
         target: `"cpu"`, `"cuda"`, or a frozen target that this machine can run.
         seed: Seeds the agent's random numbers.
-        rules: `"default"`, `"legacy"`, `"open"`, a list of rules or a `RuleSet`.
+        rules: `"default"`, `"relaxed"`, `"legacy"`, `"open"`, a list of rules or a `RuleSet`.
         cost_model: `"pretrained"`, `"cold"`, a path, or a model object. An object learns from the
             trials in place.
         queries: The most candidates that the cost model may score. By default there is no limit.

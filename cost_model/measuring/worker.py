@@ -30,6 +30,7 @@ from metaschedule.codegen.cuda.runtime import DeviceError, OutOfMemory
 from metaschedule.codegen.kernel import Kernel
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule import intrinsic
+from metaschedule.codegen.schedule.trace import has_relaxed_step
 from metaschedule.codegen.target import Target
 from metaschedule.common.errors import Error
 from metaschedule.cost_model.measuring import timing
@@ -175,6 +176,7 @@ def handle(request: Message, begin: Begin) -> Message:
     begin("reference")
     try:
         task, target = _task(request["workload"]), target_from_json(request["target"])
+        task.checker.standard(any(map(has_relaxed_step, request["traces"])))  # in this phase's time
         if BACKENDS[target.backend].on_device:
             begin("device")
         checker = task.bench(target.backend)
