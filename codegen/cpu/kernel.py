@@ -164,5 +164,14 @@ class CpuBinding(Calling, Binding):
 class TimedBinding(CpuBinding):
     """A binding for timing on random inputs, which ignores gathers that are out of range."""
 
+    @property
+    def block(self) -> Array:
+        """The packed block that calls read."""
+        return self._first[0]
+
+    @block.setter
+    def block(self, block: Array) -> None:
+        self._first = (block,)
+
     def _report(self, status: int) -> None:
         pass

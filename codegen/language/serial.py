@@ -1,15 +1,15 @@
 """A workload's definition as JSON, which is how records and workers receive it.
 
-Format 2 adds scans and users' reducers, format 3 constant inputs, and format 4 `sin`, `cos`,
-`log1p`, `expm1` and `pow`. A workload is written in the first format that can hold it, since its
-key is a digest of this text.
+Format 2 adds scans and users' reducers, format 3 constant inputs, format 4 `sin`, `cos`, `log1p`,
+`expm1` and `pow`, and format 5 the `Surroundings`. A workload is written in the first format that
+can hold it, since its key is a digest of this text.
 """
 
 from __future__ import annotations
 
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta
 
@@ -36,7 +36,7 @@ from metaschedule.common import documents
 from metaschedule.common.documents import Document, Row, Size
 from metaschedule.common.errors import InputError, LimitError
 
-FORMAT = 4
+FORMAT = 5
 _OPS_OF_FORMAT_4 = frozenset(("sin", "cos", "log1p", "expm1", "pow"))
 MAX_STAGES, MAX_INPUTS, MAX_NODES = 1000, 4000, 200_000
 SIZE = Size(mebibytes=16, values=2_000_000)
@@ -86,11 +86,20 @@ class _Stage(_Tensor):
     body: Annotated[tuple[_Node, ...], Meta(min_length=1)]
 
 
-class _Definition(Document):
+class Surroundings(NamedTuple):
+    """What is known of the model that a workload is a step of; see `Workload.in_model`."""
+
+    working_set: int = 0
+    finite_constants: bool = False
+
+
+class _Definition(Document, omit_defaults=True):
     format: int
     # A tensor has no tag, so its keys decide which kind of `_Tensor` it is checked as.
     tensors: Annotated[list[dict[str, Any]], Meta(max_length=MAX_INPUTS + MAX_STAGES)]
     outputs: Annotated[list[str], Meta(max_length=MAX_STAGES)]
+    working_set: Annotated[int, Meta(ge=0, le=2**62)] = 0
+    finite_constants: bool = False
 
 
 def _ops(root: Expr) -> Iterator[str]:
@@ -151,10 +160,11 @@ def _stored_tensor(tensor: Tensor, names: Mapping[Tensor, str]) -> _Tensor:
     )
 
 
-def to_json(names: Mapping[Tensor, str], outputs: Sequence[Tensor]) -> str:
+def to_json(names: Mapping[Tensor, str], outputs: Sequence[Tensor], around: Surroundings) -> str:
     """The definition of the tensors in `names`, each of which comes after those that it reads."""
     tensors = documents.plain([_stored_tensor(tensor, names) for tensor in names])
-    definition = _Definition(_lowest_format(list(names)), tensors, [names[e] for e in outputs])
+    lowest = 5 if any(around) else _lowest_format(list(names))
+    definition = _Definition(lowest, tensors, [names[each] for each in outputs], *around)
     return SIZE.checked(documents.dumps(definition))
 
 
@@ -276,8 +286,8 @@ def require_few(what: str, count: int, limit: int) -> None:
         raise LimitError(f"the workload has {count} {what}; the limit is {limit}")
 
 
-def from_json(text: str | bytes) -> tuple[list[Tensor], list[Tensor]]:
-    """Returns all the tensors of a definition, and those that are its outputs."""
+def from_json(text: str | bytes) -> tuple[list[Tensor], list[Tensor], Surroundings]:
+    """Returns all the tensors of a definition, those that are its outputs, and its surroundings."""
     documents.require_known_format(data := SIZE.parsed(text), FORMAT)
     definition = documents.convert(data, _Definition)
     tensors = list(map(_checked_tensor, definition.tensors))
@@ -288,4 +298,5 @@ def from_json(text: str | bytes) -> tuple[list[Tensor], list[Tensor]]:
             raise InputError(f"two tensors are called {each.name}")
         with documents.prefixed(f"in {each.name}:"):
             known[each.name] = _tensor(each, known)
-    return list(known.values()), [_defined(name, known) for name in definition.outputs]
+    around = Surroundings(definition.working_set, definition.finite_constants)
+    return list(known.values()), [_defined(name, known) for name in definition.outputs], around

@@ -19,7 +19,7 @@ from metaschedule.codegen.language.expr import ARITHMETIC, UNARY, Expr, Reducer,
 from metaschedule.codegen.language.reads import ProofBudget, check_reads
 from metaschedule.codegen.language.tensor import Tensor, checked_name
 from metaschedule.common import documents
-from metaschedule.common.errors import InputError, one_of
+from metaschedule.common.errors import InputError, one_of, true_or_false, whole_number
 from metaschedule.common.resources import require_memory
 
 
@@ -106,11 +106,15 @@ class Workload:
         stages: All the computed tensors, each after those that it reads.
         constants: The inputs that are marked constant.
         variables: The other inputs.
+        working_set: The bytes that pass through the caches between two calls; see `in_model`.
+        finite_constants: Whether its constants are promised to be finite; see `in_model`.
 
     Raises:
         InputError: If a placeholder is read but not listed, an index may be out of bounds, a scan
             reads a step that is not yet computed, or the workload exceeds a size limit.
     """
+
+    working_set, finite_constants = 0, False
 
     def __init__(
         self,
@@ -198,6 +202,29 @@ class Workload:
         name = f"{self.name} with constant {', '.join(marked)}"
         return Workload.from_json(json.dumps(data), name) if marked else self
 
+    def in_model(self, working_set: int = 0, finite_constants: bool = False) -> Workload:
+        """Describes the workload as a step of a model. With no arguments, it stands alone again.
+
+        The result is another workload, with trials of its own, since its times differ.
+
+        Args:
+            working_set: The bytes of weights that the model reads in one pass. A search then times
+                each call with constants that were last read that many bytes ago.
+            finite_constants: A promise that no constant holds an infinity or a NaN. A kernel may
+                then leave out their products with a padded border's zeros.
+
+        Returns:
+            A workload with the same computation and name.
+
+        Raises:
+            InputError: If `working_set` is not a whole number.
+        """
+        data = json.loads(self._definition) | {
+            "working_set": whole_number("working_set", working_set, least=0),
+            "finite_constants": true_or_false("finite_constants", finite_constants),
+        }
+        return Workload.from_json(json.dumps(data), self.name)
+
     def _role(self, tensor: Tensor) -> str:
         return f"{'input' if tensor.body is None else 'output'} {self.names[tensor]}"
 
@@ -267,7 +294,8 @@ class Workload:
 
     @cached_property
     def _definition(self) -> str:
-        return serial.to_json(self.names, self.outputs)
+        around = serial.Surroundings(self.working_set, self.finite_constants)
+        return serial.to_json(self.names, self.outputs, around)
 
     @cached_property
     def key(self) -> str:
@@ -293,10 +321,11 @@ class Workload:
             InputError: If the text is not a valid definition.
         """
         try:
-            tensors, outputs = serial.from_json(text)
+            tensors, outputs, around = serial.from_json(text)
             states = set(recurrence.states_of(tensors))
             inputs = [each for each in tensors if each.body is None and each not in states]
             workload = Workload(inputs, outputs, name)
+            workload.working_set, workload.finite_constants = around
             if unused := [each for each in tensors if each not in workload.names]:
                 raise InputError(f"no output needs {unused[0].name}")
         except ValueError as error:

@@ -32,12 +32,14 @@ from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.dtypes import fields
 from metaschedule.codegen.language.expr import POSITION, Expr, Reducer, start_of
 from metaschedule.codegen.lowering import summation, tree, unrolling
+from metaschedule.codegen.lowering.skipping import skipping
 from metaschedule.codegen.lowering.storage import Storage, View, prefetches
+from metaschedule.codegen.lowering.streaming import streaming
 from metaschedule.codegen.lowering.tree import Block, Buffer, For, If, Program, Registers
 from metaschedule.codegen.lowering.values import Accumulator, combined, load_from, lowered, writes
-from metaschedule.codegen.schedule import legality, precompute
+from metaschedule.codegen.schedule import legality, padding, precompute
 from metaschedule.codegen.schedule.bounds import LoopNest, Nest
-from metaschedule.codegen.schedule.primitives import prefetching, tensorizing
+from metaschedule.codegen.schedule.primitives import pragmas, prefetching, tensorizing
 from metaschedule.codegen.schedule.stage import (
     FRAGMENT,
     PARALLEL,
@@ -176,7 +178,19 @@ class _Stage:
                 after += _Stage(self.program, guest).lower()
         body = (*before, *self._loops(start + 1, stop, core), *after)
         own = [e for e in self.levels if e.depth == start and e not in self.block_levels]
-        return self._under(own, body)
+        body = self._under(own, body)
+        if (pragmas.STREAM_CONSTANTS, 1) in self.nest.stage.loops[start].pragmas:
+            return streaming(body, self.program.packed(), self.program.target.caches[1] // 2)
+        return body
+
+    def _inside_border(self) -> list[Affine]:
+        """The conditions without which a term is zero, if such terms are to be skipped."""
+        nest, program = self.nest, self.program
+        options = dict(each for _, loop in (*nest.outer, *nest.loops) for each in loop.pragmas)
+        if not options.get(pragmas.SKIP_PADDING):
+            return []
+        tests = padding.inside_border(program.nests.graph, nest.stage.name)
+        return [each.substitute(nest.point).substitute(program.values) for each in tests]
 
     def _under(self, levels: Sequence[Level], body: Block) -> Block:
         for n in reversed(range(len(self.levels))):
@@ -348,6 +362,7 @@ class _Stage:
                 drain = self._each_point(depth, stored)
             update = self._update(reducer, running)
             work = self._loops(depth, len(nest.vars), lambda: update)
+            work = skipping(work, self._inside_border(), self.lane)
             held = Registers((*registers, *running.spares, *total.spares), (*fill, *work, *drain))
             return self._under(self.block_levels, (held,))
 
@@ -388,7 +403,7 @@ def _nests(program: Storage, roots: Sequence[str]) -> tuple[tuple[Buffer, ...], 
 def _packing(program: Storage, roots: Sequence[str]) -> tree.Packing:
     graph, (temporaries, body) = program.nests.graph, _nests(program, roots)
     pairs = zip(program.arguments, graph.workload.inputs, strict=False)
-    kept = [buffer for name in precompute.packed(graph) for buffer in program.view(name).buffers]
+    kept = program.packed()
     return tree.Packing(
         tuple(buffer for buffer, tensor in pairs if tensor.constant),
         tuple(each for each in kept if each.space != tree.ARGUMENT),

@@ -33,6 +33,7 @@ class Context(NamedTuple):
     bound: frozenset[Var] = frozenset()
     facts: tuple[Affine, ...] = ()
     lane: Var | None = None
+    holds_registers: bool = False
 
 
 def _outer_part(test: Affine, bound: frozenset[Var]) -> tuple[Affine, int]:
@@ -153,7 +154,9 @@ def _within(block: Block, context: Context, in_tile: bool = True) -> Block:
         if isinstance(statement, For):
             lane = statement.var if statement.kind == VECTOR else context.lane
             bound = context.bound if lane is statement.var else context.bound | {statement.var}
-            inner = Context(bound, (*context.facts, *statement.limits), lane)
+            inner = Context(
+                bound, (*context.facts, *statement.limits), lane, context.holds_registers
+            )
             body = _block(statement.body, inner, in_tile and statement.kind in tree.STATIC)
             statement = statement._replace(body=body)
         elif isinstance(statement, If):
@@ -161,7 +164,8 @@ def _within(block: Block, context: Context, in_tile: bool = True) -> Block:
             body = _block(statement.body, inner, in_tile)
             statement = If(statement.tests, body, _block(statement.otherwise, context, in_tile))
         elif isinstance(statement, Registers):
-            statement = statement._replace(body=_block(statement.body, context, in_tile))
+            inner = context._replace(holds_registers=True)
+            statement = statement._replace(body=_block(statement.body, inner, in_tile))
         result.append(statement)
     return tuple(result)
 
@@ -172,6 +176,9 @@ def _block(block: Block, context: Context, in_tile: bool) -> Block:
         starts = isinstance(each, Registers) or (isinstance(each, For) and each.kind in tree.STATIC)
         if starts and not in_tile:
             result += _tails((each,), context, MAX_CODE, MAX_LEVELS, full=True)
+        elif not in_tile and context.holds_registers and any(_guards((each,), context)):
+            # A guard on an outer reduction loop: its versions stand outside the inner ones.
+            result += _tails((each,), context, MAX_CODE, MAX_LEVELS, full=False)
         else:
             result += _within((each,), context, in_tile)
     return tuple(result)

@@ -13,6 +13,7 @@ from metaschedule.codegen.language.expr import Expr
 from metaschedule.codegen.lowering import tree
 from metaschedule.codegen.lowering.tree import Block, Buffer, For, Store
 from metaschedule.codegen.lowering.values import flat_load
+from metaschedule.codegen.schedule import precompute
 from metaschedule.codegen.schedule.bounds import LINE, Box, LoopNest, pitches, whole
 from metaschedule.codegen.schedule.primitives.prefetching import Fetch
 from metaschedule.codegen.schedule.stage import LOCAL, SERIAL, UNROLL, Stage
@@ -82,6 +83,11 @@ class Storage:
         around = [var for var, _ in outer]
         self.views[name] = self.allocate(stage.definition.dtype, box, around, stage)
         return self.views[name]
+
+    def packed(self) -> list[Buffer]:
+        """The buffers that the packed block holds."""
+        names = precompute.packed(self.nests.graph)
+        return [buffer for name in names for buffer in self.view(name).buffers]
 
     def offset(self, tensor: str, indices: Sequence[Affine]) -> Affine:
         """Returns an element's offset, for indices in the schedule's loops before lowering."""

@@ -47,7 +47,7 @@ def test_the_sampled_traces_have_every_primitive():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format":1', '"format":-1', "its format must be an integer from 1 to 4"),
+        ('"format":1', '"format":-1', "its format must be an integer from 1 to 5"),
         ('"format":1', '"format":99,"new":0', "newer release"),
         ('"name":"B"', '"name":"B","constant":1', "in B: `constant` must be a boolean"),
         ('"name":"C"', '"name":"C","constant":true', "in C: it has the unknown key `constant`"),

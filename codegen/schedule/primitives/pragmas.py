@@ -1,4 +1,7 @@
-"""Pragmas: options for everything inside a loop. `applied` turns them into unrolled loops."""
+"""Pragmas: options for everything inside a loop. `applied` carries out those that unroll.
+
+The CPU's lowering carries out the other two, in `skipping` and `streaming`.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,8 @@ from metaschedule.codegen.schedule.stage import (
 )
 
 MAX_STEP, EXPLICIT = "auto_unroll_max_step", "unroll_explicit"
-KEYS = {MAX_STEP: 4096, EXPLICIT: 1}  # each with its largest value
+SKIP_PADDING, STREAM_CONSTANTS = "skip_padding", "stream_constants"
+KEYS = {MAX_STEP: 4096, EXPLICIT: 1, SKIP_PADDING: 1, STREAM_CONSTANTS: 1}  # and the largest values
 DEFAULTS = {MAX_STEP: 0, EXPLICIT: 1}
 
 
@@ -53,16 +57,17 @@ class _Unroller:
         steps *= float("inf") if stays and extent > 1 else copies
         if kind == UNROLL and not options[EXPLICIT]:
             kind, factor = SERIAL, factor or extent
-        if loop.pragmas or (kind, factor) != (loop.kind, loop.unroll_factor):
-            changed = loop._replace(kind=kind, unroll_factor=factor, pragmas=())
+        left = tuple(each for each in loop.pragmas if each.key not in DEFAULTS)
+        if (changed := loop._replace(kind=kind, unroll_factor=factor, pragmas=left)) != loop:
             self.graph = loops.with_loop(self.graph, self.graph.stages[name], changed)
         return steps
 
 
 def applied(nests: LoopNest) -> LoopNest:
-    """Returns the bounds of the schedule with every pragma carried out and removed."""
+    """Returns the bounds of the schedule with the unrolling pragmas carried out and removed."""
     stages = nests.graph.stages.values()
-    if not any(loop.pragmas for stage in stages if stage.loops.noted for loop in stage.loops):
+    noted = (loop for stage in stages if stage.loops.noted for loop in stage.loops)
+    if not any(each.key in DEFAULTS for loop in noted for each in loop.pragmas):
         return nests
     unroller = _Unroller(nests)
     nests.all()
