@@ -15,9 +15,11 @@ from metaschedule.envs.search.search import checked_queries
 from metaschedule.envs.search.trials import Proposer, Trial
 from metaschedule.envs.space.presets import Rules
 from metaschedule.envs.space.space import Space
+from metaschedule.tuning import in_model
 from metaschedule.tuning.results import TasksResult, TuneResult
 from metaschedule.tuning.run import OnTrial, open_run
 from metaschedule.workloads.names import as_workload
+from metaschedule.workloads.onnx.model_tasks import ModelTasks
 from metaschedule.workloads.tasks import Task, Tasks, as_tasks, name_of
 
 
@@ -93,6 +95,7 @@ def tune_tasks(
 ) -> TasksResult:
     """Searches for a fast schedule of each of a model's tasks, within one shared budget.
 
+    For a large ONNX model, each task's winner is the finalist that is fastest inside the model.
     If Ctrl-C or an `Error` ends the search, the exception's `history` has the trials so far.
 
     Args:
@@ -137,6 +140,7 @@ def tune_tasks(
             return budget.take(allocator, run.machines.room)
 
         with run.searching(budget.searches, budget.left, take, on_trial):
+            retimed = {record: record.retimed for record in run.history}
             for task, search in zip(members, budget.searches, strict=True):
                 try:
                     results.append(run.result(search))
@@ -145,5 +149,12 @@ def tune_tasks(
                     failed[task] = str(error)
             if not any(results):
                 raise NoKernelError(f"no task has a kernel; {workloads[0]}: {failed[members[0]]}")
+            is_here = ray is None and run.target.backend == "cpu"
+            if is_here and not failed and isinstance(tasks, ModelTasks) and in_model.suits(tasks):
+                finalists = {each for each in run.history if each.retimed != retimed[each]}
+                found = [each for each in results if each]
+                results[:] = in_model.chosen_in_model(
+                    tasks, found, finalists, run.writable_database
+                )
     new = len(run.history) - len(run.earlier)
     return TasksResult(name, run.target, members, results, failed, run.history, new, budget.queries)

@@ -44,6 +44,7 @@ from metaschedule.cost_model.records.stored import target_from_json
 from metaschedule.workloads.compiling import Schedule
 
 FEWEST_KEPT, MOST_KEPT, KEPT_BYTES = 4, 64, 2**28  # workloads whose references are remembered
+LONG_RUN = 1.0  # seconds; on a CPU, a checked run that takes longer stands as the trial's time
 Begin = Callable[[str], None]
 
 
@@ -127,9 +128,10 @@ def _trial(request: Message, begin: Begin, checker: Bench, target: Target) -> Me
     if "keep" in request or "untimed" in request:
         return {"status": OK}
     each = request.get("seconds_each")
+    enough = max(HOPELESS * rival, timing.TRIAL_SECONDS)
     if (
         each is None
-        and checker.run_seconds > max(HOPELESS * rival, timing.TRIAL_SECONDS)
+        and checker.run_seconds > (min(enough, LONG_RUN) if target.backend == "cpu" else enough)
         and max(checking.lost_share(), siblings.lost_share()) <= tolerated
     ):
         run.timed[key] = checker.run_seconds

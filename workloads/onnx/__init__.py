@@ -10,6 +10,7 @@
 | `fusion` | chooses the values that lie in memory; each is the output of one step |
 | `building` | makes a step's workload |
 | `finding` | runs all of the above, and merges equal steps into tasks |
+| `surroundings` | tells a large model's tasks that their weights are cold, and finite |
 """
 
 from __future__ import annotations
@@ -44,5 +45,6 @@ def tasks_from_onnx(
     if find_spec("onnx") is None:
         raise InputError("reading an ONNX model needs: pip install 'metaschedule-gym[onnx]'")
     from metaschedule.workloads.onnx.finding import find_tasks
+    from metaschedule.workloads.onnx.surroundings import with_surroundings
 
-    return find_tasks(path, {} if dims is None else dims, channels_last)
+    return with_surroundings(find_tasks(path, {} if dims is None else dims, channels_last))

@@ -24,6 +24,7 @@ from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.tensor import Tensor
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.resources import require_memory
+from metaschedule.cost_model.measuring import cold
 from metaschedule.cost_model.measuring.checks.expectation import (
     expectation,
     mismatches,
@@ -223,7 +224,7 @@ class Checker:
     def calls(self, kernels: Sequence[CpuKernel]) -> Iterator[list[Callable[[], object]]]:
         """Gives a call of each kernel, for timing. All the calls share their arrays."""
         bindings = [TimedBinding(kernel, self.constants) for kernel in kernels]
-        yield [partial(bound, *self.variables, out=tuple(self.outputs)) for bound in bindings]
+        yield cold.calls_of(bindings, self.variables, tuple(self.outputs))
 
     def _difference(
         self, tensor: Tensor, got: Array, places: Array | None, want: Array, tolerance: Any
