@@ -8,6 +8,7 @@ from metaschedule.envs.space.cpu.compiled.rules import (
     RegisterTiling,
     SplitReduction,
 )
+from metaschedule.envs.space.cpu.narrow_products import UseDotProducts, WidenOperands
 from metaschedule.envs.space.cpu.prefetch_operands import PrefetchOperands
 from metaschedule.envs.space.cpu.roll_buffers import RollBuffers
 from metaschedule.envs.space.cpu.roll_stencils import RollStencils
@@ -104,6 +105,8 @@ __all__ = [
     "TensorCoreTiling",
     "TileScans",
     "TileTransposes",
+    "UseDotProducts",
     "VerifyGPUCode",
+    "WidenOperands",
     "Winograd",
 ]  # fmt: skip

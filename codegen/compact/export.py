@@ -14,6 +14,7 @@ from metaschedule.codegen.compact.names import Json, word
 from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.language.dtypes import BOOL, BYTES, INDEX, accumulator_type
 from metaschedule.codegen.language.expr import TRANSCENDENTAL, Expr, Reducer, walk
+from metaschedule.codegen.language.words import DOTS, WORD
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule import stage as state
 from metaschedule.codegen.schedule.bounds import LoopNest
@@ -27,9 +28,10 @@ _INSTRUCTIONS = {  # on vectors, for each operation. Any other takes one
     "div": 9, "sqrt": 12, "exp": 15, "log": 24, "tanh": 36, "erf": 40, "floordiv": 40, "mod": 40,
     "log1p": 40, "expm1": 32, "sin": 80, "cos": 80, "pow": 130, "max": 2, "min": 2,
     "select": terms.SELECT_COST, "load": 0, "const": 0, "tuple": 0, "field": 0, "operand": 0,
+    WORD: 0,
 }  # fmt: skip
 _OPERATIONS = {name: 1 << n for n, name in enumerate(terms.OPERATIONS)}
-_OPERATIONS |= dict.fromkeys(TRANSCENDENTAL, terms.TRANSCENDENTAL)
+_OPERATIONS |= dict.fromkeys(TRANSCENDENTAL, terms.TRANSCENDENTAL) | dict.fromkeys(DOTS, terms.MUL)
 _KINDS = {state.SERIAL: graph.SERIAL, state.PARALLEL: graph.PARALLEL}
 _KINDS |= {state.VECTOR: graph.VECTOR, state.UNROLL: graph.UNROLL}
 
@@ -68,7 +70,8 @@ def _combining(given: Definition) -> float:
 
 def instructions_of(given: Definition) -> float:
     """Its compact form's `instructions`, without the cost of making that."""
-    reducing = terms.reducing_cost(given.reducer == "add", "mul" in given.ops)
+    multiplies = not given.ops.isdisjoint(("mul", *DOTS))
+    reducing = terms.reducing_cost(given.reducer == "add", multiplies)
     return sum(map(_cost, given.nodes)) + _combining(given) + reducing * bool(given.reducer)
 
 

@@ -6,11 +6,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeAlias, TypeVar
 
 from metaschedule.codegen.language.tensor import MAX_ELEMENTS, Tensor
+from metaschedule.codegen.language.words import KINDS
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule import intrinsic, printer
 from metaschedule.codegen.schedule.handle import StageHandle
 from metaschedule.codegen.schedule.minimal_filtering import ALGORITHMS
-from metaschedule.codegen.schedule.primitives import caching, groups, implicit_gemm, winograd
+from metaschedule.codegen.schedule.primitives import (
+    caching,
+    groups,
+    implicit_gemm,
+    narrow_types,
+    winograd,
+)
 from metaschedule.codegen.schedule.primitives.winograd import WinogradStages
 from metaschedule.codegen.schedule.stage import SCOPES, Attachment, Graph
 from metaschedule.codegen.schedule.state import ScheduleState, checked_choice, checked_count
@@ -113,6 +120,45 @@ class Schedule(ScheduleState):
         graph, names = self._add(implicit_gemm.to_gemm, source, tuple(sizes))
         self._commit(graph, Step("to_gemm", None, (source.name, sizes)))
         return names
+
+    def to_dot(self, stage: str | Tensor, kind: str) -> tuple[str, str, str]:
+        """Computes a sum of products of 8-bit integers as dot products of 32-bit words, exactly.
+
+            C[i, j] += int32(A[i, k]) * int32(B[k, j])
+            →  C.a[i, w] = word(A[i, 4 * w], ..., A[i, 4 * w + 3])
+               C.b[w, j] = word(B[4 * w, j], ..., B[4 * w + 3, j])
+               C[i, j] += dot_u8s8(C.a[i, k], C.b[k, j])
+
+        Zero points, and a signedness that `kind` lacks, are corrected for by the operands' sums.
+
+        Args:
+            stage: A sum that has not been scheduled or attached yet.
+            kind: `"u8s8"`, `"s8s8"` or `"u8u8"` for four unsigned or signed bytes in a word, or
+                `"s16s16"` for two halves. A target has instructions for its `dot_kinds`.
+
+        Returns:
+            The names of the stages of the two operands and of the product. That is `stage` itself,
+                unless its result needs a correction or a conversion.
+        """
+        source, kind = self._stage(stage), checked_choice("kind", kind, KINDS)
+        graph, names = self._add(narrow_types.to_dot, source, kind)
+        self._commit(graph, Step("to_dot", None, (source.name, kind)))
+        return names
+
+    def widen(self, tensor: str | Tensor, reader: str | Tensor) -> str:
+        """Adds a stage that converts a tensor to the type that it is used in, and returns its name.
+
+            C[i] += float32(A[i, k]) * ...    →    A.global[ax0, ax1] = float32(A[ax0, ax1])
+                                                   C[i] += A.global[i, k] * ...
+
+        Args:
+            tensor: An input or a stage, such as a float16 operand.
+            reader: A stage that converts each of its elements to the same wider type.
+        """
+        name, stage = self._name(tensor), self._stage(reader)
+        graph, wide = self._add(narrow_types.widen, name, stage)
+        self._commit(graph, Step("widen", None, (name, stage.name)))
+        return wide
 
     def winograd(
         self, stage: str | Tensor, tile: int = 4, float64_filters: bool = True

@@ -29,7 +29,8 @@ STAGE_PRIMITIVES = (
 )  # fmt: skip
 RELAXED_PRIMITIVES = ("winograd",)  # these change the arithmetic, and not just its order
 SCHEDULE_PRIMITIVES = (
-    "cache_read", "cache_write", "rfactor", "to_gemm", "create_group", *RELAXED_PRIMITIVES,
+    "cache_read", "cache_write", "rfactor", "to_gemm", "to_dot", "widen", "create_group",
+    *RELAXED_PRIMITIVES,
 )  # fmt: skip
 _Name = Annotated[str, Meta(max_length=MAX_WORD)]
 _Scalar = bool | Int64 | _Name | None

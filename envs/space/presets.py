@@ -26,6 +26,7 @@ from metaschedule.envs.space.cpu.compiled.space import (
     CompiledSpace,
     compiled_space,
 )
+from metaschedule.envs.space.cpu.narrow_products import UseDotProducts, WidenOperands
 from metaschedule.envs.space.cpu.roll_stencils import RollStencils
 from metaschedule.envs.space.cpu.tile_scans import TileScans
 from metaschedule.envs.space.cpu.winograd import Winograd
@@ -112,15 +113,20 @@ class RuleSet:
         return any(self.rules is each.rules for sets in PRESETS.values() for each in sets.values())
 
 
+_REWRITES: tuple[Rule, ...] = (  # these come first, and ask nothing
+    UseDotProducts(),
+    WidenOperands(),
+    AutoInline(
+        disallow_if_then_else=False,
+        require_injective=False,
+        require_ordered=False,
+        disallow_op=(),
+        disallow_recompute=True,
+    ),
+)
 DEFAULT = RuleSet(
     rules=(
-        AutoInline(
-            disallow_if_then_else=False,
-            require_injective=False,
-            require_ordered=False,
-            disallow_op=(),
-            disallow_recompute=True,
-        ),
+        *_REWRITES,
         TileScans(),
         SplitReduction(),
         RegisterTiling(),
@@ -132,7 +138,9 @@ DEFAULT = RuleSet(
 )
 """What `rules="default"` means on a CPU: register tiles that need not divide, and packing."""
 
-RELAXED = replace(DEFAULT, rules=(DEFAULT.rules[0], Winograd(), *DEFAULT.rules[1:]), name="relaxed")
+RELAXED = replace(
+    DEFAULT, rules=(*_REWRITES, Winograd(), *DEFAULT.rules[len(_REWRITES) :]), name="relaxed"
+)
 """What `rules="relaxed"` means on a CPU: the default rules, and Winograd's algorithm."""
 
 LEGACY = RuleSet(
@@ -261,8 +269,9 @@ def _default_space(
 @lru_cache(maxsize=1024)
 def can_relax(workload: Workload, target: Target) -> bool:
     """Whether `rules="relaxed"` offers anything for a workload that the default rules do not."""
-    draft, (inline, *_) = Draft(Schedule(workload), target), RELAXED.rules
-    inline(draft)
+    draft = Draft(Schedule(workload), target)
+    for rule in _REWRITES:
+        rule(draft)
     return Winograd().may_apply(draft)
 
 

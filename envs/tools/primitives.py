@@ -63,6 +63,12 @@ def _cache_write(s: Schedule, stage: str, scope: str = GLOBAL) -> str:
     return s.cache_write(stage, scope)
 
 
+def _widen(s: Schedule, tensor: str, readers: Any = None) -> str:
+    if len(found := as_tuple(readers or s.graph.wiring.readers.get(tensor, []))) != 1:
+        raise InputError(f"widen takes a tensor and one stage that reads it, not {len(found)}")
+    return s.widen(tensor, found[0])
+
+
 def _pack(s: Schedule, stage: str, loop: str, factor: int, to: str | None = None) -> object:
     own = s.graph.stages[stage].definition
     axes = own.axis_names[: len(own.axes)]
@@ -93,6 +99,7 @@ _OF_SCHEDULE: dict[str, Callable[..., Any]] = {
     "split": _split, "fuse": _fuse, "cache": _cache, "cache_read": _cache_read,
     "cache_write": _cache_write, "pack": _pack, "rfactor": Schedule.rfactor,
     "compute_at": _compute_at, "reverse_compute_at": _reverse_compute_at,
+    "to_dot": Schedule.to_dot, "widen": _widen,
 }  # fmt: skip
 _SIGNATURES = {name: inspect.signature(each) for name, each in (_OF_STAGE | _OF_SCHEDULE).items()}
 _SCHEDULE_NAMES = ("s", "sch", "sched", "schedule")
@@ -203,6 +210,7 @@ class Invocation:
     def _bound(self, name: str, given: Sequence[Any], named: dict[str, Value]) -> Any:
         signature = _SIGNATURES[name]
         other_names = {"axis": "factor_axis" if name == "rfactor" else "loop", "stage": "host"}
+        other_names["reader"] = "readers"
         keywords = {other_names.get(key, key): value for key, value in named.items()}
         try:
             if len(keywords) < len(named):
@@ -224,10 +232,10 @@ class Invocation:
         if not self.call.primitive:
             return (self.stage or self._stage(self.call.receiver),)
         self.primitive = name = _primitive(self.call.primitive)
-        if name != "cache_read":
+        if name not in ("cache_read", "widen"):
             self.stage = self.stage or self._own_stage(positional, named)
             positional = positional if name in _OF_STAGE else [self.stage, *positional]
-        elif self.stage and len(positional) < 3:
+        elif self.stage and len(positional) < (2 if name == "widen" else 3):
             named.setdefault("readers", self.stage)
         first = self.schedule[str(self.stage)] if name in _OF_STAGE else self.schedule
         bound = self._bound(name, [first, *positional], named)

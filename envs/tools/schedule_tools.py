@@ -49,6 +49,8 @@ _GUIDE = {
     "reverse_compute_at": "reverse_compute_at(host, loop): computes this consumer inside a loop "
     "of its producer",
     "add_unit_loop": "add_unit_loop(): adds an outer loop of one iteration",
+    "to_dot": "to_dot(kind): turns a sum of products of 8-bit integers into dot products of words",
+    "widen": "widen(tensor): adds a stage that converts a narrow tensor, such as one of float16",
 }
 
 

@@ -8,6 +8,7 @@ from functools import cache, lru_cache
 import metaschedule as ms
 from metaschedule.codegen.backends import require_runnable
 from metaschedule.codegen.cuda import plan
+from metaschedule.codegen.language.words import byte_product
 from metaschedule.codegen.schedule.primitives.binding import half_factors
 
 from . import corners, gpu_moves
@@ -15,7 +16,7 @@ from .checks import TooLarge
 from .data import Inexact, samples
 from .dice import Dice
 from .graphs import Graph
-from .moves import MOVES, OPENINGS
+from .moves import MOVES, OPENINGS, to_dot
 from .script import Code, Refused, Script, Writer, primitive_of
 
 TARGETS = {
@@ -108,6 +109,8 @@ def _plays(case, script, dice):
     for name, stage in script.schedule.graph.stages.items():
         if case.backend == "cuda" and half_factors(stage.definition) and dice.chance(0.6):
             yield gpu_moves.on_tensor_cores, s, s[name], dice
+        elif byte_product(stage.definition) and dice.chance(0.7):
+            yield to_dot, s, s[name], dice
         elif stage.definition.reduce_axes and dice.chance(0.4):
             yield dice.weighted(OPENINGS[case.backend]), s, s[name], dice
     name = None
@@ -131,7 +134,7 @@ def run(case, note, outcome):
     max_lines += 30 * len(script.schedule.stages)
     careless = dice.chance(0.05)
     for move, *arguments in _plays(case, script, dice):
-        max_lines += 2000 * (move is gpu_moves.on_tensor_cores)
+        max_lines += 2000 * (move in (gpu_moves.on_tensor_cores, to_dot))
         with suppress(Refused):
             move(*arguments)
         if len(script.lines) > marks[-1][1]:

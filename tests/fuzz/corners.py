@@ -22,6 +22,7 @@ CORNERS = {
     "guarded vector": lambda e: any(v in g.vars for v in _has(e, "vectorize") for g in e.guards),
     "scan": lambda e: e.stage.definition.states,
     "several values": lambda e: "," in e.stage.definition.dtype and e.stage.definition.reducer,
+    "words in lanes": lambda e: "word" in e.stage.definition.ops and _has(e, "vectorize"),
     "rolling buffer": lambda e: e.stage.settings.rolls,
 }
 AHEAD = "ahead of time"

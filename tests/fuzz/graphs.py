@@ -468,6 +468,28 @@ def contraction(g, dice, dtype=None):
     g.stage([*kept, column], f"ms.sum({term}, [{', '.join(names)}])")
 
 
+@maker(2.5)
+def of_bytes(g, dice):
+    """A product of bytes that fill their range, less zero points. It may slide along its sum."""
+    x, axes, dim = g.whole((2, 3, 1))
+    left, right = (dice.pick(["int8", "uint8"]) for _ in range(2))
+    x = g.stage(axes, f"({at(x, texts(axes))}.astype('int32') * 37).astype({left!r})")
+    (name, size), kept = axes[dim], replaced(axes, dim)
+    depth = dice.between(1, size) if dice.chance(0.3) else size
+    k, step = g.reduce_axis(depth)
+    stride, index = dice.pick([1, 2, depth]), step
+    if depth < size:
+        kept.append((name, (size - depth) // stride + 1))
+        index = f"{name} * {stride} + {step}"
+    column = "p", g.size(2 * MAX_ELEMENTS // max(math.prod(extents(kept)), depth))
+    own = dice.shuffled([(step, depth), column])
+    reads = at(x, replaced(texts(axes), dim, index)), at(g.input(extents(own), right), texts(own))
+    a, b = f"{reads[0]}.astype('int32')", f"({reads[1]} * 37).astype('int32')"
+    a = f"({a} - 99)" if dice.chance(0.4) else a
+    b = f"({b} - {at(g.input(column[1:], right), 'p')})" if dice.chance(0.4) else b
+    g.stage([*kept, column], f"ms.sum({a} * {b}, {k})")
+
+
 @maker(2)
 def for_tensor_cores(g, dice):
     x, axes, _ = g.whole((2, 3))

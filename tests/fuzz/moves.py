@@ -4,9 +4,10 @@ A move gets the schedule `s`, one of its stages, and dice. It aims at what is le
 hit. It ends at the first refusal.
 """
 
+from metaschedule.codegen.language.words import KINDS, byte_product
 from metaschedule.codegen.schedule.bounds import LoopNest
 from metaschedule.codegen.schedule.legality import is_legal
-from metaschedule.codegen.schedule.primitives import placement
+from metaschedule.codegen.schedule.primitives import narrow_types, placement
 
 from .intrinsics import ELEMENTS
 from .script import Code, Refused
@@ -390,6 +391,33 @@ def to_gemm(s, stage, dice):
     if dice.chance(0.6):
         stage.reindex(product)
         stage.reverse_compute_at(product, cut(s[product], dice.pick("mn"), dice)[0])
+
+
+@move(0.4, 0.1)
+def to_dot(s, stage, dice):
+    """A stage of words mostly gets its bytes' arithmetic, and lanes along its last loop."""
+    stage = aimed(s, stage, dice, lambda each: byte_product(each.definition))
+    *operands, product = s.to_dot(stage.name, dice.pick(list(KINDS)))
+    for words in map(s.__getitem__, operands):
+        for name in producers(s, words):
+            if dice.chance(0.6) and is_legal(placement.inline, s.graph, s.graph.stages[name]):
+                s[name].compute_inline()
+        if dice.chance(0.25):
+            words.compute_inline()
+        elif dice.chance(0.7):
+            last = words.loops[-1]
+            words.vectorize(cut(words, last, dice)[1] if dice.chance(0.5) else last)
+    if dice.chance(0.6):
+        register_tile(s, s[product], dice)
+
+
+@move(0.3)
+def widen(s, stage, dice):
+    def narrow(each):
+        return [e for e in each.definition.sources if narrow_types.widened_type(each.definition, e)]
+
+    stage = aimed(s, stage, dice, narrow)
+    s.widen(one(dice, narrow(state(s, stage))), stage.name)
 
 
 @move(1, 0.3)

@@ -84,6 +84,8 @@ def traces():
         ("softmax(m=5, n=64)", "x86-avx2", "legacy"),
         ("conv2d(h=6, w=6, ci=4, co=16, padding=1)", "arm-neon", "default"),
         ("matmul(m=64, n=64, k=64, dtype=float16)", "cuda:sm_80", "default"),
+        ("matmul(m=5, n=9, k=14, dtype=int8)", "x86-avx2", "default"),
+        ("matmul(m=16, n=16, k=3, dtype=float16)", "x86-avx2", "default"),
     ]):  # fmt: skip
         schedule = _searched(text, target, rules, seed)
         found.append((schedule.workload, target, json.loads(schedule.trace.to_json())))

@@ -92,7 +92,8 @@ def _count_reads(profile: Profile) -> tuple[float, float, float]:
         for each in statement.unrolled:
             count *= each.copies if offset.uses(each.loop.level) else 1
             transposes |= offset.coefficient(each.loop.level) == 1 and each.copies % 4 == 0
-        if stride in (0, 1):
+        # The parts of words that lie side by side are read as whole vectors.
+        if stride in (0, 1) or (stride in (2, 4) and profile.nest.definition.has(terms.WORD)):
             loads += count
         else:
             gathers += count * (2 if stride == 2 or transposes else loops.lanes)

@@ -15,6 +15,7 @@ from functools import lru_cache
 from metaschedule.codegen.affine import Var
 from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.language.dtypes import BYTES
+from metaschedule.codegen.language.words import WORD
 from metaschedule.codegen.schedule.stage import Wiring
 from metaschedule.common.native.numbers import ceil_div, fill
 from metaschedule.envs.space.analysis import ahead, ask_parallel, points
@@ -85,7 +86,10 @@ class RollStencils:
         """Whether it could ask anything, now or after reductions are split and tiled."""
         graph = draft.schedule.graph
         reads = [
-            (name, read.tensor) for name in graph.stages for read in draft.definition(name).reads
+            (name, read.tensor)
+            for name, own in graph.wiring.definitions.items()
+            for read in own.reads
+            if WORD not in own.ops  # the parts of neighbouring words do not overlap
         ]
         of_stages = [each for each in reads if each[1] in graph.stages]
         return len(set(of_stages)) < len(of_stages)  # a window is several reads of one stage

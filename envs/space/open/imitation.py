@@ -177,6 +177,12 @@ class Translation:
         rank = len(self.before.graph.stages[stage].definition.axes)
         self.play("rfactor", stage, self.loop(stage, loop), factor_axis % (rank + 1))
 
+    def _to_dot(self, stage: str, kind: str) -> None:
+        self.play("to_dot", stage, kind)
+
+    def _widen(self, tensor: str, reader: str) -> None:
+        self.play("widen", reader, self.stages.get(tensor, tensor))
+
     def _transform_layout(self, stage: str, index_map: IndexMap) -> None:
         wanted: list[Any] = list(index_map.indices)
         now: list[Index] = [("axis", n) for n in range(index_map.rank)]

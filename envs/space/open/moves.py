@@ -10,10 +10,11 @@ from typing import Any, ClassVar, TypeAlias
 
 from metaschedule.codegen import affine
 from metaschedule.codegen.language.tensor import MAX_RANK
+from metaschedule.codegen.language.words import byte_product
 from metaschedule.codegen.lowering.unrolling import MAX_UNROLLED_VECTORS
 from metaschedule.codegen.schedule import legality
 from metaschedule.codegen.schedule.index_map import Index, IndexMap
-from metaschedule.codegen.schedule.primitives import layout, loops
+from metaschedule.codegen.schedule.primitives import layout, loops, narrow_types
 from metaschedule.codegen.schedule.stage import (
     GLOBAL,
     LOCAL,
@@ -345,6 +346,37 @@ class RFactor(Primitive):
         return schedule.rfactor(stage, *given)
 
 
+class ToDot(Primitive):
+    """Turns a sum of products of bytes into the dot products of one of the target's kinds."""
+
+    kind, arguments = "pack", ("kind",)
+
+    def accepts(self, state: State, stage: Stage) -> bool:
+        return state.has_room_for_stage and byte_product(stage.definition) is not None
+
+    def options(self, state: State, stage: Stage, *given: Any) -> Options:
+        return state.target.dot_kinds
+
+    def apply(self, schedule: Schedule, stage: str, /, *given: Any) -> object:
+        return schedule.to_dot(stage, *given)
+
+
+class Widen(Primitive):
+    """Converts a tensor that the stage uses in a wider type, through a new stage."""
+
+    kind, arguments = "pack", ("tensor",)
+
+    def accepts(self, state: State, stage: Stage) -> bool:
+        return state.has_room_for_stage and "cast" in stage.definition.ops
+
+    def options(self, state: State, stage: Stage, *given: Any) -> Options:
+        own = stage.definition
+        return [each for each in own.sources if narrow_types.widened_type(own, each)]
+
+    def apply(self, schedule: Schedule, stage: str, /, *given: Any) -> object:
+        return schedule.widen(given[0], stage)
+
+
 class Inline(Primitive):
     """Substitutes a stage into its consumers."""
 
@@ -444,9 +476,9 @@ PRIMITIVES: dict[str, Primitive] = {
     "parallel": Parallel(), "bind": Bind(), "fuse": Fuse(), "cache": Cache(), "rfactor": RFactor(),
     "add_unit_loop": AddUnitLoop(),
     "compute_at": ComputeAt(), "inline": Inline(), "reverse_compute_at": ReverseComputeAt(),
-    "pack": Pack(), "set_scope": Scope(),
+    "pack": Pack(), "set_scope": Scope(), "to_dot": ToDot(), "widen": Widen(),
 }  # fmt: skip
 OFFERED = {
     "cpu": [name for name in PRIMITIVES if name not in ("bind", "set_scope")],
-    "cuda": [name for name in PRIMITIVES if name != "parallel"],
+    "cuda": [name for name in PRIMITIVES if name not in ("parallel", "to_dot", "widen")],
 }

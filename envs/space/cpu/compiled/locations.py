@@ -17,7 +17,7 @@ from metaschedule.envs.space.cpu.compiled.play import LOCATION, Play, Question, 
 
 MAX_MASKED_GATHERS = 64  # each may become a branch for every lane, which LLVM is slow to compile
 _LIGHT = terms.LOAD | terms.INDEX | terms.SELECT | terms.TEST | terms.AND | terms.CONST
-_LIGHT |= terms.CAST | terms.POSITION
+_LIGHT |= terms.CAST | terms.POSITION | terms.WORD
 
 
 @compiled

@@ -35,6 +35,7 @@ from metaschedule.envs.space.cpu.compiled.rules import (
     start_of,
     take_steps,
 )
+from metaschedule.envs.space.cpu.narrow_products import UseDotProducts, WidenOperands
 from metaschedule.envs.space.cpu.roll_stencils import RollStencils
 from metaschedule.envs.space.draft import Asking, Choice, Decision, Draft, Rule
 from metaschedule.envs.space.rules.auto_inline import AutoInline
@@ -276,7 +277,7 @@ def compiled_space(
         return None
     draft = Draft(Schedule(workload), target)
     for rule in rules:
-        if isinstance(rule, AutoInline):
+        if isinstance(rule, UseDotProducts | WidenOperands | AutoInline):
             rule(draft)
         elif isinstance(rule, RollStencils) and rule.may_apply(draft):
             return None

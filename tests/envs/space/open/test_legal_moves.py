@@ -78,7 +78,7 @@ def every_move(position, name):
         loops = list(stage.loops.positions)
         values = {
             "loop": loops, "to": loops, "factor": [2], "tag": TAGS, "axis": [0],
-            "tensor": [*graph.inputs, *graph.stages],
+            "tensor": [*graph.inputs, *graph.stages], "kind": position.target.dot_kinds,
             "scope": [each for each in SCOPES if each in position.scopes],
         }  # fmt: skip
         if "host" in (arguments := PRIMITIVES[name].arguments):
