@@ -29,6 +29,7 @@ _INSTRUCTIONS = {  # on vectors, for each operation. Any other takes one
     "log1p": 40, "expm1": 32, "sin": 80, "cos": 80, "pow": 130, "max": 2, "min": 2,
     "select": terms.SELECT_COST, "load": 0, "const": 0, "tuple": 0, "field": 0, "operand": 0,
     WORD: 0,
+    "transform": 0.125,  # its rows share their sums, so loads and stores set its pace
 }  # fmt: skip
 _OPERATIONS = {name: 1 << n for n, name in enumerate(terms.OPERATIONS)}
 _OPERATIONS |= dict.fromkeys(TRANSCENDENTAL, terms.TRANSCENDENTAL) | dict.fromkeys(DOTS, terms.MUL)

@@ -1,7 +1,8 @@
 """The language's elementary functions, as branch-free arithmetic that vectorizes.
 
 Each is within 3 units in the last place, and treats NaN, infinities and denormals as NumPy does. A
-CPU calls the C library for float64. A GPU has no libdevice, so it uses these for every type.
+CPU calls the C library only for float64 sines, cosines and powers. A GPU has no libdevice, so it
+uses these for every type.
 
 Reading guide. The building blocks come first, then the functions, and last `expansion`, which the
 emitters call. Beside the language's own operations they use `fma`, `rint` (the nearest whole
