@@ -15,8 +15,17 @@ from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
-from numba.core import codegen, compiler, typed_passes, types, untyped_passes
+from numba.core import (
+    codegen,
+    compiler,
+    inline_closurecall,
+    ir_utils,
+    typed_passes,
+    types,
+    untyped_passes,
+)
 from numba.core.compiler_machinery import PassManager
+from numba.core.ir import SetItem
 
 from metaschedule.common.native import extension, library, marks
 from metaschedule.common.native.extension import I64
@@ -57,6 +66,16 @@ define i64 @this_thread() {
   ret i64 %thread
 }
 """
+
+
+def _remove_dead_code(function: Any) -> None:
+    """Numba does this after it has inlined a comprehension. Left to itself it would also remove
+    `owner.items[n] = value`, as a store into a temporary list that nothing reads."""
+    stores = [each for block in function.blocks.values() for each in block.find_insts(SetItem)]
+    ir_utils.dead_code_elimination(function, None, {}, {each.target.name for each in stores})
+
+
+inline_closurecall.dead_code_elimination = _remove_dead_code
 
 
 class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]

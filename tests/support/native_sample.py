@@ -80,6 +80,19 @@ def objects(a: int, b: int) -> list[int]:
     return found + more
 
 
+@compiled_class
+class Tally:
+    counts: list[int]
+
+
+@compiled
+def stores(a: int, b: int) -> list[int]:
+    """Beside a comprehension, Numba would take this store for dead code."""
+    tally = Tally([n * b for n in range(3)])
+    tally.counts[a % 3] = a
+    return tally.counts
+
+
 @compiled
 def _pause_at_zero(link: Link) -> None:
     if not link.value:
@@ -111,7 +124,7 @@ def _outcome(function, *arguments):
 
 
 def main():
-    functions = [arithmetic, hashes, slices, items, searches, growth, objects, pauses]
+    functions = [arithmetic, hashes, slices, items, searches, growth, objects, stores, pauses]
     for marked in (marks.FUNCTIONS, marks.CLASSES, marks.CONSTANTS, library.ENTRIES):
         marked[:] = [e for e in marked if e.__module__ == __name__ or ".native." in e.__module__]
     clear, *entries, of_image = map(library.Entry, [_clear, *functions, images])
