@@ -51,6 +51,9 @@ AWKWARD = {
         "conv2d_transpose(h=4, w=7, ci=2, co=9, kernel=3, stride=2, padding=1)",
     ],
     "conv3d_transpose": ["conv3d_transpose(d=2, h=1, w=3, ci=3, co=5, kernel=(2, 3, 4))"],
+    "attention": ["attention(b=2, length=13, heads=3, d=10, keys=19, causal=true)"],
+    "feed_forward": ["feed_forward(m=13, d=7, hidden=35)"],
+    "inverted_residual": ["inverted_residual(h=9, w=7, ci=5, hidden=19, co=5)"],
     "pool2d": [
         "pool2d(h=13, w=11, c=19, kernel=3, stride=2, padding=1)",
         "pool2d(h=7, w=7, c=35, kernel=7, kind=avg)",

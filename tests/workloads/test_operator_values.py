@@ -15,7 +15,7 @@ import metaschedule as ms
 from metaschedule.codegen.language.dtypes import FLOATS, INTEGERS
 from metaschedule.workloads.operators.registry import OPERATORS
 from support import DATA
-from support.pytorch import capsule, last, pool
+from support.pytorch import capsule, feed_forward, inverted_residual, last, pool
 
 TYPES = FLOATS + INTEGERS
 
@@ -58,6 +58,9 @@ CASES = {
     "pool2d(14, 14, 16, kernel=3, padding=1, kind=avg)": pool(F.avg_pool2d, 3, 3, 1),
     "pool2d(56, 56, 8, kernel=56, kind=avg)": pool(F.avg_pool2d, 56),
     "pool2d(14, 14, 16, kernel=7, kind=sum)": pool(summed, 7),
+    "attention(1, 9, 2, 16, keys=197)": F.scaled_dot_product_attention,
+    "feed_forward(5, 16, 96)": feed_forward(F.gelu),
+    "inverted_residual(6, 7, 4, 24, co=8)": inverted_residual(),
     "softmax(3, 32000)": lambda x: x.softmax(1),
     "layer_norm(4, 4096)": layer_norm(),
     "norm(256, 256, b=2)": torch.linalg.matrix_norm,
@@ -228,6 +231,7 @@ def test_an_elementwise_operation_has_pytorchs_type_and_values(op, dtype):
 @pytest.mark.parametrize("dtype", TYPES)
 def test_the_types_of_results(dtype):
     fractional = ("softmax", "norm", "avg", "gelu", "silu", "sigmoid", "tanh")
+    fractional += ("attention(", "feed_forward", "inverted_residual")
     for text in CASES:
         wanted = "float32" if dtype in INTEGERS and any(e in text for e in fractional) else dtype
         wanted = "int32" if "kind=sum" in text and "int8" in dtype else wanted

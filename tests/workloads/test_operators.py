@@ -8,7 +8,7 @@ from torch.nn import functional as F
 import metaschedule as ms
 from metaschedule.workloads.operators.registry import OPERATORS
 from support import random_inputs
-from support.pytorch import capsule, last, pool
+from support.pytorch import capsule, feed_forward, inverted_residual, last, pool
 from support.shapes import AWKWARD
 
 CASES = {
@@ -41,6 +41,13 @@ CASES = {
     "conv3d_transpose(2, 3, 2, 2, 3, kernel=3)": last(F.conv_transpose3d, stride=2),
     "pool2d(7, 6, 3, kernel=3, stride=2, padding=1)": pool(F.max_pool2d, 3, 2, 1),
     "pool2d(7, 6, 3, kernel=3, padding=1, kind=avg)": pool(F.avg_pool2d, 3, 3, 1),
+    "attention(2, 5, 3, 4, keys=7)": F.scaled_dot_product_attention,
+    "attention(1, 5, 2, 4, causal=true)": lambda *x: F.scaled_dot_product_attention(
+        *x, is_causal=True
+    ),
+    "feed_forward(3, 4, 5, activation=silu)": feed_forward(F.silu),
+    "inverted_residual(5, 6, 2, 4, kernel=5, stride=2, n=2)": inverted_residual(2),
+    "inverted_residual(5, 6, 2, 4, co=2)": inverted_residual(),
     "softmax(3, 7)": lambda x: x.softmax(1),
     "layer_norm(3, 7)": lambda x, gamma, beta: F.layer_norm(x, (7,), gamma, beta),
     "norm(3, 7, b=2)": torch.linalg.matrix_norm,

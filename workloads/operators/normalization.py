@@ -20,13 +20,18 @@ from metaschedule.workloads.operators.precision import as_float, float_type
 from metaschedule.workloads.operators.registry import operator, require_positive
 
 
-def softmax_of_rows(shape: Sequence[int], axes: str, dtype: str = "float32") -> Workload:
-    """The softmax over the last dimension. `axes` has a letter for each dimension."""
-    x, k = placeholder(shape, dtype, "X"), reduce_axis(shape[-1], "k")
+def powers_and_sums(x: Tensor, axes: str) -> tuple[Tensor, Tensor]:
+    """A softmax's numerators and denominators. `axes` has a letter for each dimension."""
+    shape, k = x.shape, reduce_axis(x.shape[-1], "k")
     top = compute(shape[:-1], lambda *row: reduce_max(x[*row, k], k), "max", axes[:-1])
     powers = compute(shape, lambda *i: exp(as_float(x[i]) - top[i[:-1]]), "exp", axes)
-    total = compute(shape[:-1], lambda *row: reduce_sum(powers[*row, k], k), "sum", axes[:-1])
-    result = float_type(x.dtype)
+    return powers, compute(shape[:-1], lambda *r: reduce_sum(powers[*r, k], k), "sum", axes[:-1])
+
+
+def softmax_of_rows(shape: Sequence[int], axes: str, dtype: str = "float32") -> Workload:
+    """The softmax over the last dimension. `axes` has a letter for each dimension."""
+    x = placeholder(shape, dtype, "X")
+    (powers, total), result = powers_and_sums(x, axes), float_type(x.dtype)
     y = compute(shape, lambda *i: (powers[i] / total[i[:-1]]).astype(result), "Y", axes)
     return Workload(x, y)
 
