@@ -78,6 +78,8 @@ class Decision(NamedTuple):
             the loop that it names. An observation shows that as the choice's value.
         move: In the open space, the parts of the move that have been chosen so far: its primitive,
             its stage and its first arguments.
+        omitted: The choice that `Space.replay` takes if the decisions do not name this one, as
+            those do that were stored before a rule asked it.
     """
 
     name: str
@@ -91,6 +93,7 @@ class Decision(NamedTuple):
     neutral: Choice | None = None
     size: Callable[[Any], int] | None = None
     move: tuple[Choice, ...] = ()
+    omitted: Choice | None = None
 
     def __repr__(self) -> str:
         return f"Decision(name={self.name!r}, kind={self.kind!r}, choices={tuple(self.choices)})"

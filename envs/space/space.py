@@ -207,7 +207,7 @@ class Space:
             return self.checked(found)
 
         def choose(decision: Decision) -> Any:
-            wanted = decisions.get(decision.name)
+            wanted = decisions.get(decision.name, decision.omitted if decisions else None)
             if wanted in decision.choices:
                 return wanted
             if rng is None:

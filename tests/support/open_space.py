@@ -4,6 +4,9 @@ from collections import defaultdict
 
 import numpy as np
 
+import metaschedule as ms
+from metaschedule.envs.episode import Episode
+
 
 def wild(space, rng, stop=0.3):
     """A candidate whose primitives have random weights, so some episodes repeat a few of them."""
@@ -16,6 +19,14 @@ def wild(space, rng, stop=0.3):
         return decision.choices[rng.choice(len(odds), p=odds / odds.sum())]
 
     return space.build(choose)
+
+
+def played(schedule, target="cpu"):
+    space = ms.Space(schedule.workload, target, "open")
+    episode = Episode(space, (actions := space.imitate(schedule))[:-1])
+    assert not episode.done
+    assert episode.step(actions[-1]) == actions[-1] and episode.done
+    return episode.candidate.schedule
 
 
 def outline(schedule):

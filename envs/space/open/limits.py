@@ -10,6 +10,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
+from metaschedule.codegen.language.contraction import gemm_view
 from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.language.tensor import MAX_ELEMENTS
 from metaschedule.codegen.language.workload import Workload
@@ -32,7 +33,8 @@ MAX_LOOPS = 32  # of a stage
 MAX_USES = 32  # of a fused loop's variable, in the indices of its stage's axes
 MAX_FUSED_TERMS = 1024  # those uses times the longest index, into which `rfactor` writes fusions
 UNROLLED_STATEMENTS = 1024  # besides those of the plain loop nest,
-STATEMENTS_PER_REDUCTION = 128  # or this many for each reduction, if that is more
+STATEMENTS_PER_REDUCTION = 128  # or this many for each reduction,
+STATEMENTS_PER_CONTRACTION = 512  # or this many for each contraction, whichever is most
 OPERATIONS_PER_STATEMENT = 16  # a longer statement counts as several,
 LANES_PER_STATEMENT = 16  # and so does a wider one, since each lane may need its own load
 full_extents = lru_cache(maxsize=1024)(root_extents)
@@ -52,7 +54,8 @@ def limits_of(workload: Workload) -> Limits:
     definitions = initial_graph(workload).wiring.definitions.values()
     reductions = sum(bool(each.reducer) for each in definitions)
     sizes = [(4 if e in workload.inputs else 64) * math.prod(e.shape) for e in workload.names]
-    unrolled = max(UNROLLED_STATEMENTS, STATEMENTS_PER_REDUCTION * reductions)
+    tiles = STATEMENTS_PER_CONTRACTION * sum(bool(gemm_view(each)) for each in definitions)
+    unrolled = max(UNROLLED_STATEMENTS, STATEMENTS_PER_REDUCTION * reductions, tiles)
     return Limits(
         moves=32 + 8 * len(definitions) + 40 * reductions,
         stages=len(definitions) + 4 * reductions + 4,

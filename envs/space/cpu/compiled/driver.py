@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from metaschedule.codegen.compact.export import write_steps
-from metaschedule.codegen.compact.graph import Graph, Stage
+from metaschedule.codegen.compact.graph import Graph
 from metaschedule.codegen.compact.names import Json, word
 from metaschedule.common.native.marks import (
     UNSET,
@@ -14,13 +14,25 @@ from metaschedule.common.native.marks import (
     empty,
 )
 from metaschedule.envs.space.cpu.compiled.fit_untiled import fit_untiled
+from metaschedule.envs.space.cpu.compiled.fuse_chains import fuse_chain, join_chain
 from metaschedule.envs.space.cpu.compiled.pack_operands import pack_operands
 from metaschedule.envs.space.cpu.compiled.places import place_anywhere
-from metaschedule.envs.space.cpu.compiled.play import Chooser, Notes, Option, Play, Question
+from metaschedule.envs.space.cpu.compiled.play import (
+    FIT_UNTILED,
+    FUSE_CHAINS,
+    JOIN_CHAIN,
+    PACK_OPERANDS,
+    REGISTER_TILING,
+    SPLIT_REDUCTION,
+    Chooser,
+    Job,
+    Notes,
+    Option,
+    Play,
+    Question,
+)
 from metaschedule.envs.space.cpu.compiled.register_tiling import tile_reduction
 from metaschedule.envs.space.cpu.compiled.split_reduction import split_reduction
-
-SPLIT_REDUCTION, REGISTER_TILING, PACK_OPERANDS, FIT_UNTILED, PLACE_ANYWHERE = range(5)
 
 
 @compiled_class
@@ -41,12 +53,13 @@ def new_play(start: Start, chooser: Chooser | None) -> Play:
 
 
 @compiled
-def _queue(play: Play) -> list[Stage]:
+def _queue(play: Play) -> list[Job]:
     """Consumers go first, so that a producer chooses among loops that are final."""
-    if play.rules[-1] != PACK_OPERANDS:
-        return play.graph.stages[:]
+    rule = play.rules[-1]
+    if rule != PACK_OPERANDS:
+        return [Job(rule, stage) for stage in play.graph.stages]
     tiled = [play.graph.table.get(each.name) for each in play.notes.tilings[::-1]]
-    return [stage for stage in tiled if stage]
+    return [Job(rule, stage) for stage in tiled if stage]
 
 
 @compiled
@@ -56,9 +69,14 @@ def _run(play: Play) -> None:
         if play.queue is None:
             play.queue = _queue(play)
         while play.queue:
-            rule, stage = play.rules[-1], play.queue[-1]
+            play.job, position = play.queue[-1], len(play.queue) - 1
+            rule, stage, chain = play.job.rule, play.job.stage, play.job.chain
             if rule == SPLIT_REDUCTION:
                 split_reduction(play, stage)
+            elif rule == FUSE_CHAINS:
+                fuse_chain(play, stage)
+            elif chain and rule == JOIN_CHAIN:
+                join_chain(play, stage, chain)
             elif rule == REGISTER_TILING:
                 tile_reduction(play, stage)
             elif rule == PACK_OPERANDS:
@@ -67,7 +85,7 @@ def _run(play: Play) -> None:
                 fit_untiled(play, stage)
             else:
                 place_anywhere(play, stage)
-            play.queue.pop()
+            play.queue.pop(position)
             play.settled, play.phase, play.work, play.is_silent = play.cursor, 0, 0, False
         play.rules.pop()
         play.queue = UNSET
@@ -121,6 +139,7 @@ def _write_question(text: Json, question: Question, numbers: list[float]) -> Non
         question.extent,
         int(question.is_weighted),
         int(question.has_effects),
+        int(question.is_optional),
     ]:
         text.integer(number)
     for each in question.options:

@@ -7,7 +7,7 @@ from metaschedule.codegen.compact.bounds import nest_of
 from metaschedule.codegen.compact.forms import UNEVEN
 from metaschedule.codegen.compact.graph import PARALLEL, SERIAL, UNROLL, VECTOR, Loop, Stage
 from metaschedule.codegen.compact.loops import Edit, edit_of
-from metaschedule.codegen.compact.names import word
+from metaschedule.codegen.compact.names import Name, word
 from metaschedule.codegen.lowering import unrolling
 from metaschedule.common.native.marks import compiled, compiled_class, empty
 from metaschedule.common.native.numbers import ceil_div, fill, product
@@ -22,6 +22,7 @@ from metaschedule.envs.space.cpu.compiled.places import is_movable, move
 from metaschedule.envs.space.cpu.compiled.play import (
     Play,
     Question,
+    Tiling,
     ask,
     ask_parallel,
     question_on,
@@ -60,6 +61,7 @@ class Fitter:
     accesses: list[Access]
     lanes: int
     is_pack: bool
+    settled: list[Loop]  # the outermost, which `FuseChains` has made
     outer: list[Loop]
     summed: list[Loop]
     inner: list[Loop]
@@ -85,7 +87,7 @@ class Fitter:
             if not is_whole or not contiguous(self.accesses, self.outer[-1], run[0]):
                 break
             run = [self.outer.pop()] + run
-        self.edit.arrange(self.outer + self.summed + run)
+        self.edit.arrange(self.settled + self.outer + self.summed + run)
         return self.edit.fuse(run)
 
     def across(self, vector: Loop) -> Loop | None:
@@ -113,6 +115,12 @@ class Fitter:
         stride = self.accesses[1].along(loop)
         return 0 if stride == UNEVEN else abs(stride)
 
+    def _is_cut(self, loop: Loop) -> bool:
+        """Whether it is an axis of which a chain's block has only a part."""
+        shape = self.stage.definition.shape
+        is_axis = self.play.job.chain is not None and loop.slot < len(shape)
+        return is_axis and loop.extent < shape[loop.slot]
+
     def stream(self, vector: Loop) -> None:
         """Cuts a long vector loop into steps of a few vectors."""
         outer, play, count = self.outer, self.play, 4
@@ -122,6 +130,8 @@ class Fitter:
         if not unrolling.unrolls_vectors(vector.extent, self.lanes):
             if not self.stage.host or self.stage.definition.has(terms.TRANSCENDENTAL):
                 count = (recall(play) or ask(play, _vectors_question(self.stage))).value
+            while count > 1 and self._is_cut(vector) and vector.extent % (count * self.lanes):
+                count -= 1  # a tail would widen what the producers compute for each block
             vector = self.split(vector, count * self.lanes, outer)
         self.inner = [vector]
 
@@ -152,8 +162,12 @@ class Fitter:
                 self.transpose(vector, across)
             else:
                 self.stream(vector)
-        self.edit.arrange(self.outer + self.summed + self.inner)
-        if not self.stage.host:
+        self.edit.arrange(self.settled + self.outer + self.summed + self.inner)
+        chain = self.play.job.chain
+        if chain and chain.head is self.stage:
+            if ask_parallel(self.play, self.stage, chain.cycles, self.settled[0].extent):
+                self.edit.mark(self.settled[0], PARALLEL)
+        elif not self.stage.host:
             self.parallelize()
         if self.inner:
             self.edit.mark(self.inner[-1], VECTOR)
@@ -169,7 +183,7 @@ def fit_untiled(play: Play, stage: Stage) -> None:
     if not play.phase:
         if play.notes.tiling(stage):
             return
-        if is_movable(play, stage) and not is_pack:
+        if is_movable(play, stage) and not is_pack and not play.job.settled:
             answer = recall(play) or ask(play, location_question(play, stage))
             if not move(play.graph, stage, answer):
                 return
@@ -177,8 +191,10 @@ def fit_untiled(play: Play, stage: Stage) -> None:
     if not [loop for loop in stage.loops if loop.kind != SERIAL]:
         nest, play.is_silent = nest_of(play.graph, stage), stage.is_ahead
         loops = [loop for loop in nest.own if loop.extent > 1]
+        settled, loops = loops[: play.job.settled], loops[play.job.settled :]
         spatial, summed = [e for e in loops if not e.reduces], [e for e in loops if e.reduces]
         accesses, lanes = accesses_of(play.graph, nest), play.machine.lanes(stage.definition)
-        Fitter(
-            play, stage, edit_of(nest), accesses, lanes, is_pack, spatial, summed, empty(Loop)
-        ).fit()
+        edit, inner = edit_of(nest), empty(Loop)
+        Fitter(play, stage, edit, accesses, lanes, is_pack, settled, spatial, summed, inner).fit()
+    if play.job.chain:  # later rules leave it alone
+        play.note_tiling(Tiling(stage.name, stage.name, empty(Name), None, empty(Name)))

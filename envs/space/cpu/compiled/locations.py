@@ -14,6 +14,7 @@ from metaschedule.common.native.numbers import largest, product, total
 from metaschedule.envs.space.cpu.compiled.accesses import accesses_of, is_packed
 from metaschedule.envs.space.cpu.compiled.places import Place, all_places
 from metaschedule.envs.space.cpu.compiled.play import LOCATION, Play, Question, question_on
+from metaschedule.envs.space.cpu.compiled.split_reduction import wants_tiling
 
 MAX_MASKED_GATHERS = 64  # each may become a branch for every lane, which LLVM is slow to compile
 _LIGHT = terms.LOAD | terms.INDEX | terms.SELECT | terms.TEST | terms.AND | terms.CONST
@@ -29,7 +30,9 @@ def _cycles(graph: Graph, stage: Stage) -> float:
 @compiled
 def may_move(play: Play, source: Stage) -> bool:
     """Whether it is a stage that may yet be placed inside a consumer."""
-    return source.scheduled and not source.is_ahead and not play.notes.tiling(source)
+    if not source.scheduled or source.is_ahead or play.notes.tiling(source):
+        return False
+    return play.job.chain is None or not wants_tiling(play, source)
 
 
 @compiled
@@ -89,9 +92,10 @@ def _extra_cycles(stage: Stage, place: Place, own: float) -> float:
 
 @compiled
 def location_question(play: Play, stage: Stage) -> Question:
-    """Places that would multiply the work are left out."""
+    """Places that would multiply the work are left out, and so is the root in a fused chain."""
     graph, own = play.graph, cycles_with_producers(play, stage)
     found = [place for place in all_places(graph, stage) if _is_sensible(graph, stage, place)]
+    found = found[1:] if play.job.chain and len(found) > 1 else found
     work = total([_cycles(graph, each) for each in graph.stages])
     weights = [
         1 / math.pow(1 + 2 * max(_extra_cycles(stage, e, own), 0) / work, 6.0) for e in found

@@ -173,7 +173,7 @@ def _pack(play: Play, operand: Operand) -> None:
         found = [
             e for e in everywhere if e.recompute <= operand.most_copies(everywhere[0].elements)
         ]
-        if not found or operand.tensor.host or operand.nest.host:
+        if not found or operand.tensor.host or operand.nest.stage.after:
             return
         answer = ask(play, operand.place_question(play.machine, everywhere, found))
     if answer.value:

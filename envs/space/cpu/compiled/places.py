@@ -107,13 +107,18 @@ def all_places(graph: Graph, stage: Stage) -> list[Place]:
 def places_of_copy(
     tensor: Stage, nest: Nest, indices: list[Form], loops: list[Loop]
 ) -> list[Place]:
-    """The root and the outermost `loops` of a reader, as places for a copy of what it reads."""
+    """The root, the loops around a reader and its outermost `loops`, as places for a copy of what
+    it reads."""
     places, trips = [_root(tensor, tensor.shape)], 1.0
-    for loop in loops:
-        trips, elements = trips * loop.extent, 1
+    for loop in [each for each in nest.loops[: nest.first] if each.extent > 1] + loops:
+        if loop.kind not in (SERIAL, PARALLEL):
+            break
+        trips, elements, host = trips * loop.extent, 1, nest
+        while host.host and loop.level < host.first:
+            host = host.host
         for dim, at in enumerate(indices):
             elements *= min(forms.swept(at, loop.level + 1)[1], tensor.shape[dim])
-        _add_loop(places, nest, loop, trips, elements)
+        _add_loop(places, host, loop, trips, elements)
     return places
 
 

@@ -14,6 +14,8 @@ from metaschedule.envs.space.draft import KINDS
 
 TILE, VECTOR, REGISTERS, REDUCTION_TILE, LOCATION, PACK, FUSION = range(7)
 UNROLL, PARALLEL, RFACTOR, AXIS, ORDER = range(7, len(KINDS))
+SPLIT_REDUCTION, REGISTER_TILING, PACK_OPERANDS, FIT_UNTILED, PLACE_ANYWHERE = range(5)  # the rules
+FUSE_CHAINS, JOIN_CHAIN = range(5, 7)  # the second only as a job that the first leaves
 PLAIN, DEFAULT_PLACE, INLINE = range(3)  # the roles of a choice, which an observation shows
 
 
@@ -45,6 +47,7 @@ class Question:
     has_effects: bool = True
     is_silent: bool = False  # it took its likeliest answer, and is no decision
     answer: Option | None = None
+    is_optional: bool = False  # decisions that do not name it stand for its first choice
 
     def offer(self, value: int, weight: float) -> Option:
         self.options.append(Option(value, None, PLAIN, weight))
@@ -108,6 +111,32 @@ WANTS_LABEL, WANTS_NUMBER = range(2)
 
 
 @compiled_class
+class Chain:
+    """Stages that are computed a block at a time, inside one loop of the last contraction."""
+
+    head: Stage
+    slot: int  # of that loop
+    members: list[Stage]  # those that are to move into it, producers first
+    cycles: float  # of them all
+
+    @property
+    def depth(self) -> int:
+        """How many of the head's loops stand around the members."""
+        return [loop.slot for loop in self.head.loops].index(self.slot) + 1
+
+
+@compiled_class
+class Job:
+    """One rule's turn on one stage. The other fields are for a stage of a fused chain."""
+
+    rule: int
+    stage: Stage
+    chain: Chain | None = None
+    settled: int = 0  # how many of its outermost loops of several iterations stay as they are
+    epilogue: Stage | None = None  # an elementwise consumer that waits for its tiles
+
+
+@compiled_class
 class Play:
     graph: Graph
     notes: Notes
@@ -117,7 +146,8 @@ class Play:
     hints: bool
     cursor: int = 0  # in `asked`,
     settled: int = 0  # and where that starts when the rule is called again
-    queue: list[Stage] = UNSET  # the stages that the rule has yet to finish, the last first
+    queue: list[Job] = UNSET  # those that the rule has yet to finish, the last first
+    job: Job = UNSET  # the present one, which may add to the queue after its last question
     phase: int = 0  # these three are the rule's, for the present stage
     work: int = 0  # the address of any object
     is_silent: bool = False  # no trial is spent on a stage that runs ahead of time
@@ -191,6 +221,9 @@ def replayed(question: Question, chooser: Chooser) -> Option | None:
                 if distance < least:
                     nearest, least = each, distance
             return nearest
+    if question.is_optional and chooser.count:
+        is_named = question.name.key in [chooser.wanted[3 * n] for n in range(chooser.count)]
+        return None if is_named else question.options[0]
     return None
 
 

@@ -9,6 +9,7 @@ from metaschedule.common.native.marks import blanks, cast, compiled, compiled_cl
 from metaschedule.common.native.numbers import ceil_div, fill, gcd, mixed, product
 from metaschedule.cost_model.features.cpu.profile import LATENCY
 from metaschedule.envs.space.cpu.compiled.accesses import Access, packs_for_free, reuse
+from metaschedule.envs.space.cpu.compiled.play import Chain
 
 KEEP_TILE = 0.6  # of the best merit
 REMEMBERED, MOST_BYTES = 2**16, 2**23  # lists of tiles, for each thread
@@ -20,15 +21,28 @@ def spatial_loops(nest: Nest) -> list[Loop]:
 
 
 @compiled
-def axis_merits(nest: Nest, accesses: list[Access], lanes: int) -> list[float]:
-    """How well each of `spatial_loops` would fill vectors, less what strided access would cost."""
-    loops, merits, depth = spatial_loops(nest), empty(float), product(nest.definition.reduce_shape)
+def _packing_cost(nest: Nest, loops: list[Loop], read: Access, chain: Chain | None) -> float:
+    """The copies of an element, for each use. One copy can serve all the blocks of a chain, but
+    what a block computes itself is not packed."""
+    uses = reuse(read, loops)
+    if not chain:
+        return 1.5 / uses
+    in_all = nest.definition.iterations // product(read.tensor.shape)
+    return 1.0 if read.tensor in chain.members else 1.5 / max(uses, in_all)
+
+
+@compiled
+def axis_merits(
+    nest: Nest, loops: list[Loop], accesses: list[Access], lanes: int, chain: Chain | None
+) -> list[float]:
+    """How well each of the loops would fill vectors, less what strided access would cost."""
+    merits, depth = empty(float), product(nest.definition.reduce_shape)
     for loop in loops:
         cost = 1.0 if accesses[0].along(loop) == 1 else 1.05 + 2 * lanes / depth
         for read in accesses[1:]:
             if read.is_strided(loop) and not packs_for_free(nest, read.tensor, loop):
                 gather = 0.5 if read.along(loop) == 2 else lanes
-                cost += min(gather, 1.5 * lanes / reuse(read, loops))  # packing pays that only once
+                cost += min(gather, lanes * _packing_cost(nest, loops, read, chain))
         merits.append(fill(loop.extent, lanes) / cost)
     return merits
 

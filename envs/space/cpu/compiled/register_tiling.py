@@ -7,6 +7,9 @@
             rows, then a few vectors     the accumulators
 
 Each size is a multiple of the one inside it, so an axis has one tail at most.
+
+In a fused chain the block is given. A contraction that is computed inside another's block cannot be
+followed, so its epilogue takes the loops over tiles, and it is computed at the innermost of those.
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ from __future__ import annotations
 from metaschedule.codegen.compact import graph as loop_kinds
 from metaschedule.codegen.compact import primitives
 from metaschedule.codegen.compact.bounds import nest_of
-from metaschedule.codegen.compact.graph import Loop, Stage
+from metaschedule.codegen.compact.graph import Graph, Loop, Nest, Stage
 from metaschedule.codegen.compact.legality import reads_of
 from metaschedule.codegen.compact.loops import Edit, edit_of
 from metaschedule.codegen.compact.names import Name, join, word
@@ -22,9 +25,11 @@ from metaschedule.common.native.marks import UNSET, cast, compiled, compiled_cla
 from metaschedule.common.native.numbers import add_in_order, ceil_div, product
 from metaschedule.envs.space.cpu.compiled.accesses import accesses_of, is_packed
 from metaschedule.envs.space.cpu.compiled.play import (
+    FIT_UNTILED,
     FUSION,
     ORDER,
     UNROLL,
+    Job,
     Play,
     Question,
     Tiling,
@@ -34,7 +39,7 @@ from metaschedule.envs.space.cpu.compiled.play import (
     recall,
 )
 from metaschedule.envs.space.cpu.compiled.register_tiles import spatial_loops
-from metaschedule.envs.space.cpu.compiled.split_reduction import shares_operands
+from metaschedule.envs.space.cpu.compiled.split_reduction import wants_tiling
 from metaschedule.envs.space.cpu.compiled.tile_sizes import Sizes, ask_sizes
 
 MAX_UNROLLED = 320  # vector updates in one pass of the innermost loop
@@ -56,6 +61,8 @@ class Level:
 @compiled_class
 class Tiler:
     sizes: Sizes
+    given: list[Loop]  # the loop over a chain's blocks, if the stage is its head
+    epilogue: Nest | None = None  # that takes the loops over tiles
     edit: Edit = UNSET
     levels: list[Level] = UNSET  # blocks, their tiles, and a tile's inside
     passes: list[Loop] = UNSET
@@ -65,16 +72,22 @@ class Tiler:
     block_depth: int = 0
     label: Name = UNSET  # of its decisions: the stage's name before any `cache_write`
 
+    def _to_split(self, loop: Loop) -> Loop:
+        """The loop itself, or the epilogue's for the same axis."""
+        if not self.epilogue:
+            return loop
+        at = reads_of(self.epilogue.stage, self.sizes.stage)[0].indices[loop.slot]
+        assert at
+        return self.epilogue.own[-1 - at.terms[0].atom.innermost]
+
     def split(self) -> None:
-        sizes, self.edit = self.sizes, edit_of(self.sizes.nest)
-        self.levels = [Level(empty(Loop)) for _ in range(3)]
+        sizes, self.edit = self.sizes, edit_of(self.epilogue or self.sizes.nest)
+        self.levels = [Level(self.given[:]), Level(empty(Loop)), Level(empty(Loop))]
         for loop in sizes.spatial:
             tile, block = sizes.tile[loop.level], sizes.block[loop.level]
             extents = [ceil_div(loop.extent, block), ceil_div(block, tile), tile]
-            factors = [each for each in extents if each > 1][1:]
-            parts = (
-                self.edit.split_levels(loop, factors, word("split_levels")) if factors else [loop]
-            )
+            factors, own = [each for each in extents if each > 1][1:], self._to_split(loop)
+            parts = self.edit.split_levels(own, factors, word("split_levels")) if factors else [own]
             for n, level in enumerate([e for n, e in enumerate(self.levels) if extents[n] > 1]):
                 if loop is sizes.vector:
                     level.vector = parts[n]
@@ -84,6 +97,19 @@ class Tiler:
         if sizes.cut:
             outer, inner = self.edit.split(sizes.cut, sizes.block[sizes.cut.level])
             self.passes, self.summed[self.summed.index(sizes.cut)] = [outer], inner
+
+    def move_into_epilogue(self, graph: Graph, tiles: list[Loop]) -> None:
+        """Leaves the stage with one register tile, inside those loops of its epilogue."""
+        sizes, edit = self.sizes, self.edit
+        edit.arrange(tiles + self.levels[2].ordered(False))
+        edit.commit(graph)
+        primitives.attach(graph, sizes.stage, edit.stage, edit.position(tiles[-1].slot) + 1, False)
+        self.edit, self.levels[2] = edit_of(nest_of(graph, sizes.stage)), Level(empty(Loop))
+        for loop in [each for each in sizes.spatial if sizes.tile[each.level] > 1]:
+            if loop is sizes.vector:
+                self.levels[2].vector = loop
+            else:
+                self.levels[2].others.append(loop)
 
     def unroll_question(self) -> Question:
         """How many steps of the reduction loops around the register tile are unrolled."""
@@ -105,7 +131,12 @@ class Tiler:
         self, blocks: list[Loop], tiles: list[Loop], is_parallel: bool, steps: int
     ) -> list[Loop]:
         """Orders and marks the loops. Returns those outside the register tile."""
-        edit, inside = self.edit, self.levels[2]
+        edit, inside, shape = self.edit, self.levels[2], self.sizes.stage.definition.shape
+        if inside.vector is self.sizes.vector and self.sizes.stage.host:
+            width = self.sizes.tile[self.sizes.vector.level]
+            is_part = self.sizes.vector.slot < len(shape) and width < shape[self.sizes.vector.slot]
+            if is_part:  # the split fixes a width that would otherwise follow from the bounds
+                inside.vector = edit.split(self.sizes.vector, width)[1]
         edit.arrange(blocks + self.passes + tiles + self.summed + inside.ordered(False))
         outer = [edit.fuse(blocks)] if blocks else blocks
         if is_parallel:
@@ -124,7 +155,7 @@ class Tiler:
 @compiled
 def _new_tiler(play: Play, stage: Stage) -> Tiler:
     """First splits each axis that an index divides: groups of channels, or the phases of a
-    transposed stride."""
+    transposed stride. Tiles must divide those parts, and the axes that a chain's block cuts."""
     definition, edit = stage.definition, edit_of(nest_of(play.graph, stage))
     exact = empty(int)
     for read in definition.reads:
@@ -132,16 +163,23 @@ def _new_tiler(play: Play, stage: Stage) -> Tiler:
             for term in index.terms:
                 axis = term.atom.arg.variable if term.atom.arg else None
                 slot = -1 - axis.innermost if axis and term.atom.by <= axis.hi else -1
-                if 0 <= slot < len(definition.shape) and edit.position(slot) >= 0:
+                is_whole = 0 <= slot < len(definition.shape) and edit.position(slot) >= 0
+                if is_whole and edit.loops[edit.position(slot)].extent == definition.shape[slot]:
                     exact.append(edit.split(edit.loops[edit.position(slot)], term.atom.by)[1].slot)
     if exact:
         edit.commit(play.graph)
     nest, lanes = nest_of(play.graph, stage), play.machine.lanes(definition)
-    summed = [loop for loop in nest.loops if loop.reduces and loop.extent > 1]
-    return Tiler(Sizes(
-        play.machine, nest, accesses_of(play.graph, nest), spatial_loops(nest), summed, exact,
-        stage.name.key in play.notes.lane_partials, lanes, definition.iterations / lanes,
-    ))  # fmt: skip
+    summed = [loop for loop in nest.own if loop.reduces and loop.extent > 1]
+    loops, chain, settled = spatial_loops(nest), play.job.chain, play.job.settled
+    for loop in loops[settled:] if chain else empty(Loop):
+        if loop.slot >= len(definition.shape) or loop.extent < definition.shape[loop.slot]:
+            exact.append(loop.slot)
+    sizes = Sizes(
+        play.machine, nest, accesses_of(play.graph, nest), loops[settled:], summed, exact,
+        stage.name.key in play.notes.lane_partials, lanes,
+        chain.cycles if chain else definition.iterations / lanes, chain,
+    )  # fmt: skip
+    return Tiler(sizes, loops[:settled])
 
 
 @compiled
@@ -162,7 +200,7 @@ def _ask_order(play: Play, stage: Stage, level: Level, topic: Name) -> list[Loop
 
 
 @compiled
-def _follower(play: Play, stage: Stage) -> Stage | None:
+def follower(play: Play, stage: Stage) -> Stage | None:
     """As `analysis.follower`."""
     if len(stage.readers) != 1 or is_packed(stage):
         return None
@@ -191,15 +229,22 @@ def _cache_question(sizes: Sizes) -> Question:
 @compiled
 def _arrange(play: Play, tiler: Tiler) -> None:
     """A stage that no consumer can follow may sum each block in a cache, which its copy follows."""
-    sizes, stage, inside = tiler.sizes, tiler.sizes.stage, tiler.levels[2]
+    sizes, stage = tiler.sizes, tiler.sizes.stage
     blocks = _ask_order(play, stage, tiler.levels[0], word(".block_order"))
     tiles = _ask_order(play, stage, tiler.levels[1], word(".tile_order"))
-    is_parallel = ask_parallel(play, stage, sizes.cycles, sizes.jobs)
+    jobs = product([loop.extent for loop in blocks])
+    is_parallel = ask_parallel(play, stage, sizes.cycles, jobs)
     steps = (recall(play) or ask(play, tiler.unroll_question())).value
-    tiler.consumer, tiler.label, is_cached = _follower(play, stage), stage.name, False
+    tiler.consumer, tiler.label, is_cached = follower(play, stage), stage.name, False
     if not tiler.consumer and sizes.cut and blocks:
         is_cached = (recall(play) or ask(play, _cache_question(sizes))).value == 1
-    outer = tiler.finish(blocks, tiles, is_parallel, steps)
+    if play.job.epilogue:
+        settled = len(tiles) if tiler.epilogue else 0
+        play.queue.append(Job(FIT_UNTILED, play.job.epilogue, sizes.chain, settled))
+    if tiler.epilogue:
+        tiler.move_into_epilogue(play.graph, tiles)
+        tiles = empty(Loop)
+    outer, inside = tiler.finish(blocks, tiles, is_parallel, steps), tiler.levels[2]
     tiler.edit.commit(play.graph)
     if is_cached:
         tiler.consumer = primitives.cache_write(play.graph, stage)
@@ -229,7 +274,7 @@ def _fuse_consumers(play: Play, host: Stage, consumer: Stage | None, depth: int)
     """Moves a chain of elementwise consumers in, each after the one before."""
     while consumer and primitives.can_attach(play.graph, consumer, host, depth, True):
         primitives.attach(play.graph, consumer, host, depth, True)
-        host, consumer, depth = consumer, _follower(play, consumer), 1
+        host, consumer, depth = consumer, follower(play, consumer), 1
         if consumer:
             edit = edit_of(nest_of(play.graph, host))
             edit.fuse(empty(Loop))
@@ -237,19 +282,29 @@ def _fuse_consumers(play: Play, host: Stage, consumer: Stage | None, depth: int)
 
 
 @compiled
+def _can_share_tiles(sizes: Sizes, epilogue: Stage) -> bool:
+    """Whether there are several tiles, each finished in one pass, along axes of the epilogue."""
+    several = [loop for loop in sizes.spatial if sizes.tile[loop.level] < loop.extent]
+    is_plain = not len(sizes.stage.relations) and not len(epilogue.relations)
+    return len(several) > 0 and is_plain and not sizes.cut
+
+
+@compiled
 def tile_reduction(play: Play, stage: Stage) -> None:
     """The rule `RegisterTiling`."""
     if not play.work:
-        definition, key = stage.definition, stage.name.key
-        is_taken = len(stage.relations) > 0 or stage.host is not None or key in play.notes.combiners
-        if not definition.reducer or product(definition.shape) == 1 or is_taken:
-            return
-        if key in play.notes.lane_partials and not shares_operands(stage):
+        is_taken = len(stage.relations) > 0 or stage.host is not None
+        if not wants_tiling(play, stage) or (is_taken and not play.job.chain):
             return
         play.work, play.is_silent = cast(int, _new_tiler(play, stage)), stage.is_ahead
     tiler = cast(Tiler, play.work)
+    if not tiler.sizes.spatial:  # a block has one of its results
+        play.queue.append(Job(FIT_UNTILED, stage, play.job.chain, play.job.settled))
+        return
     if not play.phase:
         ask_sizes(play, tiler.sizes)
+        if play.job.epilogue and _can_share_tiles(tiler.sizes, play.job.epilogue):
+            tiler.epilogue = nest_of(play.graph, play.job.epilogue)
         tiler.split()
         play.settle()
     if play.phase == 1:

@@ -58,14 +58,23 @@ def read_report(address: int, with_effects: bool = True) -> Progress:
     text, numbers_at = words_at(address, 2)
     (steps, questions, *counts), decisions = decoded(ctypes.string_at(text)), []
     numbers, end = items_at(numbers_at, "d"), 0
-    for name, stage, group, kind, extent, is_weighted, has_effects, *choices in questions:
+    for (
+        name,
+        stage,
+        group,
+        kind,
+        extent,
+        is_weighted,
+        has_effects,
+        is_optional,
+        *choices,
+    ) in questions:
         own = numbers[end : (end := end + _NUMBERS * len(choices))]
         starts = range(0, len(own), _NUMBERS) if has_effects and with_effects else ()
         effect = Effects(choices, [own[n + 1 : n + _NUMBERS] for n in starts]) if starts else None
         weights = own[::_NUMBERS] if is_weighted else None
-        decisions.append(
-            Decision(name, KINDS[kind], choices, weights, stage, extent, effect, group)
-        )
+        decision = Decision(name, KINDS[kind], choices, weights, stage, extent, effect, group)
+        decisions.append(decision._replace(omitted=choices[0]) if is_optional else decision)
     return Progress(steps, decisions, *counts)
 
 
@@ -157,11 +166,12 @@ def _run(numbers: list[int], draft: Draft) -> Asking[None]:
     untiled = graph.stages.keys() - draft.tilings.keys()
     reduces = any(each.definition.reducer and not each.relations for each in graph.stages.values())
     has_work = {
-        driver.SPLIT_REDUCTION: reduces,
-        driver.REGISTER_TILING: reduces,
-        driver.PACK_OPERANDS: draft.tilings,
-        driver.FIT_UNTILED: untiled,
-        driver.PLACE_ANYWHERE: untiled.difference(graph.outputs),
+        play.SPLIT_REDUCTION: reduces,
+        play.FUSE_CHAINS: reduces,
+        play.REGISTER_TILING: reduces,
+        play.PACK_OPERANDS: draft.tilings,
+        play.FIT_UNTILED: untiled,
+        play.PLACE_ANYWHERE: untiled.difference(graph.outputs),
     }
     if any(has_work[number] for number in numbers):
         sets = map(frozenset, (draft.lane_partials, draft.packs, draft.combiners))
@@ -197,7 +207,18 @@ class SplitReduction(CompiledRule):
     """Offers to spread a reduction over threads, and over vector lanes, by `rfactor`. It asks
     where the reduction's results alone cannot fill them."""
 
-    number = driver.SPLIT_REDUCTION
+    number = play.SPLIT_REDUCTION
+
+
+@dataclass(frozen=True)
+class FuseChains(CompiledRule):
+    """Offers to compute a contraction, and the contractions that lead up to it, a block at a time.
+
+    The blocks are one parallel loop, and no intermediate is stored whole. The stages inside are
+    tiled and fitted at once, as `RegisterTiling` and `FitUntiledStages` would.
+    """
+
+    number = play.FUSE_CHAINS
 
 
 @dataclass(frozen=True)
@@ -205,7 +226,7 @@ class RegisterTiling(CompiledRule):
     """Tiles each reduction into parallel blocks, passes and a register tile, and moves its
     elementwise consumers in. The sizes need not divide their loops."""
 
-    number = driver.REGISTER_TILING
+    number = play.REGISTER_TILING
 
 
 @dataclass(frozen=True)
@@ -216,14 +237,14 @@ class PackOperands(CompiledRule):
     constant is packed ahead of time, however few its uses.
     """
 
-    number = driver.PACK_OPERANDS
+    number = play.PACK_OPERANDS
 
 
 @dataclass(frozen=True)
 class FitUntiledStages(CompiledRule):
     """Asks where each untiled stage is computed, and fits its loops to vectors and threads."""
 
-    number = driver.FIT_UNTILED
+    number = play.FIT_UNTILED
 
 
 @dataclass(frozen=True)
@@ -231,4 +252,4 @@ class RandomComputeLocation(CompiledRule):
     """Asks where each untiled producer is computed: inline, at the root, or in a consumer's loop.
     All places have the same weight."""
 
-    number = driver.PLACE_ANYWHERE
+    number = play.PLACE_ANYWHERE

@@ -25,7 +25,7 @@ from metaschedule.envs.space.cpu.compiled.play import (
     question_on,
     recall,
 )
-from metaschedule.envs.space.cpu.compiled.register_tiles import axis_merits
+from metaschedule.envs.space.cpu.compiled.register_tiles import axis_merits, spatial_loops
 
 FEW_RESULTS_PER_CORE = 8
 
@@ -34,6 +34,16 @@ FEW_RESULTS_PER_CORE = 8
 def shares_operands(stage: Stage) -> bool:
     sizes = contraction(stage.definition)
     return sizes is not None and sizes.rows * sizes.columns > 1
+
+
+@compiled
+def wants_tiling(play: Play, stage: Stage) -> bool:
+    """Whether it is a reduction that `RegisterTiling` has yet to take."""
+    definition, key = stage.definition, stage.name.key
+    if not definition.reducer or product(definition.shape) == 1 or key in play.notes.combiners:
+        return False
+    adds_lanes = key in play.notes.lane_partials and not shares_operands(stage)
+    return not adds_lanes and not play.notes.tiling(stage)
 
 
 @compiled_class
@@ -122,7 +132,8 @@ def _lanes_question(
     nest: Nest, accesses: list[Access], extent: int, lanes: int, label: Stage
 ) -> Question:
     depth, is_shared = product(nest.definition.reduce_shape), shares_operands(nest.stage)
-    widths, merits = [1], [largest(axis_merits(nest, accesses, lanes)) or 0.1]
+    unfactored = axis_merits(nest, spatial_loops(nest), accesses, lanes, None)
+    widths, merits = [1], [largest(unfactored) or 0.1]
     for width in [lanes << n for n in range(2 if is_shared else 4) if lanes << n <= extent]:
         # Adding up the lanes costs about as much as a dozen steps; one accumulator waits on itself.
         merit = math.pow(fill(extent, width), 0.5) * depth / (depth + 12 * lanes + width)

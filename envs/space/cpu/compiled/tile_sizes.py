@@ -12,7 +12,14 @@ from metaschedule.envs.space.analysis import ALWAYS_PARALLEL
 from metaschedule.envs.space.cpu.compiled import play as kinds
 from metaschedule.envs.space.cpu.compiled import register_tiles
 from metaschedule.envs.space.cpu.compiled.accesses import Access, packs_for_free, reuse
-from metaschedule.envs.space.cpu.compiled.play import Play, Question, ask, question_on, recall
+from metaschedule.envs.space.cpu.compiled.play import (
+    Chain,
+    Play,
+    Question,
+    ask,
+    question_on,
+    recall,
+)
 
 MIN_DEPTH, MAX_DEPTH = 32, 4096  # steps between loading the accumulators and storing them
 FEW_USES = 16
@@ -33,6 +40,7 @@ class Sizes:
     is_lane_partial: bool
     lanes: int
     cycles: float
+    chain: Chain | None  # whose block it is computed in
     vector: Loop = UNSET
     tile: list[int] = UNSET
     block: list[int] = UNSET  # what one block, and one pass of the reduction, cover of each loop
@@ -75,7 +83,9 @@ class Sizes:
 
     def axis_question(self) -> Question:
         question = question_on(self.stage, word(".vector_axis"), kinds.AXIS)
-        merits = register_tiles.axis_merits(self.nest, self.accesses, self.lanes)
+        merits = register_tiles.axis_merits(
+            self.nest, self.spatial, self.accesses, self.lanes, self.chain
+        )
         for n, merit in enumerate(merits):
             if merit >= KEEP_AXIS * largest(merits):
                 weight = math.pow(merit, SHARPNESS)
@@ -189,6 +199,10 @@ def _ask_tile(play: Play, sizes: Sizes) -> None:
 @compiled
 def _ask_blocks(play: Play, sizes: Sizes) -> None:
     sizes.block, sizes.jobs, later, real = [loop.extent for loop in sizes.nest.loops], 1, 1, 1.0
+    if sizes.chain:  # its block is given
+        for loop in [e for e in sizes.nest.loops if not e.reduces and e not in sizes.spatial]:
+            sizes.block[loop.level] = 1
+        return
     for loop in sizes.spatial:
         later *= ceil_div(loop.extent, sizes.tile[loop.level])
     for loop in sizes.spatial:

@@ -5,20 +5,11 @@ import numpy as np
 import pytest
 
 import metaschedule as ms
-from metaschedule.envs.episode import Episode
 from support import assert_right, programs
-from support.open_space import outline, wild
+from support.open_space import outline, played, wild
 from support.shapes import EVERY_SHAPE
 
 PRODUCT = "matmul(m=50, n=70, k=90)"
-
-
-def played(schedule, target="cpu"):
-    space = ms.Space(schedule.workload, target, "open")
-    episode = Episode(space, (actions := space.imitate(schedule))[:-1])
-    assert not episode.done
-    assert episode.step(actions[-1]) == actions[-1] and episode.done
-    return episode.candidate.schedule
 
 
 @pytest.mark.parametrize("name", ["suite", "test"])
