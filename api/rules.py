@@ -3,6 +3,7 @@
 from metaschedule.envs.space.cpu.add_rfactor import AddRFactor
 from metaschedule.envs.space.cpu.compiled.rules import (
     FitUntiledStages,
+    FuseChains,
     PackOperands,
     RandomComputeLocation,
     RegisterTiling,
@@ -77,6 +78,7 @@ __all__ = [
     "Effect",
     "Fetch",
     "FitUntiledStages",
+    "FuseChains",
     "GemmTiling",
     "MultiLevelTiling",
     "MutateChoice",

@@ -17,6 +17,7 @@ from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.cpu.add_rfactor import AddRFactor
 from metaschedule.envs.space.cpu.compiled.rules import (
     FitUntiledStages,
+    FuseChains,
     PackOperands,
     RandomComputeLocation,
     RegisterTiling,
@@ -129,6 +130,7 @@ DEFAULT = RuleSet(
         *_REWRITES,
         TileScans(),
         SplitReduction(),
+        FuseChains(),
         RegisterTiling(),
         PackOperands(),
         RollStencils(),
