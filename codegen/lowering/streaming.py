@@ -102,7 +102,7 @@ def _next_panel(outer: Sequence[_Digit]) -> Affine:
     return affine.strided([values[n] for n in moving], [each.stride for each in moving.values()])
 
 
-def _prefetches(load: _Load, cache_bytes: int) -> tuple[Var, Block] | None:
+def _prefetches(load: _Load, cache_bytes: int) -> tuple[For, Block] | None:
     """Returns a loop, and the prefetches that each of its iterations should start with."""
     buffer, offset, loops = load
     depth = max((n + 1 for n, loop in enumerate(loops) if loop.kind not in tree.STATIC), default=0)
@@ -134,21 +134,22 @@ def _prefetches(load: _Load, cache_bytes: int) -> tuple[Var, Block] | None:
     at += _position(steps[:-1]) * run // _count(steps[:-1]) + steps[-1].value * share
     request = Expr(tree.PREFETCH, buffer.dtype, value=False)
     starts = range(0, min(share, MOST_LINES * line), line)
-    return site, tuple(Store(buffer, at + n, request) for n in starts)
+    (loop,) = (each for each in loops if each.var is site)
+    return loop, tuple(Store(buffer, at + n, request) for n in starts)
 
 
 def streaming(block: Block, constants: Collection[Buffer], cache_bytes: int) -> Block:
     """Adds prefetches of `constants` to `block`. A panel should be no larger than `cache_bytes`."""
     large = [each for each in constants if each.nbytes >= LEAST_BYTES]
-    added: dict[Var, dict[Buffer, Block]] = {}
+    added: dict[int, dict[Buffer, Block]] = {}  # by the id of a loop; others have its variable too
     for load in _loads(block, large, ()):
         if found := _prefetches(load, cache_bytes):
-            added.setdefault(found[0], {}).setdefault(load.buffer, found[1])
+            added.setdefault(id(found[0]), {}).setdefault(load.buffer, found[1])
 
     def with_prefetches(statement: tree.Statement) -> Block | None:
-        if not isinstance(statement, For) or statement.var not in added:
+        if not isinstance(statement, For) or id(statement) not in added:
             return None
-        first = [each for own in added.pop(statement.var).values() for each in own]
+        first = [each for own in added[id(statement)].values() for each in own]
         return (statement._replace(body=(*first, *tree.replaced(statement.body, with_prefetches))),)
 
     return tree.replaced(block, with_prefetches)
