@@ -178,10 +178,16 @@ class _Stage:
                 after += _Stage(self.program, guest).lower()
         body = (*before, *self._loops(start + 1, stop, core), *after)
         own = [e for e in self.levels if e.depth == start and e not in self.block_levels]
-        body = self._under(own, body)
-        if (pragmas.STREAM_CONSTANTS, 1) in self.nest.stage.loops[start].pragmas:
-            return streaming(body, self.program.packed(), self.program.target.caches[1] // 2)
-        return body
+        return self._streamed(start, self._under(own, body))
+
+    def _streamed(self, depth: int, loop: Block) -> Block:
+        """Adds the prefetches that the loop's pragma asks for, unless it is under a vector loop."""
+        nest, program = self.nest, self.program
+        if (pragmas.STREAM_CONSTANTS, 1) not in nest.stage.loops[depth].pragmas:
+            return loop
+        if any(each.kind == VECTOR for _, each in (*nest.outer, *nest.loops[:depth])):
+            return loop
+        return streaming(loop, program.packed(), program.target.caches[1] // 2)
 
     def _inside_border(self) -> list[Affine]:
         """The conditions without which a term is zero, if such terms are to be skipped."""
