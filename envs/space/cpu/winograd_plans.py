@@ -70,6 +70,11 @@ def _even_sizes(extent: int, unit: int, parts: set[int]) -> list[int]:
     return sorted({ceil_div(ceil_div(extent, unit), count) * unit for count in parts})
 
 
+def _is_even(extent: int, size: int) -> bool:
+    """Whether no smaller size would cut `extent` into as few parts."""
+    return size == ceil_div(extent, ceil_div(extent, size))
+
+
 class _Planner:
     """The plans of one algorithm."""
 
@@ -83,6 +88,12 @@ class _Planner:
         machine, widths = machine_of(self.target), widths_of(outputs, lanes)
         problem = Problem(machine, lanes, [outputs, self.tiles], [0b10, 0b01], 0, widths)
         problem.search(0.0, found)
+        found = [
+            tile
+            for tile in found
+            if _is_even(self.tiles, tile.first_size)
+            and _is_even(ceil_div(outputs, lanes), ceil_div(tile.width, lanes))
+        ]
         least = KEEP_TILE * max(tile.merit for tile in found)
         for tile in (each for each in found if each.merit >= least):
             yield Plan(self.algorithm, STORED, tile.width, tile.first_size), tile.merit
