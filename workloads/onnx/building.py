@@ -21,7 +21,8 @@ class Builder:
 
     `memory_of` returns the stored value that holds a given one, or None if it must be computed.
     The scalar constants of elementwise nodes are collected in `scalars`. Those whose positions are
-    in `literal` become part of the code, and the others are inputs of the workload.
+    in `literal` become part of the code, and the others are inputs of the workload. Each value
+    in `staged` gets a stage of that shape, as it would if it were stored.
     """
 
     def __init__(
@@ -29,7 +30,9 @@ class Builder:
         operators: Mapping[Node, Operator],
         memory_of: Callable[[Value], Value | None],
         literal: Collection[int] = (),
+        staged: Mapping[Value, Sequence[int]] | None = None,
     ) -> None:
+        self._staged = staged or {}
         self._operators, self._memory_of, self._literal = operators, memory_of, literal
         self._views: dict[Value, View] = {}
         self._output: Value | None = None
@@ -84,6 +87,8 @@ class Builder:
                     view.name, view.channels_last = node.op.lower(), result.channels_last
                 kinds = [self._operators[e].kind for e in result.users if e in self._operators]
                 twice = len(kinds) > 1 and Kind.REDUCTION in kinds and result is not self._output
+                if result in self._staged and result is not self._output:
+                    view = view.reshaped(self._staged[result]).shared().reshaped(result.shape)
                 self._views[result] = view.shared() if twice else view
         self.nodes.append(node)
 

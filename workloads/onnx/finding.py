@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 
 from metaschedule.codegen.language.workload import Workload
@@ -58,7 +58,7 @@ class _Steps:
     def build(
         self, output: Value, literal: Collection[int] = (), name: str | None = None
     ) -> tuple[Builder, Workload]:
-        builder = Builder(self.fusion.covered, self.memory_of, literal)
+        builder = Builder(self.fusion.covered, self.memory_of, literal, self.fusion.chained)
         return builder, builder.workload(output, self.fusion.frames.get(output, output.shape), name)
 
     def outputs(self) -> list[Value]:
@@ -110,8 +110,13 @@ class _Steps:
         return steps
 
 
-def find_tasks(path: PathLike, dims: Mapping[str, int], channels_last: bool) -> ModelTasks:
-    """Does the work of `tasks_from_onnx`."""
+def find_tasks(
+    path: PathLike,
+    dims: Mapping[str, int],
+    channels_last: bool,
+    unchained: Callable[[], ModelTasks] | None = None,
+) -> ModelTasks:
+    """Does the work of `tasks_from_onnx`. Chains are joined if `unchained` gives the other way."""
     file = ModelFile(path)
     graph = resolve(file, dims)
     covered, left_out, flops = dict[Node, Operator](), dict[Node, str](), 0
@@ -123,7 +128,7 @@ def find_tasks(path: PathLike, dims: Mapping[str, int], channels_last: bool) -> 
             left_out[node] = str(reason)
     work = {node: work_of(node) for node in left_out}
     flops += sum(count for count, _ in work.values())
-    fusion = Fusion(graph, covered, channels_last)
+    fusion = Fusion(graph, covered, channels_last, unchained is not None)
     return ModelTasks(
         name=file.path.stem,
         steps=_Steps(graph, fusion).steps(),
@@ -135,4 +140,5 @@ def find_tasks(path: PathLike, dims: Mapping[str, int], channels_last: bool) -> 
         folded=graph.folded,
         inputs=list(map(_port, graph.inputs)),
         outputs={k: _port(fusion.memory_of(v), v.shape) for k, v in graph.outputs.items()},
+        unchained=unchained if fusion.chained else None,
     )

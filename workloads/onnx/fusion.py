@@ -7,6 +7,7 @@ Each is the output of one step, which holds the nodes behind it as far as the ne
 2. An operand that could be read only by dividing its indices is stored.
 3. What is left joins the step that reads it. Read by several, a view is repeated in each and
    anything else is stored.
+4. Steps that form one of the `chains` become one.
 
 A reshape of a stored value is the same memory, and costs nothing.
 """
@@ -19,6 +20,7 @@ from collections.abc import Mapping
 
 from metaschedule.codegen.affine import Part
 from metaschedule.codegen.language.expr import Expr, const
+from metaschedule.workloads.onnx.chains import Chains
 from metaschedule.workloads.onnx.graph import Graph, Node, Value
 from metaschedule.workloads.onnx.operators import Kind, Operator
 from metaschedule.workloads.onnx.views import Point, View, any_point
@@ -44,7 +46,9 @@ def _source_point(node: Node, operator: Operator, value: Value, at: Point) -> Po
 class Fusion:
     """The result of those rules: the `stored` values, and the `channels_last` of each value."""
 
-    def __init__(self, graph: Graph, covered: Mapping[Node, Operator], channels_last: bool) -> None:
+    def __init__(
+        self, graph: Graph, covered: Mapping[Node, Operator], channels_last: bool, chains: bool
+    ) -> None:
         self.covered = covered
         self.kinds = {node: operator.kind for node, operator in covered.items()}
         self.positions = {node: n for n, node in enumerate(graph.nodes)}
@@ -54,7 +58,10 @@ class Fusion:
         self.public = set(map(self.memory_of, [*graph.inputs, *graph.outputs.values(), *shared]))
         self.stored = set(self.public)
         self.frames: dict[Value, tuple[int, ...]] = {}  # the shape that a value is computed in
+        self.chained: dict[Value, tuple[int, ...]] = {}  # the frames of the values inside chains
         self._taken: set[Node] = set()
+        self._anchors: dict[Value, Node] = {}
+        self._readers: dict[Value, set[Value]] = {}  # the outputs of the steps that read each value
         heavy = [
             node
             for kinds in (_ANCHORS, [Kind.REDUCTION])
@@ -70,6 +77,8 @@ class Fusion:
         self._place_remaining_nodes()
         if channels_last:
             self._choose_layouts()
+        if chains:
+            self._join_chains()
 
     def operands(self, node: Node) -> list[Value]:
         return [e for e in node.inputs[: self.covered[node].operands] if e and not e.fetch]
@@ -123,7 +132,7 @@ class Fusion:
         self._taken.update(region[:best])
         last = region[best - 1].output
         self.stored.add(last)
-        self.frames[last] = frames[last]
+        self.frames[last], self._anchors[last] = frames[last], anchor
 
     def _store_if_not_affine(self, value: Value) -> None:
         at, last_good = any_point(value.shape), value
@@ -154,8 +163,31 @@ class Fusion:
                     if full or (repeated and kind is not Kind.VIEW):
                         self.stored.add(value)
                 steps[value] = {value} if value in self.stored else readers
+                self._readers[value] = readers
                 for step in steps[value] if node not in self._taken else ():
                     sizes[step] = sizes.get(step, 0) + 1
+
+    def _is_behind(self, value: Value, node: Node) -> bool:
+        """Whether a stored value reaches a node's operands through no other stored value."""
+        left, seen = self.operands(node), set[Value]()
+        while left:
+            if (each := left.pop()) not in seen and each not in self.stored and each.producer:
+                left += self.operands(each.producer)
+            seen.add(each)
+        return value in seen
+
+    def _join_chains(self) -> None:
+        anchors = dict(sorted(self._anchors.items(), key=lambda each: self.positions[each[1]]))
+        following = {
+            value: step
+            for value in anchors
+            if value not in self.public and len(self._readers.get(value, ())) == 1
+            for step in self._readers[value]
+            if step in anchors and self._is_behind(value, anchors[step])
+        }
+        for value in Chains(anchors, self.kinds, following).inner:
+            self.stored.remove(value)
+            self.chained[value] = self.frames[value]
 
     def _choose_layouts(self) -> None:
         """Images are what windows read and write, and whatever is made from them in place."""

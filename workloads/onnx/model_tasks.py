@@ -92,6 +92,8 @@ class ModelTasks(Sequence[Task]):
         folded: The number of nodes that were folded to constants, or that no output needs.
         inputs: The model's inputs.
         outputs: The model's outputs, by name.
+        unchained: If a task is a chain of contractions, a function that returns the same model as
+            `chains=False` splits it.
     """
 
     name: str
@@ -101,6 +103,7 @@ class ModelTasks(Sequence[Task]):
     folded: int
     inputs: list[Port]
     outputs: dict[str, Port]
+    unchained: Callable[[], ModelTasks] | None = None
 
     @cached_property
     def _tasks(self) -> list[Task]:
