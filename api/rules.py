@@ -38,6 +38,7 @@ from metaschedule.envs.space.mutators.tile_size import MutateTileSize
 from metaschedule.envs.space.open.mutators import MutateMoves
 from metaschedule.envs.space.open.rule import ChoosePrimitives
 from metaschedule.envs.space.postprocessors.disallow_dynamic_loops import DisallowDynamicLoops
+from metaschedule.envs.space.postprocessors.fit_to_model import FitToModel
 from metaschedule.envs.space.postprocessors.rewrite_parallel_vectorize_unroll import (
     RewriteParallelVectorizeUnroll,
 )
@@ -77,6 +78,7 @@ __all__ = [
     "Draft",
     "Effect",
     "Fetch",
+    "FitToModel",
     "FitUntiledStages",
     "FuseChains",
     "GemmTiling",

@@ -231,7 +231,10 @@ class StageHandle(Handle):
             loop: Any loop.
             key: `"auto_unroll_max_step"` unrolls from the inside out, up to `value` statements (16
                 above). `"unroll_explicit"` with the value 0 leaves that unrolling to LLVM.
-            value: The option's value: at most 4,096 for the first key, and 0 or 1 for the second.
+                On a CPU, `"stream_constants"` prefetches the next panel of each large constant,
+                spread over the tiles that use this one. `"skip_padding"` leaves out the products of
+                a padded border's zeros, if the workload has `finite_constants`.
+            value: The option's value: at most 4,096 for the first key, and 0 or 1 for the others.
         """
         key = checked_choice("pragma", key, pragmas.KEYS)
         value = int(value) if isinstance(value, bool) else value

@@ -53,6 +53,7 @@ from metaschedule.envs.space.mutators.tile_size import MutateTileSize
 from metaschedule.envs.space.open.mutators import MutateMoves
 from metaschedule.envs.space.open.rule import ChoosePrimitives
 from metaschedule.envs.space.postprocessors.disallow_dynamic_loops import DisallowDynamicLoops
+from metaschedule.envs.space.postprocessors.fit_to_model import FitToModel
 from metaschedule.envs.space.postprocessors.rewrite_parallel_vectorize_unroll import (
     RewriteParallelVectorizeUnroll,
 )
@@ -84,7 +85,7 @@ class RuleSet:
     """
 
     rules: Sequence[Rule]
-    postprocessors: Sequence[Postprocessor] = (RewriteParallelVectorizeUnroll(),)
+    postprocessors: Sequence[Postprocessor] = (RewriteParallelVectorizeUnroll(), FitToModel())
     mutators: Sequence[tuple[Mutator, float]] = (
         (MutateTileSize(), 0.5),
         (MutateComputeLocation(), 0.15),

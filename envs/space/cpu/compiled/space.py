@@ -38,6 +38,7 @@ from metaschedule.envs.space.cpu.compiled.rules import (
 from metaschedule.envs.space.cpu.narrow_products import UseDotProducts, WidenOperands
 from metaschedule.envs.space.cpu.roll_stencils import RollStencils
 from metaschedule.envs.space.draft import Asking, Choice, Decision, Draft, Rule
+from metaschedule.envs.space.postprocessors.fit_to_model import FitToModel
 from metaschedule.envs.space.rules.auto_inline import AutoInline
 from metaschedule.workloads.compiling import Schedule
 
@@ -219,6 +220,7 @@ class CompiledSpace:
     def after(self, steps: Sequence[Sequence[Any]]) -> Schedule:
         draft = Draft(self._schedule.copy(), self.target)
         take_steps(draft, steps)
+        FitToModel()(draft)  # which changes no feature
         return draft.schedule
 
     def report(self, text: bytes, steps: bool) -> int:
