@@ -75,7 +75,7 @@ def export_model(
         InputError: The model has a node that no task covers, the kernels are not for one CPU, the
             name does not suit C, or the files cannot be written.
     """
-    kernels = kernels_of_steps(tasks, kernel_of)
+    tasks, kernels = kernels_of_steps(tasks, kernel_of)
     calls, (target, *others) = (
         calls_of(tasks.steps, kernels),
         {k.target for k in kernels} or [host()],

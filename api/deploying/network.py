@@ -6,6 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from time import perf_counter
 from typing import TypeAlias
@@ -27,7 +28,19 @@ from metaschedule.workloads.onnx.model_tasks import ModelTasks, Port, Step
 KernelOf: TypeAlias = Callable[[Workload], Kernel]
 
 
-def kernels_of_steps(tasks: ModelTasks, kernel_of: KernelOf) -> list[Kernel]:
+def kernels_of_steps(tasks: ModelTasks, kernel_of: KernelOf) -> tuple[ModelTasks, list[Kernel]]:
+    """The model and the kernel of each of its steps. If a task has no kernel, the model is split
+    without chains, as it was for a database that holds a task for each contraction."""
+    try:
+        return tasks, _kernels(tasks, kernel_of)
+    except InputError:
+        if tasks.unchained:
+            with suppress(InputError):
+                return kernels_of_steps(tasks.unchained(), kernel_of)
+        raise
+
+
+def _kernels(tasks: ModelTasks, kernel_of: KernelOf) -> list[Kernel]:
     """The kernel of each step. Native code trusts their shapes, so each must be of its task."""
     if tasks.uncovered:
         node, op, reason, *_ = tasks.uncovered[0]
@@ -112,7 +125,7 @@ class Network:
     """
 
     def __init__(self, tasks: ModelTasks, kernel_of: KernelOf) -> None:
-        kernels = kernels_of_steps(tasks, kernel_of)
+        tasks, kernels = kernels_of_steps(tasks, kernel_of)
         self._tasks, self._lock = tasks, threading.Lock()
         self._inputs = {port.name: (port.shape, np.dtype(port.dtype)) for port in tasks.inputs}
         wanted = {port.name for port in tasks.outputs.values()}

@@ -8,6 +8,7 @@
 | `quantized` | spells out a quantised model's nodes around products of integers |
 | `operators` | says what each node computes, in `views` |
 | `fusion` | chooses the values that lie in memory; each is the output of one step |
+| `chains` | finds the steps that are better run as one, such as those of an attention |
 | `building` | makes a step's workload |
 | `finding` | runs all of the above, and merges equal steps into tasks |
 | `surroundings` | tells a large model's tasks that their weights are cold, and finite |
@@ -16,15 +17,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from importlib.util import find_spec
 
-from metaschedule.common.errors import InputError
+from metaschedule.common.errors import InputError, true_or_false
 from metaschedule.common.files import PathLike
 from metaschedule.workloads.onnx.model_tasks import ModelTasks
 
 
 def tasks_from_onnx(
-    path: PathLike, dims: Mapping[str, int] | None = None, channels_last: bool = True
+    path: PathLike,
+    dims: Mapping[str, int] | None = None,
+    channels_last: bool = True,
+    chains: bool = True,
 ) -> ModelTasks:
     """Splits an ONNX model into tuning tasks: its distinct fused subgraphs.
 
@@ -33,6 +38,8 @@ def tasks_from_onnx(
         dims: The extent of each symbolic dimension of the model's inputs, by name.
         channels_last: Whether images that pass from one task to another have their channels
             last, which is faster. The model's own inputs and outputs keep ONNX's layout.
+        chains: Whether a chain of contractions, such as an attention, is one task, which a CPU can
+            compute block by block. Otherwise each contraction has a task of its own.
 
     Returns:
         A sequence of tasks, each with its `workload` and the `count` of its runs in a forward pass.
@@ -47,4 +54,7 @@ def tasks_from_onnx(
     from metaschedule.workloads.onnx.finding import find_tasks
     from metaschedule.workloads.onnx.surroundings import with_surroundings
 
-    return with_surroundings(find_tasks(path, {} if dims is None else dims, channels_last))
+    dims = {} if dims is None else dims
+    unchained = partial(tasks_from_onnx, path, dims, channels_last, chains=False)
+    joins = true_or_false("chains", chains)
+    return with_surroundings(find_tasks(path, dims, channels_last, unchained if joins else None))

@@ -44,7 +44,7 @@ def test_an_exported_bert_is_covered_and_right(exporter, batch, length):
     dims = {"batch": batch, "sequence": length}
     tasks = assert_matches(SAMPLES / f"bert-{exporter}.onnx", feeds, batch == 1, dims=dims)
     products = [task for task in tasks if "MatMul" in task.workload.name]
-    assert sorted(task.count for task in products) == [2, 2, 2, 2, 2, 6]  # Q, K and V are one
+    assert sorted(task.count for task in products) == [2, 2, 2, 2, 6]  # Q, K and V are one
     assert len(tasks) <= 10 and tasks.folded > 10
 
 
