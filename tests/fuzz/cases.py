@@ -55,7 +55,8 @@ def _graph(stages, note):
         script = Script(note, None, graph.script.lines[:lines], graph.script.names)
         lists = [e.name for e in graph.inputs[:inputs]], graph.outputs(graph.stages[:computed])
         arguments = ", ".join(f"[{', '.join(names)}]" for names in lists)
-        script.define(f"s = ms.Schedule(ms.Workload({arguments}))")
+        promise = ".in_model(finite_constants=True)" * (lines % 3 > 0)
+        script.define(f"s = ms.Schedule(ms.Workload({arguments}){promise})")
         script.about_to_check("cpu")
         with suppress(Inexact):
             samples(script.schedule.workload)

@@ -12,7 +12,7 @@ from metaschedule.codegen.backends import lowered
 from metaschedule.codegen.cpu.entries import BOUND, PACK, WHOLE
 from metaschedule.codegen.cpu.kernel import TimedBinding
 from metaschedule.codegen.cuda.emulator import emulate
-from metaschedule.codegen.lowering import summation
+from metaschedule.codegen.lowering import streaming, summation
 from metaschedule.codegen.schedule import legality
 from metaschedule.cost_model.features import rows as features
 from support.weights import parted
@@ -143,6 +143,7 @@ def _round_trip(s):
         raise Violation("the trace replays to another schedule", f"{s}\n{again}")
 
 
+@mock.patch.object(streaming, "LEAST_BYTES", 0)  # the fuzzer's constants are small
 def _lowered(s, target):
     """The fuzzer's sums are short, so for a quarter of its workloads the blocks are too."""
     if int(s.workload.key, 16) % 4:

@@ -83,8 +83,9 @@ def _sample(workload, rng):
 def _with_specials(workload, sample, rng):
     """Some NaN or infinity, which shows a term that was multiplied by 0 rather than left out."""
     inputs = [array.copy() for array in sample.inputs]
-    for array in inputs:
-        if array.dtype.kind == "f" and array.size > 3:
+    for tensor, array in zip(workload.inputs, inputs, strict=True):
+        is_finite = tensor.constant and workload.finite_constants
+        if array.dtype.kind == "f" and array.size > 3 and not is_finite:
             array.flat[rng.integers(array.size)] = rng.choice([np.inf, -np.inf, np.nan])
     return _evaluated(workload, inputs)[0]
 

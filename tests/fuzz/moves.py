@@ -7,6 +7,7 @@ hit. It ends at the first refusal.
 from metaschedule.codegen.language.words import KINDS, byte_product
 from metaschedule.codegen.schedule.bounds import LoopNest
 from metaschedule.codegen.schedule.legality import is_legal
+from metaschedule.codegen.schedule.padding import inside_border
 from metaschedule.codegen.schedule.primitives import narrow_types, placement
 
 from .intrinsics import ELEMENTS
@@ -330,6 +331,13 @@ def pragma(s, stage, dice):
     stage.pragma(loop, "auto_unroll_max_step", dice.pick([4, 8, 16, 0]))
     if dice.chance(0.4):
         stage.pragma(dice.pick([loop, *stage.loops]), "unroll_explicit", dice.between(0, 1))
+
+
+@move(2, 0.05)
+def pragmas_of_a_model(s, stage, dice):
+    stage = aimed(s, stage, dice, lambda each: inside_border(s.graph, each.name))
+    for key in ("skip_padding", "stream_constants"):
+        stage.pragma(one(dice, stage.loops[: dice.pick([1, 1, 9])]), key)
 
 
 @move(1)

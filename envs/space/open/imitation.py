@@ -11,6 +11,7 @@ from difflib import SequenceMatcher
 from typing import Any
 
 from metaschedule.codegen.schedule.index_map import Index, IndexMap
+from metaschedule.codegen.schedule.primitives.pragmas import SKIP_PADDING, STREAM_CONSTANTS
 from metaschedule.codegen.schedule.schedule import repeat
 from metaschedule.codegen.schedule.stage import GLOBAL
 from metaschedule.codegen.schedule.trace import Step
@@ -172,6 +173,11 @@ class Translation:
 
     def _decompose_reduction(self, stage: str, loop: str) -> None:
         """It moves only the stores of a reduction's first values, and is left out."""
+
+    def _pragma(self, stage: str, loop: str, key: str, value: int) -> None:
+        """Those for the step of a model change no loop, and are left out."""
+        if key not in (SKIP_PADDING, STREAM_CONSTANTS):
+            raise Inexpressible("the open space has no pragma")
 
     def _rfactor(self, stage: str, loop: str, factor_axis: int = 0) -> None:
         rank = len(self.before.graph.stages[stage].definition.axes)
