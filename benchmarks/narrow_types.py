@@ -100,7 +100,9 @@ def tuned(path: Path, feeds: Arrays, target: str, trials: int) -> tuple[Callable
     """The bound call of the model's one task, and the reference's result."""
     (step,) = ms.tasks_from_onnx(path).steps
     workload = step.task.workload
-    kernel = ms.tune(workload, trials, target=target, database=path.with_name("trials.db")).kernel
+    kernel = ms.tune(
+        workload, trials, target=target, database=path.with_name(f"{target}.db")
+    ).kernel
     pairs = list(zip(step.inputs, workload.inputs, strict=True))
     arrays = [e.to_kernel(e.weights() if e.weights else feeds[e.name], t) for e, t in pairs]
     bound = kernel.bind(*[a for a, (port, _) in zip(arrays, pairs, strict=True) if port.weights])

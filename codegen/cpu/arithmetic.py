@@ -27,6 +27,13 @@ class CpuArithmetic(Arithmetic):
         text = self.f.value(f"bitcast {kind} {text} to {type_of('int32', lanes)}")
         return Value(text, "int32", lanes)
 
+    def _opaque(self, x: Value) -> Value:
+        """Hides how an x86 vector was made, behind an empty piece of assembly.
+
+        LLVM would regroup a run of integer additions, and spill a register tile's accumulators.
+        """
+        return x._replace(text=self.f.value(f'call {x.type} asm "", "=v,0"({x})'))
+
     def dot(self, kind: DotKind, a: Value, b: Value, total: Value) -> Value:
         """Uses the target's instruction if it has one, on as many lanes at a time as that takes."""
         if kind not in [KINDS[name] for name in self.target.dot_kinds]:
@@ -47,7 +54,7 @@ class CpuArithmetic(Arithmetic):
         factors = [(element, self.f.value(f"bitcast {each} to {element}")) for each in (a, b)]
         if kind.parts == 2:
             pairs = self.f.call(total.type, f"llvm.x86.{_PMADDWD[lanes]}", *factors)
-            return self.apply("add", total, total._replace(text=pairs))
+            return self._opaque(self.apply("add", total, total._replace(text=pairs)))
         name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"  # also AVX-VNNI's
         if self.target.arch == "aarch64":
             name = f"llvm.aarch64.neon.{_ARM_DOTS[kind.op]}.v4i32.v16i8"

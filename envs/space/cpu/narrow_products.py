@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from metaschedule.codegen.language.contraction import gemm_view
-from metaschedule.codegen.language.words import byte_product
+from metaschedule.codegen.language.words import WORD, byte_product
 from metaschedule.codegen.schedule.legality import Illegal
 from metaschedule.codegen.schedule.precompute import precomputed
 from metaschedule.codegen.schedule.primitives import narrow_types
@@ -18,10 +18,11 @@ MIN_USES = 16  # of each element, below which converting it in the product costs
 
 
 def _work(graph: Graph) -> tuple[int, int]:
-    """The iterations of the stages that run in every call, and the size of their expressions."""
+    """The steps of the sums and the words in one call, and the size of all its expressions."""
     known = precomputed(graph)
     stages = [own for name, own in graph.wiring.definitions.items() if name not in known]
-    return sum(own.iterations for own in stages), sum(len(own.nodes) for own in stages)
+    steps = sum(own.iterations for own in stages if own.reducer or WORD in own.ops)
+    return steps, sum(len(own.nodes) for own in stages)
 
 
 def _best_kind(graph: Graph, stage: str, kinds: tuple[str, ...]) -> str | None:
