@@ -10,6 +10,7 @@ ONNX Runtime's quantiser writes a product in three ways. All become `MatMulInteg
 | QOperator | `QLinearMatMul`, `QLinearConv` or `QGemm` |
 
 The other operators of the last format, such as `QLinearAdd`, dequantise, compute and quantise.
+A node that only moves or picks elements works on the integers, and nothing quantises those again.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from metaschedule.workloads.onnx.graph import Node, Unsupported, Value
 from metaschedule.workloads.onnx.operators.quantization import DYNAMIC_SCALE
 
 _PRODUCTS = {"QLinearMatMul": "MatMul", "QLinearConv": "Conv", "com.microsoft.QGemm": "Gemm"}
+_MOVES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Gather", "MaxPool")
 _IN_FLOATS = {
     f"com.microsoft.QLinear{op}": op
     for op in (
@@ -123,8 +125,10 @@ def _sums(body: Body, op: str, node: Node, a: Quantized, b: Quantized) -> tuple[
 
 
 def _dequantized(source: Node | None) -> Quantized:
-    if not source or source.get("block_size") or not all(e.is_static for e in source.sources):
-        raise Unsupported("it is not dequantised by tensor or by axis")
+    if not source or not all(each.is_static for each in source.sources):
+        raise Unsupported("it is not dequantised")
+    if source.get("block_size") or source.get("output_dtype"):
+        raise Unsupported("it is dequantised by blocks, or to another type than its scale's")
     return Quantized.of(source.inputs, source.get("axis", 1) % max(len(source.sources[0].shape), 1))
 
 
@@ -150,6 +154,39 @@ def _of_dequantized(node: Node, dequantized: Mapping[Value, Node]) -> Body:
     if node.sources[0].dtype != "float32":
         result = body.add("Cast", result, to=node.sources[0].type.tensor_type.elem_type)
     return body.returning(result)
+
+
+def _step(scale: Value) -> float:
+    """A scale that is one known float32, by which no level overflows or is rounded away."""
+    if not scale.fetch or scale.size > 1 or scale.dtype != "float32":
+        raise Unsupported("its scale is not one known number")
+    if not 1e-30 < (step := float(scale.fetch().item())) < 1e30:
+        raise Unsupported("its scale is negative or extreme")
+    return step
+
+
+def _moved(node: Node, x: Quantized) -> Body:
+    """Moves the levels, and dequantises them afterwards."""
+    body, axis = Body(), {}
+    if node.op == "Transpose" and x.axis is not None:
+        order = node.get("perm") or range(len(x.levels.shape))[::-1]
+        axis = {"axis": order.index(x.axis)} if x.axis in order else {}
+    if not axis:
+        _step(x.scale)
+    if any(node.outputs[1:]) or (node.op == "MaxPool" and node.opset < 12):
+        raise Unsupported("it does not take integers")
+    levels = body.add(node.op, x.levels, *node.inputs[1:], **_settings(node))
+    return body.returning(body.add("DequantizeLinear", levels, x.scale, x.zero, **axis))
+
+
+def _quantized_again(node: Node, x: Quantized) -> Body:
+    """With the same scale and zero point, that gives back the levels."""
+    body, (_, scale, *zero) = Body(), node.sources
+    known = [e.fetch().ravel() for e in (x.zero, *zero) if e and e.fetch]
+    same = len(known) == 2 and known[0].dtype == known[1].dtype and np.array_equal(*known)
+    if not same or _step(scale) != _step(x.scale) or node.get("precision"):
+        raise Unsupported("it has another scale or zero point")
+    return body.returning(body.add("Identity", x.levels))
 
 
 def _requantized(body: Body, real: str, scale: object, zero: Value | None, like: Value) -> Body:
@@ -202,9 +239,15 @@ def spelled_out(node: Node, dequantized: Mapping[Value, Node]) -> Body | None:
 
     `dequantized` has the `DequantizeLinear` node behind each value that one has made.
     """
-    if not all(each.is_static for each in node.sources) or all(e.fetch for e in node.sources):
+    if not node.sources or not all(each.is_static for each in node.sources):
         return None
     try:
+        if node.op in _MOVES:
+            return _moved(node, _dequantized(dequantized.get(node.sources[0])))
+        if all(each.fetch for each in node.sources):
+            return None
+        if node.op == "QuantizeLinear" and len(node.sources) > 1:
+            return _quantized_again(node, _dequantized(dequantized.get(node.sources[0])))
         if node.op == "DynamicQuantizeLinear" and [e.dtype for e in node.sources] == ["float32"]:
             return _dynamic(node)
         if node.op in _PRODUCTS.values() and len(node.sources) > 1:

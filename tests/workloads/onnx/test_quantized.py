@@ -147,3 +147,25 @@ def test_a_sum_that_could_wrap_stays_in_floats(tmp_path):
     tasks = ms.tasks_from_onnx(m.save(m.Gemm(x, x, transB=1), tmp_path))
     (got,) = ms.Network(tasks, ms.build)(m.feeds).values()
     assert got.item() == pytest.approx(40_000 * 127.5**2, rel=1e-4)
+
+
+def test_moves_and_pools_work_on_the_integers(tmp_path):
+    m = Model()
+    grid = 0.1, np.uint8(9)
+
+    def again(x, grid=grid):
+        return m.DequantizeLinear(m.QuantizeLinear(x, *grid), *grid)
+
+    x = m.DequantizeLinear(
+        m.input(dtype="uint8", values=levels(m, 1, 4, 6, 6, dtype="uint8")), *grid
+    )
+    x = again(m.Flatten(again(m.MaxPool(x, kernel_shape=[3, 3], pads=[1] * 4, strides=[2, 2]))))
+    weights = m.DequantizeLinear(levels(m, 5, 36, dtype="int8"), [0.1, 0.2, 0.3, 0.4, 0.5], axis=0)
+    tasks = assert_matches(m.save(m.MatMul(x, m.Transpose(weights)), tmp_path), m.feeds)
+    pool, _ = tasks.steps
+    assert {each.dtype for each in pool.task.workload.stages} == {"uint8"}
+    assert integer_products(tasks) == 1
+    for other in [(0.13, np.uint8(9)), (0.1, np.uint8(200)), (0.1, np.int8(9))]:
+        assert_matches(m.save(again(x, other), tmp_path), m.feeds, compiled=False)
+    negated = m.DequantizeLinear(m.inputs[0].name, -0.1)
+    assert_matches(m.save(m.MaxPool(negated, kernel_shape=[2, 2]), tmp_path), m.feeds, False)
