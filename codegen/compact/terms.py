@@ -15,12 +15,12 @@ from metaschedule.common.native.numbers import mixed, product
 OPERATIONS = (
     "index", "test", "load", "const", "select", "and", "or", "not", "field", "tuple", "neg", "add",
     "sub", "mul", "floordiv", "mod", "lt", "le", "eq", "ne", "cast", "position", "transcendental",
-    "word", "other",
+    "word", "transform", "other",
 )  # fmt: skip
 (
     INDEX, TEST, LOAD, CONST, SELECT, AND, OR, NOT, FIELD, TUPLE, NEG, ADD,
     SUB, MUL, FLOORDIV, MOD, LT, LE, EQ, NE, CAST, POSITION, TRANSCENDENTAL,
-    WORD, OTHER,
+    WORD, TRANSFORM, OTHER,
 ) = (1 << n for n in range(len(OPERATIONS)))  # fmt: skip
 SELECT_COST = 0.5
 

@@ -172,6 +172,12 @@ def _time_memory(profile: Profile, machine: Machine) -> None:
         for n, each in enumerate(profile.caches)
     ]
     profile.memory_cycles = 0.5 * fills[0] + 0.7 * fills[1] + fills[2]
+    definition = profile.nest.definition
+    if definition.has(terms.TRANSFORM) and not definition.reducer:
+        # It reads and writes each element about once. Its footprints say more, since they take a
+        # quotient of the tile's number to sweep the whole image.
+        once = 2 * definition.width * profile.loops.points / machine.bytes_per_cycle[1]
+        profile.memory_cycles = min(profile.memory_cycles, once)
 
 
 @compiled
