@@ -22,6 +22,7 @@ from metaschedule.cost_model.features.cpu.profile import LAUNCH_CYCLES
 from metaschedule.envs.space.cpu.compiled.split_reduction import shares_operands
 
 MAX_RECOMPUTE = 1.6  # of a member
+START_CYCLES = 50  # of a member, in each block
 MAX_BLOCK_CACHES = 4  # a block's buffers should be within this many level 2 caches
 
 
@@ -163,7 +164,7 @@ class Outline:
                 if source in block.members:
                     block.nbytes += float(product(needed)) * width
                     kept += float(product(source.shape)) * width
-        each = share + _traffic(touched + block.nbytes, machine)
+        each = share + _traffic(touched + block.nbytes, machine) + START_CYCLES * len(block.members)
         each *= max(block.nbytes / (MAX_BLOCK_CACHES * machine.caches[1]), 1.0)
         block.cycles = ceil_div(block.jobs, machine.cores) * each + self.unfused(whole, kept)
         block.recompute = block.jobs * share / whole
@@ -172,7 +173,7 @@ class Outline:
         """The cycles of all the stages at the top level, less some work and some intermediates."""
         machine = self.graph.program.machine
         rest = 2 * max(self.intermediate - nbytes, 0.0) / machine.cores
-        passes = _traffic(rest, machine) + LAUNCH_CYCLES if rest else 0.0
+        passes = rest / machine.bytes_per_cycle[2] + LAUNCH_CYCLES if rest else 0.0
         return (self.work - work) / machine.cores + passes
 
     def block(self, sizes: list[int], rows: int) -> Block:

@@ -15,7 +15,7 @@ from __future__ import annotations
 import math
 
 from metaschedule.codegen.compact import primitives
-from metaschedule.codegen.compact.bounds import consumers_of, needed, nest_of
+from metaschedule.codegen.compact.bounds import nest_of
 from metaschedule.codegen.compact.graph import Loop, Stage
 from metaschedule.codegen.compact.loops import edit_of
 from metaschedule.codegen.compact.names import join, word
@@ -29,6 +29,7 @@ from metaschedule.envs.space.cpu.compiled.chain_blocks import (
     is_free,
     outline_of,
 )
+from metaschedule.envs.space.cpu.compiled.places import Place, legal_places, move
 from metaschedule.envs.space.cpu.compiled.play import (
     Chain,
     Job,
@@ -44,6 +45,7 @@ from metaschedule.envs.space.cpu.compiled.tile_sizes import SHARPNESS
 
 KEEP_BLOCK = 0.75  # of the best block's speed
 UNFUSED_SHARE = 0.4  # the weight of not fusing beside that of all the blocks, if it is as fast
+LEAST_VECTORS = 96  # that a contraction computes each time that it starts
 HUGE_BYTES = 2**25  # of intermediates, above which not fusing is hardly ever sampled
 
 
@@ -124,9 +126,9 @@ def _cut_into_blocks(play: Play, head: Stage, block: Block, work: float) -> Chai
             outer.append(first)
             inner.append(second)
     edit.arrange(outer + inner)
-    slot = edit.fuse(outer).slot
+    edit.fuse(outer)
     edit.commit(play.graph)
-    return Chain(head, slot, _up_to_reductions(block.members), work)
+    return Chain(head, _up_to_reductions(block.members), work)
 
 
 @compiled
@@ -162,32 +164,54 @@ def fuse_chain(play: Play, stage: Stage) -> None:
 
 
 @compiled
-def _fits_block(play: Play, stage: Stage, chain: Chain) -> bool:
-    """Whether it is a member by the real bounds too."""
-    graph, depth = play.graph, chain.depth
-    if stage.host or play.notes.tiling(stage):
-        return False
-    if not primitives.can_attach(graph, stage, chain.head, depth, False):
-        return False
-    part = needed(stage, depth, consumers_of(graph, stage))
-    jobs = nest_of(graph, chain.head).loops[depth - 1].extent
-    return float(product(part.extents)) * jobs <= 2 * MAX_RECOMPUTE * product(stage.shape)
+def _places_in(play: Play, stage: Stage, chain: Chain) -> list[Place]:
+    """The block's loop and those inside it, or none if the real bounds make it no member."""
+    is_taken = stage.host is not None or play.notes.tiling(stage) is not None
+    places = empty(Place) if is_taken else legal_places(play.graph, stage)[1:]
+    if len(places) and places[0].host is chain.head and places[0].recompute <= 2 * MAX_RECOMPUTE:
+        return places
+    return empty(Place)
+
+
+@compiled
+def _location_question(play: Play, stage: Stage, places: list[Place]) -> Question:
+    """For a stage that will be tiled. An inner loop keeps its buffer small and its rows adjacent,
+    which matters if the block's part outgrows the nearest cache."""
+    question, block = question_on(stage, word(".location"), kinds.LOCATION), places[0]
+    least = LEAST_VECTORS * play.machine.lanes(stage.definition)
+    inner = 2.0 if block.nbytes > play.machine.caches[0] else 0.3
+    block.offer(question, 1.0)
+    for place in places[1:]:
+        if place.elements >= least and place.recompute <= block.recompute / KEEP_BLOCK:
+            place.offer(question, inner * math.pow(block.recompute / place.recompute, SHARPNESS))
+    return question
+
+
+@compiled
+def _contraction_before(play: Play, stage: Stage, chain: Chain) -> Stage | None:
+    """The member of which the stage is the epilogue."""
+    for source in stage.sources:
+        waits = source in chain.members and wants_tiling(play, source) and shares_operands(source)
+        if waits and not stage.definition.reducer and follower(play, source) is stage:
+            return source
+    return None
 
 
 @compiled
 def join_chain(play: Play, stage: Stage, chain: Chain) -> None:
     """Moves a member into the block. An epilogue goes with its contraction."""
-    if not _fits_block(play, stage, chain):
+    places = _places_in(play, stage, chain)
+    if not places:
         return
-    epilogue: Stage | None = None
-    for source in [each for each in stage.sources if each in chain.members]:
-        is_contraction = wants_tiling(play, source) and shares_operands(source)
-        if is_contraction and not stage.definition.reducer and follower(play, source) is stage:
-            primitives.attach(play.graph, stage, chain.head, chain.depth, False)
-            epilogue, stage = stage, source
-            break
-    if not wants_tiling(play, stage):
+    contraction = _contraction_before(play, stage, chain)
+    if not contraction and not wants_tiling(play, stage):
         play.queue.append(Job(kinds.FIT_UNTILED, stage, chain))
-    elif primitives.can_attach(play.graph, stage, chain.head, chain.depth, False):
-        primitives.attach(play.graph, stage, chain.head, chain.depth, False)
-        play.queue.append(Job(kinds.REGISTER_TILING, stage, chain, 0, epilogue))
+        return
+    answer = recall(play) or ask(play, _location_question(play, stage, places))
+    move(play.graph, stage, answer)
+    host = stage.host
+    if not contraction:
+        play.queue.append(Job(kinds.REGISTER_TILING, stage, chain))
+    elif host and primitives.can_attach(play.graph, contraction, host, stage.depth, False):
+        move(play.graph, contraction, answer)
+        play.queue.append(Job(kinds.REGISTER_TILING, contraction, chain, 0, stage))

@@ -65,7 +65,7 @@ def _add_loop(places: list[Place], host: Nest, loop: Loop, trips: float, element
 
 
 @compiled
-def _legal_places(graph: Graph, stage: Stage) -> list[Place]:
+def legal_places(graph: Graph, stage: Stage) -> list[Place]:
     """The root, and each loop of several iterations that stands around all the consumers.
 
     Loops in or under a vectorized or unrolled loop are left out.
@@ -92,7 +92,7 @@ def _legal_places(graph: Graph, stage: Stage) -> list[Place]:
 
 @compiled
 def all_places(graph: Graph, stage: Stage) -> list[Place]:
-    places, inlined = _legal_places(graph, stage), primitives.inlined(graph, stage)
+    places, inlined = legal_places(graph, stage), primitives.inlined(graph, stage)
     if inlined is not None:
         evaluations = 0.0
         for reader in stage.readers:

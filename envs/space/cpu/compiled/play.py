@@ -115,14 +115,8 @@ class Chain:
     """Stages that are computed a block at a time, inside one loop of the last contraction."""
 
     head: Stage
-    slot: int  # of that loop
     members: list[Stage]  # those that are to move into it, producers first
     cycles: float  # of them all
-
-    @property
-    def depth(self) -> int:
-        """How many of the head's loops stand around the members."""
-        return [loop.slot for loop in self.head.loops].index(self.slot) + 1
 
 
 @compiled_class

@@ -183,20 +183,23 @@ def _new_tiler(play: Play, stage: Stage) -> Tiler:
 
 
 @compiled
-def _order_question(stage: Stage, topic: Name) -> Question:
-    question = question_on(stage, topic, ORDER)
-    question.is_weighted = question.has_effects = False
-    question.offer_label(word("outer"), 1.0, 1)
+def _order_question(sizes: Sizes, topic: Name) -> Question:
+    """In a chain's block, whole rows are best taken in turn if what they share stays in cache."""
+    question, outer = question_on(sizes.stage, topic, ORDER), 1.0
+    question.is_weighted, question.has_effects = sizes.chain is not None, False
+    if sizes.chain:
+        outer = 3.0 if sizes.panel_bytes() > sizes.machine.caches[0] / 2 else 0.4
+    question.offer_label(word("outer"), outer, 1)
     question.offer_label(word("inner"), 1.0, 0)
     return question
 
 
 @compiled
-def _ask_order(play: Play, stage: Stage, level: Level, topic: Name) -> list[Loop]:
+def _ask_order(play: Play, sizes: Sizes, level: Level, topic: Name) -> list[Loop]:
     """The loops of one level, with that of the vector axis outermost or innermost."""
     if not level.vector or not level.others:
         return level.ordered(True)
-    return level.ordered((recall(play) or ask(play, _order_question(stage, topic))).value == 1)
+    return level.ordered((recall(play) or ask(play, _order_question(sizes, topic))).value == 1)
 
 
 @compiled
@@ -230,8 +233,8 @@ def _cache_question(sizes: Sizes) -> Question:
 def _arrange(play: Play, tiler: Tiler) -> None:
     """A stage that no consumer can follow may sum each block in a cache, which its copy follows."""
     sizes, stage = tiler.sizes, tiler.sizes.stage
-    blocks = _ask_order(play, stage, tiler.levels[0], word(".block_order"))
-    tiles = _ask_order(play, stage, tiler.levels[1], word(".tile_order"))
+    blocks = _ask_order(play, sizes, tiler.levels[0], word(".block_order"))
+    tiles = _ask_order(play, sizes, tiler.levels[1], word(".tile_order"))
     jobs = product([loop.extent for loop in blocks])
     is_parallel = ask_parallel(play, stage, sizes.cycles, jobs)
     steps = (recall(play) or ask(play, tiler.unroll_question())).value

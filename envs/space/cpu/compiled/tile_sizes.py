@@ -7,7 +7,7 @@ import math
 from metaschedule.codegen.compact.graph import Loop, Machine, Nest, Stage
 from metaschedule.codegen.compact.names import Name, join, word
 from metaschedule.common.native.marks import UNSET, compiled, compiled_class, empty
-from metaschedule.common.native.numbers import add_in_order, ceil_div, fill, largest
+from metaschedule.common.native.numbers import add_in_order, ceil_div, fill, largest, product
 from metaschedule.envs.space.analysis import ALWAYS_PARALLEL
 from metaschedule.envs.space.cpu.compiled import play as kinds
 from metaschedule.envs.space.cpu.compiled import register_tiles
@@ -148,6 +148,15 @@ class Sizes:
                 option.jobs = self.jobs * ceil_div(count, size)
         return question
 
+    def panel_bytes(self) -> float:
+        """Of the operands that the tiles along the other axes share, over the whole vector axis."""
+        found = 0.0
+        for read in self.accesses[1:]:
+            if read.along(self.vector) and reuse(read, self.spatial) > 1:
+                loops = [each for each in self.summed + self.spatial if read.along(each)]
+                found += product([each.extent for each in loops]) * read.tensor.definition.width
+        return found
+
     def _least_reuse(self) -> int:
         """Of the operands that cannot be packed at no cost, for any tile to read as one stream."""
         reads = [
@@ -163,7 +172,8 @@ class Sizes:
     def depth_question(self, loop: Loop) -> Question:
         # An operand that is used only a few times comes from far away, and is best read a few
         # whole rows at a time. Otherwise short passes only cost more trips of the accumulators.
-        is_streamed, others, sizes = self._least_reuse() <= FEW_USES, 1, [loop.extent]
+        is_streamed = self.chain is None and self._least_reuse() <= FEW_USES
+        others, sizes = 1, [loop.extent]
         least = 4 if is_streamed else MIN_DEPTH if self.cycles > ALWAYS_PARALLEL else 128
         for each in self.summed:
             others *= 1 if each is loop else each.extent
@@ -174,7 +184,8 @@ class Sizes:
             if size < loop.extent and least <= size * others <= MAX_DEPTH:
                 add_in_order(sizes, size)
         one_pass = [
-            each.extent if each.reduces else self.tile[each.level] for each in self.nest.loops
+            each.extent if each in self.summed else self.tile[each.level]
+            for each in self.nest.loops
         ]
         fixed, step = self.footprint_along(one_pass, loop)
         question = question_on(self.stage, word(".depth"), kinds.REDUCTION_TILE, loop.extent)
@@ -200,7 +211,7 @@ def _ask_tile(play: Play, sizes: Sizes) -> None:
 def _ask_blocks(play: Play, sizes: Sizes) -> None:
     sizes.block, sizes.jobs, later, real = [loop.extent for loop in sizes.nest.loops], 1, 1, 1.0
     if sizes.chain:  # its block is given
-        for loop in [e for e in sizes.nest.loops if not e.reduces and e not in sizes.spatial]:
+        for loop in [e for e in sizes.nest.loops if e not in sizes.summed + sizes.spatial]:
             sizes.block[loop.level] = 1
         return
     for loop in sizes.spatial:
