@@ -89,6 +89,10 @@ class Fusion:
             value = value.producer.sources[0]
         return value
 
+    def _stays_narrow(self, node: Node) -> bool:
+        """Whether each reader should repeat the node, since its operand takes far less memory."""
+        return node.op == "DequantizeLinear" and node.output not in self.public
+
     def _may_follow(
         self, anchor: Node, node: Node, frames: Mapping[Value, tuple[int, ...]]
     ) -> bool:
@@ -124,7 +128,7 @@ class Fusion:
             keeps = self.kinds[anchor] in _ANCHORS and node.op != "Transpose" and before
             frames[value] = before[0] if keeps else value.shape
             waiting = {each: users - {node} for each, users in waiting.items() if users != {node}}
-            if not waiting and kind is not Kind.RESHAPE:
+            if not waiting and kind is not Kind.RESHAPE and not self._stays_narrow(node):
                 best = len(region)
             waiting[value] = {*value.users, *[None] * (value in self.public)}
             for user in value.users:
@@ -160,7 +164,9 @@ class Fusion:
                     in_step = {self.kinds[e] for e in users} <= {Kind.ELEMENTWISE, Kind.REDUCTION}
                     repeated = len(readers) > 1 or (len(users) > 1 and not in_step)
                     full = any(sizes.get(step, 0) >= MAX_NODES for step in readers)
-                    if full or (repeated and kind is not Kind.VIEW):
+                    if full or (
+                        repeated and kind is not Kind.VIEW and not self._stays_narrow(node)
+                    ):
                         self.stored.add(value)
                 steps[value] = {value} if value in self.stored else readers
                 self._readers[value] = readers
