@@ -88,12 +88,27 @@ def draw(port: Any, rng: np.random.Generator) -> Any:
     return rng.integers(0, 2 if "type" in port.name else 1000, port.shape)
 
 
+def print_tasks(tasks: Any, tuned: ms.TasksResult, passes: list[list[float]]) -> None:
+    """Each task's time alone, and the mean of its steps' times inside the model."""
+    steps = np.median(passes, axis=0)
+    print("| task | count | trials | alone, µs | in the model, µs | GFLOP/s |")
+    print("| --- | ---: | ---: | ---: | ---: | ---: |")
+    for task, result in zip(tuned.tasks, tuned.results, strict=True):
+        inside = steps[[step.task == task for step in tasks.steps]].mean()
+        print(
+            f"| {task.workload.name.partition(' (')[0]} | {task.count} | {len(result.history)} | "
+            f"{result.seconds * 1e6:,.1f} | {inside * 1e6:,.1f} | "
+            f"{task.workload.flops / inside / 1e9:,.0f} |"
+        )
+    print(f"| all | | | {tuned.seconds * 1e6:,.0f} | {steps.sum() * 1e6:,.0f} | |\n")
+
+
 def compare(
     path: Path, dims: dict[str, int], rules: str, trials: int, rounds: int, database: Path
 ) -> None:
     tasks, start = ms.tasks_from_onnx(path, dims), time.perf_counter()
     tuned = ms.tune_tasks(tasks, trials, rules=rules, database=database)
-    print(f"{tuned}\n\n{tuned.new_trials} new trials in {time.perf_counter() - start:.0f} s\n")
+    print(f"{tuned.new_trials} new trials in {time.perf_counter() - start:.0f} s\n")
     network = ms.Network(tasks, {e.workload: e.kernel for e in tuned.results}.__getitem__)
     rng = np.random.default_rng(0)
     feeds = {port.name: draw(port, rng).astype(port.dtype, order="C") for port in tasks.inputs}
@@ -107,9 +122,10 @@ def compare(
     if not errors["ours"] <= (QUANTISED_TOLERANCE if is_quantised else TOLERANCE):
         raise AssertionError(f"outputs differ from ONNX Runtime's by {errors['ours']:.2g}")
     times = in_turns(calls, rounds)
+    time.sleep(REST_SECONDS)
+    print_tasks(tasks, tuned, [network.profile(feeds) for _ in range(3 * rounds)])
     print(f"| {tasks.name}, {rules} rules | µs | our speed | largest error |")
     print("| --- | ---: | ---: | ---: |")
-    print(f"| the sum of our tasks | {tuned.seconds * 1e6:,.0f} | | |")
     for name, seconds in times.items():
         speed = seconds / times["ours"]
         print(f"| {name} | {seconds * 1e6:,.0f} | {speed:.2f} | {errors[name]:.1e} |")

@@ -209,7 +209,7 @@ class Workload:
 
         Args:
             working_set: The bytes of weights that the model reads in one pass. A search then times
-                each call with constants that were last read that many bytes ago.
+                each call with constants, and large outputs, that were last used that long ago.
             finite_constants: A promise that no constant holds an infinity or a NaN. A kernel may
                 then leave out their products with a padded border's zeros.
 

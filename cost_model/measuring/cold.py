@@ -1,7 +1,8 @@
-"""Times a workload whose constants are cold, as they are between two passes of a large model.
+"""Times a workload with its memory as cold as it is between two passes of a large model.
 
 Its `working_set` is filled with copies of the packed block, and each call reads the next copy. So
-the weights come from whichever cache holds that much, or from memory, while the inputs stay warm.
+the weights come from whichever cache holds that much, or from memory. An output that is too large
+for a core's cache moves on in the same way. The inputs, which a step has just written, stay warm.
 """
 
 from __future__ import annotations
@@ -9,49 +10,58 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 
-from metaschedule.codegen.cpu.entries import rounded_up
+from metaschedule.codegen.cpu.entries import PAGE, rounded_up
 from metaschedule.codegen.cpu.kernel import TimedBinding
 from metaschedule.codegen.cpu.runtime import zeroed_pages
 from metaschedule.codegen.language.dtypes import Array
-from metaschedule.codegen.language.workload import Workload
-from metaschedule.codegen.target import CpuTarget
+from metaschedule.codegen.schedule.bounds import LINE
 
 MOST_CACHES = 4  # a working set of this many last-level caches is as cold as any larger one
 _GRAIN = 2**25  # in which the memory grows, so that most trials reuse it
 _memory = lru_cache(maxsize=1)(zeroed_pages)
 
 
-def ring_bytes(workload: Workload, target: CpuTarget) -> int:
-    """The bytes that timing goes through before it reads a constant again; 0 if they stay warm."""
-    return min(workload.working_set, MOST_CACHES * target.caches[2]) if workload.constants else 0
-
-
 class _Ring:
-    """Kernels that are timed in turns share it: their blocks hold the same values, reordered."""
+    """Memory of which no part is handed out again until `nbytes` of it have been."""
 
-    def __init__(self, nbytes: int, blocks: Sequence[Array]) -> None:
-        self._end, self._position, block = nbytes, 0, max(blocks, key=len)
-        copies = -(-nbytes // block.size) + 1
-        self._bytes = _memory(rounded_up(copies * block.size, _GRAIN))
-        self._bytes[: copies * block.size].reshape(copies, -1)[:] = block
+    def __init__(self, memory: Array, nbytes: int) -> None:
+        self._memory, self._end, self._position = memory, nbytes, 0
 
     def take(self, nbytes: int) -> Array:
         start = self._position if self._position < self._end else 0
-        self._position = start + nbytes
-        return self._bytes[start : self._position]
+        self._position = start + rounded_up(nbytes, LINE)
+        return self._memory[start : start + nbytes]
 
 
 def calls_of(
     bindings: Sequence[TimedBinding], inputs: Sequence[Array], outputs: tuple[Array, ...]
 ) -> list[Callable[[], object]]:
-    """A call of each binding of one workload, with its constants as cold as the workload says."""
-    calls = [partial(each, *inputs, out=outputs) for each in bindings]
-    if not (nbytes := ring_bytes(bindings[0].workload, bindings[0].kernel.target)):
-        return [*calls]
-    ring = _Ring(nbytes, [each.block for each in bindings])
+    """A call of each binding of one workload, with its memory as cold as the workload says."""
+    workload, (_, own_cache, shared_cache) = bindings[0].workload, bindings[0].kernel.target.caches
+    if not (nbytes := min(workload.working_set, MOST_CACHES * shared_cache)):
+        return [partial(each, *inputs, out=outputs) for each in bindings]
+    # Kernels that are timed in turns share the copies: their blocks are the same values, reordered.
+    block = max((each.block for each in bindings), key=len) if workload.constants else None
+    copied = 0 if block is None else rounded_up(nbytes, block.size) + block.size
+    largest = max(each.nbytes for each in outputs)
+    written = (largest > own_cache) * (nbytes + largest)
+    memory = _memory(rounded_up(max(copied + written, 1), _GRAIN))
+    memory[copied : copied + written : PAGE] = 0  # so that no timed call is the first to touch it
+    if block is not None:
+        memory[:copied].reshape(-1, block.size)[:] = block
+    weights, results = _Ring(memory, nbytes), _Ring(memory[copied:], nbytes)
 
-    def cold(binding: TimedBinding, call: Callable[[], object]) -> object:
-        binding.block = ring.take(binding.kernel.packed_bytes)
-        return call()
+    def moved(output: Array) -> Array:
+        is_large = output.nbytes > own_cache
+        return (
+            results.take(output.nbytes).view(output.dtype).reshape(output.shape)
+            if is_large
+            else output
+        )
 
-    return [partial(cold, *pair) for pair in zip(bindings, calls, strict=True)]
+    def call(binding: TimedBinding) -> object:
+        if copied:
+            binding.block = weights.take(binding.kernel.packed_bytes)
+        return binding(*inputs, out=tuple(map(moved, outputs)) if written else outputs)
+
+    return [partial(call, each) for each in bindings]

@@ -21,6 +21,7 @@ from metaschedule.workloads.tasks import Task
 
 # A model takes the nearest of these few, so that models of about one size share their trials.
 WORKING_SETS = (0, 2**22, 2**24, 2**26, 2**28)
+LARGE_OUTPUT = 2**20  # bytes, beyond which few cores' caches hold it
 
 
 def _weights_read(workload: Workload) -> int:
@@ -53,7 +54,9 @@ def with_surroundings(model: ModelTasks) -> ModelTasks:
     tasks = {}
     for task in model:
         workload, steps = task.workload, (step for step in model.steps if step.task == task)
-        is_cold = _weights_read(workload) >= LEAST_BYTES
+        is_cold = (
+            _weights_read(workload) >= LEAST_BYTES or workload.outputs[0].nbytes > LARGE_OUTPUT
+        )
         is_finite = _multiplies_padding(workload) and all(map(_has_finite_weights, steps))
         tasks[task] = Task(workload.in_model(working_set * is_cold, is_finite), task.count)
     return replace(model, steps=[replace(step, task=tasks[step.task]) for step in model.steps])

@@ -9,7 +9,7 @@ from metaschedule.cost_model.measuring import cold
 from metaschedule.tuning import in_model
 from support import checker
 from support.onnx_models import Model, assert_close, by_runtime
-from support.stored import add
+from support.stored import HOST, add
 
 
 def save(folder, layers=8, spoiled=False):
@@ -45,6 +45,17 @@ def test_a_timed_call_reads_weights_that_were_last_read_a_working_set_ago(workin
         assert check.mismatch(check.outputs) is None
         seen.append(bindings[n // 7 % 2].block.ctypes.data)
     assert len(set(seen[:64])) == len(set(seen)) == (64 if working_set else 2)
+
+
+def test_only_an_output_that_outgrows_a_cores_cache_moves():
+    x = ms.placeholder(HOST.caches[1] // 4 + 1, name="X")
+    outputs = [ms.compute(size, lambda i: x[i] + 1) for size in (x.shape, 3)]
+    workload = ms.Workload([x], outputs).in_model(working_set=4 * x.nbytes)
+    check = checker(workload)
+    with check.calls([ms.build(workload)]) as (call,):
+        results = [call() for _ in range(8)]
+    assert all(check.mismatch(each) is None for each in results)
+    assert [len({each[n].ctypes.data for each in results}) for n in (0, 1)] == [4, 1]
 
 
 def test_trials_with_cold_and_with_warm_weights_are_kept_apart(tmp_path):
