@@ -100,7 +100,8 @@ def best_kernel(
     """Builds the kernel that an earlier `tune` chose, with no search and no timing.
 
     Args:
-        workload: A `Workload`, or its string.
+        workload: A `Workload`, or its string. If a task of a large model has no trials, those of
+            the same computation outside a model will do.
         database: The file that the search wrote. It is only read.
         target: `"cpu"` or `"cuda"` for what this kind of machine timed, or a frozen target. To
             build for another machine, give its key in the database, or a part that only it has.
@@ -116,6 +117,9 @@ def best_kernel(
     """
     workload, store = as_workload(workload), Database(database, create=False)
     history = store.history(workload, *stored_target(store, target))
+    if not history.records and (alone := workload.in_model()) != workload:
+        earlier = store.history(alone, history.target, history.key)  # timed with warm weights
+        history = earlier if earlier.records else history
     if relaxed is not None:
         history = replace(history, relaxed=true_or_false("relaxed", relaxed))
     if not history.records:
