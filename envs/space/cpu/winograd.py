@@ -79,6 +79,7 @@ def _sizes(draft: Draft, found: Convolution) -> Sizes:
         count([*found.batch, *[side.axis for side in found.sides]]),
         count(found.groups), count(found.inputs), count(found.outputs), found.image.dtype,
         ahead(draft).issuperset(load.value for load in _loads(found.filter)),
+        draft.schedule.workload.working_set,
     )  # fmt: skip
 
 

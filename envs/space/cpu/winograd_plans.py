@@ -40,6 +40,7 @@ class Sizes(NamedTuple):
     outputs: int
     dtype: str
     is_constant: bool  # whether the filters are
+    working_set: int  # the workload's, which says how cold those are
 
 
 class Plan(NamedTuple):
@@ -126,16 +127,19 @@ class _Planner:
         jobs = ceil_div(sizes.groups * blocks * parts, cores)
         all_tiles, channels = sizes.groups * self.tiles, min(plan.channels, sizes.outputs)
         tiles = min(jobs * plan.tiles, all_tiles * parts)  # over all its jobs
-        _, l2, l3 = target.on_chip_bytes
-        far, farthest = target.bytes_per_cycle(2), target.bytes_per_cycle(3)
+        l1, l2, l3 = target.on_chip_bytes
+        near, far, farthest = map(target.bytes_per_cycle, (1, 2, 3))
 
         weights = (places if plan.filters == STORED else TAPS**2) * sizes.inputs * nbytes
         own = weights * channels * ceil_div(jobs, blocks)  # the bytes that the core reads at all
         held = places * plan.tiles * (sizes.inputs + channels) * nbytes
         streamed = weights * channels * jobs if weights * channels + held > l2 else own
-        streaming = max(streamed / far, own / farthest * min(0.5 + own * cores / l3, 1))
+        cold_share = min(0.5 + max(own * cores, sizes.working_set) / l3, 1)
+        streaming = max(streamed / far, cold_share * own / farthest)
         adding = places * tiles * sizes.inputs * channels / (self.lanes * target.vector_pipes)
         products = max(adding / merit, streaming) + 0.2 * min(adding / merit, streaming)
+        if plan.filters == STORED and plan.width * sizes.inputs * nbytes > 0.75 * l1:
+            products += 0.3 * weights * channels * tiles / plan.rows / near  # for each row again
 
         vectors = ceil_div(sizes.inputs, self.lanes)
         transformed = tiles * ceil_div(channels, self.lanes)
