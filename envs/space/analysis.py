@@ -18,6 +18,7 @@ from metaschedule.common.errors import InputError
 from metaschedule.common.native.marks import compiled
 from metaschedule.envs.space.draft import Asking, Decision, Draft, Effect
 
+ALGORITHM = "algorithm"  # the kind of a decision whose choices a search should all try
 # Rough cycles of work below which threads cannot pay for their start, and above which they must.
 NEVER_PARALLEL, ALWAYS_PARALLEL = 1_000, 100_000
 SERIAL_WEIGHT = 3.0 * NEVER_PARALLEL  # in between, the weight of threads is the cycles

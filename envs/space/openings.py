@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from metaschedule.envs.space.analysis import ALGORITHM
 from metaschedule.envs.space.candidate import Candidate, pick
-from metaschedule.envs.space.cpu.winograd_plans import ALGORITHM
 from metaschedule.envs.space.draft import Choice, Decision
 from metaschedule.envs.space.space import Space
 

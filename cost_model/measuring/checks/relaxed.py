@@ -93,10 +93,12 @@ def unchecked_outputs(workload: Workload, values: Values) -> list[Array] | None:
         return None
 
     def spread(node: Expr, value: Array, /, *_: Array) -> Array:
-        spoilt = ~np.isfinite(value) if id(node) in reaches else np.False_
-        for dim, reach in reaches.get(id(node), {}).items():
+        if id(node) not in reaches:
+            return value
+        spoilt = ~np.isfinite(value)
+        for dim, reach in reaches[id(node)].items():
             spoilt = _near(spoilt, dim, reach)
-        return np.where(spoilt, np.nan, value).astype(value.dtype) if spoilt.any() else value
+        return np.where(spoilt, np.nan, value)
 
     worst = reference.run(workload.stages, {e: values[e] for e in workload.inputs}, spread)
     return [np.asarray(worst[each] != values[each]) for each in workload.outputs]

@@ -27,11 +27,10 @@ from metaschedule.codegen.schedule.primitives.winograd import Convolution, convo
 from metaschedule.codegen.schedule.stage import LOCAL
 from metaschedule.codegen.schedule.state import adopt
 from metaschedule.common.native.numbers import ceil_div, fill
-from metaschedule.envs.space.analysis import ahead, ask_parallel, can_inline, follower
+from metaschedule.envs.space.analysis import ALGORITHM, ahead, ask_parallel, can_inline, follower
 from metaschedule.envs.space.cpu import winograd_plans
 from metaschedule.envs.space.cpu.compiled.tile_sizes import SHARPNESS
 from metaschedule.envs.space.cpu.winograd_plans import (
-    ALGORITHM,
     BLOCK,
     DIRECT,
     INLINE,

@@ -19,7 +19,6 @@ from metaschedule.cost_model.features.cpu.profile import LAUNCH_CYCLES
 from metaschedule.envs.space.cpu.compiled.register_tiles import Problem, Tile, widths_of
 from metaschedule.envs.space.draft import Choice
 
-ALGORITHM = "algorithm"  # the kind of a decision whose choices a search should all try
 DIRECT = "direct"
 TILES = {f"F({size}x{size},{TAPS}x{TAPS})": size for size in ALGORITHMS}  # by algorithm
 STORED, INLINE = "stored", "inline"  # the transformed filters
@@ -142,8 +141,8 @@ class _Planner:
             products += 0.3 * weights * channels * tiles / plan.rows / near  # for each row again
 
         vectors = ceil_div(sizes.inputs, self.lanes)
-        transformed = tiles * ceil_div(channels, self.lanes)
-        transformed += vectors * (tiles if plan.image == BLOCK else all_tiles / cores)
+        transformed = vectors * (tiles if plan.image == BLOCK else all_tiles / cores)
+        transformed += tiles * ceil_div(channels, self.lanes)
         rest = places * transformed * TRANSFORM_CYCLES * (1 + min(held / l2, 2))
         if plan.image == ROOT:
             rest += LAUNCH_CYCLES + places * tiles * sizes.inputs * nbytes / far / 2
