@@ -10,13 +10,14 @@ from metaschedule.codegen.backends import require_runnable
 from metaschedule.codegen.cuda import plan
 from metaschedule.codegen.language.words import byte_product
 from metaschedule.codegen.schedule.primitives.binding import half_factors
+from metaschedule.codegen.schedule.primitives.winograd import convolution
 
 from . import corners, gpu_moves
 from .checks import TooLarge
 from .data import Inexact, samples
 from .dice import Dice
 from .graphs import Graph
-from .moves import MOVES, OPENINGS, to_dot
+from .moves import MOVES, OPENINGS, to_dot, winograd
 from .script import Code, Refused, Script, Writer, primitive_of
 
 TARGETS = {
@@ -112,6 +113,8 @@ def _plays(case, script, dice):
             yield gpu_moves.on_tensor_cores, s, s[name], dice
         elif byte_product(stage.definition) and dice.chance(0.7):
             yield to_dot, s, s[name], dice
+        elif name in s.stages and convolution(s.graph, s.graph.stages[name]) and dice.chance(0.7):
+            yield winograd, s, s[name], dice
         elif stage.definition.reduce_axes and dice.chance(0.4):
             yield dice.weighted(OPENINGS[case.backend]), s, s[name], dice
     name = None
@@ -135,7 +138,9 @@ def run(case, note, outcome):
     max_lines += 30 * len(script.schedule.stages)
     careless = dice.chance(0.05)
     for move, *arguments in _plays(case, script, dice):
-        max_lines += 2000 * (move in (gpu_moves.on_tensor_cores, to_dot))
+        max_lines += 2000 * (move in (gpu_moves.on_tensor_cores, to_dot)) + 4000 * (
+            move is winograd
+        )
         with suppress(Refused):
             move(*arguments)
         if len(script.lines) > marks[-1][1]:

@@ -15,9 +15,10 @@ from metaschedule.codegen.cuda.emulator import emulate
 from metaschedule.codegen.lowering import streaming, summation
 from metaschedule.codegen.schedule import legality
 from metaschedule.cost_model.features import rows as features
+from metaschedule.cost_model.measuring.checks.expectation import mismatches
 from support.weights import parted
 
-from .data import samples
+from .data import relaxed_samples, samples
 from .fences import Fenced
 
 _SHARED = "workload", "graph", "_bounds"  # members of a schedule that are not copied to compare
@@ -75,9 +76,14 @@ def attempt(s, primitive, printing=True):
     return result
 
 
-def _compare(workload, got, want):
-    for tensor, ours, theirs in zip(workload.outputs, got, want, strict=True):
+def _compare(workload, got, sample):
+    outputs = zip(workload.outputs, got, sample.outputs, strict=True)
+    for n, (tensor, ours, theirs) in enumerate(outputs):
         wrong = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
+        if sample.tolerances:
+            wrong &= mismatches(ours, theirs, sample.tolerances[n])
+        if sample.unchecked:
+            wrong &= ~sample.unchecked[n]
         if wrong.any():
             at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
             raise Violation(
@@ -109,15 +115,15 @@ def _enter(kernel, entry, inputs, outputs, in_range, poison, at_end):
 def _run(kernel, sample, poison, at_end):
     guards = sample.in_range, poison, at_end
     workload, blanks = kernel.workload, [np.array(_unlike(e), e.dtype) for e in sample.outputs]
-    _compare(workload, _enter(kernel, WHOLE, sample.inputs, blanks, *guards), sample.outputs)
+    _compare(workload, _enter(kernel, WHOLE, sample.inputs, blanks, *guards), sample)
     if workload.constants:
         constants, others = parted(workload, sample.inputs)
         block = np.full(kernel.packed_bytes, poison, np.uint8)
         inputs = [*_enter(kernel, PACK, constants, [block], *guards), *others]
-        _compare(workload, _enter(kernel, BOUND, inputs, blanks, *guards), sample.outputs)
+        _compare(workload, _enter(kernel, BOUND, inputs, blanks, *guards), sample)
         bound = kernel.bind(*constants) if sample.in_range else TimedBinding(kernel, constants)
         bound(*others, out=blanks)
-        _compare(workload, blanks, sample.outputs)
+        _compare(workload, blanks, sample)
 
 
 def _emulate(kernel, sample):
@@ -133,7 +139,7 @@ def _emulate(kernel, sample):
             )
     except ms.KernelFault as fault:
         raise Violation(f"the emulator found: {fault.kind}", str(fault)) from None
-    _compare(kernel.workload, outputs if isinstance(outputs, tuple) else [outputs], sample.outputs)
+    _compare(kernel.workload, outputs if isinstance(outputs, tuple) else [outputs], sample)
 
 
 def _round_trip(s):
@@ -157,7 +163,8 @@ def check(s, target, max_lines=math.inf):
 
     Raises `TooLarge`, before LLVM is troubled, for more than `max_lines` of IR.
     """
-    on_gpu, (first, second) = target.startswith("cuda"), samples(s.workload)
+    on_gpu = target.startswith("cuda")
+    first, second = (relaxed_samples if s.trace.is_relaxed else samples)(s.workload)
     try:
         kernel = _lowered(s, ms.target(target))
     except ms.ScheduleError as error:

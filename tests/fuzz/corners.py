@@ -23,6 +23,7 @@ CORNERS = {
     "scan": lambda e: e.stage.definition.states,
     "several values": lambda e: "," in e.stage.definition.dtype and e.stage.definition.reducer,
     "words in lanes": lambda e: "word" in e.stage.definition.ops and _has(e, "vectorize"),
+    "fused transform": lambda e: "transform" in e.stage.definition.ops and e.host,
     "rolling buffer": lambda e: e.stage.settings.rolls,
 }
 AHEAD = "ahead of time"

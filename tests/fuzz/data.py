@@ -12,6 +12,8 @@ import numpy as np
 from metaschedule.codegen.language import reference
 from metaschedule.codegen.language.expr import parts, walk
 from metaschedule.common.errors import InputError
+from metaschedule.cost_model.measuring.checks.expectation import relaxed_tolerances
+from metaschedule.cost_model.measuring.checks.relaxed import unchecked_outputs
 
 EXACT = 2**24  # up to here, float32 holds every whole number
 
@@ -24,6 +26,8 @@ class Sample(NamedTuple):
     inputs: list
     outputs: list
     in_range: bool  # whether every gather's index is; a kernel's values are clamped where not
+    tolerances: list | None = None  # these two are for a relaxed kernel
+    unchecked: list | None = None
 
 
 def _evaluated(workload, inputs):
@@ -88,6 +92,17 @@ def _with_specials(workload, sample, rng):
         if array.dtype.kind == "f" and array.size > 3 and not is_finite:
             array.flat[rng.integers(array.size)] = rng.choice([np.inf, -np.inf, np.nan])
     return _evaluated(workload, inputs)[0]
+
+
+@lru_cache(maxsize=2)
+def relaxed_samples(workload):
+    """With the room that a search's check gives a relaxed kernel, which is far less than 1."""
+    found = []
+    for sample in samples(workload):
+        values = _evaluated(workload, sample.inputs)[1]
+        room = relaxed_tolerances(workload, values), unchecked_outputs(workload, values)
+        found.append(Sample(*sample[:3], *room))
+    return found
 
 
 @lru_cache(maxsize=4)

@@ -9,7 +9,9 @@ from metaschedule.codegen.schedule.bounds import LoopNest
 from metaschedule.codegen.schedule.legality import is_legal
 from metaschedule.codegen.schedule.padding import inside_border
 from metaschedule.codegen.schedule.primitives import narrow_types, placement
+from metaschedule.codegen.schedule.primitives.winograd import convolution
 
+from .convolutions import is_continuous
 from .intrinsics import ELEMENTS
 from .script import Code, Refused
 
@@ -417,6 +419,23 @@ def to_dot(s, stage, dice):
             words.vectorize(cut(words, last, dice)[1] if dice.chance(0.5) else last)
     if dice.chance(0.6):
         register_tile(s, s[product], dice)
+
+
+@move(0.2, 0.05)
+def winograd(s, stage, dice):
+    """Tiles of 2 are exact on whole numbers, so they are safe in front of any operation."""
+    stage = aimed(s, stage, dice, lambda each: convolution(s.graph, each))
+    tile = dice.pick([2, 4]) if is_continuous(s.workload) else 2
+    added = s.winograd(stage.name, tile, float64_filters=dice.chance(0.5))
+    if dice.chance(0.6):
+        stage.reindex(added.results_yx)
+    for name in dice.shuffled(added)[: dice.between(0, 5)]:
+        if name != added.products and dice.chance(0.4):
+            s[name].compute_inline()
+        else:
+            attach(s, s[name], dice, after=False)
+            if dice.chance(0.5):
+                s[name].unroll(dice.pick("yx"))
 
 
 @move(0.3)

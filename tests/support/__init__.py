@@ -35,7 +35,9 @@ def assert_emulates(schedule, target="cuda:sm_80"):
     kernel, check = ms.build(schedule, target), checker(schedule.workload)
     try:
         outputs = kernel.emulate(*check.inputs)
-        fault = check.mismatch(outputs if isinstance(outputs, tuple) else [outputs])
+        fault = check.mismatch(
+            outputs if isinstance(outputs, tuple) else [outputs], schedule.trace.is_relaxed
+        )
     except (ms.KernelFault, NotImplementedError) as error:
         fault = error
     assert fault is None, f"{schedule.workload}: {fault}\n{schedule.trace}\n{schedule}"
