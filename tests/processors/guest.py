@@ -121,7 +121,7 @@ class Guest:
                 self.run(kernel, check.inputs, check.outputs, fence_first)
             except Fault as fault:
                 return str(fault)
-            if mismatch := check.mismatch(check.outputs):
+            if mismatch := check.mismatch(check.outputs, kernel.schedule.trace.is_relaxed):
                 return mismatch
         return None
 
