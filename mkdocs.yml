@@ -47,7 +47,7 @@ nav:
   - Overview: index.md
   - tutorial.md
   - Reinforcement learning: [environment.md, observations.md, open-space.md, training.md, comparing.md, language-models.md]
-  - Search: [tuning.md, spaces.md, measuring.md, cost-model.md]
+  - Search: [tuning.md, spaces.md, relaxed.md, measuring.md, cost-model.md]
   - The compiler: [workloads.md, schedules.md, cuda.md]
   - Whole models: [models.md, tasks.md, clusters.md, report.md, deploying.md]
   - The project: [benchmarks.md, reliability.md, architecture.md, changelog.md]
