@@ -23,12 +23,14 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from metaschedule.codegen.language.words import BYTE_TYPES, MOST_EXACT_TERMS
+from metaschedule.common.errors import InputError
 from metaschedule.workloads.onnx.folding import as_constant
 from metaschedule.workloads.onnx.graph import Node, Unsupported, Value
 from metaschedule.workloads.onnx.operators.quantization import DYNAMIC_SCALE
 
 _PRODUCTS = {"QLinearMatMul": "MatMul", "QLinearConv": "Conv", "com.microsoft.QGemm": "Gemm"}
 _MOVES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Gather", "MaxPool")
+_ONLY_QLINEAR = ("channels_last", "opset")  # attributes that the operators on floats lack
 _IN_FLOATS = {
     f"com.microsoft.QLinear{op}": op
     for op in (
@@ -54,17 +56,22 @@ class Body:
         self.given[name] = operand
         return name
 
-    def add(self, op: str, *operands: object, **settings: Any) -> str:
-        """Adds a node, and names its result. An operand is such a name, a value or numbers."""
+    def add(self, op: str, *operands: object, like: Node | None = None, **settings: Any) -> str:
+        """Adds a node, and names its result. An operand is such a name, a value or numbers.
+
+        The node also gets the attributes of `like`.
+        """
         domain, _, op_type = op.rpartition(".")
-        result = f"{op_type}{len(self.graph.node)}"
-        inputs = list(map(self._name, operands))
-        self.graph.node.append(
-            helper.make_node(op_type, inputs, [result], None, None, domain, **settings)
-        )
+        inputs, result = list(map(self._name, operands)), f"{op_type}{len(self.graph.node)}"
+        made = helper.make_node(op_type, inputs, [result], None, None, domain, **settings)
+        copied = like.proto.attribute if like else ()
+        made.attribute.extend(each for each in copied if each.name not in _ONLY_QLINEAR)
+        self.graph.node.append(made)
         return result
 
-    def real(self, operand: object) -> str:
+    def real(self, operand: object, is_scalar: bool = False) -> str:
+        """The operand in float32. With `is_scalar`, its one element loses its dimensions."""
+        operand = self.add("Reshape", operand, np.empty(0, np.int64)) if is_scalar else operand
         return self.add("Cast", operand, to=TensorProto.FLOAT)
 
     def returning(self, *results: str) -> Body:
@@ -88,10 +95,6 @@ class Quantized(NamedTuple):
         return Quantized(levels, scale, zero, axis if scale.size > 1 else None)
 
 
-def _settings(node: Node, *left_out: str) -> dict[str, Any]:
-    return {e.name: node.get(e.name) for e in node.proto.attribute if e.name not in left_out}
-
-
 def _output_axis(op: str, node: Node, weights: Value | None) -> int:
     """The dimension of a product's right operand that its results' channels run along."""
     return 0 if op == "Conv" or node.get("transB") or not weights else len(weights.shape) - 1
@@ -106,20 +109,18 @@ def _per_channel(body: Body, op: str, vector: object, weights: Value) -> object:
 def _sums(body: Body, op: str, node: Node, a: Quantized, b: Quantized) -> tuple[str, str]:
     """Returns a product's int32 sums, and the scale that makes them its real results."""
     if op == "Conv":
-        sums = body.add("ConvInteger", a.levels, b.levels, a.zero, b.zero, **_settings(node))
+        sums = body.add("ConvInteger", a.levels, b.levels, a.zero, b.zero, like=node)
     else:
         left, right = (
             body.add("Transpose", each.levels) if node.get(f"trans{name}") else each.levels
             for each, name in ((a, "A"), (b, "B"))
         )
         sums = body.add("MatMulInteger", left, right, a.zero, b.zero)
-    rows: object = body.real(a.scale)
-    if len(a.scale.shape) == 1:
-        rows = body.add("Reshape", rows, np.array([-1, 1] if a.scale.size > 1 else [], np.int64))
-    columns = body.real(b.scale)
-    scale = body.add(
-        "Mul", rows, _per_channel(body, op, columns, b.levels) if b.scale.size > 1 else columns
-    )
+    rows, columns = (body.real(each.scale, is_scalar=each.scale.size == 1) for each in (a, b))
+    if a.scale.size > 1 and len(a.scale.shape) == 1:
+        rows = body.add("Reshape", rows, np.array([-1, 1], np.int64))
+    spread = _per_channel(body, op, columns, b.levels) if b.scale.size > 1 else columns
+    scale = body.add("Mul", rows, spread)
     alpha = node.get("alpha", 1.0)
     return sums, scale if alpha == 1 else body.add("Mul", scale, np.float32(alpha))
 
@@ -167,7 +168,7 @@ def _step(scale: Value) -> float:
 
 def _moved(node: Node, x: Quantized) -> Body:
     """Moves the levels, and dequantises them afterwards."""
-    body, axis = Body(), {}
+    body, axis = Body(), dict[str, Any]()
     if node.op == "Transpose" and x.axis is not None:
         order = node.get("perm") or range(len(x.levels.shape))[::-1]
         axis = {"axis": order.index(x.axis)} if x.axis in order else {}
@@ -175,7 +176,7 @@ def _moved(node: Node, x: Quantized) -> Body:
         _step(x.scale)
     if any(node.outputs[1:]) or (node.op == "MaxPool" and node.opset < 12):
         raise Unsupported("it does not take integers")
-    levels = body.add(node.op, x.levels, *node.inputs[1:], **_settings(node))
+    levels = body.add(node.op, x.levels, *node.inputs[1:], like=node)
     return body.returning(body.add("DequantizeLinear", levels, x.scale, x.zero, **axis))
 
 
@@ -183,7 +184,9 @@ def _quantized_again(node: Node, x: Quantized) -> Body:
     """With the same scale and zero point, that gives back the levels."""
     body, (_, scale, *zero) = Body(), node.sources
     known = [e.fetch().ravel() for e in (x.zero, *zero) if e and e.fetch]
-    same = len(known) == 2 and known[0].dtype == known[1].dtype and np.array_equal(*known)
+    same = (
+        len(known) == 2 and known[0].dtype == known[1].dtype and np.array_equal(known[0], known[1])
+    )
     if not same or _step(scale) != _step(x.scale) or node.get("precision"):
         raise Unsupported("it has another scale or zero point")
     return body.returning(body.add("Identity", x.levels))
@@ -206,7 +209,9 @@ def _linear_product(node: Node) -> Body:
         sums = body.add("Add", sums, _per_channel(body, op, bias, b.levels))
     if not scale:
         return body.returning(body.add("Mul", body.real(sums), factor))
-    steps = body.add("Mul", body.real(sums), body.add("Div", factor, body.real(scale)))
+    steps = body.add(
+        "Mul", body.real(sums), body.add("Div", factor, body.real(scale, scale.size == 1))
+    )
     return _requantized(body, steps, np.float32(1), zero, a.levels)
 
 
@@ -219,7 +224,7 @@ def _in_floats(node: Node) -> Body:
     (scale, zero), rest = (given[:2], given[2:]) if op == "Concat" else (given[-2:], given[:-2])
     operands = [Quantized.of(rest[n : n + 3]) for n in range(0, max(len(rest), 1), 3)]
     reals = [body.add("DequantizeLinear", *each[:3]) for each in operands]
-    result = body.add(op, *conditions, *reals, **_settings(node, "channels_last", "opset"))
+    result = body.add(op, *conditions, *reals, like=node)
     return _requantized(body, result, scale, zero, operands[0].levels)
 
 
@@ -257,3 +262,5 @@ def spelled_out(node: Node, dequantized: Mapping[Value, Node]) -> Body | None:
         return _in_floats(node) if node.op in _IN_FLOATS else None
     except Unsupported:
         return None
+    except (TypeError, ValueError) as error:  # ONNX has not yet checked the node's attributes
+        raise InputError(f"the node {node.name!r} ({node.op}) has a bad setting: {error}") from None

@@ -169,3 +169,10 @@ def test_moves_and_pools_work_on_the_integers(tmp_path):
         assert_matches(m.save(again(x, other), tmp_path), m.feeds, compiled=False)
     negated = m.DequantizeLinear(m.inputs[0].name, -0.1)
     assert_matches(m.save(m.MaxPool(negated, kernel_shape=[2, 2]), tmp_path), m.feeds, False)
+
+
+def test_a_malformed_setting_is_an_error_that_names_its_node(tmp_path):
+    m = Model()
+    x = m.DequantizeLinear(m.input(4, 4, dtype="int8"), [0.1, 0.2, 0.3, 0.4])
+    with pytest.raises(ms.InputError, match=r"'turn' .* bad setting"):
+        ms.tasks_from_onnx(m.save(m.Transpose(x, perm=1, name="turn"), tmp_path))
