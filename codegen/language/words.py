@@ -16,8 +16,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from metaschedule.codegen.language.definition import Definition
-from metaschedule.codegen.language.expr import POSITION, Expr, walk
+from metaschedule.codegen.language.expr import POSITION, Expr, const, walk
 from metaschedule.codegen.language.normal import vars_in
 
 WORD = "word"
@@ -59,11 +61,31 @@ class ByteProduct(NamedTuple):
     conditions: tuple[Expr, ...]
 
 
+def _byte_for(value: float, factor: Factor) -> Expr | None:
+    """The byte with which `factor` is `value`, as it is at the padding of an image."""
+    dtype, offset = factor.byte.dtype, factor.offset
+    if offset is not None:
+        zero = offset.args[0] if offset.op == "neg" else offset
+        if offset.op == "neg" and zero.op == "cast" and zero.args[0].dtype == dtype and not value:
+            is_whole = all(e.op != "load" or not any(map(vars_in, e.args)) for e in walk(zero))
+            return zero.args[0] if is_whole else None
+        if zero.op != "const":
+            return None
+        value += zero.value if offset.op == "neg" else -zero.value
+    limits = np.iinfo(dtype)
+    return const(value, dtype) if value in range(limits.min, limits.max + 1) else None
+
+
 def _factor(node: Expr, definition: Definition, may_shift: bool) -> Factor | None:
     if node.dtype in BYTE_TYPES:
         return Factor(node)
     if node.op == "cast":  # every other type holds all bytes
         return _factor(node.args[0], definition, False)
+    if node.op == "select" and node.args[2].op == "const":
+        inner = _factor(node.args[1], definition, may_shift)
+        if inner and (fill := _byte_for(node.args[2].value, inner)) is not None:
+            choice = Expr("select", fill.dtype, (node.args[0], inner.byte, fill))
+            return inner._replace(byte=choice)
     if not may_shift or node.op not in ("add", "sub"):
         return None
     for moving, fixed in (node.args, node.args[::-1])[: 2 if node.op == "add" else 1]:

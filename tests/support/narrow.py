@@ -51,6 +51,21 @@ def guarded(n=19, ci=7, co=9):
     return ms.Workload([x, w], ms.compute((n, co), body, "C"), "guarded convolution")
 
 
+def centered_first(zero, n=19, ci=7, co=9):
+    """A 1-D convolution that widens its operands in stages, and pads after it has subtracted."""
+    x, w = ms.placeholder((n, ci), "uint8", "X"), ms.placeholder((3, ci, co), "int8", "W")
+    given = ms.placeholder((), "uint8", "zero")
+    level = given[()] if zero is None else zero
+    wide = ms.compute((n, ci), lambda i, j: x[i, j].astype("int32") - level, "wide")
+    pad = ms.compute(
+        (n + 2, ci), lambda i, j: ms.if_then_else((i >= 1) & (i <= n), wide[i - 1, j], 0), "pad"
+    )
+    taps = ms.compute(w.shape, lambda *i: w[i].astype("int32"), "taps")
+    r, c = ms.reduce_axis(3, "r"), ms.reduce_axis(ci, "c")
+    out = ms.compute((n, co), lambda i, o: ms.sum(pad[i + r, c] * taps[r, c, o], [r, c]), "C")
+    return ms.Workload([x, w, given], out, f"centred convolution, {zero=}")
+
+
 def quantizing(m=5, n=20, k=70):
     """The left operand is quantised from floats in a stage of its own."""
     x, b = ms.placeholder((m, k), name="X"), ms.placeholder((n, k), "int8", "B", constant=True)

@@ -7,10 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from metaschedule.codegen.language.contraction import gemm_view
-from metaschedule.codegen.language.words import WORD, byte_product
-from metaschedule.codegen.schedule.legality import Illegal
+from metaschedule.codegen.language.words import BYTE_TYPES, WORD, byte_product
+from metaschedule.codegen.schedule.legality import Illegal, is_legal
 from metaschedule.codegen.schedule.precompute import precomputed
 from metaschedule.codegen.schedule.primitives import narrow_types
+from metaschedule.codegen.schedule.primitives.placement import inline
 from metaschedule.codegen.schedule.stage import Graph
 from metaschedule.envs.space.draft import Draft
 
@@ -34,19 +35,45 @@ def _best_kind(graph: Graph, stage: str, kinds: tuple[str, ...]) -> str | None:
     return min(works, key=works.__getitem__)
 
 
+def _down_to_bytes(graph: Graph, stage: str) -> tuple[Graph, list[str]] | None:
+    """Inlines the wide stages that only `stage` reads, until it is a product of bytes.
+
+    Returns that graph and their names, or None if it never becomes one.
+    """
+    inlined = list[str]()
+    while not byte_product(own := graph.stages[stage].definition):
+        wide = [
+            each
+            for each in map(graph.stages.get, own.sources)
+            if each and each.definition.dtype not in BYTE_TYPES
+            if graph.wiring.readers[each.name] == [stage] and is_legal(inline, graph, each)
+        ]
+        if not wide:
+            return None
+        graph = inline(graph, wide[0])
+        inlined.append(wide[0].name)
+    return graph, inlined
+
+
 @dataclass(frozen=True)
 class UseDotProducts:
     """Computes each sum of products of 8-bit integers with the target's dot-product instructions.
 
-    It leaves a sum alone if making the words would be more work than they save. It comes before
-    `AutoInline`, which merges the new stages with their neighbours.
+    It sees through stages that widen, centre or pad the bytes, and leaves a sum alone if making the
+    words would be more work than they save. It comes before `AutoInline`, which merges the new
+    stages with their neighbours.
     """
 
     def __call__(self, draft: Draft) -> None:
-        for name in draft.consumers_first():
-            graph, kinds = draft.schedule.graph, draft.target.dot_kinds
-            if byte_product(draft.definition(name)) and (kind := _best_kind(graph, name, kinds)):
-                draft.schedule.to_dot(name, kind)
+        s = draft.schedule
+        if not any(tensor.dtype in BYTE_TYPES for tensor in s.workload.names):
+            return
+        for name in [each for each in draft.consumers_first() if gemm_view(draft.definition(each))]:
+            found = _down_to_bytes(s.graph, name)
+            if found and (kind := _best_kind(found[0], name, draft.target.dot_kinds)):
+                for source in found[1]:
+                    s[source].compute_inline()
+                s.to_dot(name, kind)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from metaschedule.codegen.language.contraction import gemm_view
 from metaschedule.codegen.language.definition import Definition
 from metaschedule.codegen.language.tensor import MAX_ELEMENTS
+from metaschedule.codegen.language.words import byte_product
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.lowering import tree, unrolling
 from metaschedule.codegen.schedule.relations import root_extents
@@ -53,6 +54,7 @@ class Limits(NamedTuple):
 def limits_of(workload: Workload) -> Limits:
     definitions = initial_graph(workload).wiring.definitions.values()
     reductions = sum(bool(each.reducer) for each in definitions)
+    reductions += 2 * sum(bool(byte_product(each)) for each in definitions)  # see `to_dot`
     sizes = [(4 if e in workload.inputs else 64) * math.prod(e.shape) for e in workload.names]
     tiles = STATEMENTS_PER_CONTRACTION * sum(bool(gemm_view(each)) for each in definitions)
     unrolled = max(UNROLLED_STATEMENTS, STATEMENTS_PER_REDUCTION * reductions, tiles)

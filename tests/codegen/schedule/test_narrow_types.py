@@ -92,6 +92,14 @@ def test_the_default_rules_use_dot_products_and_stay_compiled(workload):
         assert outline(played.schedule) == outline(candidate.schedule)
 
 
+@pytest.mark.parametrize(("zero", "fits"), [(None, True), (200, True), (-3, False)])
+def test_the_default_rules_see_through_stages_that_widen_and_pad(zero, fits):
+    """The padding is the zero point, if a byte can hold that."""
+    schedule = ms.Space(narrow.centered_first(zero), AVX2).sample(np.random.default_rng(0)).schedule
+    assert bool(steps_of(schedule, "to_dot")) == fits
+    assert_exact(schedule)
+
+
 @pytest.mark.parametrize(
     ("target", "instruction"), [(AVX2, "vpmaddwd"), (AVX512, "vpmaddwd"), (VNNI, "vpdpbusd")]
 )
