@@ -26,6 +26,7 @@ BLOCK, ROOT = "block", "root"  # where the image is transformed
 TRANSFORM_CYCLES = 2.5  # for each vector of a transformed tile, along both dimensions
 INLINE_SPARE_REGISTERS, INLINE_LOADS = 4, 8  # for the filters, in each step of the products
 MOST_INLINE_REPEATS = 4  # of the filters' transform
+INLINE_OVERHEAD = 1.4  # over the peak rate, since each multiply-add loads a value of the image
 KEEP_TILE, KEEP_PLAN = 0.75, 0.8  # of the best speed
 
 
@@ -102,7 +103,7 @@ class _Planner:
         if (repeats := ceil_div(self.tiles, most)) <= MOST_INLINE_REPEATS:
             loads = INLINE_LOADS * repeats / (self.span * self.tiles)
             plan = Plan(self.algorithm, INLINE, min(lanes, outputs), ceil_div(self.tiles, repeats))
-            yield plan, fill(outputs, lanes) / (1.25 + loads)
+            yield plan, fill(outputs, lanes) / (INLINE_OVERHEAD + loads)
 
     def plans(self) -> Iterator[tuple[Plan, float]]:
         """Each has its cycles."""
@@ -137,8 +138,9 @@ class _Planner:
         streaming = max(streamed / far, cold_share * own / farthest)
         adding = places * tiles * sizes.inputs * channels / (self.lanes * target.vector_pipes)
         products = max(adding / merit, streaming) + 0.2 * min(adding / merit, streaming)
-        if plan.filters == STORED and plan.width * sizes.inputs * nbytes > 0.75 * l1:
-            products += 0.3 * weights * channels * tiles / plan.rows / near  # for each row again
+        # A panel that outgrows the nearest cache is fetched again for each register tile.
+        is_large = plan.filters == STORED and plan.width * sizes.inputs * nbytes > 0.75 * l1
+        products += 0.3 * weights * channels * (tiles / plan.rows if is_large else jobs) / near
 
         vectors = ceil_div(sizes.inputs, self.lanes)
         transformed = vectors * (tiles if plan.image == BLOCK else all_tiles / cores)
