@@ -42,6 +42,8 @@ def calls_of(
         return [partial(each, *inputs, out=outputs) for each in bindings]
     # Kernels that are timed in turns share the copies: their blocks are the same values, reordered.
     block = max((each.block for each in bindings), key=len) if workload.constants else None
+    if block is not None and block.size >= nbytes:  # it pushes itself out of the caches
+        block = None
     copied = 0 if block is None else rounded_up(nbytes, block.size) + block.size
     largest = max(each.nbytes for each in outputs)
     written = (largest > own_cache) * (nbytes + largest)
