@@ -27,6 +27,7 @@ TRANSFORM_CYCLES = 2.5  # for each vector of a transformed tile, along both dime
 INLINE_SPARE_REGISTERS, INLINE_LOADS = 4, 8  # for the filters, in each step of the products
 MOST_INLINE_REPEATS = 4  # of the filters' transform
 INLINE_OVERHEAD = 1.4  # over the peak rate, since each multiply-add loads a value of the image
+MOST_COLD_SHARE = 0.65  # of the nominal time to read weights from memory, since they are prefetched
 KEEP_TILE, KEEP_PLAN = 0.75, 0.8  # of the best speed
 
 
@@ -134,7 +135,7 @@ class _Planner:
         own = weights * channels * ceil_div(jobs, blocks)  # the bytes that the core reads at all
         held = places * plan.tiles * (sizes.inputs + channels) * nbytes
         streamed = weights * channels * jobs if weights * channels + held > l2 else own
-        cold_share = min(0.5 + max(own * cores, sizes.working_set) / l3, 1)
+        cold_share = min(0.5 + max(own * cores, sizes.working_set) / l3, MOST_COLD_SHARE)
         streaming = max(streamed / far, cold_share * own / farthest)
         adding = places * tiles * sizes.inputs * channels / (self.lanes * target.vector_pipes)
         products = max(adding / merit, streaming) + 0.2 * min(adding / merit, streaming)
