@@ -31,6 +31,7 @@ from metaschedule.workloads.onnx.operators.quantization import DYNAMIC_SCALE
 _PRODUCTS = {"QLinearMatMul": "MatMul", "QLinearConv": "Conv", "com.microsoft.QGemm": "Gemm"}
 _MOVES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Gather", "MaxPool")
 _ONLY_QLINEAR = ("channels_last", "opset")  # attributes that the operators on floats lack
+_ALIASES = {f"com.microsoft.{op}": op for op in ("QuantizeLinear", "DequantizeLinear")}
 _IN_FLOATS = {
     f"com.microsoft.QLinear{op}": op
     for op in (
@@ -90,7 +91,7 @@ class Quantized(NamedTuple):
     @staticmethod
     def of(given: Sequence[Value | None], axis: int | None = None) -> Quantized:
         levels, scale, zero = [*given, None, None, None][:3]
-        if not levels or not scale or levels.dtype not in BYTE_TYPES or not levels.shape:
+        if not levels or not scale or levels.dtype not in BYTE_TYPES:
             raise Unsupported("it does not take 8-bit integers with a scale")
         return Quantized(levels, scale, zero, axis if scale.size > 1 else None)
 
@@ -106,10 +107,16 @@ def _per_channel(body: Body, op: str, vector: object, weights: Value) -> object:
     return body.add("Reshape", vector, shape) if op == "Conv" else vector
 
 
+def _one_if_equal(zero: Value | None) -> object:
+    """ONNX Runtime's `ConvInteger`, which may run a step's nodes, takes only one zero point."""
+    distinct = np.unique(zero.fetch()) if zero and zero.fetch and zero.size > 1 else ()
+    return distinct[0] if len(distinct) == 1 else zero
+
+
 def _sums(body: Body, op: str, node: Node, a: Quantized, b: Quantized) -> tuple[str, str]:
     """Returns a product's int32 sums, and the scale that makes them its real results."""
     if op == "Conv":
-        sums = body.add("ConvInteger", a.levels, b.levels, a.zero, b.zero, like=node)
+        sums = body.add("ConvInteger", a.levels, b.levels, a.zero, _one_if_equal(b.zero), like=node)
     else:
         left, right = (
             body.add("Transpose", each.levels) if node.get(f"trans{name}") else each.levels
@@ -130,7 +137,9 @@ def _dequantized(source: Node | None) -> Quantized:
         raise Unsupported("it is not dequantised")
     if source.get("block_size") or source.get("output_dtype"):
         raise Unsupported("it is dequantised by blocks, or to another type than its scale's")
-    return Quantized.of(source.inputs, source.get("axis", 1) % max(len(source.sources[0].shape), 1))
+    if not (rank := len(source.sources[0].shape)):
+        raise Unsupported("it is a scalar")
+    return Quantized.of(source.inputs, source.get("axis", 1) % rank)
 
 
 def _of_dequantized(node: Node, dequantized: Mapping[Value, Node]) -> Body:
@@ -228,6 +237,14 @@ def _in_floats(node: Node) -> Body:
     return _requantized(body, result, scale, zero, operands[0].levels)
 
 
+def _standard(node: Node) -> Body:
+    """ONNX's operator for ONNX Runtime's copy of it, which also takes other types."""
+    body, types = Body(), {each.dtype for each in node.sources}
+    if node.opset < 13 or not types <= {*BYTE_TYPES, "int32", "float32"}:
+        raise Unsupported("the model's opset may lack its axis or its types")
+    return body.returning(body.add(_ALIASES[node.op], *node.inputs, like=node))
+
+
 def _dynamic(node: Node) -> Body:
     """One step finds the scale and the zero point, so that the input's range takes one pass."""
     body, (x,) = Body(), node.sources
@@ -247,6 +264,8 @@ def spelled_out(node: Node, dequantized: Mapping[Value, Node]) -> Body | None:
     if not node.sources or not all(each.is_static for each in node.sources):
         return None
     try:
+        if node.op in _ALIASES:
+            return _standard(node)
         if node.op in _MOVES:
             return _moved(node, _dequantized(dequantized.get(node.sources[0])))
         if all(each.fetch for each in node.sources):

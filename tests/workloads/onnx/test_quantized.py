@@ -78,7 +78,8 @@ def network():
     x = m.Gemm(x, m.weight(7, 20), m.weight(7), transB=1)
     rows = m.Gather(m.weight(30, 7), m.input(dtype="int64", values=[4, 29, 0, 11, 4]))
     x = m.Add(m.MatMul(m.Add(rows, x), m.weight(7, 6)), m.weight(6))
-    return m, m.MatMul(m.Softmax(m.MatMul(x, m.Transpose(x))), x)
+    scores = m.Mul(m.MatMul(x, m.Transpose(x)), 0.5)  # QLinearMul then has a scalar operand
+    return m, m.MatMul(m.Softmax(scores), x)
 
 
 class Calibration(quantization.CalibrationDataReader):
@@ -124,6 +125,24 @@ def test_each_format_of_the_quantiser(form, activations, weights, per_channel, p
             for each in alone.graph.input
         }
         assert_close(values[step.output.name], by_runtime(alone, feeds)[step.output.name], step)
+
+
+def test_onnx_runtimes_own_copies_of_the_conversions_are_read(tmp_path):
+    m, own = Model(), {"domain": "com.microsoft"}
+    grid, scales = (0.05, np.uint8(100)), [0.1, 0.2, 0.3]
+    x = m.DequantizeLinear(m.QuantizeLinear(m.input(4, 6), *grid, **own), *grid, **own)
+    weights = m.DequantizeLinear(levels(m, 3, 6, dtype="int8"), scales, axis=0, **own)
+    path = m.save(m.Gemm(x, weights, transB=1), tmp_path)
+    assert integer_products(assert_matches(path, m.feeds, compiled=False)) == 1
+
+
+def test_onnx_runtime_runs_the_step_of_a_convolution_with_a_scale_for_each_channel(tmp_path):
+    m = Model()
+    x = m.DequantizeLinear(m.input(1, 2, 4, 4, dtype="int8"), 0.1, np.int8(3))
+    grid = [0.1, 0.2, 0.3], np.zeros(3, "int8")
+    y = m.Conv(x, m.DequantizeLinear(levels(m, 3, 2, 3, 3, dtype="int8"), *grid, axis=0))
+    (step,) = assert_matches(path := m.save(y, tmp_path), m.feeds, compiled=False).steps
+    assert_close(by_runtime(step.to_onnx(), m.feeds)[y], by_runtime(path, m.feeds)[y])
 
 
 def test_scales_that_vary_along_a_sum_leave_it_in_floats(tmp_path):
