@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +18,7 @@ from metaschedule.cost_model.records.history import surest_seconds
 from metaschedule.deploying.best import best_kernel, kernel_of
 from metaschedule.deploying.export import c_name, histories_to_export
 from metaschedule.deploying.export_model import export_model
+from metaschedule.deploying.network import kernels_of_steps
 from metaschedule.workloads.onnx import tasks_from_onnx
 from metaschedule.workloads.onnx.model_tasks import ModelTasks
 
@@ -71,10 +72,10 @@ def _export_model(
     name: str | None,
     relaxed: bool | None,
 ) -> None:
-    kernel_of = partial(
-        best_kernel, database=database or default_database(model), target=target, relaxed=relaxed
-    )
-    first, *_ = export_model(model, kernel_of, output, name)
+    database = database or default_database(model)
+    best = cache(partial(best_kernel, database=database, target=target, relaxed=relaxed))
+    model, _ = kernels_of_steps(model, best)
+    first, *_ = export_model(model, best, output, name)
     steps = counted(len(model.steps), "step")
     print(f"{output / first.stem}.{{o,h,weights}}  {steps}  {visible(model.name, 200)}")
 

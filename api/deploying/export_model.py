@@ -76,10 +76,8 @@ def export_model(
             name does not suit C, or the files cannot be written.
     """
     tasks, kernels = kernels_of_steps(tasks, kernel_of)
-    calls, (target, *others) = (
-        calls_of(tasks.steps, kernels),
-        {k.target for k in kernels} or [host()],
-    )
+    calls = calls_of(tasks.steps, kernels)
+    target, *others = {kernel.target for kernel in kernels} or [host()]
     if calls is None or others or not isinstance(target, CpuTarget):
         targets = "; ".join(sorted(each.key for each in (target, *others)))
         raise InputError(f"a model is exported for one CPU, and its kernels are for: {targets}")

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from time import perf_counter
 from typing import TypeAlias
 
@@ -18,6 +18,7 @@ from metaschedule.codegen.cpu.model.plan import Bound, Call, Constant, Plan
 from metaschedule.codegen.cpu.model.running import LoadedModel
 from metaschedule.codegen.cpu.runtime import aligned_empty
 from metaschedule.codegen.kernel import Kernel
+from metaschedule.codegen.language.arrays import viewed
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.tensor import Tensor
 from metaschedule.codegen.language.workload import Workload
@@ -29,22 +30,39 @@ KernelOf: TypeAlias = Callable[[Workload], Kernel]
 
 
 def kernels_of_steps(tasks: ModelTasks, kernel_of: KernelOf) -> tuple[ModelTasks, list[Kernel]]:
-    """The model and the kernel of each of its steps. If a task has no kernel, the model is split
-    without chains, as it was for a database that holds a task for each contraction."""
+    """Returns the model as it will run, and the kernel of each of its steps.
+
+    If a chain has no kernel, the model is split without chains, which suits a database that holds a
+    task for each contraction.
+    """
+    if not isinstance(tasks, ModelTasks):
+        raise InputError(f"tasks must be what tasks_from_onnx returns, got {type(tasks).__name__}")
+    if not callable(kernel_of):
+        raise InputError(
+            "kernel_of must be a function of a workload, such as "
+            f"lambda workload: best_kernel(workload, database); got {type(kernel_of).__name__}"
+        )
+    if tasks.uncovered:
+        node, op, reason, *_ = tasks.uncovered[0]
+        raise InputError(f"{tasks.name} cannot run whole: {node!r} ({op}) is in no task: {reason}")
+    kernel_of = cache(kernel_of)
     try:
         return tasks, _kernels(tasks, kernel_of)
-    except InputError:
-        if tasks.unchained:
-            with suppress(InputError):
-                return kernels_of_steps(tasks.unchained(), kernel_of)
-        raise
+    except InputError as error:
+        if not tasks.unchained:
+            raise
+        split, failure = tasks.unchained(), error
+    workloads = {task.workload for task in split}
+    for task in tasks:
+        if task.workload in workloads:  # needed either way, so its error is the one to report
+            kernel_of(task.workload)
+    with suppress(InputError):
+        return split, _kernels(split, kernel_of)
+    raise failure
 
 
 def _kernels(tasks: ModelTasks, kernel_of: KernelOf) -> list[Kernel]:
     """The kernel of each step. Native code trusts their shapes, so each must be of its task."""
-    if tasks.uncovered:
-        node, op, reason, *_ = tasks.uncovered[0]
-        raise InputError(f"{tasks.name} cannot run whole: {node!r} ({op}) is in no task: {reason}")
     kernels = {task: kernel_of(task.workload) for task in tasks}
     for task, kernel in kernels.items():
         if not isinstance(kernel, Kernel) or _signature(kernel.workload) != _signature(
@@ -67,6 +85,16 @@ def _weights(port: Port, tensor: Tensor) -> Array:
 def constants_of(step: Step) -> tuple[Constant, ...]:
     pairs = zip(step.inputs, step.task.workload.inputs, strict=True)
     return tuple(Constant(p, partial(_weights, p, tensor)) for p, tensor in pairs if p.weights)
+
+
+def _as_array(name: str, given: object) -> Array:
+    what = f"the input {name!r}"
+    if hasattr(given, "__dlpack__"):
+        return viewed(what, given)
+    try:
+        return np.asarray(given)
+    except ValueError as error:
+        raise InputError(f"{what} is no array: {error}") from None
 
 
 def _variables(step: Step) -> tuple[str, ...]:
@@ -120,13 +148,17 @@ class Network:
         tasks: What `tasks_from_onnx` returns.
         kernel_of: Returns the kernel for a task's workload, as `best_kernel` or `build` does.
 
+    Attributes:
+        tasks: The tasks that it runs. They are the given ones, unless `kernel_of` has kernels only
+            for the tasks of `tasks_from_onnx(chains=False)`.
+
     Raises:
         InputError: The model has a node that no task covers, or a kernel does not suit its task.
     """
 
     def __init__(self, tasks: ModelTasks, kernel_of: KernelOf) -> None:
         tasks, kernels = kernels_of_steps(tasks, kernel_of)
-        self._tasks, self._lock = tasks, threading.Lock()
+        self.tasks, self._lock = tasks, threading.Lock()
         self._inputs = {port.name: (port.shape, np.dtype(port.dtype)) for port in tasks.inputs}
         wanted = {port.name for port in tasks.outputs.values()}
         self._results = {
@@ -148,7 +180,7 @@ class Network:
             raise InputError(f"the model takes a dictionary with the inputs {list(self._inputs)}")
         arrays = {}
         for name, (shape, dtype) in self._inputs.items():
-            given = np.asarray(inputs[name])
+            given = _as_array(name, inputs[name])
             if (given.shape, given.dtype) != (shape, dtype):
                 raise InputError(
                     f"the input {name!r} must be {dtype} of shape {shape}, "
@@ -163,7 +195,7 @@ class Network:
         """Runs the model.
 
         Args:
-            inputs: An array for each of the model's inputs, by name.
+            inputs: An array or a DLPack tensor for each of the model's inputs, by name.
 
         Returns:
             A new array for each of its outputs, by name.
@@ -176,7 +208,7 @@ class Network:
         with self._lock:
             self._steps.run([*arrays.values()])
         outputs, unshared = {}, set(self._results)
-        for name, port in self._tasks.outputs.items():
+        for name, port in self.tasks.outputs.items():
             if port.name in unshared:
                 unshared.remove(port.name)
                 outputs[name] = arrays[port.name].view(port.dtype).reshape(port.shape)
@@ -191,7 +223,7 @@ class Network:
             inputs: As for a call.
 
         Returns:
-            The seconds of each of the tasks' `steps`.
+            The seconds of each step in `self.tasks.steps`.
 
         Raises:
             InputError: As for a call.

@@ -131,10 +131,13 @@ argument:
   %start = load ptr, ptr %start.at
   %bytes = load i64, ptr %bytes.at
   %end = getelementptr i8, ptr %start, i64 %bytes
+  %is_empty = icmp eq i64 %bytes, 0 ; a model may have such a tensor, at any address
+  br i1 %is_empty, label %accepted, label %address
+address:
   %is_null = icmp eq ptr %start, null
   br i1 %is_null, label %null, label %earlier
 earlier:
-  %m = phi i64 [0, %argument], [%m.next, %compare]
+  %m = phi i64 [0, %address], [%m.next, %compare]
   %is_written = icmp sge i64 %n, %read
   %before = icmp slt i64 %m, %n
   %more = and i1 %is_written, %before
@@ -147,7 +150,9 @@ compare:
   %other.end = getelementptr i8, ptr %other.start, i64 %other.bytes
   %starts_before = icmp ult ptr %start, %other.end
   %ends_after = icmp ugt ptr %end, %other.start
-  %overlaps = and i1 %starts_before, %ends_after
+  %has_bytes = icmp ne i64 %other.bytes, 0
+  %meets = and i1 %starts_before, %ends_after
+  %overlaps = and i1 %meets, %has_bytes
   %m.next = add i64 %m, 1
   br i1 %overlaps, label %overlap, label %earlier
 accepted:

@@ -1,5 +1,6 @@
 """Whole models as one native call: in Python, and exported to a C program."""
 
+import ctypes
 import functools
 import os
 import random
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from processors.toolchain import program
 
 import metaschedule as ms
@@ -18,6 +20,7 @@ from metaschedule.codegen.cpu.entries import WHOLE, Scratch
 from metaschedule.codegen.cpu.model.plan import ARENA, Bound, Call, Plan
 from support import command, on_gpu
 from support.onnx_models import Model, assert_close, by_runtime, sampled_kernel
+from support.stored import add
 
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
 UNREADABLE, TRUNCATED, WRONG = 6, 7, 8
@@ -153,6 +156,51 @@ def test_outputs_are_the_callers_own_and_any_input_layout_will_do(model):
     arrays = [*first.values(), *network(model.feeds).values(), *model.feeds.values()]
     assert not any(np.shares_memory(a, b) for n, a in enumerate(arrays) for b in arrays[:n])
     assert_right(first, model)
+
+
+def test_bad_arguments_are_errors_that_name_them(model):
+    network, (image, ids) = ms.Network(model.tasks, kernel_of), model.feeds
+    for message, call in {
+        "what tasks_from_onnx returns, got str": lambda: ms.Network("model.onnx", kernel_of),
+        "kernel_of must be a function": lambda: ms.export_model(model.tasks, "tuning.db", "out"),
+        f"{ids!r} is no array": lambda: network(model.feeds | {ids: [[1], [1, 2]]}),
+    }.items():
+        with pytest.raises(ms.InputError, match=message):
+            call()
+    learnt = torch.tensor(model.feeds[image], requires_grad=True)
+    assert_right(network(model.feeds | {image: learnt}), model)
+
+
+def test_a_model_falls_back_on_the_kernels_of_its_contractions(tmp_path):
+    m = Model()
+    x = m.input(1, 256, 16)
+    y = m.MatMul(m.Softmax(m.MatMul(x, m.Transpose(x, perm=[0, 2, 1]))), x)
+    tasks = ms.tasks_from_onnx(m.save([y, m.Relu(m.input(3))], tmp_path))
+    split, store = tasks.unchained(), ms.Database(tmp_path / "a.db")
+    stored = functools.partial(ms.best_kernel, database=store.path)
+    for task in split[:-1]:
+        add(store, task.workload, [1.0])
+    with pytest.raises(ms.InputError, match="no records of Relu"):  # and not of the chain
+        ms.Network(tasks, stored)
+    add(store, split[-1].workload, [1.0])
+    network = ms.Network(tasks, stored)
+    assert len(network.profile(m.feeds)) == len(network.tasks.steps) > len(tasks.steps)
+
+
+def test_an_empty_tensor_may_be_at_any_address(tmp_path):
+    m = Model()
+    empty, x = m.input(0, 3), m.input(2, 3)
+    tasks = ms.tasks_from_onnx(m.save([m.Concat(empty, x, axis=0), m.Relu(empty)], tmp_path))
+    code, _, file = ms.export_model(tasks, kernel_of, tmp_path, "net")
+    subprocess.run([program("cc", "gcc"), "-shared", "-o", tmp_path / "net.so", code], check=True)
+    library, weights = ctypes.CDLL(tmp_path / "net.so"), ctypes.c_void_p()
+    assert library.net_load(bytes(file), ctypes.byref(weights)) == 0
+    got = np.zeros((2, 3), "float32")
+    for anywhere in (None, got[1:].ctypes):
+        assert library.net_run(weights, anywhere, m.feeds[x].ctypes, got.ctypes, anywhere) == 0
+    assert library.net_run(weights, None, None, got.ctypes, None) == 1
+    library.net_free(weights)
+    np.testing.assert_array_equal(got, m.feeds[x])
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
