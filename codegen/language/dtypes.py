@@ -16,7 +16,8 @@ from metaschedule.common.errors import InputError, one_of
 Array = npt.NDArray[Any]
 
 FLOATS = ("float16", "float32", "float64")
-INTEGERS = ("int8", "uint8", "int32", "int64")
+BYTE_TYPES = ("int8", "uint8")
+INTEGERS = (*BYTE_TYPES, "int32", "int64")
 BOOL = "bool"
 INDEX = "index"  # the 64-bit type of arithmetic on axes; it is promoted to any tensor's type
 SAME_BITS = {"float32": "int32", "int32": "float32", "float64": "int64", "int64": "float64"}

@@ -19,11 +19,11 @@ from typing import NamedTuple
 import numpy as np
 
 from metaschedule.codegen.language.definition import Definition
+from metaschedule.codegen.language.dtypes import BYTE_TYPES
 from metaschedule.codegen.language.expr import POSITION, Expr, const, walk
 from metaschedule.codegen.language.normal import vars_in
 
 WORD = "word"
-BYTE_TYPES = ("int8", "uint8")
 MOST_EXACT_TERMS = (2**31 - 1) // 255**2  # a longer sum of bytes' products may wrap in int32
 
 

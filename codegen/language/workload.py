@@ -14,8 +14,16 @@ import numpy as np
 
 from metaschedule.codegen.language import gathers, recurrence, reference, serial
 from metaschedule.codegen.language.arrays import overlaps_itself, viewed
-from metaschedule.codegen.language.dtypes import BOOL, BYTES, INDEX, Array, fields
-from metaschedule.codegen.language.expr import ARITHMETIC, UNARY, Expr, Reducer, node_count, walk
+from metaschedule.codegen.language.dtypes import BOOL, BYTE_TYPES, BYTES, INDEX, Array, fields
+from metaschedule.codegen.language.expr import (
+    ARITHMETIC,
+    UNARY,
+    Expr,
+    Reducer,
+    axes_in,
+    node_count,
+    walk,
+)
 from metaschedule.codegen.language.reads import ProofBudget, check_reads
 from metaschedule.codegen.language.tensor import Tensor, checked_name
 from metaschedule.common import documents
@@ -91,6 +99,19 @@ def _operations(root: Expr) -> int:
     return count
 
 
+def _zero_points(root: Expr) -> int:
+    """Counts the factors of an int32 sum that are a byte with an offset that can leave the sum."""
+    if root.op != "reduce" or root.value[0] != "add" or root.dtype != "int32":
+        return 0
+    (term,), summed = root.args, set(root.value[1])
+    factors = set(term.args) if term.op == "mul" else set()
+    shifted = [each.args for each in factors if each.op in ("add", "sub")]
+    return sum(
+        byte.op == "cast" and byte.args[0].dtype in BYTE_TYPES and summed.isdisjoint(axes_in(zero))
+        for byte, zero in shifted
+    )
+
+
 class Workload:
     """The computation that a kernel performs: a graph of tensors, from inputs to outputs.
 
@@ -146,7 +167,8 @@ class Workload:
     def flops(self) -> int:
         """The arithmetic operations in one call, counting a multiply-add as two.
 
-        Copies, index arithmetic and work that depends only on constants are not counted.
+        Copies, index arithmetic and work that depends only on constants are not counted. Nor are
+        the zero points of a product of 8-bit integers, which are not subtracted in each term.
         """
         total, known = 0, set(self.constants)
         for tensor in self.stages:
@@ -154,7 +176,7 @@ class Workload:
             if known and known.issuperset(tensor.sources) and tensor not in self.outputs:
                 known.add(tensor)
                 continue
-            total += _operations(tensor.body) * tensor.iterations
+            total += (_operations(tensor.body) - _zero_points(tensor.body)) * tensor.iterations
         return total
 
     @cached_property

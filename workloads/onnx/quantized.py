@@ -22,7 +22,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import TensorProto, helper
 
-from metaschedule.codegen.language.words import BYTE_TYPES, MOST_EXACT_TERMS
+from metaschedule.codegen.language.dtypes import BYTE_TYPES
+from metaschedule.codegen.language.words import MOST_EXACT_TERMS
 from metaschedule.common.errors import InputError
 from metaschedule.workloads.onnx.folding import as_constant
 from metaschedule.workloads.onnx.graph import Node, Unsupported, Value
@@ -109,8 +110,9 @@ def _per_channel(body: Body, op: str, vector: object, weights: Value) -> object:
 
 def _one_if_equal(zero: Value | None) -> object:
     """ONNX Runtime's `ConvInteger`, which may run a step's nodes, takes only one zero point."""
-    distinct = np.unique(zero.fetch()) if zero and zero.fetch and zero.size > 1 else ()
-    return distinct[0] if len(distinct) == 1 else zero
+    if zero and zero.fetch and zero.size > 1 and len(distinct := np.unique(zero.fetch())) == 1:
+        return distinct[0]
+    return zero
 
 
 def _sums(body: Body, op: str, node: Node, a: Quantized, b: Quantized) -> tuple[str, str]:

@@ -22,11 +22,10 @@ from metaschedule.codegen import affine
 from metaschedule.codegen.affine import Affine, Var
 from metaschedule.codegen.language import normal
 from metaschedule.codegen.language.definition import Definition
-from metaschedule.codegen.language.dtypes import BOOL, BYTES
+from metaschedule.codegen.language.dtypes import BOOL, BYTE_TYPES, BYTES
 from metaschedule.codegen.language.expr import Expr, cast, const, rewrite, walk
 from metaschedule.codegen.language.tensor import MAX_RANK
 from metaschedule.codegen.language.words import (
-    BYTE_TYPES,
     KINDS,
     WORD,
     ByteProduct,

@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from metaschedule.codegen.language.contraction import gemm_view
-from metaschedule.codegen.language.words import BYTE_TYPES, WORD, byte_product
+from metaschedule.codegen.language.dtypes import BYTE_TYPES
+from metaschedule.codegen.language.words import WORD, byte_product
 from metaschedule.codegen.schedule.legality import Illegal, is_legal
 from metaschedule.codegen.schedule.precompute import precomputed
 from metaschedule.codegen.schedule.primitives import narrow_types

@@ -113,6 +113,13 @@ def test_the_estimate_and_the_roofline_count_on_the_instruction(target, instruct
     assert instruction in ms.build(candidates[seconds.argmin()].schedule, target).source("asm")
 
 
+def test_zero_points_do_not_count_as_arithmetic():
+    """They leave the sum, so a kernel would otherwise beat its roofline."""
+    assert narrow.product(9, 33, 22, zeros=True).flops == 2 * 9 * 33 * 22
+    assert narrow.conv(groups=1).flops == 2 * (6 * 6 * 12) * (3 * 3 * 10)
+    assert narrow.product(9, 33, 22, "int32", "int32", zeros=True).flops == 4 * 9 * 33 * 22
+
+
 def test_neighbouring_bytes_are_read_as_one_vector():
     s = ms.Schedule(narrow.quantizing(1, 16, 64))
     words, _, _ = s.to_dot("C", "u8s8")
