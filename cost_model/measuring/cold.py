@@ -40,7 +40,8 @@ def calls_of(
     workload, (_, own_cache, shared_cache) = bindings[0].workload, bindings[0].kernel.target.caches
     if not (nbytes := min(workload.working_set, MOST_CACHES * shared_cache)):
         return [partial(each, *inputs, out=outputs) for each in bindings]
-    # Kernels that are timed in turns share the copies: their blocks are the same values, reordered.
+    # Kernels that are timed in turns share copies of the largest block, to save memory. The others
+    # then compute with misplaced weights, so no result of a timed call may be used.
     block = max((each.block for each in bindings), key=len) if workload.constants else None
     if block is not None and block.size >= nbytes:  # it pushes itself out of the caches
         block = None
