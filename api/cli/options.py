@@ -47,7 +47,7 @@ RuleSetName = Annotated[
 ]
 Relaxed = Annotated[
     bool | None,
-    typer.Option(help="Allow relaxed kernels. By default, only if all trials had --rules relaxed."),
+    typer.Option(help="Allow relaxed kernels. By default, if every search had --rules relaxed."),
 ]
 Hints = Annotated[bool, typer.Option(help="Show the rules' sampling weights to the agent.")]
 Model = Annotated[str, typer.Option(help="pretrained, cold, or a saved model's path.")]

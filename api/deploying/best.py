@@ -106,7 +106,7 @@ def best_kernel(
         target: `"cpu"` or `"cuda"` for what this kind of machine timed, or a frozen target. To
             build for another machine, give its key in the database, or a part that only it has.
         relaxed: Whether the kernel may use an algorithm that rounds differently, as Winograd's
-            does. By default it may only if `rules="relaxed"` made all of the workload's trials.
+            does. By default it may only if every search of the workload had `rules="relaxed"`.
 
     Returns:
         The compiled kernel.

@@ -19,7 +19,7 @@ from metaschedule.cost_model.measuring.measure import measurer
 from metaschedule.cost_model.measuring.retakes import retake
 from metaschedule.cost_model.model import CostModel, ModelSource, as_cost_model
 from metaschedule.cost_model.records.database import Database, LostDatabaseError
-from metaschedule.cost_model.records.history import surest_seconds, worth_retiming
+from metaschedule.cost_model.records.history import RELAXED_RULES, surest_seconds, worth_retiming
 from metaschedule.cost_model.records.record import Record
 from metaschedule.envs.search.trials import Trial, measure_all
 from metaschedule.envs.space.presets import Rules, RuleSet, as_rule_set
@@ -135,6 +135,8 @@ class TuningRun:
         beaten = self.database.beaten(history) if self.database else set()
         beaten -= {record.id for record in self._retake_disturbed(search)}
         winner = winner_of(history, self.machines, self.writable_database, beaten=beaten)
+        if winner.rules == RELAXED_RULES != self.rules.name and (store := self.writable_database):
+            store.save_unrelaxed(winner)
         new = len(history) - sum(each.workload == search.space.workload for each in self.earlier)
         return TuneResult(winner, surest_seconds(winner), history, new, search.queries)
 

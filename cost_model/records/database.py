@@ -217,6 +217,13 @@ class Database:
         known = [*rivals, winner] if winner else rivals
         self._change(known, partial(tables.insert_winner, winner, rivals))
 
+    def save_unrelaxed(self, winner: Record) -> None:
+        """Notes that a search under other rules chose a trial that `rules="relaxed"` had made.
+
+        Such a search may add no trial of its own, but `History.best` must not be relaxed after it.
+        """
+        self._change([winner], partial(tables.insert_unrelaxed, winner))
+
     def beaten(self, records: Sequence[Record]) -> set[int]:
         """The ids of those stored records that a finished search had and did not choose."""
         return self._transact(lambda db: tables.beaten(db, records))

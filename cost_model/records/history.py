@@ -56,13 +56,14 @@ class History:
     key: str  # of the target, with the machine that took the times
     records: list[Record] = field(repr=False)  # oldest first
     beaten: Container[int | None] = field(repr=False)  # the ids that a search has passed over
-    # Whether `best` may be a relaxed trial. By default it may if no other rules made any trial.
+    is_unrelaxed: bool = False  # a search under other rules has chosen a trial of relaxed rules
+    # Whether `best` may be a relaxed trial. By default it may if no other rules have searched.
     relaxed: bool | None = None
 
     @property
     def usable(self) -> list[Record]:
         """The trials that `best` is chosen from."""
-        asked = all(record.rules == RELAXED_RULES for record in self.records)
+        asked = not self.is_unrelaxed and all(each.rules == RELAXED_RULES for each in self.records)
         return usable(self.records, asked if self.relaxed is None else self.relaxed)
 
     @cached_property

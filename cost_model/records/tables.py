@@ -46,6 +46,7 @@ SCHEMA = (
 # These tables are created with their first rows, so a file that lacks them is not damaged.
 _BEATEN = "CREATE TABLE IF NOT EXISTS beaten (record INTEGER PRIMARY KEY REFERENCES records)"
 _DISTURBED = "CREATE TABLE IF NOT EXISTS disturbed (record INTEGER PRIMARY KEY REFERENCES records)"
+_UNRELAXED = "CREATE TABLE IF NOT EXISTS unrelaxed (record INTEGER PRIMARY KEY REFERENCES records)"
 _MODELS = "CREATE TABLE IF NOT EXISTS models (id INTEGER PRIMARY KEY, name TEXT NOT NULL)"
 _TASKS = """CREATE TABLE IF NOT EXISTS tasks (
         model INTEGER NOT NULL REFERENCES models,
@@ -136,6 +137,11 @@ def insert_winner(winner: Record | None, rivals: Sequence[Record], db: sqlite3.C
     db.execute("DELETE FROM beaten WHERE record = ?", [winner and winner.id])
 
 
+def insert_unrelaxed(winner: Record, db: sqlite3.Connection) -> None:
+    db.execute(_UNRELAXED)
+    db.execute("INSERT OR IGNORE INTO unrelaxed VALUES (?)", [winner.id])
+
+
 def history(workload: Workload, target: Target, key: str, db: sqlite3.Connection) -> History:
     db.execute("BEGIN")
     where = "WHERE workload = ? AND target = ?"
@@ -157,7 +163,7 @@ def history(workload: Workload, target: Target, key: str, db: sqlite3.Connection
             raise sqlite3.DataError(f"in the record whose id is {row}, {error}") from None
         record.id = row
         records.append(record)
-    return History(workload, target, key, records, listed("beaten"))
+    return History(workload, target, key, records, listed("beaten"), bool(listed("unrelaxed")))
 
 
 def beaten(db: sqlite3.Connection, records: Sequence[Record]) -> set[int]:

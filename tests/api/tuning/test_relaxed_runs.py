@@ -130,6 +130,14 @@ def test_kernels_are_relaxed_if_asked_or_if_only_relaxed_rules_made_trials(store
     assert "(relaxed)" in exported("--relaxed")
 
 
+def test_a_search_under_other_rules_gets_its_winner_though_it_adds_no_trial(store):
+    store.add(relaxed_trial(1e-9, "relaxed"), replace(trial(CONV, 2.0), rules="relaxed"))
+    assert is_relaxed(store)
+    result = ms.tune(CONV, 1, database=store.path)
+    assert result.new_trials == 0 and not result.relaxed
+    assert not is_relaxed(store) and is_relaxed(store, relaxed=True)
+
+
 def test_the_report_marks_a_relaxed_winner_and_keeps_its_roof(store, tmp_path):
     from metaschedule.report.summary import sections
 
