@@ -9,6 +9,7 @@
 | `operators` | says what each node computes, in `views` |
 | `fusion` | chooses the values that lie in memory; each is the output of one step |
 | `chains` | finds the steps that are better run as one, such as those of an attention |
+| `diagonals` | shrinks a chain's causal mask to one value for each diagonal |
 | `building` | makes a step's workload |
 | `finding` | runs all of the above, and merges equal steps into tasks |
 | `surroundings` | tells a large model's tasks that their weights are cold, and finite |

@@ -22,7 +22,8 @@ class Builder:
     `memory_of` returns the stored value that holds a given one, or None if it must be computed.
     The scalar constants of elementwise nodes are collected in `scalars`. Those whose positions are
     in `literal` become part of the code, and the others are inputs of the workload. Each value
-    in `staged` gets a stage of that shape, as it would if it were stored.
+    in `staged` gets a stage of that shape, as it would if it were stored. Once the step has reached
+    one, an elementwise node reads a constant from its `diagonals`, if that returns any.
     """
 
     def __init__(
@@ -31,8 +32,10 @@ class Builder:
         memory_of: Callable[[Value], Value | None],
         literal: Collection[int] = (),
         staged: Mapping[Value, Sequence[int]] | None = None,
+        diagonals: Callable[[Value], Value | None] = lambda value: None,
     ) -> None:
-        self._staged = staged or {}
+        self._staged, self._diagonals = staged or {}, diagonals
+        self._is_chain = False
         self._operators, self._memory_of, self._literal = operators, memory_of, literal
         self._views: dict[Value, View] = {}
         self._output: Value | None = None
@@ -54,7 +57,13 @@ class Builder:
 
     def _operand(self, node: Node, value: Value) -> View:
         if value.fetch:
-            if value.size == 1 and self._operators[node].kind is Kind.ELEMENTWISE:
+            is_elementwise = self._operators[node].kind is Kind.ELEMENTWISE
+            if is_elementwise and self._is_chain and (compact := self._diagonals(value)):
+                kept, last_row = self._input(compact, compact), value.shape[-2] - 1
+                return View(
+                    value.shape, lambda at: kept[[*at[:-2], at[-1] - at[-2] + last_row]], plain=True
+                )
+            if value.size == 1 and is_elementwise:
                 self.scalars[len(self.scalars), len(self.inputs)] = value
                 if len(self.scalars) - 1 in self._literal:
                     number = const(value.fetch().item(), value.element_type)
@@ -70,6 +79,7 @@ class Builder:
     def _lower(self, value: Value) -> None:
         node = value.producer
         assert node is not None
+        self._is_chain |= value in self._staged
         operator = self._operators[node]
         given = node.inputs[: operator.operands]
         if node.op in ("Add", "Mul"):  # exporters differ in which comes first

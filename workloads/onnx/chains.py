@@ -3,7 +3,8 @@
 A value between two steps is taken out of memory if the second step alone reads it, as the operand
 of its contraction or reduction, and the steps are one of these chains:
 
-- attention: a product of two computed values, reductions along its result, and another product;
+- attention: two products with a softmax between them; or a product of two computed values and then
+  another, if reductions come between them or the value between them is large;
 - a depthwise convolution, with the dense one before it and the pointwise one after it;
 - two products with constant weights, around a value that is larger than those weights.
 """
@@ -72,14 +73,21 @@ class Chains:
             step = self.following[step]
             yield step, self.anchors[step]
 
+    def _is_wide(self, inner: Value, last: Value) -> bool:
+        """Whether a product's result is large, and larger than what comes before and after it."""
+        around = self.anchors[inner].sources[0].size, last.size
+        return inner.size >= LEAST_ELEMENTS and inner.size > max(around)
+
     def _attention(self, first: Value) -> list[Value]:
-        chain, anchor = [first], self.anchors[first]
-        if not _is_product(anchor) or any(each.fetch for each in anchor.sources[:2]):
-            return []
-        for step, node in self._after(first):
-            chain.append(step)
-            if self.kinds[node] is not Kind.REDUCTION or len(chain) > 1 + MAX_REDUCING_STEPS:
-                return chain if _is_product(node) and len(chain) > 2 else []
+        anchor, between = self.anchors[first], dict[Value, Node]()
+        for step, node in self._after(first) if _is_product(anchor) else ():
+            if self.kinds[node] is Kind.REDUCTION and len(between) < MAX_REDUCING_STEPS:
+                between[step] = node
+                continue
+            is_computed = not any(each.fetch for each in anchor.sources[:2])
+            has_softmax = any(each.op == "Softmax" for each in between.values())
+            pays = has_softmax or (is_computed and (between or self._is_wide(first, step)))
+            return [first, *between, step] if _is_product(node) and pays else []
         return []
 
     def _around_depthwise(self, first: Value) -> list[Value]:
@@ -97,7 +105,6 @@ class Chains:
     def _feed_forward(self, first: Value) -> list[Value]:
         for step, node in self._after(first):
             weights = _weights(self.anchors[first]), _weights(node)
-            is_widest = first.size > max(step.size, self.anchors[first].sources[0].size)
-            is_large = first.size >= max(LEAST_ELEMENTS, 2 * sum(weights))
-            return [first, step] if all(weights) and is_widest and is_large else []
+            pays = self._is_wide(first, step) and first.size >= 2 * sum(weights)
+            return [first, step] if all(weights) and pays else []
         return []

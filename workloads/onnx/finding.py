@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
-from functools import partial
+from functools import cache, partial
 
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.errors import InputError
 from metaschedule.common.files import PathLike
 from metaschedule.common.formatting import visible
 from metaschedule.workloads.onnx.building import Builder, built_alone
+from metaschedule.workloads.onnx.diagonals import diagonals_of
 from metaschedule.workloads.onnx.extracting import extracted
 from metaschedule.workloads.onnx.fusion import Fusion
 from metaschedule.workloads.onnx.graph import Graph, Node, Unsupported, Value
@@ -50,6 +51,7 @@ class _Steps:
 
     def __init__(self, graph: Graph, fusion: Fusion) -> None:
         self.graph, self.fusion = graph, fusion
+        self.diagonals = cache(diagonals_of)
 
     def memory_of(self, value: Value) -> Value | None:
         memory = self.fusion.memory_of(value)
@@ -58,7 +60,9 @@ class _Steps:
     def build(
         self, output: Value, literal: Collection[int] = (), name: str | None = None
     ) -> tuple[Builder, Workload]:
-        builder = Builder(self.fusion.covered, self.memory_of, literal, self.fusion.chained)
+        builder = Builder(
+            self.fusion.covered, self.memory_of, literal, self.fusion.chained, self.diagonals
+        )
         return builder, builder.workload(output, self.fusion.frames.get(output, output.shape), name)
 
     def outputs(self) -> list[Value]:

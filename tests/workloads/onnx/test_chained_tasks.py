@@ -49,6 +49,15 @@ def operator(m):
     )
 
 
+def learned_queries(m):
+    scores = m.MatMul(m.weight(19, 8), m.input(2, 8, 13))
+    return m.MatMul(m.Softmax(scores, axis=-1), m.input(2, 13, 8))
+
+
+def without_softmax(m):
+    return m.MatMul(m.Sigmoid(m.MatMul(m.input(370, 4), m.input(4, 360))), m.input(360, 4))
+
+
 def expanding(m, side=9, channels=24):
     x = m.Conv(m.input(1, 4, side, side), m.weight(channels, 4, 1, 1), m.weight(channels))
     depthwise = m.weight(channels, 1, 3, 3)
@@ -74,13 +83,37 @@ def chain_of(tasks):
 
 @pytest.mark.parametrize(
     "block",
-    [additive_mask, guarded, flattened, spelled_out, operator, expanding, projecting, feed_forward],
-)
+    [
+        additive_mask, guarded, flattened, spelled_out, operator, learned_queries, without_softmax,
+        expanding, projecting, feed_forward,
+    ],
+)  # fmt: skip
 def test_a_chain_is_one_task_that_gives_onnx_runtimes_values(block, tmp_path):
     m = Model(23)
     tasks = assert_matches(m.save(block(m), tmp_path), m.feeds)
     assert chain_of(tasks).workload.flops > 0.9 * tasks.flops
     assert len(tasks.unchained().steps) > len(tasks.steps)
+
+
+@pytest.mark.parametrize("mask", ["causal", "window", "distance", "irregular"])
+def test_a_constant_mask_keeps_only_its_diagonals_if_it_can(mask, tmp_path):
+    m, ahead = Model(23), np.arange(140) - np.arange(131)[:, None]
+    q, k, v = m.input(1, 2, 131, 4), m.input(1, 2, 140, 4), m.input(1, 2, 140, 4)
+    bias = np.multiply.outer([-0.5, 0.1], abs(ahead)).astype("float32")
+    bias[1, 77, 99] += mask == "irregular"
+    given = {"causal": [], "window": [(ahead > -9) & (ahead < 4)]}.get(mask, [bias])
+    path = m.save(m.Attention(q, k, v, *given, is_causal=int(mask == "causal")), tmp_path)
+    tasks = assert_matches(path, m.feeds)
+    constant, whole = (
+        max((each.shape for task in split for each in task.workload.constants), key=np.prod)
+        for split in (tasks, tasks.unchained())
+    )
+    assert whole[-2:] == (131, 140)
+    assert constant == (whole if mask == "irregular" else (*whole[:-2], 270))
+    assert_close(
+        *by_runtime(tasks.steps[-1].to_onnx(), m.feeds).values(),
+        *by_runtime(path, m.feeds).values(),
+    )
 
 
 @pytest.mark.parametrize("exporter", ["dynamo", "script"])
