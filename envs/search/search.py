@@ -106,9 +106,7 @@ class Search:
         self.queries = 0
         self.max_queries = math.inf if queries is None else queries
         self.overspent = False  # it has asked for more queries than it had
-        self.tried: dict[
-            frozenset[tuple[str, Choice]], float
-        ] = {}  # seconds, by a candidate's `key`
+        self.tried: dict[frozenset[tuple[str, Choice]], float] = {}  # seconds, by `Candidate.key`
         self.hints: list[Record] = []
         self.planned: Sequence[Candidate] = ()
         self._model = model
@@ -247,5 +245,6 @@ class Search:
                 except InputError:
                     self._candidates[record] = None
             if candidate := self._candidates[record]:
+                self.tried.setdefault(candidate.key, record.seconds)  # other rules' keys may differ
                 found.append((candidate, record.seconds))
         return found

@@ -5,10 +5,12 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import gymnasium as gym
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 import metaschedule as ms
+from metaschedule.agents import Search
 from metaschedule.cli.app import app
 from metaschedule.cli.summaries import summary
 from metaschedule.cost_model.records.record import Measurement
@@ -81,6 +83,15 @@ def test_a_relaxed_search_tries_each_algorithm_whatever_the_model_says_and_resum
     assert algorithms == {"direct", "F(2x2,3x3)", "F(4x4,3x3)"} and result.new_trials == 3
     assert not result.failures and not result.could_relax and "hint" not in str(result)
     assert ms.best_kernel(CONV, store.path).fingerprint == result.kernel.fingerprint
+
+
+def test_a_direct_trial_of_relaxed_rules_is_a_parent_and_is_not_measured_again():
+    rng = np.random.default_rng(0)
+    direct = ms.Space(CONV, rules="relaxed").replay({"conv.algorithm": "direct"}, rng)
+    earlier = [ms.Record.of(direct, Measurement("ok", 1.0), "relaxed")]
+    search = Search(ms.Space(CONV), ms.CostModel(), 2, None, 0, earlier)
+    ((parent, _),) = search.fastest(1)
+    assert parent.schedule.trace == direct.schedule.trace and not search.is_new(parent)
 
 
 def test_no_hint_is_given_where_nothing_can_be_relaxed():
