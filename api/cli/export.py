@@ -74,9 +74,11 @@ def _export_model(
 ) -> None:
     database = database or default_database(model)
     best = cache(partial(best_kernel, database=database, target=target, relaxed=relaxed))
-    model, _ = kernels_of_steps(model, best)
+    model, kernels = kernels_of_steps(model, best)
     first, *_ = export_model(model, best, output, name)
     steps = counted(len(model.steps), "step")
+    if count := sum(kernel.schedule.trace.is_relaxed for kernel in kernels):
+        steps += f" ({count} relaxed)"
     print(f"{output / first.stem}.{{o,h,weights}}  {steps}  {visible(model.name, 200)}")
 
 

@@ -16,6 +16,7 @@ from metaschedule.cli.summaries import summary
 from metaschedule.cost_model.records.record import Measurement
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.tuning.finalists import winner_of
+from support.onnx_models import Model
 from support.stored import HOST, trial
 
 CONV = ms.workload("conv2d(h=8, w=8, ci=4, co=4)").with_constants("W")
@@ -147,6 +148,17 @@ def test_a_search_under_other_rules_gets_its_winner_though_it_adds_no_trial(stor
     result = ms.tune(CONV, 1, database=store.path)
     assert result.new_trials == 0 and not result.relaxed
     assert not is_relaxed(store) and is_relaxed(store, relaxed=True)
+
+
+def test_an_exported_model_says_how_many_of_its_steps_are_relaxed(store, tmp_path):
+    m = Model()
+    path = m.save(m.Conv(m.input(1, 4, 6, 6), m.weight(4, 4, 3, 3)), tmp_path)
+    (task,) = ms.tasks_from_onnx(path)
+    s = ms.Schedule(task.workload)
+    s.winograd("conv", 2)
+    store.add(ms.Record(task.workload, HOST, s.trace.to_json(), "ok", 1.0, rules="relaxed"))
+    arguments = ["export", str(path), "--database", str(store.path), "--output", str(tmp_path)]
+    assert "1 step (1 relaxed)" in CliRunner().invoke(app, arguments).output
 
 
 def test_the_report_marks_a_relaxed_winner_and_keeps_its_roof(store, tmp_path):
