@@ -12,15 +12,20 @@ or the channels of a depthwise convolution are. The other shared axes are cut in
 
 from __future__ import annotations
 
+import math
+
 from metaschedule.codegen.compact.forms import Form
 from metaschedule.codegen.compact.graph import Graph, Machine, Stage
 from metaschedule.codegen.compact.legality import reads_of
-from metaschedule.codegen.compact.terms import Read, axes_in
-from metaschedule.common.native.marks import UNSET, compiled, compiled_class, empty
-from metaschedule.common.native.numbers import add_in_order, ceil_div, product
+from metaschedule.codegen.compact.terms import Read, axes_in, key_of
+from metaschedule.common.native import memory
+from metaschedule.common.native.marks import UNSET, cast, compiled, compiled_class, empty
+from metaschedule.common.native.numbers import add_in_order, ceil_div, mixed, product
 from metaschedule.cost_model.features.cpu.profile import LAUNCH_CYCLES
+from metaschedule.envs.space.cpu.compiled.remembering import known, use_lasting
 from metaschedule.envs.space.cpu.compiled.split_reduction import shares_operands
 
+KEEP_BLOCK = 0.75  # of the best block's speed
 MAX_RECOMPUTE = 1.6  # of a member
 START_CYCLES = 50  # of a member, in each block
 MAX_BLOCK_CACHES = 4  # a block's buffers should be within this many level 2 caches
@@ -233,7 +238,22 @@ class Outline:
             found.append(self.block(cut, rows))
         found.append(self.block(sizes, rows))
 
-    def blocks(self) -> list[Block]:
+    def key(self) -> int:
+        """A hash of all that the blocks depend on."""
+        machine, key = self.graph.program.machine, len(self.tail)
+        for each in [machine.cores, machine.vector_bytes, machine.vector_pipes, machine.caches[1]]:
+            key = mixed(key, each)
+        for stage in self.tail + self.upstream:
+            own, is_contraction = stage.definition, self.contractions[stage.rank]
+            numbers = [stage.name.key, len(stage.readers), int(stage.is_output), is_contraction]
+            numbers = numbers + [own.wide, int(8 * own.instructions)] + own.shape + own.reduce_shape
+            for source in stage.sources:
+                numbers = numbers + source.shape + [source.definition.width, int(source.is_ahead)]
+            for each in numbers + [key_of(read.tensor, read.indices) for read in own.reads]:
+                key = mixed(key, each)
+        return mixed(key, int(self.intermediate))
+
+    def all_blocks(self) -> list[Block]:
         """Those that hold another contraction, by their rows and then by their batch."""
         shape, found, rows = self.tail[0].shape, empty(Block), 1
         for n in range(len(self.row_axes) - 1, -1, -1):
@@ -246,6 +266,39 @@ class Outline:
             rows *= shape[axis]
         self._with_each_batch(shape[:], rows, found)
         return [block for block in found if block.has_contraction and block.jobs > 1]
+
+
+@compiled_class
+class Blocks:
+    items: list[Block]
+
+
+@compiled
+def _figures(blocks: list[Block]) -> list[Block]:
+    """Copies without the members, so that they point into no other arena."""
+    return [
+        Block(e.sizes[:], e.rows, e.jobs, empty(Stage), True, e.nbytes, e.recompute, e.cycles)
+        for e in blocks
+    ]
+
+
+@compiled
+def good_blocks(outline: Outline) -> list[Block]:
+    """Those that are nearly as fast as the best, without their members. Each thread remembers them,
+    since they take longer to find than all the rest of an episode."""
+    key = outline.key()
+    earlier = use_lasting()
+    slot = known(key)
+    if not slot.value:
+        lasting = memory.use(earlier)
+        blocks, least = outline.all_blocks(), math.inf
+        for block in blocks:
+            least = min(least, block.cycles)
+        kept = [block for block in blocks if KEEP_BLOCK * block.cycles <= least]
+        memory.use(lasting)
+        slot.value = cast(int, Blocks(_figures(kept)))
+    memory.use(earlier)
+    return _figures(cast(Blocks, slot.value).items)
 
 
 @compiled

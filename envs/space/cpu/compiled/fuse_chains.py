@@ -23,9 +23,11 @@ from metaschedule.common.native.marks import cast, compiled, compiled_class, emp
 from metaschedule.common.native.numbers import product
 from metaschedule.envs.space.cpu.compiled import play as kinds
 from metaschedule.envs.space.cpu.compiled.chain_blocks import (
+    KEEP_BLOCK,
     MAX_RECOMPUTE,
     Block,
     Outline,
+    good_blocks,
     is_free,
     outline_of,
 )
@@ -43,7 +45,6 @@ from metaschedule.envs.space.cpu.compiled.register_tiling import follower
 from metaschedule.envs.space.cpu.compiled.split_reduction import shares_operands, wants_tiling
 from metaschedule.envs.space.cpu.compiled.tile_sizes import SHARPNESS
 
-KEEP_BLOCK = 0.75  # of the best block's speed
 UNFUSED_SHARE = 0.4  # the weight of not fusing beside that of all the blocks, if it is as fast
 LEAST_VECTORS = 96  # that a contraction computes each time that it starts
 HUGE_BYTES = 2**25  # of intermediates, above which not fusing is hardly ever sampled
@@ -76,7 +77,7 @@ class Offer:
             weights += self._add(question, block.rows, block)
         merit = math.pow(min(self.least / outline.unfused(0.0, 0.0), 1.2), SHARPNESS)
         unfused.weight = weights * UNFUSED_SHARE * merit
-        unfused.weight *= 0.001 if outline.intermediate > HUGE_BYTES else 1
+        unfused.weight *= 1e-6 if outline.intermediate > HUGE_BYTES else 1
         unfused.footprint, unfused.recompute = outline.intermediate, 1
         return question
 
@@ -104,11 +105,10 @@ def _offer(play: Play, head: Stage) -> Offer | None:
     outline = outline_of(graph, tail)
     if not outline:
         return None
-    blocks, least = outline.blocks(), math.inf
+    blocks, least = good_blocks(outline), math.inf
     for block in blocks:
         least = min(least, block.cycles)
-    kept = [block for block in blocks if KEEP_BLOCK * block.cycles <= least]
-    return Offer(outline, kept, least) if kept else None
+    return Offer(outline, blocks, least) if blocks else None
 
 
 @compiled
@@ -157,7 +157,8 @@ def fuse_chain(play: Play, stage: Stage) -> None:
     if axis >= 0:
         size = (recall(play) or ask(play, offer.batch_question(rows))).value
         blocks = [block for block in blocks if block.sizes[axis] == size]
-    chain = _cut_into_blocks(play, stage, blocks[0], offer.outline.work)
+    chosen = offer.outline.block(blocks[0].sizes, rows)
+    chain = _cut_into_blocks(play, stage, chosen, offer.outline.work)
     for member in chain.members:
         play.queue.append(Job(kinds.JOIN_CHAIN, member, chain))
     play.queue.append(Job(kinds.REGISTER_TILING, stage, chain, 1))

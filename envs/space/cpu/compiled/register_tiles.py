@@ -5,14 +5,14 @@ from __future__ import annotations
 from metaschedule.codegen.compact.graph import Loop, Machine, Nest
 from metaschedule.codegen.lowering.unrolling import most_vector_copies
 from metaschedule.common.native import memory
-from metaschedule.common.native.marks import blanks, cast, compiled, compiled_class, empty
+from metaschedule.common.native.marks import cast, compiled, compiled_class, empty
 from metaschedule.common.native.numbers import ceil_div, fill, gcd, mixed, product
 from metaschedule.cost_model.features.cpu.profile import LATENCY
 from metaschedule.envs.space.cpu.compiled.accesses import Access, packs_for_free, reuse
 from metaschedule.envs.space.cpu.compiled.play import Chain
+from metaschedule.envs.space.cpu.compiled.remembering import known, use_lasting
 
 KEEP_TILE = 0.6  # of the best merit
-REMEMBERED, MOST_BYTES = 2**16, 2**23  # lists of tiles, for each thread
 
 
 @compiled
@@ -155,29 +155,22 @@ def widths_of(extent: int, lanes: int) -> list[int]:
 
 
 @compiled_class
-class Known:
-    key: int
-    tiles: list[Tile]
-
-
-@compiled_class
-class Memory:
-    slots: list[Known | None]
+class Tiles:
+    items: list[Tile]
 
 
 @compiled
-def _known(key: int) -> Known:
-    """What this thread remembers under a key. It has no tiles if it is new."""
-    slots = cast(Memory, memory.this_thread().shared).slots
-    known = slots[key % REMEMBERED]
-    if not known or known.key != key:
-        known = slots[key % REMEMBERED] = Known(key, empty(Tile))
-    return known
+def _remembered(key: int) -> list[Tile]:
+    """The list is empty if the key is new."""
+    slot = known(key)
+    if not slot.value:
+        slot.value = cast(int, Tiles(empty(Tile)))
+    return cast(Tiles, slot.value).items
 
 
 @compiled
 def _good_tiles(problem: Problem, key: int) -> list[Tile]:
-    tiles = _known(key).tiles
+    tiles = _remembered(key)
     if not tiles:
         best = problem.search(2.0**62, tiles)
         if not best:  # no whole number of vectors divides the loop, so take part of one
@@ -207,14 +200,11 @@ def best_tiles(problem: Problem, chosen: list[int]) -> list[Tile]:
     Each thread remembers them, since they take longer to find than all the rest of an episode. The
     list is good until the next call.
     """
-    thread, whole = memory.this_thread(), problem.key()
-    earlier, key = memory.use(thread.lasting), mixed(whole, 0)
-    if not thread.shared or thread.lasting.top - thread.lasting.chunk > MOST_BYTES:
-        memory.clear(thread.lasting)
-        thread.shared = cast(int, Memory(blanks(Known, REMEMBERED)))
+    whole = problem.key()
+    earlier, key = use_lasting(), mixed(whole, 0)
     for size in chosen:
         key = mixed(key, size)
-    best = _known(key).tiles
+    best = _remembered(key)
     if not best:
         for tile in _good_tiles(problem, whole):
             n = 0
