@@ -13,6 +13,7 @@ from metaschedule.codegen.schedule.primitives.binding import half_factors
 from metaschedule.codegen.schedule.primitives.winograd import convolution
 
 from . import corners, gpu_moves
+from .chains import fuse_chains, may_have_chain
 from .checks import TooLarge
 from .data import Inexact, samples
 from .dice import Dice
@@ -108,7 +109,9 @@ def _spoiler(dice):
 def _plays(case, script, dice):
     """Each move with its arguments, chosen when the one before has been played."""
     s = Writer(script)
-    for name, stage in script.schedule.graph.stages.items():
+    if case.backend == "cpu" and may_have_chain(script.schedule) and dice.chance(0.6):
+        yield fuse_chains, script, dice
+    for name, stage in script.schedule.graph.stages.items() if not script.schedule.trace else ():
         if case.backend == "cuda" and half_factors(stage.definition) and dice.chance(0.6):
             yield gpu_moves.on_tensor_cores, s, s[name], dice
         elif byte_product(stage.definition) and dice.chance(0.7):
@@ -138,9 +141,8 @@ def run(case, note, outcome):
     max_lines += 30 * len(script.schedule.stages)
     careless = dice.chance(0.05)
     for move, *arguments in _plays(case, script, dice):
-        max_lines += 2000 * (move in (gpu_moves.on_tensor_cores, to_dot)) + 4000 * (
-            move is winograd
-        )
+        max_lines += 2000 * (move in (gpu_moves.on_tensor_cores, to_dot))
+        max_lines += 4000 * (move in (winograd, fuse_chains))
         with suppress(Refused):
             move(*arguments)
         if len(script.lines) > marks[-1][1]:
