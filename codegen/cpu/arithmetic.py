@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from metaschedule.codegen.ir.arithmetic import Arithmetic, Value, type_of
 from metaschedule.codegen.ir.function import Function
+from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.language.words import KINDS, DotKind
 from metaschedule.codegen.target import CpuTarget
 
@@ -26,6 +27,16 @@ class CpuArithmetic(Arithmetic):
         lanes = parts.lanes // count
         text = self.f.value(f"bitcast {kind} {text} to {type_of('int32', lanes)}")
         return Value(text, "int32", lanes)
+
+    def ldexp(self, x: Value, n: Value) -> Value | None:
+        """Returns `x` * 2^n for a whole float `n`, or None unless one AVX-512 instruction does."""
+        bits = 8 * BYTES[x.dtype] * x.lanes
+        if "avx512vl" not in self.target.features or bits not in (128, 256, 512):
+            return None
+        name = f"llvm.x86.avx512.mask.scalef.{'ps' if x.dtype == 'float32' else 'pd'}.{bits}"
+        every_lane, rounding = (f"i{max(x.lanes, 8)}", "-1"), [("i32", "4")] * (bits == 512)
+        text = self.f.call(x.type, name, x.typed, n.typed, x.typed, every_lane, *rounding)
+        return x._replace(text=text)
 
     def _opaque(self, x: Value) -> Value:
         """Hides how an x86 vector was made, behind an empty piece of assembly.

@@ -36,7 +36,7 @@ from metaschedule.codegen.language.dtypes import INDEX
 from metaschedule.codegen.language.expr import POSITION, Expr
 from metaschedule.codegen.language.words import WORD
 from metaschedule.codegen.lowering import tree
-from metaschedule.codegen.lowering.elementary import expansion
+from metaschedule.codegen.lowering.elementary import LDEXP, expansion
 from metaschedule.codegen.lowering.side_by_side import side_by_side
 from metaschedule.codegen.lowering.tree import Block, Buffer, For, If, Program, Store
 from metaschedule.codegen.schedule.bounds import LINE
@@ -145,6 +145,8 @@ class _Emitter:
         if op == POSITION:
             status, where = f"ptr {self.memory.bases[STATUS]}", partial(self.memory.where, lanes)
             return gather_position(self.a, args[0], node.value, status, where)
+        if op == LDEXP and (scaled := self.a.ldexp(*args[:2])):
+            return scaled
         is_libms = node.dtype == "float64" and op in _NEED_FUSING
         if not is_libms and (expanded := expansion(op, node.dtype)):
             return self.evaluate(expanded.value, lanes, expanded.given(args))

@@ -6,8 +6,9 @@ uses these for every type.
 
 Reading guide. The building blocks come first, then the functions, and last `expansion`, which the
 emitters call. Beside the language's own operations they use `fma`, `rint` (the nearest whole
-number), `bits` (a float as an integer of its size, or back), `shl` and `shr`. The polynomials in
-`_CURVES` interpolate at Chebyshev points. The others are Taylor series, except for `_erfc_series`.
+number), `bits` (a float as an integer of its size, or back), `shl`, `shr` and `ldexp`. The
+polynomials in `_CURVES` interpolate at Chebyshev points, those of erfc are fitted by least squares,
+and the others are Taylor series.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from metaschedule.codegen.language.expr import Expr, Operand, as_expr, cast, con
 
 T = TypeVar("T")
 F32, F64 = "float32", "float64"
+LDEXP = "ldexp"
 Pair = tuple[Expr, Expr]  # a number of twice the precision: its rounded value, and the remainder
 LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
 LN2_LOW = math.log(2) - LN2_HIGH
@@ -40,7 +42,6 @@ _CURVES: dict[str, tuple[Callable[[float], float], float, float, int]] = {
     "log": (lambda f: (math.log1p(f) - f) / f**2, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 8),
     "tanh": (lambda s: (math.tanh(s**0.5) / s**0.5 - 1) / s, 0.0, 0.625**2, 4),
     "erf": (lambda s: math.erf(s**0.5) / s**0.5 - 1, 0.0, 1.0, 6),
-    "erfc": (lambda t: math.log(math.erfc(t + 1)), 0.0, 3.0, 8),
 }
 
 
@@ -80,20 +81,24 @@ def with_sign(magnitude: Expr, of: Expr) -> Expr:
 
 
 def exp_by(x: Expr, ln2: tuple[float, float], series: Sequence[float]) -> Expr:
-    """Computes e^x as 2^n * e^r, for a clamped `x`. `series` has the coefficients of e^r.
-
-    2^n is applied in two factors, so that the result overflows and underflows gradually.
-    """
+    """Computes e^x as 2^n * e^r, for a clamped `x`. `series` has the coefficients of e^r."""
     limits = np.finfo(x.dtype)
-    digits, bias = int(limits.nmant), int(limits.maxexp) - 1
     # Adding this rounds to an integer, and leaves that integer plus two biases in the low bits.
-    magic = 1.5 * 2**digits + 2 * bias
+    magic = 1.5 * 2 ** int(limits.nmant) + 2 * (int(limits.maxexp) - 1)
     shifted = fma(x, math.log2(math.e), magic)
     n = shifted - magic
     r = fma(n, -ln2[1], fma(n, -ln2[0], x))
-    half = shift("shr", bits_of(shifted), 1)
+    return Expr(LDEXP, x.dtype, (polynomial(series, r), n, shifted))
+
+
+def ldexp(value: Expr, n: Expr, shifted: Expr) -> Expr:
+    """Returns `value` * 2^n, for a processor with no such instruction. `shifted` is `exp_by`'s.
+
+    2^n is applied in two factors, so that the result overflows and underflows gradually.
+    """
+    digits, half = int(np.finfo(value.dtype).nmant), shift("shr", bits_of(shifted), 1)
     first, second = (bits_of(shift("shl", e, digits)) for e in (half, bits_of(shifted) - half))
-    return polynomial(series, r) * first * second
+    return value * first * second
 
 
 def exponent_and_fraction(x: Expr) -> tuple[Expr, Expr]:
@@ -154,6 +159,15 @@ def _erfc_series() -> list[float]:
     return [float(each) for each in fit.convert(kind=np.polynomial.Polynomial).coef]
 
 
+@cache
+def _erfc_root() -> list[float]:
+    """The fourth root of erfc(1 + t) for t from 0 to 3, weighted by its effect on erfc itself."""
+    t = 1.5 + 1.5 * np.cos(np.linspace(0, math.pi, 400))
+    root = np.array([math.erfc(1 + each) for each in t.tolist()]) ** 0.25
+    fit = np.polynomial.Chebyshev.fit(t, root, 7, w=root**3 + 1e-4)
+    return [float(each) for each in fit.convert(kind=np.polynomial.Polynomial).coef]
+
+
 def exp64(x: Expr, terms: int = 14) -> Expr:
     x = at_most(if_then_else(x < -746.0, double(-746.0), x), 710.0)
     return exp_by(x, (LN2_HIGH64, LN2_LOW64), [1 / math.factorial(k) for k in range(terms)])
@@ -199,7 +213,9 @@ def erf(x: Expr) -> Expr:
         far = fma(-exp(-(y * y)), polynomial(_erfc_series(), (y - 2.5) / (y + 2.5)), 1.0)
     else:
         series = _coefficients("erf")
-        far = 1.0 - exp(polynomial(_coefficients("erfc"), at_most(size, 4.0) - 1.0))
+        root = polynomial(_erfc_root(), at_most(size, 4.0) - 1.0)
+        square = root * root
+        far = fma(-square, square, 1.0)
     near = fma(polynomial(series, x * x), size, size)
     return with_sign(if_then_else(size < 1.0, near, far), x)
 
@@ -348,7 +364,7 @@ def cos(x: Expr) -> Expr:
 
 
 EXPANSIONS: dict[str, Callable[..., Expr]] = {
-    "exp": exp, "log": log, "tanh": tanh, "erf": erf,
+    "exp": exp, "log": log, "tanh": tanh, "erf": erf, LDEXP: ldexp,
     "log1p": log1p, "expm1": expm1, "sin": sin, "cos": cos, "pow": power,
 }  # fmt: skip
 
@@ -369,6 +385,6 @@ def expansion(op: str, dtype: str) -> Expansion | None:
     """Returns an elementary function's expansion, and None for any other operation."""
     if op not in EXPANSIONS:
         return None
-    operands = tuple(Expr("operand", dtype) for _ in range(2 if op == "pow" else 1))
+    operands = tuple(Expr("operand", dtype) for _ in range({"pow": 2, LDEXP: 3}.get(op, 1)))
     args = [cast(each, F64 if dtype == F64 else F32) for each in operands]
     return Expansion(operands, cast(EXPANSIONS[op](*args), dtype))
