@@ -48,6 +48,28 @@ def test_an_exported_bert_is_covered_and_right(exporter, batch, length):
     assert len(tasks) <= 10 and tasks.folded > 10
 
 
+@pytest.mark.parametrize("op", ["AveragePool", "MaxPool"])
+def test_a_window_far_wider_than_its_image_reads_only_the_image(op, tmp_path):
+    m = Model()
+    pooled = getattr(m, op)(
+        m.input(1, 8, 7, 5), kernel_shape=[900] * 2, strides=[900] * 2, ceil_mode=1
+    )
+    (task,) = assert_matches(m.save(pooled, tmp_path), m.feeds)
+    assert task.workload.flops < 2 * 8 * 7 * 5
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize("axis", [1, 2])
+def test_a_resizing_under_a_concatenation_gathers_along_no_other_dimension(mode, axis, tmp_path):
+    m = Model()
+    large = m.Resize(m.input(1, 5, 3, 4), "", [1.0, 1.0, 2.0, 2.0], mode=mode)
+    joined = m.Concat(m.input(1, 5, 6, 8), large, m.input(1, 5, 6, 8), axis=axis)
+    y = m.Conv(joined, m.weight(4, 15 if axis == 1 else 5, 3, 3), pads=[1] * 4)
+    tasks = assert_matches(m.save(y, tmp_path), m.feeds, True)
+    nests = "".join(str(ms.Schedule(task.workload)) for task in tasks)
+    assert not re.search(r"max\(i1\b", nests) and ("max(" in nests) == (mode == "linear")
+
+
 def test_steps_that_differ_only_in_their_weights_are_one_task(tmp_path):
     m = Model()
     x = m.Relu(m.Conv(m.input(1, 3, 6, 6), m.weight(4, 3, 1, 1)))

@@ -44,8 +44,10 @@ def _line(mode: str, scale: Fraction, old: int, new: int) -> tuple[Fraction, Fra
     raise Unsupported(f"its coordinates are `{mode}`")
 
 
-def _clamped(index: Affine, extent: int) -> Affine | Expr:
-    inside = index.lo >= 0 and index.hi < extent
+def _clamped(index: Affine, first: int, last: int, extent: int) -> Affine | Expr:
+    """The result's own points read from `first` to `last`. A `Concat` or a padding asks for others
+    too, but under a condition. Clamping those would turn plain vector loads into gathers."""
+    inside = max(index.lo, first) >= 0 and min(index.hi, last) < extent
     return index if inside else minimum(maximum(index_expr(index), 0), extent - 1)
 
 
@@ -81,10 +83,11 @@ def _resize(node: Node, x: View) -> View:
             return x.gathered(found)
         step, offset, unit = lines[dim]
         index, rest = (at[dim] * step + offset).divmod(unit)
-        low = read(at, (*found, _clamped(index, x.shape[dim])))
+        first, last = offset // unit, ((shape[dim] - 1) * step + offset) // unit
+        low = read(at, (*found, _clamped(index, first, last, x.shape[dim])))
         if not linear or not rest.hi:
             return low
-        high = read(at, (*found, _clamped(index + 1, x.shape[dim])))
+        high = read(at, (*found, _clamped(index + 1, first + 1, last + 1, x.shape[dim])))
         low, high = wide(low), wide(high)
         share = index_expr(rest).astype(low.dtype) / unit
         return low * (1 - share) + high * share

@@ -37,6 +37,12 @@ class _Side(NamedTuple):
         """From the first window's start to the last one's end."""
         return (self.results - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
 
+    def trimmed(self) -> _Side:
+        """Without the last taps, if they lie past the image for every window."""
+        return self._replace(
+            kernel=min(self.kernel, -(-(self.before + self.extent) // self.dilation))
+        )
+
 
 def _sides(
     node: Node, large: Sequence[int], small: Sequence[int], kernel: Sequence[int]
@@ -171,7 +177,8 @@ def _pool(node: Node, x: View) -> View:
     out, reducer = node.output, "max" if "Max" in node.op else "add"
     kernel = node.get("kernel_shape", x.shape[2:])
     sides, fill = _sides(node, x.shape[2:], out.shape[2:], kernel), identity(reducer, out.dtype)
-    image = _padded(x, [e.before for e in sides], [e.reach for e in sides], const(fill, out.dtype))
+    used = [side.trimmed() for side in sides]
+    image = _padded(x, [e.before for e in used], [e.reach for e in used], const(fill, out.dtype))
 
     def term(at: Point, taps: Point) -> Expr:
         element = image[[*at[:2], *_under(sides, at[2:], taps)]]
@@ -186,7 +193,7 @@ def _pool(node: Node, x: View) -> View:
             return (pool[at] * (1 / math.prod(kernel))).astype(out.dtype)
         return (pool[at] / functools.reduce(operator.mul, counts)).astype(out.dtype)
 
-    pool = reduced("pool", out.shape, kernel, term, reducer, out.channels_last)
+    pool = reduced("pool", out.shape, [e.kernel for e in used], term, reducer, out.channels_last)
     if "Lp" in node.op:
         root = mapped("root", lambda e: constant_power(e, 1 / node.get("p", 2)), pool)
         return root.astype(out.dtype)
