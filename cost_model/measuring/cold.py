@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 
+import numpy as np
+
 from metaschedule.codegen.cpu.entries import PAGE, rounded_up
 from metaschedule.codegen.cpu.kernel import TimedBinding
 from metaschedule.codegen.cpu.runtime import zeroed_pages
@@ -33,6 +35,22 @@ class _Ring:
         return self._memory[start : start + nbytes]
 
 
+def _sources(bindings: Sequence[TimedBinding], nbytes: int) -> list[Array | None]:
+    """For each binding, the block whose copies it reads, or None if it needs no copies.
+
+    Blocks of float32 are the same values reordered, so kernels that are timed in turns share one.
+    Where types are mixed, another's block could have integers or denormals in the wrong places.
+    """
+    constants = bindings[0].workload.constants
+    if not constants:
+        return [None] * len(bindings)
+    blocks = [each.block for each in bindings]
+    if all(each.dtype == "float32" for each in constants):
+        blocks = [max(blocks, key=len)] * len(blocks)
+    blocks = [next(e for e in blocks if e is block or np.array_equal(e, block)) for block in blocks]
+    return [each if each.size < nbytes else None for each in blocks]  # a larger one is cold anyway
+
+
 def calls_of(
     bindings: Sequence[TimedBinding], inputs: Sequence[Array], outputs: tuple[Array, ...]
 ) -> list[Callable[[], object]]:
@@ -40,19 +58,19 @@ def calls_of(
     workload, (_, own_cache, shared_cache) = bindings[0].workload, bindings[0].kernel.target.caches
     if not (nbytes := min(workload.working_set, MOST_CACHES * shared_cache)):
         return [partial(each, *inputs, out=outputs) for each in bindings]
-    # Kernels that are timed in turns share copies of the largest block, to save memory. The others
-    # then compute with misplaced weights, so no result of a timed call may be used.
-    block = max((each.block for each in bindings), key=len) if workload.constants else None
-    if block is not None and block.size >= nbytes:  # it pushes itself out of the caches
-        block = None
-    copied = 0 if block is None else rounded_up(nbytes, block.size) + block.size
-    largest = max(each.nbytes for each in outputs)
+    sources = _sources(bindings, nbytes)
+    lengths = {id(e): rounded_up(nbytes, e.size) + e.size for e in sources if e is not None}
+    copied, largest = sum(lengths.values()), max(each.nbytes for each in outputs)
     written = (largest > own_cache) * (nbytes + largest)
     memory = _memory(rounded_up(max(copied + written, 1), _GRAIN))
     memory[copied : copied + written : PAGE] = 0  # so that no timed call is the first to touch it
-    if block is not None:
-        memory[:copied].reshape(-1, block.size)[:] = block
-    weights, results = _Ring(memory, nbytes), _Ring(memory[copied:], nbytes)
+    weights: dict[int, _Ring] = {}
+    for block in sources:
+        if block is not None and id(block) not in weights:
+            copies, memory = np.split(memory, [lengths[id(block)]])
+            copies.reshape(-1, block.size)[:] = block
+            weights[id(block)] = _Ring(copies, nbytes)
+    results = _Ring(memory, nbytes)
 
     def moved(output: Array) -> Array:
         is_large = output.nbytes > own_cache
@@ -62,9 +80,9 @@ def calls_of(
             else output
         )
 
-    def call(binding: TimedBinding) -> object:
-        if copied:
-            binding.block = weights.take(binding.kernel.packed_bytes)
+    def call(binding: TimedBinding, ring: _Ring | None) -> object:
+        if ring:
+            binding.block = ring.take(binding.kernel.packed_bytes)
         return binding(*inputs, out=tuple(map(moved, outputs)) if written else outputs)
 
-    return [partial(call, each) for each in bindings]
+    return [partial(call, e, weights.get(id(b))) for e, b in zip(bindings, sources, strict=True)]

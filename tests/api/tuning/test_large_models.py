@@ -47,6 +47,18 @@ def test_a_timed_call_reads_weights_that_were_last_read_a_working_set_ago(workin
     assert len(set(seen[:64])) == len(set(seen)) == (64 if working_set else 2)
 
 
+def test_kernels_with_constants_of_several_types_read_their_own_blocks():
+    text = "dense(m=2, n=40, k=64, dtype=float16, constant=(B, bias))"
+    workload = ms.workload(text).in_model(2**16)
+    check, turned = checker(workload), ms.Schedule(workload)
+    turned[turned.cache_read("B", "global", turned.stages[0])].transform_layout(lambda a, b: (b, a))
+    bindings = [TimedBinding(ms.build(each), check.constants) for each in (workload, turned)]
+    for call in cold.calls_of(bindings, check.variables, tuple(check.outputs)) * 20:
+        check.poison_outputs()
+        call()
+        assert check.mismatch(check.outputs) is None
+
+
 def test_only_an_output_that_outgrows_a_cores_cache_moves():
     x = ms.placeholder(HOST.caches[1] // 4 + 1, name="X")
     outputs = [ms.compute(size, lambda i: x[i] + 1) for size in (x.shape, 3)]
