@@ -108,8 +108,9 @@ def _ask_plan(draft: Draft, name: str, sizes: Sizes) -> Asking[Plan]:
         effects = {choice: _effect(draft, sizes, plan) for choice, plan in best.items()}
         label = name if field == ALGORITHM else f"{name}.winograd"
         answer = yield Decision(
-            f"{label}.{field}", kind, list(best), weights, name, effect=effects.__getitem__
-        )
+            f"{label}.{field}", kind, list(best), weights, name, effect=effects.__getitem__,
+            omitted=DIRECT if field == ALGORITHM else None,
+        )  # fmt: skip
         if answer == DIRECT:
             break
         chosen.append(answer)

@@ -25,6 +25,13 @@ def relaxed_openings(workload, target="cpu"):
     return [each.candidate for each in found]
 
 
+def test_the_default_rules_decisions_replay_as_the_direct_algorithm():
+    old = ms.Space(CONV).sample(np.random.default_rng(0))
+    assert (
+        ms.Space(CONV, rules="relaxed").replay(old.decisions).schedule.trace == old.schedule.trace
+    )
+
+
 @pytest.mark.parametrize("number", range(len(WORKLOADS)))
 def test_the_favourite_of_each_algorithm_is_right_between_fences(number):
     target = ("cpu", "cpu-256", "cpu-128")[number % 3]
