@@ -275,7 +275,8 @@ def _stage(
     combine: Any = _FUNCTIONS[reducer]
     if reducer == "add" and term.op == "mul":
         for box, part in _products(tensor, term, whole, tensors, rounding):
-            result[(*_slices(box, whole, rank), ...)] += part
+            place: Any = (*_slices(box, whole, rank), ...)
+            result[place] += part
     else:
         for box in boxes(whole, [list(whole)], _size(body)):
             lengths, at = [len(each) for each in box.values()], _slices(box, whole, rank)

@@ -89,6 +89,9 @@ def traces():
     ]):  # fmt: skip
         schedule = _searched(text, target, rules, seed)
         found.append((schedule.workload, target, json.loads(schedule.trace.to_json())))
+    relaxed = ms.Schedule("conv2d(h=5, w=6, ci=2, co=3)")
+    relaxed.winograd("conv", tile=2)
+    found.append((relaxed.workload, "x86-avx2", json.loads(relaxed.trace.to_json())))
     return found
 
 

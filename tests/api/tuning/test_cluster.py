@@ -51,6 +51,7 @@ def test_nodes_of_one_kind_share_the_trials_while_one_is_killed_and_one_joins(
 ):
     monkeypatch.setattr(client, "_here", lambda: "a machine of its own")
     doomed, _, odd = cluster.add(1), cluster.add(1), cluster.add()
+    monkeypatch.delitem(sys.modules, "ray", raising=False)  # another test may have imported it
     most_in_flight, before = [0], set()
 
     def workers():

@@ -254,7 +254,7 @@ def test_a_users_illegal_primitive_is_a_rejection_and_bad_rules_are_errors():
     small = "matmul(m=8, n=8, k=8)"
     assert "reduction loop" in decided(small, [lambda d: d.schedule["C"].parallel("k")]).rejection
     for rules, message in [
-        ("fancy", "unknown rule set 'fancy'; expected one of: default, legacy"),
+        ("fancy", "unknown rule set 'fancy'; expected one of: default, relaxed, legacy"),
         ([R.AutoInline], "a rule's instance"),
         ([lambda draft: (yield 3)], "must yield a Decision"),
         ([lambda draft: draft.schedule["C"].split("i", 2)], "must return None"),

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import metaschedule as ms
+from metaschedule.envs.space.open.limits import limits_of, statements
 from support import assert_right, programs
 from support.open_space import outline, played, wild
 from support.shapes import EVERY_SHAPE
@@ -36,7 +37,10 @@ def test_an_imitation_computes_the_same_values(rules):
     rng = np.random.default_rng(0)
     for workload in [*EVERY_SHAPE[::7], programs.recurrent(), ms.generate(rng, 5, max_flops=10**5)]:
         space = ms.Space(workload, "x86-avx2", rules)
+        most = limits_of(space.workload).statements
         schedule = (wild(space, rng, 1) if rules == "open" else space.sample(rng)).schedule
+        while rules == "legacy" and statements(schedule.graph, space.target) > most:
+            schedule = space.sample(rng).schedule  # those rules may unroll past the open limit
         twin = played(schedule, "x86-avx2")
         assert outline(twin) == outline(schedule)
         assert_right(twin)
