@@ -61,7 +61,8 @@ def open_vino(path: Path, feeds: Arrays) -> Run:
         "INFERENCE_NUM_THREADS": ms.target("cpu").cores,
     }
     request = core.compile_model(model, "CPU", settings).create_infer_request()
-    outputs = {e.any_name: array for e, array in request.infer(feeds, share_outputs=True).items()}
+    ports = request.infer(feeds, share_outputs=True)
+    outputs = {name: array for port, array in ports.items() for name in port.names}
     return lambda: request.infer(share_outputs=True) and outputs
 
 
