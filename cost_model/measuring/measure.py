@@ -32,6 +32,7 @@ from metaschedule.cost_model.measuring.backends import BACKENDS
 from metaschedule.cost_model.measuring.checks.host import require_checkable
 from metaschedule.cost_model.measuring.patience import options_for
 from metaschedule.cost_model.measuring.process import Message, Process
+from metaschedule.cost_model.measuring.shelf import Shelved
 from metaschedule.cost_model.records.record import (
     CRASH,
     OK,
@@ -235,7 +236,7 @@ class Measurer:
 
     def _request(
         self, workload: Workload, traces: Sequence[str], target: Target, timeout: float | None,
-        options: dict[str, float], following: Iterable[str],
+        options: Message, following: Iterable[str],
     ) -> Message:  # fmt: skip
         limits = _limits(workload, target, timeout)
         limits["time"] = (limits["time"] + 2 * options.get("seconds_each", 0)) * len(traces)
@@ -258,7 +259,7 @@ class Measurer:
             if not self._worker or workload.key not in self._worker.resident:
                 require_measurable(workload, target)
             require_runnable(target)
-            if not BACKENDS[target.backend].on_device and "keep" not in options:
+            if not BACKENDS[target.backend].on_device and not {"keep", "shelved"} & set(options):
                 self._compile_ahead(request, following, limits)
             request["compiled"] = self._compilers.take(request)
             reply = self._exchange(request | options, limits)
@@ -301,6 +302,21 @@ class Measurer:
     def check(self, schedule: Schedule, target: Target) -> Measurement:
         """Compiles and checks, with no timing, and keeps nothing."""
         return self._one(Plain(schedule, target, {}), None, {"untimed": True})
+
+    def shelve(self, workload: Workload, trace: str, target: Target, folder: Path) -> Shelved:
+        """Compiles and checks for a CPU, and keeps the code in `folder` for `time_shelved`."""
+        reply = self._request(workload, [trace], target, None, {"shelve": str(folder)}, ())
+        return Shelved(**{key: reply[key] for key in Shelved._fields if key in reply})
+
+    def time_shelved(
+        self, workload: Workload, fingerprints: Sequence[str], target: Target, folder: Path
+    ) -> list[Measurement]:
+        """Times each of those kernels briefly, one after another."""
+        options = {"shelved": str(folder), "seconds_each": 0}
+        reply = self._request(workload, fingerprints, target, None, options, ())
+        if reply["status"] != OK:
+            raise MeasurementError(f"kernels that had passed their check failed: {reply['detail']}")
+        return [Measurement(OK, each, "", reply["disturbed"]) for each in reply["seconds"]]
 
     def forget(self) -> None:
         """Makes the worker drop the kernels that it keeps and the times that it remembers."""

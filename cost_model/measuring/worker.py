@@ -10,6 +10,8 @@ and name it. A request holds a workload, a target and `traces`, and at most one 
 - `untimed` or `keep`: only compile and check. With `keep`, later requests reuse the kernel.
 - `compile`: only compile, with no phases, and return the kernel for a later request's `compiled`.
   The option lists the fingerprints of recent kernels, whose machine code is unlikely to be needed.
+- `shelve`: only compile and check, and keep the code in that folder, unless it is there already.
+- `shelved`: time kernels of that folder in one brief pass. `traces` then has their fingerprints.
 """
 
 from __future__ import annotations
@@ -32,8 +34,8 @@ from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule import intrinsic
 from metaschedule.codegen.schedule.trace import has_relaxed_step
 from metaschedule.codegen.target import Target
-from metaschedule.common.errors import Error
-from metaschedule.cost_model.measuring import timing
+from metaschedule.common.errors import Error, InputError
+from metaschedule.cost_model.measuring import shelf, timing
 from metaschedule.cost_model.measuring.backends import BACKENDS
 from metaschedule.cost_model.measuring.checks.host import Bench, Checker
 from metaschedule.cost_model.measuring.disturbance import Patience, SiblingWatch, ThreadWatch
@@ -94,10 +96,13 @@ def _trial(request: Message, begin: Begin, checker: Bench, target: Target) -> Me
     rival = request.get("rival", math.inf)
     run, where = _run(request["run"]), (checker.workload.key, request["target"])
     tolerated, siblings = request["tolerance"], SiblingWatch()
-    kernels = []
+    kernels, start = [], process_time()
     for trace, parts in itertools.zip_longest(request["traces"], request.get("compiled", ())):
         if kept := run.kept.get((where, trace)):
             kernels.append(kept)
+            continue
+        if "shelved" in request:
+            kernels.append(shelf.take(request["shelved"], trace, checker.workload, target))
             continue
         begin("lower")
         try:
@@ -106,6 +111,8 @@ def _trial(request: Message, begin: Begin, checker: Bench, target: Target) -> Me
             key = where, kernel.fingerprint
             if "rival" in request and key in run.timed:
                 return {"status": OK, "seconds": [run.timed[key]]}
+            if "shelve" in request and shelf.has(request["shelve"], key[1]):
+                return {"status": OK, "fingerprint": key[1]}
             begin("compile")
             kernel.load()
         except Exception as error:
@@ -122,6 +129,9 @@ def _trial(request: Message, begin: Begin, checker: Bench, target: Target) -> Me
         checking, slow = ThreadWatch(), HOPELESS * rival if "impatient" in request else math.inf
         if fault := checker.fault(kernel, lambda: begin("check"), slow):
             return {"status": WRONG, "detail": fault}
+        if "shelve" in request:
+            shelf.put(request["shelve"], kernel)
+            return {"status": OK, "fingerprint": key[1], "build_seconds": process_time() - start}
         if "keep" in request:
             run.kept[where, trace] = kernel
         kernels.append(kernel)
@@ -188,6 +198,8 @@ def handle(request: Message, begin: Begin) -> Message:
         return _trial(request, begin, checker, target)
     except (DeviceError, OutOfMemory) as error:
         return {"status": CRASH, "detail": str(error)}
+    except InputError as error:  # of the shelf
+        return {"error": str(error)}
 
 
 def _answer_requests(receive: Receive, send: Send) -> None:
