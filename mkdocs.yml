@@ -46,13 +46,14 @@ plugins:
 nav:
   - Overview: index.md
   - tutorial.md
-  - Reinforcement learning: [environment.md, observations.md, open-space.md, training.md, comparing.md, language-models.md]
+  - Reinforcement learning: [environment.md, observations.md, open-space.md, training.md, comparing.md, tables.md, language-models.md]
   - Search: [tuning.md, spaces.md, relaxed.md, measuring.md, cost-model.md]
   - The compiler: [workloads.md, schedules.md, cuda.md]
   - Whole models: [models.md, tasks.md, clusters.md, report.md, deploying.md]
   - The project: [benchmarks.md, reliability.md, architecture.md, changelog.md]
   - API reference:
       - api/environments.md
+      - api/tables.md
       - api/agents.md
       - api/tuning.md
       - api/rules.md

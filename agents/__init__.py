@@ -93,7 +93,8 @@ def make_vec_env(num_envs: int = 1, seed: int | None = None, **settings: Any) ->
     Args:
         num_envs: The number of environments.
         seed: Seeds the first reset: the environments get `seed`, `seed + 1`, and so on.
-        **settings: The arguments of `MetaSchedule-v0`, `max_episode_steps` and `threads`.
+        **settings: The arguments of `MetaSchedule-v0`, `max_episode_steps` and `threads`. With
+            `task`, the environment is `MetaScheduleTable-v0`, and they are its arguments.
 
     Raises:
         InputError: An argument is invalid, or the `rl` extra is not installed.

@@ -32,7 +32,10 @@ from metaschedule.envs.search.budget import checked_action
 from metaschedule.envs.search.search import Search, runs_ahead
 from metaschedule.envs.space.actions import ACTIONS
 from metaschedule.envs.space.candidate import Candidate
-from metaschedule.envs.stepping import ASKING, NO_ACTION
+from metaschedule.envs.stepping import NO_ACTION
+from metaschedule.envs.table_env import TableEnv
+from metaschedule.envs.tables.episodes import TableBatch
+from metaschedule.envs.tables.space import TableSpace
 
 FIRST_BATCH, LARGEST_BATCH = 8, 64  # episodes that are played together
 BARREN_BATCHES = 4  # a round ends after this many in a row with nothing new
@@ -96,6 +99,30 @@ def _checked(returned: Any, count: int) -> list[int]:
     if not isinstance(actions, Sequence) or len(actions) != count:
         raise InputError(f"a batched policy must return {count} actions, got {returned!r}")
     return [checked_action(e.tolist() if hasattr(e, "tolist") else e, ACTIONS) for e in actions]
+
+
+def _begun(
+    search: Search, count: int, observation: ObserverSource, has_mask: bool
+) -> tuple[Sequence[MetaScheduleEnv | TableEnv], Batch | TableBatch]:
+    """Environments at the start of an episode in the search's space, and what steps them all."""
+    space = search.space
+    if isinstance(space, TableSpace):
+        table = TableEnv(space.table, False, space.rules.hints, "cycle", observation, has_mask)
+        table.reset()
+        table.np_random = search.rng
+        return table.forks(count)
+    first = MetaScheduleEnv(
+        space.workload, space.target, "model", space.rules,
+        cast(CostModel, search),  # so that an observation's predictions count as queries
+        observation=observation, mask_in_observation=has_mask,
+    )  # fmt: skip
+    first.np_random = search.rng
+    envs = [first.fork() for _ in range(count)]
+    for env in envs:
+        env.begin(space.workload)
+    batch = Batch([env.episode for env in envs])
+    batch.advance()
+    return envs, batch
 
 
 @dataclass(frozen=True)
@@ -215,32 +242,23 @@ class Actor:
 
         Returns their candidates, and the length of the longest.
         """
-        space, rng, (observation, has_mask, convert) = search.space, search.rng, self._form()
-        first = MetaScheduleEnv(
-            space.workload, space.target, "model", space.rules,
-            cast(CostModel, search),  # so that an observation's predictions count as queries
-            observation=observation, mask_in_observation=has_mask,
-        )  # fmt: skip
-        first.np_random = rng
-        envs = [first.fork() for _ in detours]
-        for env in envs:
-            env.begin(space.workload)
-        batch, is_recurrent = Batch([env.episode for env in envs]), False
-        batch.advance()
-        seen = self.policy.observation_space if self._is_model else first.observation_space
-        decide = self._decider(seen, rng, likeliest)
+        rng, (observation, has_mask, convert) = search.rng, self._form()
+        envs, batch = _begun(search, len(detours), observation, has_mask)
+        seen = self.policy.observation_space if self._is_model else envs[0].observation_space
+        decide, is_recurrent = self._decider(seen, rng, likeliest), False
         with _seeded_torch(rng):
-            while (running := batch.slots["status"] == ASKING).any():
+            while (running := batch.running).any():
                 rows = np.flatnonzero(running | is_recurrent)  # its state has a row for each
                 actions = np.full(len(envs), NO_ACTION)
                 actions[rows], is_recurrent = decide(
-                    [convert(envs[n].observe()) for n in rows], batch.masks[rows].astype(bool)
+                    [convert(envs[n].observe()) for n in rows.tolist()],
+                    batch.masks[rows].astype(bool),
                 )
-                strays = running & (detours == batch.slots["steps"][:, None]).any(1)
-                legal = batch.slots["legal"][strays]
+                strays = running & (detours == batch.steps[:, None]).any(1)
+                legal = batch.legal[strays]
                 actions[strays] = (actions[strays] + rng.integers(1, np.maximum(legal, 2))) % legal
                 batch.advance(actions)
-        return [env.episode.candidate for env in envs], int(batch.slots["steps"].max())
+        return batch.candidates, int(batch.steps.max())
 
     @runs_ahead
     def propose(self, search: Search) -> Iterator[Candidate]:

@@ -7,7 +7,7 @@ logit   = score(relu(row_2(relu(row_1(row, log prior) + join(context))))) + log 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,9 +21,12 @@ from metaschedule.envs.episode import Answers, Batch, Episode
 from metaschedule.envs.observation import CHOICE_COLUMNS, SIZES
 from metaschedule.envs.space.actions import ACTIONS
 from metaschedule.envs.space.candidate import Candidate
-from metaschedule.envs.space.draft import Choice
+from metaschedule.envs.space.draft import Choice, Decision
 from metaschedule.envs.space.space import Space
 from metaschedule.envs.stepping import ASKING
+from metaschedule.envs.tables.episodes import nodes_of
+from metaschedule.envs.tables.space import TableSpace
+from metaschedule.envs.tables.table import Table
 
 POLICY = Kind("policy", 1)
 SHIPPED = Path(__file__).with_name("pretrained-cpu.json")
@@ -34,6 +37,7 @@ PRIOR_FLOOR, PRIOR_WEIGHT = 1e-3, 0.5
 MAX_WIDTH = 2048  # the most outputs that a stored layer may have
 # Up to this many multiplications, OpenBLAS wakes no threads, whose spinning would disturb timings.
 SERIAL_PRODUCT = 2**18
+NODES_TOGETHER = 1024  # of a table, in one batch
 
 
 class _Layers(Document):
@@ -154,6 +158,9 @@ class Policy:
         """
         if not guidance:
             return []
+        if isinstance(space, TableSpace):
+            logits = _logits_of_nodes(self, space.table, space.rules.hints)
+            return [space.walk(partial(_guided, logits, each, rng)) for each in guidance]
         episodes = [Episode(space) for _ in guidance]
         batch, temperatures = Batch(episodes), np.array([each.temperature for each in guidance])
         keep = {n: Answers(each.keep) for n, each in enumerate(guidance) if each.keep}
@@ -201,6 +208,31 @@ class Policy:
             policy = Policy({name: each.unpack("float32") for name, each in layers.items()})
             _check_magnitude(policy)
         return policy
+
+
+@lru_cache(maxsize=8)
+def _logits_of_nodes(policy: Policy, table: Table, hints: bool) -> Array:
+    """A table has few observations, so each is scored once, however often it is played."""
+    logits = np.zeros((len(table.counts), ACTIONS), np.float32)
+    asking = np.flatnonzero(table.counts)
+    for nodes in np.array_split(asking, len(asking) // NODES_TOGETHER + 1):
+        logits[nodes] = policy.logits(nodes_of((table,), hints).observe(nodes))
+    return logits
+
+
+def _guided(
+    logits: Array, guidance: Guidance, rng: np.random.Generator | None, node: int, asked: Decision
+) -> int:
+    """The action of `Policy.play` at a node of a table."""
+    (temperature, keep, avoid), choices = guidance, asked.choices
+    if keep and (answer := keep.get(asked.name)) in choices:
+        return choices.index(answer)
+    scores = logits[node, : len(choices)].astype(float)
+    if rng:
+        scores += temperature * rng.gumbel(size=len(choices))
+    if avoid and (answer := avoid.get(asked.name)) in choices:
+        scores[choices.index(answer)] = -np.inf
+    return int(scores.argmax())
 
 
 def _check_shapes(shapes: Mapping[str, list[int]]) -> None:

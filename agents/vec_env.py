@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.common.errors import InputError
+from metaschedule.envs.table_vector_env import TableVectorEnv
 from metaschedule.envs.vector_env import MetaScheduleVectorEnv
 
 
@@ -43,7 +44,11 @@ class NativeVecEnv(VecEnv):
     def __init__(self, count: int, settings: Sequence[Mapping[str, Any]]) -> None:
         if any("autoreset_mode" in each for each in settings):
             raise InputError("autoreset_mode cannot be set: a VecEnv resets in the same step")
-        self.parts = [MetaScheduleVectorEnv(count, AutoresetMode.SAME_STEP, **e) for e in settings]
+        kinds = [TableVectorEnv if "task" in each else MetaScheduleVectorEnv for each in settings]
+        self.parts: list[Any] = [
+            kind(count, AutoresetMode.SAME_STEP, **each)
+            for kind, each in zip(kinds, settings, strict=True)
+        ]
         self.envs = [env for part in self.parts for env in part.envs]
         super().__init__(len(self.envs), self.envs[0].observation_space, self.envs[0].action_space)
         self._returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)

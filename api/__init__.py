@@ -1,4 +1,4 @@
-"""Tensor program scheduling as a Gymnasium environment. Importing registers its two ids."""
+"""Tensor program scheduling as a Gymnasium environment. Importing registers its ids."""
 
 from metaschedule import rules
 from metaschedule.codegen.backends import as_target as target
@@ -45,9 +45,12 @@ from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.draft import Decision
 from metaschedule.envs.space.space import Space
 from metaschedule.envs.specs import register as _register
+from metaschedule.envs.tables.names import table_tasks
+from metaschedule.envs.tables.table import Table
 from metaschedule.envs.tools.demonstrations import demonstration
 from metaschedule.envs.tools.schedule_tools import ScheduleTools
 from metaschedule.report import write_report
+from metaschedule.tabulating.tabulate import make_table
 from metaschedule.tuning.collect import collect
 from metaschedule.tuning.results import TasksResult, TuneResult
 from metaschedule.tuning.tune import tune, tune_tasks
@@ -63,13 +66,14 @@ from metaschedule.workloads.tasks import Task
 __all__ = [
     "Binding", "Candidate", "CostModel", "Database", "Decision", "DeviceError", "Entrant", "Error",
     "GraphObservation", "InputError", "Kernel", "KernelFault", "Measurement", "MeasurementError",
-    "Network", "Record", "Schedule", "ScheduleError", "ScheduleTools", "Space", "Target", "Task",
-    "TasksResult", "Tensor", "TensorIntrinsic", "TuneResult", "Workload", "best_kernel", "build",
-    "collect", "compare", "compute", "cos", "dataset", "demonstration", "einsum", "erf", "exp",
-    "expm1", "export_model", "feature_matrix", "generate", "if_then_else", "load_records", "log",
-    "log1p", "max", "maximum", "measure", "min", "minimum", "operator", "placeholder",
-    "reduce_axis", "reducer", "rules", "save_records", "scan", "sin", "specialize", "sqrt", "sum",
-    "tanh", "target", "tasks_from_onnx", "tune", "tune_tasks", "workload", "write_report",
+    "Network", "Record", "Schedule", "ScheduleError", "ScheduleTools", "Space", "Table", "Target",
+    "Task", "TasksResult", "Tensor", "TensorIntrinsic", "TuneResult", "Workload", "best_kernel",
+    "build", "collect", "compare", "compute", "cos", "dataset", "demonstration", "einsum", "erf",
+    "exp", "expm1", "export_model", "feature_matrix", "generate", "if_then_else", "load_records",
+    "log", "log1p", "make_table", "max", "maximum", "measure", "min", "minimum", "operator",
+    "placeholder", "reduce_axis", "reducer", "rules", "save_records", "scan", "sin", "specialize",
+    "sqrt", "sum", "table_tasks", "tanh", "target", "tasks_from_onnx", "tune", "tune_tasks",
+    "workload", "write_report",
 ]  # fmt: skip
 
 _register(
@@ -82,4 +86,10 @@ _register(
     "MetaScheduleTasks-v0",
     "metaschedule.tuning.tasks_env:MetaScheduleTasksEnv",
     default_reward="model",
+)
+_register(
+    "MetaScheduleTable-v0",
+    "metaschedule.envs.table_env:TableEnv",
+    default_reward="model",  # it takes no `reward`, and is as repeatable as that one
+    vector_entry_point="metaschedule.envs.table_vector_env:TableVectorEnv",
 )

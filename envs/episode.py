@@ -326,6 +326,23 @@ class Batch:
         self.masks, self._address = tables.masks, ctypes.addressof(tables.slots)
         self._copies: Array | None = None
 
+    @property
+    def running(self) -> Array:
+        return np.asarray(self.status == ASKING)
+
+    @property
+    def steps(self) -> Array:
+        return self.slots["steps"]
+
+    @property
+    def legal(self) -> Array:
+        """How many actions are legal in each episode."""
+        return self.slots["legal"]
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        return [each.candidate for each in self.episodes]
+
     def _share(self, parts: int, arguments: tuple[int, ...]) -> int:
         """Visits the slots in several threads. Even after Ctrl-C, none of them outlasts this.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.common.formatting import counted, duration, figure
@@ -24,7 +24,7 @@ from metaschedule.envs.frame import (
     excerpt,
 )
 from metaschedule.envs.reward import Outcome
-from metaschedule.envs.space.draft import Decision
+from metaschedule.envs.space.draft import Choice, Decision
 from metaschedule.workloads.compiling import Schedule
 
 SIDEBAR, BOTTOM = 632, HEIGHT - 40  # where the loop nest ends, in pixels
@@ -53,16 +53,22 @@ def described_effect(decision: Decision, choice: object) -> list[str]:
     return [text.format(n) for text, n in zip(_EFFECTS, effect, strict=False) if n]
 
 
-def as_text(episode: Episode, outcome: Outcome | None) -> str:
-    space, decision = episode.space, episode.decision
-    lines = [f"{space.workload} on {space.target}", "", _nest(episode), ""]
+def pending_lines(answers: Mapping[str, Choice], decision: Decision | None) -> list[str]:
+    """The answers so far, and the actions of the next decision."""
+    lines = ["Decided: " + ", ".join(f"{k} = {v}" for k, v in answers.items())] * bool(answers)
     if decision:
-        if episode.answers:
-            lines += ["Decided: " + ", ".join(f"{k} = {v}" for k, v in episode.answers.items())]
         lines.append(f"Next: {decision.name} ({decision.kind}). Actions:")
         for action, choice in enumerate(decision.choices):
             notes = described_effect(decision, choice)
             lines.append(f"  {action}: {choice}" + (f"  ({', '.join(notes)})" if notes else ""))
+    return lines
+
+
+def as_text(episode: Episode, outcome: Outcome | None) -> str:
+    space, decision = episode.space, episode.decision
+    lines = [f"{space.workload} on {space.target}", "", _nest(episode), ""]
+    if decision:
+        lines += pending_lines(episode.answers, decision)
     elif outcome and outcome.status == "ok":
         how = "measured" if outcome.measured else "predicted"
         lines.append(f"Finished: {outcome.seconds * 1e6:,.1f} us, {how}.")

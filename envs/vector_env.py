@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import zip_longest
 from numbers import Integral
 from typing import Any
 
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
+from gymnasium.vector import AutoresetMode
 
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.workload import Workload
-from metaschedule.common.errors import InputError, one_of, whole_number
-from metaschedule.envs.base import EpisodeError, require_reset
-from metaschedule.envs.drawing import checked_options
+from metaschedule.common.errors import InputError, whole_number
 from metaschedule.envs.episode import Batch
 from metaschedule.envs.observers import flat, with_mask
 from metaschedule.envs.schedule_env import (
@@ -27,16 +22,11 @@ from metaschedule.envs.schedule_env import (
     pay_finished,
     pay_progress,
 )
-from metaschedule.envs.space.actions import ACTIONS
-from metaschedule.envs.stepping import ENDED
-
-_VECTOR_ARGUMENTS = (
-    "num_envs", "vectorization_mode", "autoreset_mode", "max_episode_steps", "disable_env_checker",
-    "threads",
-)  # fmt: skip
+from metaschedule.envs.stepping import ASKING, ENDED
+from metaschedule.envs.vector_base import BaseVectorEnv
 
 
-class MetaScheduleVectorEnv(VectorEnv[Any, Array, Array]):
+class MetaScheduleVectorEnv(BaseVectorEnv[MetaScheduleEnv]):
     """What `gym.make_vec("MetaSchedule-v0", n)` returns.
 
     It steps as a `SyncVectorEnv` would, but its environments share one cost model, `best`,
@@ -55,8 +45,6 @@ class MetaScheduleVectorEnv(VectorEnv[Any, Array, Array]):
         InputError: An argument is invalid.
     """
 
-    metadata = MetaScheduleEnv.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
-
     def __init__(
         self,
         num_envs: int = 1,
@@ -66,92 +54,15 @@ class MetaScheduleVectorEnv(VectorEnv[Any, Array, Array]):
         threads: int = 1,
         **settings: Any,
     ) -> None:
-        if not isinstance(autoreset_mode, AutoresetMode):
-            names = [mode.value for mode in AutoresetMode]
-            autoreset_mode = AutoresetMode(one_of("autoreset_mode", autoreset_mode, names))
-        self.autoreset_mode = autoreset_mode
-        self.metadata = self.metadata | {"autoreset_mode": autoreset_mode}
-        self.num_envs = whole_number("num_envs", num_envs)
-        self.max_episode_steps = (
-            None
-            if max_episode_steps in (None, -1)  # `gym.make` takes -1 for no limit
-            else whole_number("max_episode_steps", max_episode_steps)
-        )
-        self._spec: EnvSpec | None = None
+        super().__init__(num_envs, autoreset_mode, max_episode_steps)
         first = MetaScheduleEnv(**settings)
-        self.envs = [first, *(first.fork() for _ in range(self.num_envs - 1))]
+        self._take([first, *(first.fork() for _ in range(self.num_envs - 1))])
         self.set_attr("draws", first.draws)
         self._batch = Batch([env.episode for env in self.envs], whole_number("threads", threads))
-        self.render_mode = first.render_mode
-        self.single_action_space = first.action_space
-        self.single_observation_space = first.observation_space
-        self.action_space = batch_space(first.action_space, self.num_envs)
-        self.observation_space = batch_space(first.observation_space, self.num_envs)
-
-    @property
-    def spec(self) -> EnvSpec | None:
-        """How to make this vector environment again. Each of `envs` has a spec of its own."""
-        return self._spec
-
-    @spec.setter
-    def spec(self, given: EnvSpec | None) -> None:
-        limit, measures = self.max_episode_steps, self.envs[0].reward_mode != "model"
-        self._spec = given and replace(given, nondeterministic=measures)
-        own = {k: v for k, v in given.kwargs.items() if k not in _VECTOR_ARGUMENTS} if given else {}
-        self.set_attr("spec", given and replace(given, kwargs=own, max_episode_steps=limit))
-
-    @property  # type: ignore[misc]
-    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
-        """The generator of each environment."""
-        return self.get_attr("np_random")
-
-    @property
-    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
-        """The seed of each environment."""
-        return self.get_attr("np_random_seed")
 
     def action_masks(self) -> Array:
         """Returns which actions are legal, as a row of booleans for each environment."""
         return self._batch.masks.astype(bool)
-
-    def reset(
-        self,
-        *,
-        seed: int | Sequence[int | None] | None = None,
-        options: dict[str, Any] | None = None,
-    ) -> tuple[Any, dict[str, Any]]:
-        """Starts an episode in each environment.
-
-        Args:
-            seed: A seed for each environment, or an integer `s` that stands for `s, s + 1, ...`.
-            options: `"reset_mask"`, a boolean for each environment, resets only those that it
-                marks. The other options go to each environment that is reset.
-
-        Returns:
-            The batched observations and `info`.
-
-        Raises:
-            InputError: The seeds or the mask do not match `num_envs`, an option is invalid, or the
-                function that makes workloads has failed. No episode has then changed.
-            EpisodeError: The first reset leaves out an environment.
-        """
-        seeds: Any = seed
-        if seed is None or isinstance(seed, Integral):
-            seeds = [None if seed is None else int(seed) + n for n in range(self.num_envs)]
-        if np.shape(seeds) != (self.num_envs,):
-            raise InputError(f"expected one seed or {self.num_envs} seeds, got {seed!r}")
-        options = checked_options(options)
-        mask = np.asarray(given := options.pop("reset_mask", np.ones(self.num_envs, bool)))
-        if mask.shape != (self.num_envs,) or mask.dtype != bool or not mask.any():
-            raise InputError(
-                f"reset_mask must be {self.num_envs} booleans, of which at least one is true; "
-                f"got {given!r}"
-            )
-        if not all(
-            marked or env.episode.has_begun for marked, env in zip(mask, self.envs, strict=True)
-        ):
-            raise EpisodeError("the first reset() must reset all the environments")
-        return self.restart({n: (seeds[n], options) for n in np.flatnonzero(mask).tolist()})
 
     def restart(
         self, starts: Mapping[int, tuple[int | None, Mapping[str, Any] | None]]
@@ -166,19 +77,6 @@ class MetaScheduleVectorEnv(VectorEnv[Any, Array, Array]):
         info |= {"action_mask": self._batch.masks * marked[:, None], "_action_mask": marked}
         return self._observe(), self._completed(info, marked)
 
-    def _completed(self, info: dict[str, Any], present: Array) -> dict[str, Any]:
-        """With `mask_in_observation`, gives every key to the environments that are `present`."""
-        if not self.envs[0].mask_in_observation:
-            return info
-        names = np.array([env.episode.space.workload.name for env in self.envs], object)
-        for key, blank in (BLANK_INFO | {"workload": names}).items():
-            column = np.full(self.num_envs, blank, object if isinstance(blank, str) else None)
-            column[~present] = None if column.dtype == object else 0
-            if key in info:
-                np.copyto(column, info[key], where=info[f"_{key}"])
-            info |= {key: column, f"_{key}": present.copy()}
-        return info
-
     @property
     def _is_flat(self) -> bool:
         return self.envs[0].observer.observe is flat
@@ -189,48 +87,20 @@ class MetaScheduleVectorEnv(VectorEnv[Any, Array, Array]):
             in_one_call = first.observer.observe_all
             found = in_one_call(self.envs) if in_one_call else self._batch.observe()
             return with_mask(found, self._batch.masks) if first.mask_in_observation else found
-        space, each = self.single_observation_space, [env.observe() for env in self.envs]
-        batch: Any = create_empty_array(space, self.num_envs)
-        try:
-            return concatenate(space, each, batch)
-        except (LookupError, TypeError, ValueError) as error:
-            raise InputError(f"an observation does not fit its space, {space}: {error!r}") from None
+        return self._stacked()
+
+    def _begun(self) -> Array:
+        return np.asarray((self._batch.status == ASKING) | (self._batch.status == ENDED))
+
+    def _blank_info(self) -> dict[str, Any]:
+        names = np.array([env.episode.space.workload.name for env in self.envs], object)
+        return BLANK_INFO | {"workload": names}
 
     def _over(self) -> tuple[Array, Array]:
         """Which episodes have ended, and which are at the limit of steps."""
         limit, batch = self.max_episode_steps, self._batch
         are_cut = batch.slots["steps"] == limit if limit else np.zeros(self.num_envs, bool)
         return batch.status == ENDED, are_cut
-
-    def _checked(self, actions: Array, over: Array) -> Array:
-        """Each environment's action. Where the episode is over, it is ignored."""
-        require_reset(np.count_nonzero(self._batch.status) == self.num_envs or None, "step()")
-        if self.autoreset_mode == AutoresetMode.DISABLED and over.any():
-            raise EpisodeError(
-                f"the episodes of the environments {np.flatnonzero(over).tolist()} have ended, and "
-                'autoreset is disabled; call reset(options={"reset_mask": ended}) first'
-            )
-        given, count = np.asarray(actions), self.num_envs
-        if given.shape in ((count,), (count, 1)) and given.dtype.kind in "iu":
-            wanted = given.astype(np.int64).ravel()
-            wanted[over] = 0
-            if not np.count_nonzero(wanted.view(np.uint64) >= ACTIONS):  # or is negative
-                return wanted
-        raise InputError(f"expected {count} integers from 0 to {ACTIONS - 1}, got {actions!r}")
-
-    def _columns(self, rows: list[int], **entries: Sequence[Any]) -> dict[str, Array]:
-        """Entries of `info` for some of the environments, with masks, as Gymnasium has them."""
-        if not rows:
-            return {}
-        info, at, present = {}, np.array(rows), np.zeros(self.num_envs, bool)
-        present[at] = True
-        for key, values in entries.items():
-            kind = type(values[0])
-            is_number = kind in (bool, int, float)
-            column = np.zeros(self.num_envs, kind) if is_number else np.empty(self.num_envs, object)
-            column[at] = values if is_number else np.fromiter(values, object, len(rows))
-            info[key], info[f"_{key}"] = column, present.copy()
-        return info
 
     def _begin(self, rows: list[int], named: Sequence[Workload | None] = ()) -> dict[str, Array]:
         """All the workloads are drawn first, so that a failure leaves every episode as it was."""
@@ -301,32 +171,3 @@ class MetaScheduleVectorEnv(VectorEnv[Any, Array, Array]):
         everyone = np.ones(self.num_envs, bool)
         info |= {"action_mask": self._batch.masks.copy(), "_action_mask": everyone}
         return self._observe(), rewards, terminated, truncated, self._completed(info, everyone)
-
-    def call(self, name: str, *args: Any, **keywords: Any) -> tuple[Any, ...]:
-        """Calls a method of each environment, or reads an attribute."""
-        found = (getattr(env, name) for env in self.envs)
-        return tuple(each(*args, **keywords) if callable(each) else each for each in found)
-
-    def get_attr(self, name: str) -> tuple[Any, ...]:
-        """Returns an attribute of each environment."""
-        return self.call(name)
-
-    def set_attr(self, name: str, values: Any) -> None:
-        """Sets an attribute of each environment. A list or a tuple has a value for each."""
-        if not isinstance(values, list | tuple):
-            values = [values] * self.num_envs
-        if len(values) != self.num_envs:
-            raise InputError(
-                f"set_attr takes one value, or a list or tuple of {self.num_envs}; "
-                f"got {len(values)} values"
-            )
-        for env, value in zip(self.envs, values, strict=True):
-            setattr(env, name, value)
-
-    def render(self) -> tuple[Any, ...]:
-        """Returns each environment's rendering."""
-        return self.call("render")
-
-    def close_extras(self, **kwargs: Any) -> None:
-        """Closes each environment."""
-        self.call("close")

@@ -9,7 +9,7 @@ import pytest
 
 from metaschedule.codegen.cuda import driver, runtime
 from metaschedule.cost_model.measuring import device_timing, disturbance
-from support import faults
+from support import faults, tables
 from support import load as made_up_load
 
 measuring = importlib.import_module("metaschedule.cost_model.measuring.measure")
@@ -58,3 +58,10 @@ def fake_gpu(monkeypatch):
     yield lambda **settings: monkeypatch.setenv("FAKE_CUDA", json.dumps(settings))
     _forget_the_device()
     sys.modules.update(real)
+
+
+@pytest.fixture(scope="session")
+def tiny_table(tmp_path_factory):
+    """The path of a table of ten schedules, which the tests must not change."""
+    tables.make(path := tmp_path_factory.mktemp("table") / "tiny.json.xz")
+    return path

@@ -27,6 +27,7 @@ EXAMPLES = {
     "14_rllib.py": ("--updates 1 --steps 256", r"mean reward 0\.\d+, 0 actions masked"),
     "15_minari.py": ("--episodes 2", r"reward (\S+), replayed \1, .*\nreward (\S+), replayed \2,"),
     "17_language_model.py": ("--scripted", r"(?s)Refused.*Predicted time.*\nreward 0\.[5-9]"),
+    "18_table_benchmark.py": ("--seeds 2 --task conv2d-legacy", r"climber scores -?[01]\.\d+ \("),
     "16_graph_network.py": ("--workloads 1 --epochs 1 --reward model", r"expert earns [01]\.\d"),
 }
 

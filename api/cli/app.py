@@ -17,6 +17,7 @@ from metaschedule.cli.export import export
 from metaschedule.cli.fit import fit
 from metaschedule.cli.progress import with_notes
 from metaschedule.cli.report import report
+from metaschedule.cli.tables import tables, tabulate
 from metaschedule.cli.tasks import tasks
 from metaschedule.cli.train import train
 from metaschedule.cli.tune import tune
@@ -31,7 +32,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (tune, tasks, report, export, collect, fit, train, compare, workloads):
+for command in (
+    tune, tasks, report, export, collect, fit, train, compare, tables, tabulate, workloads,
+):  # fmt: skip
     app.command()(command)
 
 

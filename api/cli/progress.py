@@ -54,6 +54,8 @@ def progress(unit: str) -> Iterator[Callable[..., None]]:
             never_fail_to_encode(file)
             bar = tqdm(total=total, initial=done, unit=unit, file=file, dynamic_ncols=True)
             bars.append(stack.enter_context(bar))
+        if total != bars[0].total:  # another step has begun
+            bars[0].reset(total)
         bars[0].set_postfix_str(note, refresh=False)
         bars[0].update(min(done, total) - bars[0].n)
 

@@ -11,11 +11,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args
 
+import numpy as np
 from msgspec import Meta
 
 from metaschedule.agents import Agent, Search, as_agent
 from metaschedule.agents.actor import is_policy
-from metaschedule.common.documents import Count, Document, Text
+from metaschedule.common.documents import Count, Document, Text, dumps
 from metaschedule.common.errors import InputError
 from metaschedule.cost_model import usage
 from metaschedule.cost_model.measuring.machines import Local
@@ -26,6 +27,8 @@ from metaschedule.cost_model.records.stored import Seconds, SecondsOrZero
 from metaschedule.envs.search.trials import Proposer, measure_all
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.space import Space
+from metaschedule.envs.tables.space import TableSpace
+from metaschedule.envs.tables.stand_ins import TableMachine
 from metaschedule.envs.task_machines import PredictingMachine
 from metaschedule.tuning.finalists import failure_causes, winner_of
 
@@ -103,13 +106,13 @@ class Run(Document):
     trials: Annotated[list[Seconds | None], Meta(max_length=1_000_000)]
     predicted: list[_Prediction | None]  # for each trial, by the model that the run began with
     queries: Count
-    wall_seconds: SecondsOrZero  # 0 with predicted times, so that such a run is the same everywhere
-    trace: Text | None  # of the winner
+    wall_seconds: SecondsOrZero  # 0 with predicted times, and simulated on a table
+    trace: Text | None  # of the winner; on a table, its decisions
     seconds: Seconds | None  # the winner's time, interleaved with the other runs' winners
     digest: Text  # of the agent, its cost model and the rules
     search_disturbed: bool = False  # other work disturbed a timing, which may have misled the agent
     seconds_disturbed: bool = False  # other work disturbed the timing that gave `seconds`
-    times: Literal["measured", "predicted"] = "measured"  # what `trials` and `seconds` are
+    times: Literal["measured", "predicted", "table"] = "measured"  # what `trials` and `seconds` are
 
     @property
     def disturbed(self) -> bool:
@@ -129,19 +132,30 @@ class _PredictedTrials(_Trials, PredictingMachine):
     pass
 
 
+class _TableTrials(_Trials, TableMachine):
+    pass
+
+
 def run(
     label: str, make: Callable[[], Agent], space: Space, model: CostModel, trials: int,
     queries: int | None, seed: int, digest: str = "", judge: CostModel | None = None,
+    noise: bool = False,
 ) -> Run:  # fmt: skip
     """Makes one run. An agent's error or overspending is not raised, but becomes its status.
 
-    If there is a `judge`, its predictions stand in for measurements, and nothing is timed.
+    If there is a `judge`, its predictions stand in for measurements, and nothing is timed. Nor is
+    anything on a table, where the agent sees recorded timings if there is `noise`, and the run is
+    judged by the true times.
     """
     # The workload is part of the seed, or similar workloads would get the same random choices.
     seeds = [seed, int(space.workload.key[:8], 16)]
     search = Search(space, model, trials, queries, seeds)
     status, detail, winner = FINISHED, "", None
     machine = _PredictedTrials(space.target, judge) if judge else _Trials(space.target)
+    table = None
+    if isinstance(space, TableSpace):
+        draws = np.random.default_rng([*seeds, 1]) if noise else None
+        machine = table = _TableTrials(space, draws)
     measurer().forget()
     disturbances = measurer().disturbances
     start, guesses = time.perf_counter(), list[float]()
@@ -157,7 +171,11 @@ def run(
         with usage.metering(search) as meter:
             measure_all(Proposer(search, make()).take_if_due, machine, after_trial)
         own_kernels = meter.kernels
-        timed = [Candidate(r.schedule, r.target, r.decisions) for r in search.history if r.ok]
+        timed = [
+            space.replay(r.decisions) if table else Candidate(r.schedule, r.target, r.decisions)
+            for r in search.history
+            if r.ok
+        ]
         with usage.exempt():
             guesses = list(map(float, model.predict(timed))) if timed and not judge else []
     except (Exception, SystemExit) as error:
@@ -169,8 +187,11 @@ def run(
         status, detail = OVERSPENT, f"it asked for more than its {queries} queries"
     elif (sent := len(history) + own_kernels) > trials:
         status, detail = OVERSPENT, f"it timed {sent} kernels, and had {trials} trials"
-    if status == FINISHED and judge:
-        if not (winner := search.best):
+    if table:
+        for record, true in zip(history, table.true_seconds, strict=False):
+            record.seconds = true
+    if status == FINISHED and (judge or table):
+        if not (winner := min((r for r in history if r.ok), key=lambda r: r.seconds, default=None)):
             status, detail = NO_KERNEL, failure_causes(history) or "it proposed nothing"
     elif status == FINISHED:
         try:
@@ -186,12 +207,14 @@ def run(
         if record.ok:
             seconds[n + own] = record.seconds
             predicted[n + own] = guesses.pop(0) if guesses else None
-    trace = winner.trace if winner else None
+    trace = (dumps(winner.decisions) if table else winner.trace) if winner else None
     made = Run(
         label, seed, status, detail, seconds, predicted, search.queries, 0, trace, None, digest
     )
-    if judge:
-        made.times, made.seconds = "predicted", winner.seconds if winner else None
+    if judge or table:
+        made.times = "table" if table else "predicted"
+        made.seconds = winner.seconds if winner else None
+        made.wall_seconds = table.clock if table else 0
     else:
         made.wall_seconds, made.search_disturbed = wall, measurer().disturbances > disturbances
     return made

@@ -11,12 +11,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 from msgspec.structs import asdict
 
-from metaschedule.codegen.language.workload import Workload
 from metaschedule.common.errors import InputError
 from metaschedule.common.files import Kind, write_whole
 from metaschedule.common.formatting import visible
@@ -31,11 +30,12 @@ RESAMPLES = 4000
 class Settings(TypedDict):
     """What all the runs of a comparison share."""
 
-    reward: NotRequired[str]  # "measure", or "model" if all the times are predicted
+    reward: NotRequired[str]  # "measure", "model" if all the times are predicted, or "table"
     target: str  # the target's key
     machine: str  # the key of the hardware that took the times
     rules: str  # the rule set's name
     hints: NotRequired[bool]  # whether the agents saw the rules' weights
+    noise: NotRequired[bool]  # on tables, whether they saw recorded timings
 
 
 class Budget(TypedDict):
@@ -58,7 +58,7 @@ class Estimate(NamedTuple):
         return f"{self.mean:.3f}{interval}"
 
 
-def _rounded(value: float) -> float:
+def rounded(value: float) -> float:
     """Drops the last digits, in which the logarithms of different processors disagree."""
     return float(f"{value:.10g}")
 
@@ -73,9 +73,9 @@ def estimate(groups: Sequence[Sequence[float]]) -> Estimate | None:
         return None
     units = logs[0] if len(logs) == 1 else np.array([each.mean() for each in logs])
     if len(units) == 1:
-        return Estimate(_rounded(math.exp(units[0])))
+        return Estimate(rounded(math.exp(units[0])))
     means = np.random.default_rng(0).choice(units, (RESAMPLES, len(units))).mean(1)
-    return Estimate(*map(_rounded, np.exp([units.mean(), *np.quantile(means, [0.025, 0.975])])))
+    return Estimate(*map(rounded, np.exp([units.mean(), *np.quantile(means, [0.025, 0.975])])))
 
 
 class Standing(NamedTuple):
@@ -91,6 +91,12 @@ class Standing(NamedTuple):
     failures: dict[str, int]  # how many runs failed, by status
     first_failure: str
     disturbed: int  # how many runs other work on the machine has spoiled
+
+    @property
+    def failed(self) -> str:
+        """The failures, in words."""
+        counts = ", ".join(f"{count} {status}" for status, count in self.failures.items())
+        return f"{counts}: {self.first_failure}" if counts else "0"
 
 
 def _overestimate(run: Run) -> float | None:
@@ -109,6 +115,10 @@ def _markdown_cell(text: object) -> str:
     return "".join(f"\\{each}" if each in "\\|<>[]*`" else each for each in words)
 
 
+def markdown(lines: Sequence[Sequence[object]]) -> str:
+    return "\n".join(f"| {' | '.join(map(_markdown_cell, line))} |" for line in lines)
+
+
 def _csv_cell(value: object) -> object:
     """Escapes a CSV cell, so that a spreadsheet does not run it as a formula."""
     return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
@@ -120,12 +130,21 @@ class Leaderboard:
 
     settings: Settings
     budgets: dict[str, Budget]  # by agent
-    runs: dict[Workload, list[Run]]
+    runs: dict[Any, list[Run]]  # by workload, or by table
+
+    _estimate = staticmethod(estimate)
 
     @property
     def predicted(self) -> bool:
         """Whether all the times are a cost model's predictions, and none was measured."""
         return self.settings.get("reward") == "model"
+
+    def _require_agents(self, *labels: str) -> None:
+        for label in labels:
+            if label not in self.budgets:
+                raise InputError(
+                    f"there is no agent {label!r}; they are: {', '.join(self.budgets)}"
+                )
 
     def _values(self, agent: str, of: Callable[[Run], float | None]) -> list[list[float]]:
         return [
@@ -151,11 +170,7 @@ class Leaderboard:
         Raises:
             InputError: No agent has that label.
         """
-        for label in (agent, against or agent):
-            if label not in self.budgets:
-                raise InputError(
-                    f"there is no agent {label!r}; they are: {', '.join(self.budgets)}"
-                )
+        self._require_agents(agent, against or agent)
         groups = []
         for runs, fastest in zip(self.runs.values(), self._fastest, strict=True):
             theirs = {run.seed: run.seconds for run in runs if run.agent == against}
@@ -165,7 +180,7 @@ class Leaderboard:
                 if run.agent == agent and run.seconds
                 and (other := fastest if against is None else theirs.get(run.seed))
             ])  # fmt: skip
-        return estimate(groups)
+        return self._estimate(groups)
 
     @cached_property
     def standings(self) -> list[Standing]:
@@ -182,7 +197,7 @@ class Leaderboard:
                 agent,
                 speeds[agent],
                 None if agent == order[0] else self.speed(agent, order[0]),
-                estimate(self._values(agent, _overestimate)),
+                self._estimate(self._values(agent, _overestimate)),
                 statistics.fmean(len(run.trials) for run in own[agent]),
                 statistics.fmean(run.queries for run in own[agent]),
                 statistics.fmean(run.wall_seconds for run in own[agent]),
@@ -205,16 +220,15 @@ class Leaderboard:
             ["---", *["---:"] * 6, "---"],
         ]  # fmt: skip
         for each in self.standings:
-            counts = ", ".join(f"{count} {status}" for status, count in each.failures.items())
             lines.append((
                 each.agent + " (disturbed)" * bool(each.disturbed), *each[1:4],
                 f"{each.trials:.0f}", f"{each.queries:.0f}", f"{each.wall_seconds:.1f}",
-                f"{counts}: {each.first_failure}" if counts else 0,
+                each.failed,
             ))  # fmt: skip
         if self.predicted:  # no speed was measured, and no run was timed
             lines = [(*line[:3], *line[4:6], line[7]) for line in lines]
             lines[0] = ("agent", "predicted speed", *lines[0][2:])
-        table = "\n".join(f"| {' | '.join(map(_markdown_cell, line))} |" for line in lines)
+        table = markdown(lines)
         if self.predicted:
             return (
                 f"{table}\n\nAll times are predicted by a cost model, for "
@@ -238,11 +252,18 @@ class Leaderboard:
                 np.maximum.accumulate([best / t if t else 0.0 for t in run.trials]) for run in own
             ])  # fmt: skip
         return [
-            estimate(
+            self._estimate(
                 [[s for each in group if (s := each[min(n, len(each) - 1)])] for group in groups]
             )
             for n in range(self.budgets[agent]["trials"])
         ]
+
+    def _label(self, axes: Any) -> None:
+        axes.set(xlabel="trials", ylabel="best speed so far / best of any run")
+        if self.predicted:
+            axes.set_title("All times are predicted by a cost model; nothing was measured")
+        if self.disturbed:
+            axes.set_title("Other work on the machine disturbed some of these times")
 
     def _picture(self, curves: dict[str, list[Estimate | None]]) -> bytes:
         from matplotlib.figure import Figure
@@ -253,11 +274,7 @@ class Leaderboard:
             mean, low, high = np.array([each or [math.nan] * 3 for each in curve], float).T
             lines += axes.plot(np.arange(len(curve)) + 1, mean, marker="." * (len(curve) < 40))
             axes.fill_between(np.arange(len(curve)) + 1, low, high, alpha=0.12)
-        axes.set(xlabel="trials", ylabel="best speed so far / best of any run")
-        if self.predicted:
-            axes.set_title("All times are predicted by a cost model; nothing was measured")
-        if self.disturbed:
-            axes.set_title("Other work on the machine disturbed some of these times")
+        self._label(axes)
         axes.grid(alpha=0.3)
         for text in axes.legend(lines, list(map(visible, curves))).get_texts():
             text.set_parse_math(False)
@@ -280,6 +297,9 @@ class Leaderboard:
                 )))  # fmt: skip
         return file.getvalue().encode(errors="backslashreplace")  # a file's name may be no text
 
+    def _summary(self) -> dict[str, object]:
+        return {"standings": [each._asdict() for each in self.standings]}
+
     def write(self, folder: Path) -> None:
         """Writes `results.json`, `results.csv`, `table.md` and `curves.png` to a folder."""
         curves = {each.agent: self.curve(each.agent) for each in self.standings}
@@ -287,7 +307,7 @@ class Leaderboard:
             "settings": self.settings,
             "agents": self.budgets,
             "disturbed": self.disturbed,
-            "standings": [each._asdict() for each in self.standings],
+            **self._summary(),
             "curves": curves,
             "runs": [
                 {"workload": workload.name, **asdict(run)}

@@ -44,12 +44,12 @@ class Proposer:
         search = self.search
         workload, target = search.space.workload, search.space.target
         for candidate in self._candidates:
-            if not isinstance(candidate, Candidate) or candidate.schedule.workload != workload:
+            if not isinstance(candidate, Candidate) or candidate.workload != workload:
                 raise InputError(f"an agent must yield candidates of its space, got {candidate!r}")
             if candidate.target != target:
                 raise InputError(f"a candidate is for {candidate.target}, and not for {target}")
             is_allowed = search.space.rules.is_relaxed or candidate.rejection is not None
-            if not is_allowed and candidate.schedule.trace.is_relaxed:
+            if not is_allowed and candidate.is_relaxed:
                 raise InputError(f"an agent has yielded a candidate in which {NOT_RELAXED}")
             return Trial(search, candidate)
         if self._promised <= search.begun < search.trials:
@@ -75,7 +75,7 @@ def measure_all(
             return
         for ended, measurement in machines.receive(wait=not trial):
             search, candidate = in_flight.pop(ended)
-            record = Record.of(candidate, measurement, search.space.rules.name)
+            record = candidate.record(measurement, search.space.rules.name)
             search.in_flight -= 1
             search.add(record)
             on_record(record)

@@ -13,6 +13,7 @@ import numpy as np
 
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
+from metaschedule.cost_model.records.record import Measurement, Record
 from metaschedule.envs.space.draft import Choice, Decision
 from metaschedule.workloads.compiling import Schedule
 
@@ -43,6 +44,15 @@ class Candidate:
     def workload(self) -> Workload:
         """What the schedule computes."""
         return self.schedule.workload
+
+    @property
+    def is_relaxed(self) -> bool:
+        """Whether the schedule uses a relaxed primitive, such as `winograd`."""
+        return self.schedule.trace.is_relaxed
+
+    def record(self, measurement: Measurement, rules: str) -> Record:
+        """Returns the record of its trial. `rules` names the rule set that made it."""
+        return Record.of(self, measurement, rules)
 
     @cached_property
     def key(self) -> frozenset[tuple[str, Choice]]:

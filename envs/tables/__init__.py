@@ -1,0 +1,1 @@
+"""Tables of measured times: their file, and the space and the environments that look times up."""
