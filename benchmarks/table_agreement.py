@@ -1,6 +1,6 @@
 """How well the tables rank the built-in agents as live runs on the full spaces do.
 
-python benchmarks/table_agreement.py FOLDER --seeds 2
+python benchmarks/table_agreement.py FOLDER --seeds 1
 
 Each table's workload is searched under its unreduced rules, on one core of this machine, with the
 real cost model and the budgets of `compare`. At the end the table's optimum is timed beside the
@@ -43,7 +43,7 @@ def optimum_against(table: ms.Table, runs: list[Any], target: ms.Target) -> floa
     return theirs.seconds / ours.seconds
 
 
-def main(folder: Path, seeds: int = 2, table_seeds: int = 100) -> None:
+def main(folder: Path, seeds: int = 1, table_seeds: int = 100) -> None:
     target, tables = replace(ms.target("cpu"), cores=1), ms.table_tasks()
     looked_up = ms.compare(list(AGENTS), "table", seeds=table_seeds, folder=folder / "table")
     live, disturbed = {}, 0
