@@ -150,6 +150,15 @@ class Forest:
             leaves[:, t] = [round(values[n] / UNIT) for n in nodes[2**depth :]]
         return Forest(base, columns, thresholds, leaves)
 
+    @property
+    def depth(self) -> int:
+        return len(self.leaves).bit_length() - 1
+
+    def __add__(self, other: Forest) -> Forest:
+        """The trees of both, which must have one depth."""
+        arrays = [np.hstack([getattr(self, name), getattr(other, name)]) for name in _ARRAYS]
+        return Forest(self.base + other.base, *arrays)
+
     @cached_property
     def _compiled(self) -> tuple[Image, int, list[Array]]:
         """The trees, the width of row that they need, and the arrays that they point into."""
@@ -160,8 +169,7 @@ class Forest:
                 np.ascontiguousarray(padded.reshape(nodes, -1, TOGETHER).swapaxes(0, 1), dtype)
             )
         columns, thresholds, leaves = (each.ctypes.data for each in arrays)
-        depth = nodes.bit_length() - 1
-        trees = Trees(len(arrays[0]), depth, columns, thresholds, leaves, float(self.base))
+        trees = Trees(len(arrays[0]), self.depth, columns, thresholds, leaves, float(self.base))
         return Image(trees), int(self.columns.max(initial=0)) + 1, arrays
 
     def address(self, width: int) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, NoReturn, TypeAlias
 
 import numpy as np
 from msgspec import UNSET, Meta, UnsetType
@@ -57,12 +57,14 @@ class _StoredModel(Archive):
     prior: StoredPrior | UnsetType = UNSET
 
 
+def _outdated(layout: Layout) -> NoReturn:
+    raise InputError("it was not fitted again when the features changed")
+
+
 @cache
 def _shipped(layout: Layout) -> Prior:
     with MODEL.read(SHIPPED if layout == CPU else SHIPPED_GPU, _StoredModel) as stored:
-        if stored.prior is not UNSET and (prior := Prior.from_stored(stored.prior)):
-            return prior
-        raise InputError("it was not fitted again when the features changed")
+        return Prior.from_stored(stored.prior or _outdated(layout), _outdated)
 
 
 class CostModel:
@@ -223,7 +225,7 @@ class CostModel:
             records = stored.take_records()
             target, prior = target_from_json(entry("its target", stored.targets, 0)), None
             if stored.prior is not UNSET:
-                prior = Prior.from_stored(stored.prior) or _shipped(layout_of(target))
+                prior = Prior.from_stored(stored.prior, _shipped)
             model = CostModel(target, prior)
             model.update(records)
         if model._fitted < model._seen:

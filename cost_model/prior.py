@@ -27,6 +27,8 @@ HUBER = 0.07  # the error of the logarithm at which the loss turns from quadrati
 RUN_LENGTH = 16  # consecutive records of a workload, which were timed at about the same moment
 DRIFT_SHARE = 0.9  # how much of a run's mean error the loss puts down to the machine
 HELD_OUT = 4  # one workload in this many is held out, to learn the uncertainty from
+FEWEST_RECORDS = 2 * HELD_OUT
+CALIBRATION_ROUNDS, RECORDS_PER_CALIBRATION_ROUND, CALIBRATION_ETA = 120, 25, 0.14
 _Version = Annotated[int, Meta(ge=0, le=2**31)]
 
 
@@ -44,7 +46,9 @@ def _runs(groups: Array) -> Array:
     return runs
 
 
-def _fit_errors(rows: Array, errors: Array, groups: Array, weights: Array) -> Forest:
+def _boosted(
+    rows: Array, errors: Array, groups: Array, weights: Array, rounds: int, **given: float
+) -> Forest:
     """Machine speed drifts, so the Huber loss subtracts most of the mean error of each run."""
     runs = _runs(groups)
 
@@ -58,9 +62,13 @@ def _fit_errors(rows: Array, errors: Array, groups: Array, weights: Array) -> Fo
         pull = damping(misses)
         return misses * pull, pull
 
+    return Forest.train(rows, errors, weights, rounds, objective, **PARAMETERS | given)
+
+
+def _fit_errors(rows: Array, errors: Array, groups: Array, weights: Array) -> Forest:
     rounds = min(ROUNDS, max(len(rows) // RECORDS_PER_ROUND, 100))
     eta = 0.05 * (ROUNDS / rounds) ** 0.5  # fewer trees must each go further
-    return Forest.train(rows, errors, weights, rounds, objective, eta=eta, **PARAMETERS)
+    return _boosted(rows, errors, groups, weights, rounds, eta=eta)
 
 
 def _fit_uncertainty(rows: Array, errors: Array, groups: Array, weights: Array) -> Forest:
@@ -102,10 +110,18 @@ class StoredPrior(Document, kw_only=True):
     errors: StoredForest
     uncertainty: StoredForest = field(name="spread")
     records: Packed | None  # the JSON of an `Archive`
+    calibration: Packed | UnsetType = UNSET  # another, of the records behind its last trees
 
 
-def _unpacked_records(text: Array) -> list[Record]:
-    return convert(SIZE.parsed(str(text.data, "utf-8")), Archive).take_records()
+def _packed_records(records: Sequence[Record]) -> Packed:
+    with prefixed("a model cannot hold these records:"):
+        return Packed.of(np.frombuffer(SIZE.checked(dumps(Archive.of(records))).encode(), np.uint8))
+
+
+def _unpacked_records(packed: Packed | None) -> list[Record]:
+    if not packed:
+        return []
+    return convert(SIZE.parsed(str(packed.unpack("uint8").data, "utf-8")), Archive).take_records()
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,6 +130,7 @@ class Prior:
     uncertainty: Forest  # the expected size of that prediction's error, on a new workload
     records: Packed | None  # to fit again to when the features change; None in a shipped prior
     layout: features.Layout = features.CPU
+    calibration: Packed | None = None  # the records that `calibrated` was given
 
     @staticmethod
     def fit(
@@ -122,23 +139,33 @@ class Prior:
     ) -> Prior:
         """Fits to the records with clean times. Raises `InputError` if they are few or mixed."""
         records = [record for record in records if record.is_clean]
-        if len(records) < 2 * HELD_OUT:
+        if len(records) < FEWEST_RECORDS:
             raise InputError(
-                f"a fit needs {2 * HELD_OUT} timed records; there are {len(records)}"
+                f"a fit needs {FEWEST_RECORDS} timed records; there are {len(records)}"
                 " whose times no other work disturbed"
             )
         layout, *others = {features.layout_of(record.target) for record in records}
         if others:
             raise InputError("the records are of both CPUs and GPUs; fit a model to each kind")
-        with prefixed("a model cannot hold these records:"):
-            text = SIZE.checked(dumps(Archive.of(records))).encode()
-        data = _training_set(records, on_progress)
-        kept = Packed.of(np.frombuffer(text, np.uint8))
+        kept, data = _packed_records(records), _training_set(records, on_progress)
         return Prior(_fit_errors(*data), _fit_uncertainty(*data), kept, layout)
+
+    def calibrated(self, records: Sequence[Record]) -> Prior:
+        """Adds trees for its errors on records with clean times. Few records give few trees."""
+        if not records:
+            return self
+        kept = _packed_records([*_unpacked_records(self.calibration), *records])
+        rows, errors, groups, weights = _training_set(records, lambda done, total: None)
+        rounds = min(-(-len(rows) // RECORDS_PER_CALIBRATION_ROUND), CALIBRATION_ROUNDS)
+        more = _boosted(
+            rows, errors - self.errors(rows), groups, weights, rounds,
+            eta=CALIBRATION_ETA, max_depth=self.errors.depth,
+        )  # fmt: skip
+        return replace(self, errors=self.errors + more, calibration=kept)
 
     def training_records(self) -> list[Record]:
         """The records that it was fitted to. The shipped priors do not keep theirs."""
-        return _unpacked_records(self.records.unpack("uint8")) if self.records else []
+        return _unpacked_records(self.records)
 
     def to_stored(self) -> StoredPrior:
         return StoredPrior(
@@ -146,25 +173,32 @@ class Prior:
             errors=self.errors.to_stored(),
             uncertainty=self.uncertainty.to_stored(),
             records=self.records,
+            calibration=self.calibration or UNSET,
         )
 
     @staticmethod
-    def from_stored(stored: StoredPrior) -> Prior | None:
+    def from_stored(stored: StoredPrior, shipped: Callable[[features.Layout], Prior]) -> Prior:
         """Restores a prior. Trees over older features are fitted again, from their records.
 
-        Returns None if such trees have no records, as in a copy of a shipped prior.
+        If such trees have no records, as in a copy of a shipped prior, `shipped` replaces them.
+        Either way, a calibration is then repeated.
         """
         if (stored.features is UNSET) == (stored.gpu_features is UNSET):
             raise InputError("`prior` must have either `features` or `gpu_features`")
         layout = features.GPU if stored.features is UNSET else features.CPU
         if (version := getattr(stored, layout.key)) > layout.version:
             raise InputError(f"its features, version {version}, are from a newer release")
-        text = stored.records.unpack("uint8") if stored.records else None  # finds any damage now
+        calibration = None if stored.calibration is UNSET else stored.calibration
+        for packed in filter(None, (stored.records, calibration)):
+            packed.unpack("uint8")  # finds any damage now
         if version < layout.version:
-            return None if text is None else Prior.fit(_unpacked_records(text))
+            base = (
+                Prior.fit(_unpacked_records(stored.records)) if stored.records else shipped(layout)
+            )
+            return base.calibrated(_unpacked_records(calibration))
         errors = Forest.from_stored(stored.errors, layout.width)
         uncertainty = Forest.from_stored(stored.uncertainty, layout.width)
-        return Prior(errors, uncertainty, stored.records, layout)
+        return Prior(errors, uncertainty, stored.records, layout, calibration)
 
     def __deepcopy__(self, memo: object) -> Prior:
         return self

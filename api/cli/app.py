@@ -11,6 +11,7 @@ import sys
 
 import typer
 
+from metaschedule.cli.calibrate import calibrate
 from metaschedule.cli.collect import collect
 from metaschedule.cli.compare import compare
 from metaschedule.cli.export import export
@@ -33,7 +34,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    tune, tasks, report, export, collect, fit, train, compare, tables, tabulate, workloads,
+    tune, tasks, report, export, collect, fit, calibrate, train, compare, tables, tabulate,
+    workloads,
 ):  # fmt: skip
     app.command()(command)
 

@@ -18,19 +18,34 @@ from metaschedule.cost_model.records.record import Record
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.presets import Rules
 from metaschedule.envs.space.space import Space
-from metaschedule.tuning.run import open_run
+from metaschedule.tuning.run import TuningRun, open_run
 from metaschedule.workloads.names import Workloads, dataset
 
 BATCH = 32
 SEARCH = Evolution(BATCH, random_share=0, final_share=0, queries_per_trial=5, least_queries=0)
 
 
+def random_batch(search: Search, count: int) -> list[Candidate]:
+    """Untried candidates, of which a third are sampled uniformly."""
+    batch = list(search.fresh_samples(weighted=False, count=count // 3))
+    return batch + list(search.fresh_samples(besides=batch, count=count - len(batch)))
+
+
+def stored_batch(run: TuningRun, measurer: BatchMeasurer, batch: list[Candidate]) -> list[Record]:
+    """Measures a batch, and adds its records to the run's history and database."""
+    results = zip(batch, measurer.measure(batch), strict=True)
+    records = [Record.of(*each, run.rules.name) for each in results]
+    kept = [replace(each) for each in records]  # without their large schedules
+    run.history.extend(kept)
+    if run.database:
+        run.database.add(*kept)
+    return records
+
+
 def _batches(search: Search) -> Iterator[list[Candidate]]:
-    """Yields random batches, a third of each sampled uniformly, and then searched ones."""
+    """Yields random batches, and then searched ones."""
     while (count := min(BATCH, search.trials_left - search.trials // 2)) > 0:
-        batch = list(search.fresh_samples(weighted=False, count=count // 3))
-        batch += search.fresh_samples(besides=batch, count=count - len(batch))
-        if not batch:
+        if not (batch := random_batch(search, count)):
             return
         search.planned = batch
         yield batch
@@ -86,12 +101,7 @@ def collect(
                 model, seeds = copy.deepcopy(run.model), [seed, n, len(earlier)]
                 search = Search(space, model, trials, None, seeds, earlier)
                 for batch in _batches(search):
-                    results = zip(batch, measurer.measure(batch), strict=True)
-                    records = [Record.of(*each, run.rules.name) for each in results]
-                    kept = [replace(each) for each in records]  # without their large schedules
-                    run.history.extend(kept)
-                    store.add(*kept)
-                    for record in records:
+                    for record in stored_batch(run, measurer, batch):
                         search.add(record)
                     on_progress(n * trials + len(search.history), total)
                 on_progress((n + 1) * trials, total)
