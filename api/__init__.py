@@ -31,6 +31,7 @@ from metaschedule.common.errors import Error, InputError, ScheduleError
 from metaschedule.comparing.compare import compare
 from metaschedule.comparing.entrants import Entrant
 from metaschedule.cost_model.features.rows import feature_matrix
+from metaschedule.cost_model.held_out import held_out_records
 from metaschedule.cost_model.measuring.measure import MeasurementError, measure
 from metaschedule.cost_model.model import CostModel
 from metaschedule.cost_model.records.archive import load_records, save_records
@@ -49,8 +50,10 @@ from metaschedule.envs.tables.names import table_tasks
 from metaschedule.envs.tables.table import Table
 from metaschedule.envs.tools.demonstrations import demonstration
 from metaschedule.envs.tools.schedule_tools import ScheduleTools
+from metaschedule.evaluating import evaluate_model
 from metaschedule.report import write_report
 from metaschedule.tabulating.tabulate import make_table
+from metaschedule.tuning.calibrate import calibrate
 from metaschedule.tuning.collect import collect
 from metaschedule.tuning.results import TasksResult, TuneResult
 from metaschedule.tuning.tune import tune, tune_tasks
@@ -68,12 +71,12 @@ __all__ = [
     "GraphObservation", "InputError", "Kernel", "KernelFault", "Measurement", "MeasurementError",
     "Network", "Record", "Schedule", "ScheduleError", "ScheduleTools", "Space", "Table", "Target",
     "Task", "TasksResult", "Tensor", "TensorIntrinsic", "TuneResult", "Workload", "best_kernel",
-    "build", "collect", "compare", "compute", "cos", "dataset", "demonstration", "einsum", "erf",
-    "exp", "expm1", "export_model", "feature_matrix", "generate", "if_then_else", "load_records",
-    "log", "log1p", "make_table", "max", "maximum", "measure", "min", "minimum", "operator",
-    "placeholder", "reduce_axis", "reducer", "rules", "save_records", "scan", "sin", "specialize",
-    "sqrt", "sum", "table_tasks", "tanh", "target", "tasks_from_onnx", "tune", "tune_tasks",
-    "workload", "write_report",
+    "build", "calibrate", "collect", "compare", "compute", "cos", "dataset", "demonstration",
+    "einsum", "erf", "evaluate_model", "exp", "expm1", "export_model", "feature_matrix", "generate",
+    "held_out_records", "if_then_else", "load_records", "log", "log1p", "make_table", "max",
+    "maximum", "measure", "min", "minimum", "operator", "placeholder", "reduce_axis", "reducer",
+    "rules", "save_records", "scan", "sin", "specialize", "sqrt", "sum", "table_tasks", "tanh",
+    "target", "tasks_from_onnx", "tune", "tune_tasks", "workload", "write_report",
 ]  # fmt: skip
 
 _register(

@@ -1,4 +1,4 @@
-"""Measures the records of data/gpu on this machine's GPU.
+"""Measures the GPU's training and held-out records on this machine's GPU.
 
     python benchmarks/gpu_records.py measure train    random and searched schedules, to fit to
     python benchmarks/gpu_records.py measure test     random ones, for `pretrained.py gpu-ranking`

@@ -1,9 +1,10 @@
 """What the shipped cost model and policy are worth on workloads that they have never seen.
 
     python benchmarks/pretrained.py ranking        the model's order of schedules, against the truth
+    python benchmarks/pretrained.py held-out       measures such records again, on this machine
     python benchmarks/pretrained.py search         short searches with them, against long cold ones
-    python benchmarks/pretrained.py gpu-ranking    the GPU model's, on the records of data/gpu
-    python benchmarks/pretrained.py gpu-fit        makes the shipped GPU model again, from them
+    python benchmarks/pretrained.py gpu-ranking    the GPU model's, on an H100's held-out records
+    python benchmarks/pretrained.py gpu-fit        makes the shipped GPU model again, from data/gpu
 
 Results are kept in --folder, so a run resumes. Delete it to start afresh.
 """
@@ -15,8 +16,8 @@ import math
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
-import numpy as np
 import typer
 from tqdm import tqdm
 
@@ -42,78 +43,72 @@ QUESTIONS = [
     (3, 1),
     (4, 3),
 ]  # positions above: the first against the second
-TIMED_TWICE = 24  # of each workload's samples
-PASSES = 11  # over a batch; a time is the least
+SAMPLES = {"default": 96, "legacy": 32, "open": 24}  # for each workload
+RUNS = {"default": 2}  # of the same samples, whose times lie close together; the least counts
+TIMED_TWICE = 12  # of those under the default rules
+PASSES = 7  # over a batch; a time is the least
 
 
-def measured_samples(dataset: str, count: int, path: Path) -> list[list[ms.Record]]:
+def measured_samples(dataset: str, rules: str, count: int, path: Path) -> list[ms.Record]:
     """Distinct samples by the rules' weights, timed in one batch for each workload."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    database, found = ms.Database(path), []
+    database = ms.Database(path)
     with closing(BatchMeasurer(passes=PASSES)) as measurer:
-        for space in map(ms.Space, tqdm(ms.dataset(dataset))):
+        for workload in tqdm(ms.dataset(dataset)):
+            space = ms.Space(workload, rules=rules)
             if not database.records(space.workload, space.target):
                 fresh = Search(space, ms.CostModel(), count, 0, seed=0).fresh_samples()
                 batch = list(itertools.islice(fresh, count))
-                database.add(*map(ms.Record.of, batch, measurer.measure(batch)))
-            found.append(database.records(space.workload, space.target))
-    return found
-
-
-def in_order(guess: np.ndarray, truth: np.ndarray) -> float:
-    """The share of pairs. A tie counts half."""
-    return np.mean((np.sign(guess - guess[:, None])[truth[:, None] < truth] + 1) / 2)
-
-
-def scores(model: ms.CostModel, records: list[ms.Record]) -> tuple[float, float, float]:
-    truth = np.array([record.seconds for record in records])
-    guess = model.predict([record.schedule for record in records])
-    order = truth[np.argsort(guess, kind="stable")]
-    return in_order(guess, truth), truth.min() / order[0], truth.min() / order[:5].min()
+                results = zip(batch, measurer.measure(batch), strict=True)
+                database.add(*(ms.Record.of(*each, rules) for each in results))
+    return ms.load_records(path)
 
 
 @app.command()
-def ranking(
-    dataset: str = "test", count: int = 200, model: str = "pretrained", folder: Path = FOLDER
-) -> None:
-    groups = measured_samples(dataset, count, folder / f"{dataset}-{count}.db")
-    again = measured_samples(dataset, TIMED_TWICE, folder / f"{dataset}-{count}-again.db")
-    shipped = ms.CostModel.pretrained() if model == "pretrained" else ms.CostModel.load(model)
-    unseen = [each for each in groups if "_transpose(" in each[0].workload.name]
-    print(f"{sum(map(len, groups))} schedules; {sum(not r.ok for g in groups for r in g)} failed.")
-    print("| model | workloads | pairs in order | its first | best of its first five |")
-    print("| --- | --- | ---: | ---: | ---: |")
-    for label, members in (("all", groups), ("transposed convolutions", unseen)):
-        for name, each in (("shipped", shipped), ("analytic estimate", ms.CostModel())):
-            if rows := [scores(each, records) for records in members if len(records) > 1]:
-                cells = " | ".join(f"{value:.3f}" for value in np.mean(rows, 0))
-                print(f"| {name} | {label} ({len(rows)}) | {cells} |")
-    agreement = [
-        in_order(*np.array([(a.seconds, b.seconds) for a, b in zip(*pair, strict=False)]).T)
-        for pair in zip(again, groups, strict=True)
-        if len(pair[0]) > 1
-    ]
-    print(f"| a second timing | all ({len(agreement)}) | {np.mean(agreement):.3f} | | |")
+def held_out(dataset: str = "test", folder: Path = FOLDER) -> None:
+    """Writes an archive into the folder, and says how well a second timing agrees with it."""
+    least: dict[object, ms.Record] = {}
+    for rules, count in SAMPLES.items():
+        for run in range(RUNS.get(rules, 1)):
+            for each in measured_samples(
+                dataset, rules, count, folder / f"{dataset}-{rules}-{run}.db"
+            ):
+                key = each.workload, rules, str(each.decisions)
+                if not each.disturbed and (key not in least or each.seconds < least[key].seconds):
+                    least[key] = each
+    ms.save_records(folder / f"{dataset}.json.xz", records := list(least.values()))
+    first = {(e.workload, e.trace): e.seconds for e in records if e.rules == "default"}
+    again = measured_samples(dataset, "default", TIMED_TWICE, folder / f"{dataset}-again.db")
+    timings = SimpleNamespace(
+        predict=lambda given: [first[e.workload, e.schedule.trace.to_json()] for e in given]
+    )
+    print(f"A second timing has a pairwise accuracy of {ms.evaluate_model(timings, again)[0]:.3f}")
+
+
+def print_scores(model: str, groups: dict[str, list[ms.Record]]) -> None:
+    print("| model | records | workloads | pairwise accuracy | top-1 score | top-5 score |")
+    print("| --- | --- | ---: | ---: | ---: | ---: |")
+    for label, records in groups.items():
+        for each in (model, "cold"):
+            scores = ms.evaluate_model(each, records)
+            cells = " | ".join(f"{value:.3f}" for value in scores[:3])
+            print(f"| {each} | {scores.records:,} {label} | {scores.groups} | {cells} |")
 
 
 @app.command()
-def gpu_ranking(
-    records: Path = ROOT / "data/gpu/test-v1-h100.json.xz", model: str = "pretrained"
-) -> None:
-    groups: dict[tuple[str, str], dict[ms.Workload, list[ms.Record]]] = {}
-    for record in (timed := [record for record in ms.load_records(records) if record.ok]):
-        kind = record.rules, record.workload.inputs[0].dtype
-        groups.setdefault(kind, {}).setdefault(record.workload, []).append(record)
-    target = timed[0].target
-    shipped = ms.CostModel.pretrained(target) if model == "pretrained" else ms.CostModel.load(model)
-    print(f"{len(timed)} schedules on {target.key}")
-    print("| model | rules | workloads | pairs in order | its first | best of its first five |")
-    print("| --- | --- | --- | ---: | ---: | ---: |")
-    for (rules, dtype), members in sorted(groups.items()):
-        for name, each in (("shipped", shipped), ("analytic estimate", ms.CostModel(target))):
-            rows = [scores(each, own) for own in members.values() if len(own) > 1]
-            cells = " | ".join(f"{value:.3f}" for value in np.mean(rows, 0))
-            print(f"| {name} | {rules} | {dtype} ({len(rows)}) | {cells} |")
+def ranking(model: str = "pretrained", archive: Path | None = None) -> None:
+    records = ms.load_records(archive) if archive else ms.held_out_records()
+    groups = {rules: [each for each in records if each.rules == rules] for rules in SAMPLES}
+    unseen = [each for each in groups["default"] if "_transpose(" in each.workload.name]
+    print_scores(model, groups | ({"transposed convolutions": unseen} if unseen else {}))
+
+
+@app.command()
+def gpu_ranking(model: str = "pretrained", archive: Path | None = None) -> None:
+    groups: dict[str, list[ms.Record]] = {}
+    for each in ms.load_records(archive) if archive else ms.held_out_records(target="cuda:sm_90"):
+        groups.setdefault(f"{each.rules}, {each.workload.inputs[0].dtype}", []).append(each)
+    print_scores(model, dict(sorted(groups.items())))
 
 
 @app.command()

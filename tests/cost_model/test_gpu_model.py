@@ -314,6 +314,8 @@ def fitted():
 
 
 def published(split):
+    if split == "test":
+        return ms.held_out_records(split, A100)
     return ms.load_records(ROOT / f"data/gpu/{split}-v1-h100.json.xz")
 
 
