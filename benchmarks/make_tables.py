@@ -1,6 +1,6 @@
 """Makes the tasks of the shipped tables anew, on this machine's processor.
 
-python benchmarks/make_tables.py FOLDER
+python benchmarks/make_tables.py FOLDER [TASK...]
 
 It resumes after an interruption. The result is another benchmark than the shipped one, since the
 searches and the times are this machine's. Compare agents on it with `metaschedule compare
@@ -11,11 +11,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
 import metaschedule as ms
 from metaschedule.cli.progress import progress
+from metaschedule.common.errors import one_of
 
 # Each task's workload, its rules, the size that is asked for, and whether it is to be hard.
 TASKS = {
@@ -61,10 +63,12 @@ TASKS = {
 }
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, tasks: Annotated[list[str] | None, typer.Argument()] = None) -> None:
+    names = [one_of("task", each, TASKS) for each in tasks or TASKS]
     one_core = replace(ms.target("cpu"), cores=1)
     folder.mkdir(parents=True, exist_ok=True)
-    for name, (workload, rules, size, hard) in TASKS.items():
+    for name in names:
+        workload, rules, size, hard = TASKS[name]
         if not (path := folder / f"{name}.json.xz").exists():
             with progress("schedule") as show:
                 ms.make_table(workload, path, size, rules, one_core, hard, on_progress=show)
