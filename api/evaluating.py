@@ -10,6 +10,7 @@ import numpy as np
 
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.target import Target
+from metaschedule.common.documents import word
 from metaschedule.common.errors import InputError, one_of
 from metaschedule.common.files import PathLike
 from metaschedule.cost_model.held_out import SPLITS, held_out_records
@@ -75,6 +76,11 @@ def _predictions(model: CostModel, records: Sequence[Record]) -> Array:
     return seconds
 
 
+def _names_split(text: str) -> bool:
+    """A bare word that names no file is taken for a split, so that its error lists the splits."""
+    return word(text) in SPLITS or not ({".", os.sep} & set(text) or os.path.exists(text))
+
+
 def _groups(records: Iterable[Record], rules: str | None) -> list[list[Record]]:
     given = list(records) if isinstance(records, Iterable) else [records]
     if odd := [each for each in given if not isinstance(each, Record)]:
@@ -106,8 +112,8 @@ def evaluate_model(
             or a list. Those that failed or were disturbed are left out.
         rules: Only the records of this rule set count. By default that is `"default"` for the
             shipped records, which also have `"legacy"` and `"open"` ones, and otherwise all count.
-        target: Selects the shipped records of a CPU or of a GPU. By default it is a `CostModel`'s
-            own target, and else a CPU.
+        target: Selects the shipped records of a CPU or of a GPU. By default it is the own
+            target of a `CostModel` or of its file, and else a CPU.
 
     Returns:
         The pairwise accuracy, and the top-1 and top-5 scores.
@@ -115,7 +121,9 @@ def evaluate_model(
     Raises:
         InputError: An argument is invalid, or `predict` does not return a number for each.
     """
-    if isinstance(records, str) and records.strip().lower() in SPLITS:
+    if isinstance(model, str | os.PathLike) and word(model) not in ("pretrained", "cold"):
+        model = CostModel.load(model)
+    if isinstance(records, str) and _names_split(records):
         own = model.target if isinstance(model, CostModel) else "cpu"
         records, rules = held_out_records(records, target or own), rules or "default"
     elif isinstance(records, str | os.PathLike):

@@ -8,6 +8,7 @@ import pytest
 from scipy.stats import kendalltau
 
 import metaschedule as ms
+from metaschedule import evaluating
 from support import ROOT
 from support.made_up import records, samples, true_seconds
 
@@ -59,7 +60,8 @@ def test_failed_and_disturbed_records_and_other_rules_are_left_out(tmp_path):
     (("cold", ONE[:1]), "nothing can be ranked"),
     (("cold", []), "nothing can be ranked"),
     (("cold", 3), "a split's name, a path or records, got int"),
-    (("cold", "tset"), "tset"),
+    (("cold", "validation"), "split 'validation'; expected one of: test"),
+    (("cold", "tset.db"), "cannot load .* tset.db"),
     (("cold", ONE, "open"), "'open'; expected one of: default"),
     ((ms.CostModel("cuda:sm_90"), ONE), "is for GPUs"),
 ])  # fmt: skip
@@ -85,3 +87,10 @@ def test_the_manual_gives_the_shipped_models_scores():
     cells = " | ".join(f"{each:.3f}" for each in scores[:3])
     row = f"| shipped | {scores.records:,} default | {cells} |"
     assert row in (ROOT / "docs/benchmarks.md").read_text("utf-8")
+
+
+def test_a_gpu_models_file_is_scored_on_the_gpus_records(tmp_path, monkeypatch):
+    monkeypatch.setattr(evaluating, "held_out_records", lambda *e: ms.held_out_records(*e)[:20])
+    (cold := ms.CostModel("cuda:sm_90")).save(tmp_path / "gpu.json")
+    wanted = ms.evaluate_model(cold, ms.held_out_records(target="cuda:sm_90")[:20])
+    assert ms.evaluate_model(tmp_path / "gpu.json", "test") == wanted
