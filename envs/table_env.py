@@ -29,7 +29,7 @@ from metaschedule.envs.space.actions import ACTIONS
 from metaschedule.envs.space.candidate import Candidate
 from metaschedule.envs.space.draft import Choice, Decision
 from metaschedule.envs.tables.episodes import MASKS, UNBEGUN, TableBatch, nodes_of
-from metaschedule.envs.tables.names import Tables, as_tables
+from metaschedule.envs.tables.names import Tables, as_tables, task_named
 from metaschedule.envs.tables.space import candidate_at
 from metaschedule.envs.tables.table import Table
 
@@ -100,9 +100,11 @@ class TableEnv(BaseEnv):
         for option, given in own.items():
             one_of("option", option, ["task"])
             names = [each.name for each in self.tables]
-            name = given.name if isinstance(given, Table) else given
-            is_here = isinstance(given, Table) and given in self.tables
-            return self.tables.index(given) if is_here else names.index(one_of("task", name, names))
+            if not isinstance(given, Table):
+                return names.index(task_named(given, names))
+            if given.digest not in (digests := [each.digest for each in self.tables]):
+                raise InputError(f"{given} is not one of this environment's tables")
+            return digests.index(given.digest)
         return None
 
     def reseed(self, seed: int | None) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from metaschedule.common.errors import InputError, one_of, whole_number
+from metaschedule.common.errors import InputError, whole_number
 from metaschedule.comparing.entrants import FINISHED
 from metaschedule.comparing.leaderboard import Estimate, Leaderboard, markdown, rounded
-from metaschedule.envs.tables.names import GROUPS
+from metaschedule.envs.tables.names import GROUPS, task_named
 from metaschedule.envs.tables.table import Table
 
 STANDARD_ERRORS = 1.96  # on each side of a 95% interval
@@ -76,7 +76,7 @@ class TableLeaderboard(Leaderboard):
         most = self.budgets[agent]["trials"]
         if (count := most if trials is None else whole_number("trials", trials)) > most:
             raise InputError(f"the runs of {agent} had only {most} trials")
-        name, found = one_of("task", task, [*(each.name for each in self.runs), *GROUPS]), {}
+        name, found = task_named(task, [*(each.name for each in self.runs), *GROUPS]), {}
         for table in self.runs:
             if name in (table.name, "all", "hard" if table.hard else "easy"):
                 column = self._slowdowns[agent, table][:, :count][:, -1]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import TypeAlias
 
+from metaschedule.common.documents import word
 from metaschedule.common.errors import InputError, as_tuple, one_of
 from metaschedule.common.files import PathLike
 from metaschedule.envs.tables.table import Table
@@ -49,9 +51,22 @@ def _named(given: object) -> list[Table]:
     return [_shipped(name)]
 
 
+def task_named(given: object, names: Iterable[str]) -> str:
+    """As `one_of`, for names that come from files' names, and so may have spaces."""
+    known = {word(each): each for each in names}
+    return known[one_of("task", given, known)]
+
+
 def as_tables(given: Tables) -> list[Table]:
-    """Resolves a table, a shipped one's name, one of `GROUPS`, a path, or a list of those."""
+    """Resolves a table, a shipped one's name, one of `GROUPS`, a path, or a list of those.
+
+    Results are kept by name, so a name that another table or a group has too gains the digest.
+    """
     found = {table.digest: table for each in as_tuple(given) for table in _named(each)}
     if not found:
         raise InputError("there are no tasks")
-    return list(found.values())
+    uses = Counter([*GROUPS, *(word(each.name) for each in found.values())])
+    return [
+        each.renamed(f"{each.name}-{digest}") if uses[word(each.name)] > 1 else each
+        for digest, each in found.items()
+    ]

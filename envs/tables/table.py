@@ -93,9 +93,9 @@ class Table:
         seconds: The true seconds of each schedule; infinite if it was rejected or has failed.
     """
 
-    def __init__(self, stored: StoredTable) -> None:
+    def __init__(self, stored: StoredTable, name: str | None = None) -> None:
         self._stored, tree = stored, stored.tree
-        self.name, self.machine, self.rules = stored.name, stored.machine, stored.rules
+        self.name, self.machine, self.rules = name or stored.name, stored.machine, stored.rules
         self.workload = Workload.from_json(stored.definition, stored.workload)
         self.target, self.full_size = target_from_json(stored.target), stored.full_size
         self.roofline_seconds, self.mutators = stored.roofline_seconds, stored.mutators
@@ -233,11 +233,15 @@ class Table:
             answers |= {decision.name: decision.choices[action]} | settled[self._settles[at]]
         return answers, asked
 
+    def renamed(self, name: str) -> Table:
+        """The same table, with the same digest, under another name."""
+        return Table(self._stored, name)
+
     def __deepcopy__(self, memo: object) -> Table:
         return self
 
     def __reduce__(self) -> tuple[Callable[..., Table], tuple[Any, ...]]:
-        return Table, (self._stored,)
+        return Table, (self._stored, self.name)
 
     def __repr__(self) -> str:
         return (
@@ -256,4 +260,4 @@ def _random_regret(table: Table, trials: int, hints: bool) -> float:
     draws = _draws_for(chances, trials)
     logs = np.log(np.where(works, table.seconds / table.optimum, 1))
     mean = table.expected(logs, chances, draws) / table.expected(1.0 * works, chances, draws)
-    return float(f"{math.expm1(mean):.8g}")  # processors differ in the last digits
+    return round(float(f"{math.expm1(mean):.8g}"), 12)  # processors differ in the last digits

@@ -2,12 +2,15 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import metaschedule as ms
 from metaschedule.agents import AGENTS, Guidance, Policy, make_vec_env
@@ -190,3 +193,28 @@ def test_a_stable_baselines3_model_trains_and_competes():
 def test_bad_arguments_are_named(given, settings, message):
     with pytest.raises(ms.InputError, match=message):
         ms.compare(["random"], given, **settings)
+
+
+@pytest.mark.parametrize("names", [("table", "Table"), ("hard", "my table")])
+def test_each_table_keeps_its_own_results_whatever_its_name(names, tmp_path):
+    shipped = as_tables(["layer-norm", "matmul"])
+    own = [ms.Table(replace(e._stored, name=n)) for e, n in zip(shipped, names, strict=True)]
+    board = ms.compare(["random"], own, trials=2, seeds=1, folder=tmp_path)
+    saved = json.loads((tmp_path / "results.json").read_text())
+    assert len(saved["regrets"]["random"]) == 5 and board.regret("random", task="hard") is None
+    env = pickle.loads(pickle.dumps(tables.env_of(own)))
+    for given, (table, (run,)) in zip(own, board.runs.items(), strict=True):
+        regret = board.regret("random", task=table.name).mean
+        assert regret == pytest.approx(run.seconds / given.optimum - 1, rel=1e-3)
+        for task in (given, table.name):
+            assert env.reset(options={"task": task})[1]["task"] == table.name
+            assert env.table.digest == given.digest
+    with pytest.raises(ms.InputError, match="not one of this environment's tables"):
+        tables.env_of(own[0]).reset(options={"task": own[1]})
+
+
+def test_there_is_no_score_once_random_search_is_sure_of_the_optimum():
+    (table,) = as_tables("layer-norm")
+    assert table.random_regret(1000) == 0 < table.random_regret(16)
+    entrant = ms.Entrant(SimpleNamespace(propose=lambda search: search.fresh_samples(count=1)))
+    assert ms.compare({"once": entrant}, table, trials=1000, seeds=1).score("once") is None
