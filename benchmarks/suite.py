@@ -26,7 +26,7 @@ import report
 import typer
 
 import metaschedule as ms
-from metaschedule.codegen.cpu.peak import core_flops
+from metaschedule.codegen.cpu.rates import core_flops
 
 TRIALS = {"C3D:0": 32}  # its trials are slow; every other case gets --trials
 ROUNDS, BURSTS, BURST_SECONDS = 11, 2, 0.04

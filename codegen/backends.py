@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from metaschedule.codegen.cpu import host
 from metaschedule.codegen.cpu.kernel import CpuKernel
+from metaschedule.codegen.cpu.rates import measured_host
 from metaschedule.codegen.cuda import driver
 from metaschedule.codegen.cuda.kernel import CudaKernel
 from metaschedule.codegen.kernel import Kernel
@@ -25,7 +26,7 @@ class Backend(NamedTuple):
 
 
 BACKENDS = {
-    "cpu": Backend(CpuKernel, host.host, host.require_runnable, precomputes=True),
+    "cpu": Backend(CpuKernel, measured_host, host.require_runnable, precomputes=True),
     "cuda": Backend(CudaKernel, driver.gpu, driver.require_runnable, precomputes=False),
 }
 
@@ -67,4 +68,4 @@ def as_target(given: Target | str) -> Target:
         return FROZEN[name]
     if name in BACKENDS:
         return BACKENDS[name].machine()
-    return host.host().narrowed(int(name.removeprefix("cpu-")))
+    return measured_host(int(name.removeprefix("cpu-")))

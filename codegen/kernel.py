@@ -166,7 +166,7 @@ class Kernel(ABC):
     def __reduce__(self) -> tuple[Callable[..., Kernel], tuple[Any, ...]]:
         """A kernel for `"cpu"` or `"cuda"` is built again for whichever machine unpickles it."""
         target = self.target
-        own = target.name == target.backend and target == type(self)._machine()
+        own = target.name == target.backend and target.key == type(self)._machine().key
         return _rebuilt, (type(self), self.schedule, None if own else target)
 
     def __repr__(self) -> str:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from metaschedule.codegen.language.contraction import gemm_view
 from metaschedule.codegen.language.definition import definitions_of, main_stage
@@ -20,13 +20,15 @@ KIB = 1024
 MIB = 1024 * KIB
 LEAST_CPU_SECONDS, LEAST_GPU_SECONDS = 5e-8, 1e-6  # no kernel is taken to be quicker
 LEVELS = ("L1", "L2", "L3", "memory")  # of a CPU
+LAUNCH_CYCLES = 1800  # of a parallel loop, nominally
 
 
 @dataclass(frozen=True, kw_only=True)
 class Target(ABC):
     """An immutable description of a CPU or a GPU, which `target(name)` returns.
 
-    A CPU's also has `cores`, `caches` and the instruction sets in `features`. A GPU's has
+    A CPU's also has `cores`, `caches`, the instruction sets in `features`, and, if it is this
+    machine, the measured `rates` that the cost model uses. A GPU's has
     `multiprocessors`, `shared_bytes`, `l2_bytes` and its compute `capability`. Use
     `dataclasses.replace` to change a field, as in `replace(target("cpu"), cores=1)`.
 
@@ -76,6 +78,12 @@ class Target(ABC):
     def key(self) -> str:
         """The kind of machine, in words. Only times measured under one key may be compared."""
 
+    @property
+    def expected_rates(self) -> Rates:
+        """Its measured rates, or else the nominal ones."""
+        l2, l3, memory = map(self.bytes_per_cycle, (1, 2, 3))
+        return Rates(self.hertz, self.vector_pipes, l2, l3, memory, LAUNCH_CYCLES)
+
     @abstractmethod
     def bytes_per_cycle(self, level: int) -> float:
         """What one parallel unit can read from level 0 (the nearest) to 3 (main memory)."""
@@ -105,6 +113,17 @@ class Target(ABC):
         return self.name
 
 
+class Rates(NamedTuple):
+    """How fast a CPU really is, which only the cost model's estimate uses."""
+
+    hertz: float
+    multiply_adds: float  # of whole vectors, in a cycle
+    l2_bytes: float  # that one core reads in a cycle, as are the next two
+    l3_bytes: float
+    memory_bytes: float
+    launch_cycles: float  # to hand a loop to the other threads, and to wait for them
+
+
 @dataclass(frozen=True, kw_only=True)
 class CpuTarget(Target):
     """An x86-64 or AArch64 processor."""
@@ -114,6 +133,11 @@ class CpuTarget(Target):
     features: tuple[str, ...]  # LLVM's names for the instruction sets in use
     cores: int
     caches: tuple[int, int, int]  # bytes: L1 and L2 of one core, and the shared last level
+    rates: Rates | None = None  # None if they have not been measured
+
+    @property
+    def expected_rates(self) -> Rates:
+        return self.rates or super().expected_rates
 
     @property
     def dot_kinds(self) -> tuple[str, ...]:
@@ -166,6 +190,15 @@ class CpuTarget(Target):
             self, name=f"{self.name}-{bits}", cpu=like.cpu, features=like.features,
             vector_bytes=bits // 8, registers=like.registers,
         )  # fmt: skip
+
+    def to_data(self) -> dict[str, Any]:
+        data = {key: value for key, value in vars(self).items() if key != "rates"}
+        return data | ({"rates": self.rates._asdict()} if self.rates else {})
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Self:
+        rates: dict[str, Any] = {"rates": Rates(**data["rates"])} if "rates" in data else {}
+        return cls(**data | rates)
 
     def __hash__(self) -> int:  # caches ask for it often, and `features` is long
         return hash((self.name, self.vector_bytes, self.cores))

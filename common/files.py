@@ -163,15 +163,20 @@ class Kind(NamedTuple):
                 cause = f"it is damaged ({type(error).__name__}: {cause})"
             raise InputError(f"cannot load the {self.noun} {path}: {cause}") from None
 
+    def is_kind_of(self, path: PathLike) -> bool:
+        """Whether a file says that it is of this kind. It may still be damaged."""
+        with suppress(*_DAMAGE):
+            if f'"{self.label}"' in _start(next(_chunks(path), b""))[:200]:
+                return True
+        with suppress(InputError), self.read(path, object):  # its keys may have been sorted
+            return True
+        return False
+
     def require_writable(self, path: PathLike) -> None:
         """Raises if the path is not writable, or if a file of another kind is there."""
         path = _writable(path)
-        with suppress(*_DAMAGE):
-            if not path.exists() or f'"{self.label}"' in _start(next(_chunks(path), b""))[:200]:
-                return
-        with suppress(InputError), self.read(path, object):  # its keys may have been sorted
-            return
-        raise InputError(f"{path} exists, and is no {self.noun}; it is left as it is")
+        if os.path.exists(path) and not self.is_kind_of(path):
+            raise InputError(f"{path} exists, and is no {self.noun}; it is left as it is")
 
 
 class Packed(Document):

@@ -15,6 +15,7 @@ import numpy as np
 from msgspec import UNSET, Meta, UnsetType
 
 from metaschedule.codegen.backends import as_target
+from metaschedule.codegen.cpu.rates import with_rates_if_here
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
@@ -222,8 +223,11 @@ class CostModel:
             InputError: The file is missing, damaged, of another kind or from a newer release.
         """
         with MODEL.read(path, _StoredModel) as stored:
-            records = stored.take_records()
-            target, prior = target_from_json(entry("its target", stored.targets, 0)), None
+            records = [
+                replace(e, target=with_rates_if_here(e.target)) for e in stored.take_records()
+            ]
+            target = with_rates_if_here(target_from_json(entry("its target", stored.targets, 0)))
+            prior = None
             if stored.prior is not UNSET:
                 prior = Prior.from_stored(stored.prior, _shipped)
             model = CostModel(target, prior)

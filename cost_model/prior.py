@@ -9,6 +9,7 @@ from typing import Annotated
 import numpy as np
 from msgspec import UNSET, Meta, UnsetType, field
 
+from metaschedule.codegen.cpu.rates import with_rates_if_here
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.common.documents import Document, convert, dumps, prefixed
 from metaschedule.common.errors import InputError
@@ -20,12 +21,12 @@ from metaschedule.cost_model.records.record import Record
 
 ROUNDS, UNCERTAINTY_ROUNDS, RECORDS_PER_ROUND = 800, 60, 10
 PARAMETERS = {
-    "max_depth": 8, "lambda": 10, "min_child_weight": 2, "colsample_bynode": 0.15,
-    "subsample": 0.8, "max_bin": 64,
+    "max_depth": 8, "lambda": 10, "min_child_weight": 2, "colsample_bynode": 0.3,
+    "subsample": 0.8, "max_bin": 128,
 }  # fmt: skip
 HUBER = 0.07  # the error of the logarithm at which the loss turns from quadratic to linear
 RUN_LENGTH = 16  # consecutive records of a workload, which were timed at about the same moment
-DRIFT_SHARE = 0.9  # how much of a run's mean error the loss puts down to the machine
+DRIFT_SHARE = 0.95  # how much of a run's mean error the loss puts down to the machine
 HELD_OUT = 4  # one workload in this many is held out, to learn the uncertainty from
 FEWEST_RECORDS = 2 * HELD_OUT
 CALIBRATION_ROUNDS, RECORDS_PER_CALIBRATION_ROUND, CALIBRATION_ETA = 120, 25, 0.14
@@ -91,7 +92,8 @@ def _training_set(
     """
     rows, estimates, numbers = [], [], dict[object, int]()
     for record in records:
-        seconds, row = features.extract(replace(record).schedule, record.target)  # caches none
+        target = with_rates_if_here(record.target)
+        seconds, row = features.extract(replace(record).schedule, target)  # caches none
         rows.append(np.array(row, np.float32))
         estimates.append(seconds)
         on_progress(len(rows), len(records))

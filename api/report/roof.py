@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from metaschedule.codegen.cpu.host import host
-from metaschedule.codegen.cpu.peak import core_flops
+from metaschedule.codegen.cpu.rates import core_flops
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import LEVELS, CpuTarget, CudaTarget, Target
 

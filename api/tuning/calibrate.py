@@ -97,6 +97,6 @@ def calibrate(
                 )
             prior = run.model.prior.calibrated(records) if run.model.prior else Prior.fit(records)
     model = CostModel(run.target, prior)
-    model.update([each for each in run.model.records if each.target == run.target])
+    model.update([each for each in run.model.records if each.target.key == run.target.key])
     on_progress(total, total)
     return model

@@ -20,7 +20,7 @@ from metaschedule.codegen.schedule import stage as state
 from metaschedule.codegen.schedule.bounds import LoopNest
 from metaschedule.codegen.schedule.index_map import IndexMap
 from metaschedule.codegen.schedule.schedule import Schedule
-from metaschedule.codegen.target import Target
+from metaschedule.codegen.target import LAUNCH_CYCLES, Target
 from metaschedule.common.native.image import Image
 from metaschedule.common.native.marks import compiled
 
@@ -122,11 +122,20 @@ def definition_of(given: Definition) -> Any:
     return _images.get(given) or _images.setdefault(given, image(compact_definition(given)))
 
 
+@lru_cache(maxsize=64)
+def _rates(target: Target) -> Any:
+    hertz, multiply_adds, *fill_bytes, launch = map(float, target.expected_rates)
+    speed = hertz * multiply_adds / (target.hertz * target.vector_pipes)
+    # A launch's cost varies fivefold as a virtual machine's cores move, so it is only half trusted.
+    launch = (launch * LAUNCH_CYCLES) ** 0.5
+    return image(graph.Rates(hertz, multiply_adds, fill_bytes, launch, speed))
+
+
 def machine_of(target: Target) -> graph.Machine:
     return graph.Machine(
         int(target.vector_bytes), int(target.registers), int(target.parallel_units),
         int(target.vector_pipes), [int(size) for size in target.on_chip_bytes],
-        [float(target.bytes_per_cycle(n)) for n in range(4)], float(target.hertz),
+        [float(target.bytes_per_cycle(n)) for n in range(4)], _rates(target),
     )  # fmt: skip
 
 

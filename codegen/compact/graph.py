@@ -11,8 +11,19 @@ SERIAL, PARALLEL, VECTOR, UNROLL, OTHER_KIND = range(5)
 
 
 @compiled_class
+class Rates:
+    """A target's `expected_rates`."""
+
+    hertz: float
+    multiply_adds: float
+    fill_bytes: list[float]  # that each cache fetches in a cycle
+    launch_cycles: float
+    speed: float  # of its arithmetic, over the nominal one
+
+
+@compiled_class
 class Machine:
-    """A CPU target."""
+    """A CPU target. The rules use its nominal figures, so they ask the same on like machines."""
 
     vector_bytes: int
     registers: int
@@ -20,7 +31,7 @@ class Machine:
     vector_pipes: int
     caches: list[int]
     bytes_per_cycle: list[float]  # from L1, L2, the last level and memory
-    hertz: float
+    rates: Rates
 
     def lanes(self, definition: Definition) -> int:
         return self.vector_bytes // definition.wide

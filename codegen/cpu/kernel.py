@@ -16,6 +16,7 @@ from metaschedule.codegen.cpu.emit import Code, emit
 from metaschedule.codegen.cpu.entries import BOUND, PACK, WHOLE, Scratch
 from metaschedule.codegen.cpu.export import export
 from metaschedule.codegen.cpu.host import host, require_runnable
+from metaschedule.codegen.cpu.rates import measured_host
 from metaschedule.codegen.cpu.runtime import LLVM_LOCK, aligned_bytes, runtime, zeroed_pages
 from metaschedule.codegen.kernel import Binding, Kernel
 from metaschedule.codegen.language.dtypes import Array
@@ -36,7 +37,7 @@ class CpuKernel(Calling, Kernel):
     """A kernel for a CPU. A call releases the GIL, and threads may share the kernel."""
 
     target: CpuTarget
-    _machine = staticmethod(host)
+    _machine = staticmethod(measured_host)
 
     def __init__(self, schedule: Schedule, target: CpuTarget, *parts: Any) -> None:
         """`parts` are those of the same kernel, from a process that has made it already."""

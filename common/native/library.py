@@ -7,28 +7,24 @@ import hashlib
 import inspect
 import logging
 import os
-import stat
 import struct
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import astuple, is_dataclass
 from importlib import metadata
 from pathlib import Path
-from tempfile import TemporaryDirectory, gettempdir
+from tempfile import TemporaryDirectory
 from types import CodeType
 from typing import Any
 
 import llvmlite.binding as llvm
-import platformdirs
-from filelock import FileLock
 
+from metaschedule.common.cache import cached
 from metaschedule.common.native import marks, memory
 
 FAILED = -(2**63)
-KEPT_LIBRARIES = 16  # of other versions of the code, in the cache
 ENTRIES: list[Callable[..., Any]] = []
 _logger = logging.getLogger("metaschedule")
 _linked: list[Any] = []
@@ -80,49 +76,9 @@ def _built() -> bytes:
         return path.read_bytes()
 
 
-def _sealed(code: bytes) -> bytes:
-    return hashlib.sha256(code).digest() + code
-
-
-def _stored(path: Path) -> bytes | None:
-    """None if the file is missing or damaged."""
-    with suppress(OSError):
-        data = path.read_bytes()
-        return data[32:] if _sealed(data[32:]) == data else None
-    return None
-
-
-def _cache_folders() -> Iterator[Path]:
-    """The user's cache, and then a temporary folder, if nobody else can have put code in that."""
-    yield Path(os.environ.get("METASCHEDULE_CACHE") or platformdirs.user_cache_path("metaschedule"))
-    with suppress(OSError):
-        spare = Path(gettempdir(), f"metaschedule-{os.getuid()}.cache")
-        spare.mkdir(0o700, exist_ok=True)
-        found = spare.lstat()
-        if found.st_uid == os.getuid() and stat.S_ISDIR(found.st_mode) and not found.st_mode & 0o77:
-            yield spare
-
-
 def _object_code() -> bytes:
-    """Processes that start together compile once. Where nothing can be written, each compiles."""
-    name, code = f"{version()}.library", None
-    for folder in _cache_folders():
-        if code := _stored(folder / name):
-            return code
-    _logger.warning("Compiling the search's inner loops. That takes up to half a minute, once.")
-    for path in (folder / name for folder in _cache_folders()):
-        with suppress(OSError, NotImplementedError):  # the latter where files cannot be locked
-            path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-            with FileLock(path.with_suffix(".lock"), timeout=300):
-                if stored := _stored(path):
-                    return stored
-                path.write_bytes(_sealed(code := code or _built()))
-                libraries = sorted(path.parent.glob("*.library"), key=os.path.getmtime)
-                for old in libraries[:-KEPT_LIBRARIES]:
-                    old.unlink()
-                    old.with_suffix(".lock").unlink(missing_ok=True)
-                return code
-    return code or _built()
+    notice = "Compiling the search's inner loops. That takes up to half a minute, once."
+    return cached(f"{version()}.library", _built, lambda: _logger.warning(notice))
 
 
 def _loaded() -> Any:

@@ -8,7 +8,7 @@ import reprlib
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
-from msgspec import UNSET, Meta, UnsetType
+from msgspec import UNSET, Meta, UnsetType, structs
 
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import CpuTarget, CudaTarget, Target
@@ -30,6 +30,7 @@ _Answer = bool | int | float | str | None
 _Small = Annotated[int, Meta(ge=1, le=2**16)]
 _CacheBytes = Annotated[int, Meta(ge=1, le=2**40)]
 # With `int` among a number's types, an integer stays one, and is written back as it was read.
+_Figure = Annotated[float, Meta(ge=1e-6, le=1e9)]
 _Rate = Annotated[int, Meta(ge=10**3, le=10**18)] | Annotated[float, Meta(ge=1e3, le=1e18)]
 Seconds = (
     Annotated[int, Meta(ge=1, le=int(MAX_SECONDS))]
@@ -86,7 +87,16 @@ def record_to_row(record: Record) -> list[Any]:
     return row
 
 
-class _CpuTarget(Document):
+class _Rates(Document):
+    hertz: _Rate
+    multiply_adds: _Figure
+    l2_bytes: _Figure
+    l3_bytes: _Figure
+    memory_bytes: _Figure
+    launch_cycles: _Figure
+
+
+class _Target(Document):
     """The keys of `Target.to_data`. One that is left out takes the target's default."""
 
     name: Text
@@ -101,7 +111,11 @@ class _CpuTarget(Document):
     vector_pipes: _Small | UnsetType = UNSET
 
 
-class _CudaTarget(_CpuTarget):
+class _CpuTarget(_Target):
+    rates: _Rates | UnsetType = UNSET
+
+
+class _CudaTarget(_Target):
     device: Text | UnsetType = UNSET
     capability: _Small | UnsetType = UNSET
     multiply_adds: _Small | UnsetType = UNSET
@@ -123,6 +137,8 @@ def _target(text: str | bytes) -> Target:
     is_cuda = isinstance(given, dict) and given.get("arch") == "nvptx64"
     stored = convert(given, _CudaTarget if is_cuda else _CpuTarget)
     values = {key: getattr(stored, key) for key in given}
+    if "rates" in values:
+        values["rates"] = structs.asdict(values["rates"])
     return (CudaTarget if is_cuda else CpuTarget).from_data(values)
 
 

@@ -89,7 +89,8 @@ def _target(workload: Workload, target: Target) -> Array:
     return found
 
 
-def _tables(episode: Episode, sizes: Sizes, is_open: bool) -> dict[str, Array]:
+def unpadded(episode: Episode, sizes: Sizes, is_open: bool) -> dict[str, Array]:
+    """The rows in use, which must not be changed. Links are numbered as if padded to `sizes`."""
     workload, target = episode.space.workload, episode.space.target
     nodes = nodes_of(episode.nests, target, sizes)
     asked = question.tables_of(nodes, episode, is_open)
@@ -145,7 +146,7 @@ class GraphObserver:
         self._refuse(workload, needed(workload, self.is_open)._asdict(), "may need")
 
     def _write(self, episode: Episode, arrays: Mapping[str, Array]) -> None:
-        tables = remembered(_tables, episode, self.sizes, self.is_open)
+        tables = remembered(unpadded, episode, self.sizes, self.is_open)
         counts = {name: len(tables.get(name, ())) for name in self.rows}
         self._refuse(episode.space.workload, counts, "is scheduled so that it needs")
         for key, rows in tables.items():

@@ -13,6 +13,7 @@ import pytest
 
 from metaschedule.codegen.compact import forms
 from metaschedule.codegen.lowering import unrolling
+from metaschedule.common.cache import KEPT_FILES, sealed
 from metaschedule.common.native import library
 from support import TESTS
 
@@ -113,7 +114,9 @@ def test_a_read_only_install_plays_from_a_read_only_cache(tmp_path):
         (source,) = import_module(f"metaschedule.{layer}".rstrip(".")).__path__
         shutil.copytree(source, tmp_path / "metaschedule" / layer, dirs_exist_ok=True)
     (cache := tmp_path / "cache").mkdir()
-    (cache / f"{library.version()}.library").write_bytes(library._sealed(library._object_code()))
+    (cache / f"{library.version()}.library").write_bytes(sealed(library._object_code()))
+    filling = python("-c", "import metaschedule as ms; ms.target('cpu')", METASCHEDULE_CACHE=cache)
+    assert not filling.stderr
     script = """
 import gymnasium as gym, metaschedule as ms
 for target in ("cpu", "cuda:sm_90"):
@@ -133,10 +136,10 @@ print(ms.__file__)
 
 
 def test_the_cache_keeps_only_so_many_libraries(builds, monkeypatch, tmp_path):
-    for number in range(library.KEPT_LIBRARIES + 5):
+    for number in range(KEPT_FILES + 5):
         monkeypatch.setattr(library, "version", lambda number=number: str(number))
         library._object_code()
-    assert len(list(tmp_path.glob("cache/*.library"))) == library.KEPT_LIBRARIES
+    assert len(list(tmp_path.glob("cache/*.library"))) == KEPT_FILES
 
 
 def test_code_that_has_changed_since_its_import_is_not_built(monkeypatch, tmp_path):
@@ -164,6 +167,7 @@ def test_threads_may_be_the_first_to_call_together():
     script = f"""
 import gc, threading
 from concurrent.futures import ThreadPoolExecutor
+from metaschedule.common.cache import KEPT_FILES, sealed
 from metaschedule.common.native import library
 read, barrier = library._object_code, threading.Barrier(4, timeout=300)
 library._object_code = lambda: (read(), barrier.wait())[0]

@@ -15,6 +15,7 @@ import metaschedule as ms
 from metaschedule.cost_model.features import rows as features
 from metaschedule.cost_model.forest import Forest
 from metaschedule.cost_model.model import SHIPPED
+from metaschedule.workloads.generator.held_out import has_held_out_shape
 from support import ROOT, packed
 from support.made_up import TARGET, records, samples, true_seconds
 
@@ -98,7 +99,11 @@ def test_the_published_records_are_of_the_training_split_and_the_shipped_model_k
     published = [r for path in sorted(ROOT.glob("data/*.json.xz")) for r in ms.load_records(path)]
     timed = sum(record.ok for record in published)
     assert f"{timed:,} timed records" in (ROOT / "docs/training.md").read_text()
-    assert {record.workload for record in published} == set(ms.dataset("train-v1"))
+    workloads, split = {record.workload for record in published}, set(ms.dataset("train-v1"))
+    assert workloads > split
+    names = {each.name for each in split}
+    others = [each for each in workloads if each.name.partition(" with constant")[0] not in names]
+    assert not any(map(has_held_out_shape, others))
     own = [
         r
         for r in published[:200]

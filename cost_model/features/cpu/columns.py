@@ -17,7 +17,7 @@ OTHER_STAGES = 3  # beside the main one, the dearest that are described one by o
 @compiled_class
 class Overall:
     log_seconds_over_roofline: float  # by the analytic estimate
-    log_roofline_seconds: float
+    log_roofline_cycles: float
     stages: float
     root_stages: float
     shared_buffer_bytes: float  # of the temporaries that outlive a loop
@@ -152,13 +152,27 @@ class Operand:
     run_bytes_per_pass: float
 
 
+@compiled_class
+class Processor:
+    """What the target does in a cycle, so that one set of trees can tell processors apart."""
+
+    vector_bytes: float
+    multiply_adds: float  # of vectors
+    l2_bytes: float
+    l3_bytes: float
+    memory_bytes: float
+
+
 _BASIC_GROUPS = [
     ("", Overall),
     *[("main.", kind) for kind in (Costs, Loops, Caches)],
     *[(f"main.{each}.", Access) for each in ("write", "read_1", "read_2")],
     *[(f"other_{n + 1}.", Brief) for n in range(OTHER_STAGES)],
 ]
-_GROUPS = [*_BASIC_GROUPS, ("per_cycle.", PerCycle), ("", Detail), ("main.operand.", Operand)]
+_GROUPS = [
+    *_BASIC_GROUPS, ("per_cycle.", PerCycle), ("", Detail), ("main.operand.", Operand),
+    ("processor.", Processor),
+]  # fmt: skip
 NAMES = tuple(prefix + field.name for prefix, kind in _GROUPS for field in fields(kind))
 WIDTH = len(NAMES)
 BASIC = sum(len(fields(kind)) for _, kind in _BASIC_GROUPS)  # what the estimate is made from

@@ -7,7 +7,6 @@ import math
 import numpy as np
 
 from metaschedule.codegen.compact.export import exported
-from metaschedule.codegen.compact.forms import Form
 from metaschedule.codegen.compact.graph import Graph, Machine, Stage
 from metaschedule.codegen.language.dtypes import Array
 from metaschedule.codegen.schedule.bounds import LINE, LoopNest
@@ -22,27 +21,23 @@ from metaschedule.common.native.marks import (
     floats,
 )
 from metaschedule.common.native.memory import use_scratch
-from metaschedule.common.native.numbers import power_of_two_in, total
+from metaschedule.common.native.numbers import total
 from metaschedule.cost_model.features.cpu import columns
 from metaschedule.cost_model.features.cpu.columns import BASIC, OTHER_STAGES, STREAMS_SHOWN, WIDTH
-from metaschedule.cost_model.features.cpu.profile import TRANSFER_CYCLES, Profile, profile_of
+from metaschedule.cost_model.features.cpu.profile import TRANSFERS, Profile, alignment, profile_of
 from metaschedule.cost_model.features.cpu.sharing import Exchange, Portion
 
-VERSION = 2  # any change to a feature or to the estimate is a new version
-CALL_CYCLES = 1500  # of a call from Python
+VERSION = 3  # any change to a feature or to the estimate is a new version
+CALL_CYCLES = 2500  # of a call from Python
+# The transfers between cores for each line that is shared, each that must move, and each cut row.
+SHARED_COST, MOVED_COST, CUT_COST = 0.12, 0.4, 0.36
 MAX_ITERATIONS = 2.0**63  # of a stage's own loops, which are counted in integers
 MAX_SECONDS = 1e24  # beyond which features overflow float32
 
 
 @compiled
 def _alignment(profile: Profile, access: int) -> int:
-    """The bytes, up to a cache line, that the address of each of its vectors is a multiple of."""
-    offset: Form = profile.offsets[access]
-    steps, vector = offset.const, profile.statement.vector
-    for term in offset.terms:
-        if term.atom.arg or not vector or term.atom.innermost != vector.level:
-            steps |= term.k
-    return power_of_two_in(profile.streams[access].width * (steps & -steps), LINE)
+    return alignment(profile.statement, profile.offsets[access], profile.streams[access].width)
 
 
 @compiled
@@ -180,6 +175,14 @@ def _detail(
 
 
 @compiled
+def _processor(machine: Machine) -> columns.Processor:
+    fills = machine.rates.fill_bytes
+    return columns.Processor(
+        machine.vector_bytes, machine.rates.multiply_adds, fills[0], fills[1], fills[2]
+    )
+
+
+@compiled
 def _is_dearer(one: Profile, other: Profile) -> bool:
     """Ties go by the other features, so that the order of the stages does not matter."""
     if one.cycles != other.cycles:
@@ -231,13 +234,15 @@ def _describe(wanted: Description) -> None:
             return
     cycles = CALL_CYCLES + total([each.cycles for each in profiles])
     if is_threaded:  # what one thread has written, another reads
-        cycles += shared / LINE * TRANSFER_CYCLES / machine.cores
-    seconds, (main, others) = cycles / machine.hertz, _ranked(profiles)
+        transfers = (SHARED_COST * shared + MOVED_COST * lines.moved) / LINE + CUT_COST * lines.cuts
+        cycles += transfers / TRANSFERS * machine.rates.launch_cycles / machine.cores
+    seconds, (main, others) = cycles / machine.rates.hertz, _ranked(profiles)
     if not seconds < MAX_SECONDS:
         return
+    roofline = program.roofline_seconds / machine.rates.speed
     overall = columns.Overall(
-        math.log2(seconds / program.roofline_seconds),
-        math.log2(program.roofline_seconds),
+        math.log2(seconds / roofline),
+        math.log2(roofline * machine.rates.hertz),
         len(profiles),
         roots,
         shared,
@@ -252,7 +257,8 @@ def _describe(wanted: Description) -> None:
         row = row + floats(_brief(each, cycles))
     row = row + [0.0] * (BASIC - len(row)) + [count / cycles for count in floats(counts)]
     detail = _detail(main, others, counts.lines_per_core, machine, cycles)
-    for n, value in enumerate([seconds] + row + floats(detail) + floats(_operand(main))):
+    row = row + floats(detail) + floats(_operand(main)) + floats(_processor(machine))
+    for n, value in enumerate([seconds] + row):
         wanted.row[n] = value
 
 

@@ -12,17 +12,25 @@ from metaschedule.codegen.compact.bounds import guard_count, nest_of, storage, s
 from metaschedule.codegen.compact.forms import Form
 from metaschedule.codegen.compact.graph import PARALLEL, Graph, Loop, Machine, Nest, Stage
 from metaschedule.codegen.lowering import unrolling
+from metaschedule.codegen.schedule.bounds import LINE
 from metaschedule.common.native.marks import UNSET, compiled, compiled_class, empty
-from metaschedule.common.native.numbers import ceil_div, product
+from metaschedule.common.native.numbers import ceil_div, power_of_two_in, product
 from metaschedule.cost_model.features.cpu.columns import Loops
 from metaschedule.cost_model.features.cpu.footprint import Stream, Traffic, traffic
 from metaschedule.cost_model.features.cpu.sharing import Portion, portion
 from metaschedule.cost_model.features.cpu.statement import Statement, offset_in, statement_of
 
-LATENCY = 4  # cycles of a multiply-add
-LOAD_PORTS, ISSUE_WIDTH = 2, 4
-LAUNCH_CYCLES, LOOP_EXIT_CYCLES = 1800, 4
-TRANSFER_CYCLES = 20  # for a cache line to move between cores, with others in flight
+# These are effective figures, from a least-squares fit to records of the training split.
+LATENCY, SHORT_CHAIN = 3.2, 80  # a multiply-add's cycles; the updates that the next tile overlaps
+LOADS, ISSUE_WIDTH = 1.6, 3  # in a cycle
+STORE_CYCLES, SPILL_MOVES, LOOP_EXIT_CYCLES = 1.3, 1.7, 0.5
+LOOP_WORK, DIVISION_WORK, CONDITION_WORK, GUARD_WORK = 0.3, 2.5, 2.4, 0.3  # in instructions
+UNHIDDEN_WORK, LONG_BODY_WORK = 0.015, 0.04  # cycles for each instruction
+LONG_BODY = 400  # statements
+L1_FILL_COST, L2_FILL_COST, L3_FILL_COST = 0.8, 0.65, 1.2
+OVERLAP = 1.3  # the norm that joins the cycles of arithmetic and of memory; at 1 they would add up
+UNHIDDEN_LAUNCH = 0.5  # the launching thread works while the others arrive
+TRANSFERS = 100  # cache lines that can move between cores, several at a time, in a launch's time
 
 
 @compiled_class
@@ -82,6 +90,23 @@ def _count_points(profile: Profile, lanes: int) -> None:
 
 
 @compiled
+def alignment(statement: Statement, offset: Form, width: int) -> int:
+    """The bytes, up to a cache line, that the address of each of its vectors is a multiple of."""
+    steps, vector = offset.const, statement.vector
+    for term in offset.terms:
+        if term.atom.arg or not vector or term.atom.innermost != vector.level:
+            steps |= term.k
+    return power_of_two_in(width * (steps & -steps), LINE)
+
+
+@compiled
+def _straddling(profile: Profile, offset: Form) -> float:
+    """The share of an access's vectors that lie in two cache lines, and so count twice."""
+    width = profile.nest.definition.width
+    return max(profile.loops.lanes * width - alignment(profile.statement, offset, width), 0) / LINE
+
+
+@compiled
 def _count_reads(profile: Profile) -> tuple[float, float, float]:
     """For one run of the body: its loads, its gathers' loads, and the operands that stay live."""
     statement, loops = profile.statement, profile.loops
@@ -94,7 +119,7 @@ def _count_reads(profile: Profile) -> tuple[float, float, float]:
             transposes |= offset.coefficient(each.loop.level) == 1 and each.copies % 4 == 0
         # The parts of words that lie side by side are read as whole vectors.
         if stride in (0, 1) or (stride in (2, 4) and profile.nest.definition.has(terms.WORD)):
-            loads += count
+            loads += count * (1 + _straddling(profile, offset) * (stride == 1))
         else:
             gathers += count * (2 if stride == 2 or transposes else loops.lanes)
         if count < loops.unrolled:
@@ -114,12 +139,13 @@ def _time_body(profile: Profile, machine: Machine) -> None:
     if statement.vector and statement.stride_of(profile.offsets[0]) != 1:
         loops.scatters = loops.lanes
     loops.conditions, divisions = definition.tests, loops.address_divisions
-    work = definition.instructions * unrolled + gathers + 0.1 * loops.conditions * unrolled
-    stores, latency = unrolled * loops.scatters, 0.0
+    work = definition.instructions * unrolled + gathers
+    stores = unrolled * loops.scatters * STORE_CYCLES
+    stores, latency = stores * (1 + 0.6 * _straddling(profile, profile.offsets[0])), 0.0
     if definition.reducer:
         loops.register_pressure = (loops.accumulators + live + 1) / machine.registers
-        spilled = max(loops.register_pressure - 1, 0) * machine.registers * steps
-        moves = unrolled / loops.depth * loops.scatters
+        spilled = max(loops.register_pressure - 1, 0) * machine.registers * steps * SPILL_MOVES
+        moves = stores / loops.depth
         stores, loads = moves + spilled, loads + moves + spilled
         if (
             not statement.vector
@@ -129,15 +155,15 @@ def _time_body(profile: Profile, machine: Machine) -> None:
             lanes = machine.lanes(definition)
             work, loads = work / lanes + math.log2(steps) * 2, loads / lanes
         elif loops.depth > 1:  # short chains overlap with the next tile's
-            latency = LATENCY * steps * min(loops.depth * loops.accumulators / 64, 1)
-    total = work + loads + gathers + stores + 5 * divisions + 1.5 + loops.conditions
+            latency = LATENCY * steps * min(loops.depth * loops.accumulators / SHORT_CHAIN, 1)
+    total = work + loads + gathers + stores + LOOP_WORK + DIVISION_WORK * divisions
+    total += CONDITION_WORK * loops.conditions + GUARD_WORK * loops.guards
     busy = max(
-        max(work / machine.vector_pipes, (loads + gathers) / LOAD_PORTS), max(stores, latency)
+        max(work / machine.rates.multiply_adds, (loads + gathers) / LOADS), max(stores, latency)
     )
-    overhead = (LOOP_EXIT_CYCLES + 2 * divisions) / loops.inner_trips + (
-        unrolled > 400
-    ) * 0.2 * total
-    body = max(busy, total / ISSUE_WIDTH) + 0.04 * total + overhead
+    overhead = (LOOP_EXIT_CYCLES + 2 * divisions) / loops.inner_trips
+    overhead += (UNHIDDEN_WORK + LONG_BODY_WORK * (unrolled > LONG_BODY)) * total
+    body = max(busy, total / ISSUE_WIDTH) + overhead
     loops.loads_per_update, loops.gathers_per_update = loads / unrolled, gathers / unrolled
     loops.cycles_per_update, loops.latency_bound = body / unrolled, latency / body
     profile.compute_cycles = profile.bodies * body
@@ -166,17 +192,19 @@ def _time_memory(profile: Profile, machine: Machine) -> None:
             totals[n] += each.nbytes
     profile.loops.job_bytes = totals[profile.in_job]
     totals[0] *= profile.loops.busiest_core_share
-    profile.caches = [traffic(streams, totals, trips, 0.9 * size) for size in machine.caches]
+    profile.caches = [traffic(streams, totals, trips, float(size)) for size in machine.caches]
     profile.fills = fills = [
-        each.cost * profile.guarded / machine.bytes_per_cycle[n + 1]
+        each.cost * profile.guarded / machine.rates.fill_bytes[n]
         for n, each in enumerate(profile.caches)
     ]
-    profile.memory_cycles = 0.5 * fills[0] + 0.7 * fills[1] + fills[2]
+    profile.memory_cycles = (
+        L1_FILL_COST * fills[0] + L2_FILL_COST * fills[1] + L3_FILL_COST * fills[2]
+    )
     definition = profile.nest.definition
     if definition.has(terms.TRANSFORM) and not definition.reducer:
         # It reads and writes each element about once. Its footprints say more, since they take a
         # quotient of the tile's number to sweep the whole image.
-        once = 2 * definition.width * profile.loops.points / machine.bytes_per_cycle[1]
+        once = 2 * definition.width * profile.loops.points / machine.rates.fill_bytes[0]
         profile.memory_cycles = min(profile.memory_cycles, once)
 
 
@@ -213,9 +241,10 @@ def profile_of(graph: Graph, stage: Stage) -> Profile:
     _share_out(made, machine.cores)
     _time_memory(made, machine)
     made.loops.contested_lines = _contested_lines(made, made.job) if made.job else 0.0
-    both = math.pow(math.pow(made.compute_cycles, 1.5) + math.pow(made.memory_cycles, 1.5), 1 / 1.5)
-    made.cycles = made.loops.busiest_core_share * both + made.launches * LAUNCH_CYCLES
-    made.cycles += made.loops.contested_lines * TRANSFER_CYCLES
+    powers = math.pow(made.compute_cycles, OVERLAP) + math.pow(made.memory_cycles, OVERLAP)
+    both = math.pow(powers, 1 / OVERLAP)
+    launches = UNHIDDEN_LAUNCH * made.launches + made.loops.contested_lines / TRANSFERS
+    made.cycles = made.loops.busiest_core_share * both + launches * machine.rates.launch_cycles
     made.portions = [
         portion(tensors[n], offset, made.streams[n], made.job, machine.cores)
         for n, offset in enumerate(made.offsets)

@@ -13,9 +13,8 @@ from typing import NamedTuple
 from metaschedule.codegen.compact.export import machine_of
 from metaschedule.codegen.language.dtypes import BYTES
 from metaschedule.codegen.schedule.minimal_filtering import ALGORITHMS, TAPS
-from metaschedule.codegen.target import Target
+from metaschedule.codegen.target import LAUNCH_CYCLES, Target
 from metaschedule.common.native.numbers import ceil_div, fill
-from metaschedule.cost_model.features.cpu.profile import LAUNCH_CYCLES
 from metaschedule.envs.space.cpu.compiled.register_tiles import Problem, Tile, widths_of
 from metaschedule.envs.space.draft import Choice
 

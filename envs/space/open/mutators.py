@@ -14,7 +14,7 @@ from metaschedule.envs.space.open.position import is_whole, topic_of
 from metaschedule.envs.space.open.rule import moves_in, usual_factors
 
 
-def _completed(game: Game, start: Move, rng: np.random.Generator, besides: Move = ()) -> Move:
+def completed(game: Game, start: Move, rng: np.random.Generator, besides: Move = ()) -> Move:
     """A random legal move that starts so. If it can, its next part differs from `besides`."""
     move, position = start, game.position
     while not is_whole(move):
@@ -66,9 +66,9 @@ class MutateMoves:
             game.play(move)
         if edit == "change" and game.position.allows(old := moves[at]):
             kept = max(len(old) - int(rng.geometric(0.6)), 1)
-            game.play(_completed(game, old[:kept], rng, old))
+            game.play(completed(game, old[:kept], rng, old))
         for _ in range(min(rng.geometric(0.6), 3) if edit == "insert" else 0):
-            if move := _completed(game, (), rng):
+            if move := completed(game, (), rng):
                 game.play(move)
         for move in moves[at + (edit != "insert") :]:
             _play_if_possible(game, move)

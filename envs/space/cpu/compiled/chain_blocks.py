@@ -18,10 +18,10 @@ from metaschedule.codegen.compact.forms import Form
 from metaschedule.codegen.compact.graph import Graph, Machine, Stage
 from metaschedule.codegen.compact.legality import reads_of
 from metaschedule.codegen.compact.terms import Read, axes_in, key_of
+from metaschedule.codegen.target import LAUNCH_CYCLES
 from metaschedule.common.native import memory
 from metaschedule.common.native.marks import UNSET, cast, compiled, compiled_class, empty
 from metaschedule.common.native.numbers import add_in_order, ceil_div, mixed, product
-from metaschedule.cost_model.features.cpu.profile import LAUNCH_CYCLES
 from metaschedule.envs.space.cpu.compiled.remembering import known, use_lasting
 from metaschedule.envs.space.cpu.compiled.split_reduction import shares_operands
 
