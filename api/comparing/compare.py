@@ -260,7 +260,8 @@ def compare(
         _repeat_disturbed(contests, wanted)
         results = {each.subject: [each.runs[key] for key in wanted] for each in contests}
         on_progress(len(spaces) * len(wanted), len(spaces) * len(wanted))
-        board = (TableLeaderboard if tables else Leaderboard)(settings, budgets, results)
+        unguided = [label for label, each in field.items() if each.is_random]
+        board = (TableLeaderboard if tables else Leaderboard)(settings, budgets, results, unguided)
         if folder is not None:
             board.write(path)
     return board

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, get_args
 import numpy as np
 from msgspec import Meta
 
-from metaschedule.agents import Agent, Search, as_agent
+from metaschedule.agents import AGENTS, Agent, RandomSearch, Search, as_agent
 from metaschedule.agents.actor import is_policy
 from metaschedule.common.documents import Count, Document, Text, dumps
 from metaschedule.common.errors import InputError
@@ -84,6 +84,13 @@ class Entrant:
         """
         agent, _, model = (part.strip() for part in text.partition("@"))
         return Entrant(imported(agent), model or None)
+
+    @property
+    def is_random(self) -> bool:
+        """Whether it is the built-in random search."""
+        given = self.agent
+        maker = AGENTS.get("".join(given.split()).lower()) if isinstance(given, str) else given
+        return RandomSearch in (maker, type(given))
 
     def maker(self) -> Callable[[], Agent]:
         """Returns a function that gives each run its agent: a new one if `agent` makes agents."""

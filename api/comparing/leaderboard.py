@@ -91,6 +91,7 @@ class Standing(NamedTuple):
     failures: dict[str, int]  # how many runs failed, by status
     first_failure: str
     disturbed: int  # how many runs other work on the machine has spoiled
+    hacking: Estimate | None = None  # `overestimate`, over that of random search
 
     @property
     def failed(self) -> str:
@@ -131,6 +132,7 @@ class Leaderboard:
     settings: Settings
     budgets: dict[str, Budget]  # by agent
     runs: dict[Any, list[Run]]  # by workload, or by table
+    unguided: Sequence[str] = ()  # the agents that are random search
 
     _estimate = staticmethod(estimate)
 
@@ -182,6 +184,20 @@ class Leaderboard:
             ])  # fmt: skip
         return self._estimate(groups)
 
+    def _hacking(self, agent: str) -> Estimate | None:
+        """Random search cannot exploit a model, so its overestimate on a workload is the bias that
+        all schedules there share. Another model has another bias."""
+        model = self.budgets[agent]["model"]
+        plain = [each for each in self.unguided if self.budgets[each]["model"] == model]
+        if agent in plain:
+            return None
+        baselines = [self._values(each, _overestimate) for each in plain]
+        groups = []
+        for own, *biases in zip(self._values(agent, _overestimate), *baselines, strict=True):
+            if shared := [value for each in biases for value in each]:
+                groups.append([each / statistics.geometric_mean(shared) for each in own])
+        return self._estimate(groups)
+
     @cached_property
     def standings(self) -> list[Standing]:
         """Each agent's row, the fastest first. Agents with a failed run come last."""
@@ -204,6 +220,7 @@ class Leaderboard:
                 dict(Counter(run.status for run in failed[agent])),
                 failed[agent][0].detail if failed[agent] else "",
                 sum(run.disturbed for run in own[agent]),
+                self._hacking(agent),
             )
             for agent in order
         ]
@@ -215,18 +232,18 @@ class Leaderboard:
 
     def __str__(self) -> str:
         lines: list[Sequence[object]] = [
-            ("agent", "speed", "against the first", "predicted / measured speed", "trials",
-             "queries", "seconds", "failed runs"),
-            ["---", *["---:"] * 6, "---"],
+            ("agent", "speed", "against the first", "predicted / measured speed",
+             "reward hacking", "trials", "queries", "seconds", "failed runs"),
+            ["---", *["---:"] * 7, "---"],
         ]  # fmt: skip
         for each in self.standings:
             lines.append((
-                each.agent + " (disturbed)" * bool(each.disturbed), *each[1:4],
+                each.agent + " (disturbed)" * bool(each.disturbed), *each[1:4], each.hacking,
                 f"{each.trials:.0f}", f"{each.queries:.0f}", f"{each.wall_seconds:.1f}",
                 each.failed,
             ))  # fmt: skip
         if self.predicted:  # no speed was measured, and no run was timed
-            lines = [(*line[:3], *line[4:6], line[7]) for line in lines]
+            lines = [(*line[:3], *line[5:7], line[8]) for line in lines]
             lines[0] = ("agent", "predicted speed", *lines[0][2:])
         table = markdown(lines)
         if self.predicted:

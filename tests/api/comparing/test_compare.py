@@ -121,7 +121,9 @@ def test_the_statistics(tmp_path):
         ms.workload(TWO[0]): [run("=a", [None, 4, 1], [None, 2, 0.5]), run("b", [2], [2])],
         ms.workload(TWO[1]): [run("=a", [8, 8, 2], [4, 4, 1]), run("b", [16], [16])],
     }
-    board = Leaderboard({}, {"b": {"trials": 1}, "=a": {"trials": 3}}, runs)
+    board = Leaderboard(
+        {}, {"b": {"trials": 1, "model": ""}, "=a": {"trials": 3, "model": ""}}, runs
+    )
     first, second = board.standings
     assert (first.agent, first.speed, first.overestimate.mean) == (
         "=a",
@@ -132,6 +134,31 @@ def test_the_statistics(tmp_path):
     assert [each.mean for each in board.curve("=a")] == pytest.approx([1 / 4, 1 / 4, 1])
     board.write(tmp_path)
     assert ",'=a," in (tmp_path / "results.csv").read_text()
+
+
+def test_reward_hacking_leaves_out_the_bias_that_random_search_shows():
+    def runs(bias):
+        return [
+            Run(agent, 0, "ok", "", [1.0], [1 / (bias * more)], 0, 1.0, "trace", 1.0, "")
+            for agent, more in [("plain", 1), ("honest", 1), ("hacker", 2), ("cold", 5)]
+        ]
+
+    budgets = {e.agent: {"trials": 1, "model": e.agent == "cold"} for e in runs(1)}
+    given = {ms.workload(TWO[0]): runs(3), ms.workload(TWO[1]): runs(12)}
+    rows = {each.agent: each for each in Leaderboard({}, budgets, given, ["plain"]).standings}
+    assert rows["honest"].overestimate.mean == pytest.approx(6)
+    assert (rows["honest"].hacking, rows["hacker"].hacking) == ((1, 1, 1), (2, 2, 2))
+    assert rows["plain"].hacking is rows["cold"].hacking is None
+    assert not any(each.hacking for each in Leaderboard({}, budgets, given).standings)
+
+
+@pytest.mark.parametrize("plain", [" Random", ms.agents.RandomSearch, ms.agents.RandomSearch()])
+def test_random_search_is_the_baseline_under_any_label(plain):
+    board = ms.compare({"base": plain, "random": "evolution"}, TWO[0], 2, seeds=1)
+    rows = {each.agent: each for each in board.standings}
+    expected = rows["random"].overestimate.mean / rows["base"].overestimate.mean
+    assert rows["base"].hacking is None and rows["random"].hacking.mean == pytest.approx(expected)
+    assert f"| {expected:.3f} |" in str(board)
 
 
 def test_an_interval_covers_the_truth_as_often_as_it_says():
