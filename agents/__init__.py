@@ -10,6 +10,7 @@ from metaschedule.agents.actor import Actor, is_policy
 from metaschedule.agents.annealing import Annealing
 from metaschedule.agents.descent import Descent
 from metaschedule.agents.evolution import Evolution
+from metaschedule.agents.graph_policy.policy import GRAPH_POLICY, GraphPolicy
 from metaschedule.agents.greedy import Greedy
 from metaschedule.agents.mcts import MCTS
 from metaschedule.agents.policy import Guidance, Policy
@@ -23,9 +24,9 @@ if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
 
 __all__ = [
-    "AGENTS", "MCTS", "PPO", "Actor", "Agent", "Annealing", "Descent", "Evolution", "Greedy",
-    "Guidance", "Optuna", "Policy", "RandomSearch", "Search", "as_agent", "make_vec_env",
-    "runs_ahead",
+    "AGENTS", "MCTS", "PPO", "Actor", "Agent", "Annealing", "Descent", "Evolution",
+    "GraphPolicy", "Greedy", "Guidance", "Optuna", "Policy", "RandomSearch", "Search", "as_agent",
+    "make_vec_env", "runs_ahead",
 ]  # fmt: skip
 
 AGENTS: dict[str, Callable[[], Agent]] = {
@@ -43,22 +44,23 @@ _PICKLES = (".zip", ".pkl", ".pickle", ".pt", ".pth")
 AgentSource: TypeAlias = Agent | str | os.PathLike[str] | Policy | Callable[..., Any] | Any
 
 
-def _policy_file(path: str | os.PathLike[str]) -> Policy:
+def _policy_file(path: str | os.PathLike[str]) -> Policy | GraphPolicy:
     if os.fspath(path).strip().lower().endswith(_PICKLES):
         raise InputError(
             f"{path} is not opened: a file of Stable-Baselines3 or torch holds a pickle, which can "
             "run any code. If you trust it, load it in Python and give the model itself as the "
             "agent. The command line takes that as mine.py:model"
         )
-    return Policy.load(path)
+    return GraphPolicy.load(path) if GRAPH_POLICY.is_kind_of(path) else Policy.load(path)
 
 
 def as_agent(given: AgentSource) -> Agent:
     """Resolves what `tune` takes as its `agent`.
 
     Args:
-        given: A name in `AGENTS`, an object with `propose`, a `Policy` or its file's path, a
-            trained Stable-Baselines3 model, or a function from an observation to an action.
+        given: A name in `AGENTS`, an object with `propose`, a `Policy`, a `GraphPolicy` or the
+            path of either's file, a trained Stable-Baselines3 model, or a function from an
+            observation to an action.
 
     Returns:
         A new built-in agent, the object itself, a `PPO` with that policy, or an `Actor` with that
@@ -72,7 +74,7 @@ def as_agent(given: AgentSource) -> Agent:
         return PPO(policy=_policy_file(given))
     if isinstance(given, str):
         return AGENTS[one_of("agent", given, AGENTS)]()
-    if isinstance(given, Policy):
+    if isinstance(given, Policy | GraphPolicy):
         return PPO(policy=given)
     if not isinstance(given, type) and callable(getattr(given, "propose", None)):
         return cast(Agent, given)

@@ -71,6 +71,8 @@ class Policy:
         layers: For each layer's name, a matrix of weights whose last row is the bias.
     """
 
+    is_shipped = False
+
     def __init__(self, layers: Mapping[str, Array]) -> None:
         self.layers = {name: layers[name] for name in LAYERS}
         self._parts = {name: (e[:-1].astype(float), e[-1]) for name, e in self.layers.items()}
@@ -79,7 +81,9 @@ class Policy:
     @cache
     def pretrained() -> Policy:
         """The shipped policy, which was trained for CPUs."""
-        return Policy.load(SHIPPED)
+        policy = Policy.load(SHIPPED)
+        policy.is_shipped = True
+        return policy
 
     def _linear(self, name: str, x: Array) -> Array:
         weights, bias = self._parts[name]
