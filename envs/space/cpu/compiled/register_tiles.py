@@ -7,11 +7,11 @@ from metaschedule.codegen.lowering.unrolling import most_vector_copies
 from metaschedule.common.native import memory
 from metaschedule.common.native.marks import cast, compiled, compiled_class, empty
 from metaschedule.common.native.numbers import ceil_div, fill, gcd, mixed, product
-from metaschedule.cost_model.features.cpu.profile import LATENCY
 from metaschedule.envs.space.cpu.compiled.accesses import Access, packs_for_free, reuse
 from metaschedule.envs.space.cpu.compiled.play import Chain
 from metaschedule.envs.space.cpu.compiled.remembering import known, use_lasting
 
+LATENCY = 4  # cycles of a multiply-add
 KEEP_TILE = 0.6  # of the best merit
 
 
