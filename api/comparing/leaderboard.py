@@ -187,8 +187,8 @@ class Leaderboard:
     def _hacking(self, agent: str) -> Estimate | None:
         """Random search cannot exploit a model, so its overestimate on a workload is the bias that
         all schedules there share. Another model has another bias."""
-        model = self.budgets[agent]["model"]
-        plain = [each for each in self.unguided if self.budgets[each]["model"] == model]
+        budgets = self.budgets
+        plain = [e for e in self.unguided if budgets[e]["model"] == budgets[agent]["model"]]
         if agent in plain:
             return None
         baselines = [self._values(each, _overestimate) for each in plain]
