@@ -173,7 +173,11 @@ class CostModel:
 
     def update(self, records: Iterable[Record]) -> None:
         """Learns from the records that have clean times, and refits if enough of them are new."""
-        timed = [record for record in records if record.is_clean]
+        timed = [
+            each if each.target == self.target else _with_rates(each)
+            for each in records
+            if each.is_clean
+        ]
         basic = layout_of(self.target).basic
         for record, row, seconds in zip(timed, *self._uncorrected(timed), strict=True):
             self._examples.append((row[:basic].copy(), math.log(record.seconds / seconds)))
@@ -223,9 +227,7 @@ class CostModel:
             InputError: The file is missing, damaged, of another kind or from a newer release.
         """
         with MODEL.read(path, _StoredModel) as stored:
-            records = [
-                replace(e, target=with_rates_if_here(e.target)) for e in stored.take_records()
-            ]
+            records = stored.take_records()
             target = with_rates_if_here(target_from_json(entry("its target", stored.targets, 0)))
             prior = None
             if stored.prior is not UNSET:
@@ -235,6 +237,11 @@ class CostModel:
         if model._fitted < model._seen:
             model.refit()
         return model
+
+
+def _with_rates(record: Record) -> Record:
+    target = with_rates_if_here(record.target)
+    return record if target is record.target else replace(record, target=target)
 
 
 ModelSource: TypeAlias = CostModel | PathLike

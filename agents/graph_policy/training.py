@@ -222,6 +222,8 @@ def train(
     with output_folder(folder) as path, one_thread():
         checkpoint = path / "checkpoint.json"
         GRAPH_POLICY.require_writable(path / "policy.json")
+        if not checkpoint.exists() and any(path.glob("demonstrations-*.json")):
+            raise InputError(f"{path} has demonstrations of an unknown run; use another folder")
         (learner.restore if checkpoint.exists() else learner.save)(checkpoint)
         files = [path / f"demonstrations-{n}.json" for n in range(shards) if learner.steps < steps]
         for number, file in enumerate(files):

@@ -34,6 +34,8 @@ from typing import Any
 
 import numpy as np
 
+from metaschedule.codegen.target import Rates
+
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _INSTALLED = {"site-packages", "dist-packages"}
 _ATOMS = (type(None), bool, int, float, complex, str, type(...))
@@ -145,6 +147,8 @@ class _Walk:
 
     def _parts(self, value: Any) -> tuple[object, ...]:
         kind = type(value)
+        if kind is Rates:  # each measurement of one machine gives others
+            return ("rates",)
         if isinstance(value, type):
             return self._class(value)
         if isinstance(value, ModuleType):

@@ -109,13 +109,14 @@ def entrant_digest(
 
     It changes with the code or the data of the agent, of its cost model and of the rules. `given`
     is the agent as the user gave it, and `make` returns it for a run. A `judge` is the model
-    whose predictions stand in for measurements.
+    whose predictions stand in for measurements, and then the target's measured rates count too.
     """
 
     def state() -> tuple[Path, int | None, str]:
         made = _agent_settings(make)
         version = layout_of(target).version
-        digest = fingerprint(*made, given, model, *rules.rules, rules, version, *judge)
+        rates = target.expected_rates if judge else ()
+        digest = fingerprint(*made, given, model, *rules.rules, rules, version, *judge, *rates)
         return folder.resolve(), id(given) if made and made[0] is given else None, digest
 
     before = state()

@@ -87,6 +87,8 @@ def _launch_seconds(target: CpuTarget) -> float | None:
     An iteration is long enough for the other threads to arrive before this one has taken theirs.
     The result is None if they never did, because their cores were busy, or if there are none.
     """
+    if target.cores == 1:
+        return None
     with LLVM_LOCK:
         launch = f"inttoptr (i64 {runtime().launch} to ptr)"
     task = f"""define internal void @task(ptr %data, i64 %first, i64 %stop, i64 %thread) {{

@@ -166,6 +166,9 @@ def test_training_learns_and_resumes_as_if_it_had_not_stopped(tmp_path):
     np.testing.assert_equal(GraphPolicy.load(tmp_path / "parts/policy.json").layers, whole.layers)
     with pytest.raises(ms.InputError, match="differs in seed"):
         run("parts", seed=1)
+    (tmp_path / "parts/checkpoint.json").unlink()
+    with pytest.raises(ms.InputError, match="demonstrations of an unknown run"):
+        run("parts", seed=1)
     with pytest.raises(ms.InputError, match="trained for CPUs"):
         train(PRODUCT, tmp_path / "gpu", 1, ["cuda:sm_90"])
 

@@ -90,3 +90,16 @@ def test_records_keep_their_machines_rates(tmp_path):
     archive.write_text(json.dumps(data | {"targets": [data["targets"][0].replace("40.0", "0")]}))
     with pytest.raises(ms.InputError, match="l2_bytes"):
         ms.load_records(archive)
+
+
+def test_one_core_has_no_launch_to_measure():
+    assert rates._launch_seconds(replace(host(), cores=1)) is None
+
+
+def test_a_model_learns_the_same_from_this_machines_records_with_and_without_rates():
+    samples = ms.Space("matmul(m=24, n=40, k=56)").samples(np.random.default_rng(0), 12)
+    records = [ms.Record.of(each, ms.Measurement("ok", 1e-5)) for each in samples]
+    new, old = ms.CostModel(), ms.CostModel()
+    new.update(records)
+    old.update([replace(each, target=replace(each.target, rates=None)) for each in records])
+    assert new.refits and list(new.predict(samples)) == list(old.predict(samples))

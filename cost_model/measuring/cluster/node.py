@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from dataclasses import replace
 from functools import cache, lru_cache
 from importlib.metadata import version
 from pathlib import Path
@@ -12,6 +13,7 @@ import metaschedule.cost_model
 from metaschedule.codegen.backends import as_target, machine_for, require_runnable
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.schedule import intrinsic
+from metaschedule.codegen.target import CpuTarget
 from metaschedule.common.errors import Error, InputError
 from metaschedule.cost_model.measuring.measure import measurer, require_measurable
 from metaschedule.cost_model.measuring.process import Message
@@ -40,7 +42,9 @@ def describe(wanted: Message) -> Message:
         name = wanted.get("name")
         target = as_target(name) if name else target_from_json(wanted["description"])
         require_runnable(target)
-        return {"kind": [target_to_json(target), target_to_json(machine_for(target))]}
+        targets = [target, machine_for(target)]
+        alike = [replace(e, rates=None) if isinstance(e, CpuTarget) else e for e in targets]
+        return {"kind": [*map(target_to_json, alike)], "targets": [*map(target_to_json, targets)]}
     except Error as error:
         return {"unfit": str(error)}
 

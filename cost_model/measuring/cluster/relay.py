@@ -61,6 +61,7 @@ class _Node:
     actor: Any
     began: float = field(default_factory=time.monotonic)
     kind: tuple[str, ...] | None = None  # its target, and its own processor; None while it starts
+    targets: tuple[str, ...] = ()  # the same with their measured rates, which differ within a kind
     job: Message | None = None
 
 
@@ -134,7 +135,7 @@ class _Relay:
 
     def described(self, node: _Node, reply: Message) -> None:
         if "broken" not in reply:
-            node.kind = tuple(reply["kind"])
+            node.kind, node.targets = tuple(reply["kind"]), tuple(reply["targets"])
         elif self.kind:
             self.drop(node, f"is left out: {reply['broken']}")
         else:
@@ -154,7 +155,7 @@ class _Relay:
         """Picks the commonest kind of node. Ties always break alike, so that a run can resume."""
         counts = Counter(node.kind for node in self.usable() if node.kind)
         self.kind = max(sorted(counts), key=counts.__getitem__)
-        self.send({"kind": self.kind})
+        self.send({"kind": min(node.targets for node in self.usable() if node.kind == self.kind)})
 
     def dispatch(self) -> None:
         if not self.kind and self.nodes and all(node.kind for node in self.nodes.values()):

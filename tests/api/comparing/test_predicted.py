@@ -6,6 +6,7 @@ import math
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -146,3 +147,13 @@ def test_the_speed_of_an_unknown_agent_is_an_error():
     for labels in (["randm"], ["random", "ppo"]):
         with pytest.raises(ms.InputError, match=f"no agent '{labels[-1]}'; they are: random"):
             board.speed(*labels)
+
+
+@pytest.mark.parametrize(("reward", "runs"), [("measure", 1), ("model", 2)])
+def test_new_rates_repeat_only_a_run_whose_times_are_predicted(tmp_path, reward, runs):
+    here = ms.target("cpu")
+    for target in here, replace(here, rates=here.rates._replace(hertz=1.1 * here.rates.hertz)):
+        given = {"trials": 1, "seeds": 1, "folder": tmp_path, "target": target, "reward": reward}
+        ms.compare(["greedy"], "matmul(m=8, n=16, k=24)", **given)
+    (path,) = (tmp_path / "runs").glob("*.json")
+    assert len(json.loads(path.read_text())["runs"]) == runs

@@ -6,14 +6,17 @@ import tempfile
 import threading
 import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 import metaschedule as ms
 from metaschedule.agents import runs_ahead
-from metaschedule.cost_model.measuring.cluster import client, node
+from metaschedule.cost_model.measuring.cluster import client, node, relay
+from metaschedule.cost_model.records.stored import target_from_json
 from support import command, faults, ray_cluster
 
 SMALL, OTHER = "matmul(m=24, n=40, k=56)", "softmax(m=8, n=40)"
@@ -143,3 +146,17 @@ def test_an_unreachable_cluster_or_a_bad_address_makes_no_file(tmp_path):
         with pytest.raises(ms.InputError, match="ray must be auto, or HOST:PORT"):
             ms.tune_tasks([SMALL], database=tmp_path / "a.db", ray=bad)
     assert not list(tmp_path.iterdir())
+
+
+def test_nodes_that_differ_only_in_their_measured_rates_are_of_one_kind(monkeypatch):
+    here, sent = ms.target("cpu"), []
+    targets = [replace(here, rates=here.rates._replace(hertz=n * 1e9)) for n in (2, 3, 4)]
+    hub = relay._Relay(SimpleNamespace(remote=lambda actor: actor), {}, sent.append)
+    for name, target in zip("abc", targets, strict=True):
+        monkeypatch.setattr(node, "as_target", lambda _, target=target: target)
+        monkeypatch.setattr(node, "machine_for", lambda target: target)
+        hub.nodes[name] = relay._Node(name, name, False, None)
+        hub.described(hub.nodes[name], node.describe({"release": node.release(), "name": "cpu"}))
+    hub.dispatch()
+    assert list(hub.nodes) == list("abc")
+    assert [target_from_json(each) for each in sent[0]["kind"]] == [targets[0]] * 2
