@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, cast
 
@@ -20,7 +20,7 @@ from metaschedule.envs.space.cpu.compiled.rules import joined
 from metaschedule.envs.space.cpu.compiled.space import CompiledCandidate, CompiledSpace
 from metaschedule.envs.space.draft import Asking, Choice, Decision, Draft, Rejected
 from metaschedule.envs.space.open.coordinates import move_axes
-from metaschedule.envs.space.open.game import Game
+from metaschedule.envs.space.open.game import Game, game_of
 from metaschedule.envs.space.open.imitation import imitation
 from metaschedule.envs.space.open.rule import ChoosePrimitives
 from metaschedule.envs.space.presets import Rules, as_rule_set, compiled_space_of
@@ -42,6 +42,16 @@ def _plain(decision: Decision, answer: Any) -> Choice:
     if not isinstance(answer, int | str):
         raise InputError(f"the choices of {decision.name} must be integers or strings: {answer!r}")
     return answer
+
+
+class _PlayedCandidate(Candidate):
+    """A candidate of the open space, whose questions are worked out when they are first read."""
+
+    _space: Space
+
+    @cached_property
+    def asked(self) -> Sequence[Decision]:
+        return self._space.build(lambda each: self.decisions[each.name]).asked
 
 
 class Space:
@@ -83,7 +93,7 @@ class Space:
         """Runs the rules, pausing at each decision that has more than one choice."""
         decisions: dict[str, Choice] = {}
         asked: list[Decision] = []
-        rejection = None
+        rejection: str | None
         try:
             for rule in joined(self.rules.rules, draft):
                 questions, answer = rule(draft), None
@@ -110,15 +120,33 @@ class Space:
                         answer = decision.choices[0]
                     plain = type(answer) is int or type(answer) is str
                     decisions[decision.name] = answer if plain else _plain(decision, answer)
-            for postprocessor in self.rules.postprocessors:
-                postprocessor(draft)
-            if draft.schedule.trace.is_relaxed and not self.rules.is_relaxed:
-                raise Rejected(NOT_RELAXED)
         except (Rejected, ScheduleError) as error:
             rejection = str(error.args[0])
+        else:
+            rejection = self._postprocess(draft)
         return Candidate(
             draft.schedule, self.target, decisions, rejection, asked, self.rules.impatient
         )
+
+    def _postprocess(self, draft: Draft) -> str | None:
+        """Finishes a draft's schedule. Returns why it is rejected, if it is."""
+        try:
+            for postprocessor in self.rules.postprocessors:
+                postprocessor(draft)
+        except (Rejected, ScheduleError) as error:
+            return str(error.args[0])
+        return (
+            NOT_RELAXED if draft.schedule.trace.is_relaxed and not self.rules.is_relaxed else None
+        )
+
+    def _played(self, game: Game) -> Candidate:
+        draft, made = Draft(game.schedule, self.target), object.__new__(_PlayedCandidate)
+        rejection = self._postprocess(draft)
+        vars(made).update(
+            schedule=draft.schedule, target=self.target, decisions=game.decisions,
+            rejection=rejection, impatient=self.rules.impatient, _space=self,
+        )  # fmt: skip
+        return made
 
     def _answered(
         self, questions: Asking[Candidate], choose: Callable[[Decision], Any]
@@ -205,6 +233,8 @@ class Space:
         """
         if (compiled := self.compiled) and (found := compiled.replay(decisions, rng)):
             return self.checked(found)
+        if self.rules.is_open and (game := game_of(self.workload, self.target, decisions)):
+            return self._played(game)
 
         def choose(decision: Decision) -> Any:
             wanted = decisions.get(decision.name, decision.omitted if decisions else None)
@@ -223,7 +253,7 @@ class Space:
         """Returns a legal neighbour of `candidate`, or `candidate` itself if none is found."""
         mutators = [mutator for mutator, _ in self.rules.mutators]
         weights = [weight for _, weight in self.rules.mutators]
-        for _ in range(ATTEMPTS if candidate.asked and mutators else 0):
+        for _ in range(ATTEMPTS if mutators and (self.rules.is_open or candidate.asked) else 0):
             mutator = pick(mutators, weights, rng)
             if changes := mutator(candidate, rng):
                 child = self.replay(candidate.decisions | changes, rng)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from metaschedule.codegen.language.workload import Workload
 from metaschedule.codegen.target import Target
 from metaschedule.envs.space.draft import Choice
 from metaschedule.envs.space.open.limits import limits_of
 from metaschedule.envs.space.open.moves import STOP, Move
 from metaschedule.envs.space.open.position import Position, play, position_of
-from metaschedule.envs.space.open.rule import answers_for
+from metaschedule.envs.space.open.rule import answers_for, moves_in
 from metaschedule.workloads.compiling import Schedule
 
 
@@ -41,4 +43,20 @@ class Game:
     @property
     def decisions(self) -> dict[str, Choice]:
         """The answers with which the open rule plays these moves, and then stops."""
-        return self._answers | {f"{len(self.moves)}.primitive": STOP}
+        return self._answers | ({f"{len(self.moves)}.primitive": STOP} if self.moves_left else {})
+
+
+def game_of(workload: Workload, target: Target, decisions: Mapping[str, Choice]) -> Game | None:
+    """The finished game that has these answers, or None if one is missing or illegal.
+
+    It tries only the moves that are made, whereas asking each question tries all the others too.
+    """
+    if not all(type(each) in (int, str) for each in decisions.values()):
+        return None
+    try:
+        moves = moves_in(decisions)
+    except KeyError:  # a missing answer, or an unknown primitive
+        return None
+    game = Game(workload, target)
+    is_legal = all(map(game.play, moves)) and game.decisions.items() <= decisions.items()
+    return game if is_legal else None

@@ -146,7 +146,8 @@ def moves_in(decisions: Mapping[str, Choice]) -> Sequence[Move]:
         move: Move = ()
         while not is_whole(move):
             name = f"{len(moves)}.{topic_of(move)}"
-            move += (decisions.get(f"{name}.1", decisions[name]),)
+            is_narrowed = topic_of(move) == FACTOR and decisions[name] == OTHER
+            move += (decisions[f"{name}.1" if is_narrowed else name],)
         moves.append(move)
     return moves
 

@@ -33,6 +33,38 @@ def test_a_mutant_replays_and_keeps_most_of_its_parent():
     assert pickle.loads(pickle.dumps(child)).impatient
 
 
+@pytest.mark.parametrize(
+    ("workload", "target"),
+    [
+        ("matmul(m=2100, n=64, k=40)", "x86-avx2"),
+        ("softmax(m=24, n=100)", "arm-neon"),
+        (PRODUCT, "cuda:sm_80"),
+    ],
+)
+def test_replaying_whole_moves_gives_what_answering_each_question_does(workload, target):
+    space, rng = ms.Space(workload, target, "open"), np.random.default_rng(0)
+    for parent in space.samples(rng, 12):
+        for _ in range(5):
+            changes = space.rules.mutators[0][0](parent, rng)
+            played = space.replay(parent.decisions | changes)  # the parent's other answers stay
+            answered = space.build(lambda each: changes[each.name])  # noqa: B023
+            assert "asked" not in vars(played)
+            assert list(played.decisions.items()) == list(answered.decisions.items())
+            assert played.schedule.trace == answered.schedule.trace
+            assert (played.rejection, played.asked) == (answered.rejection, answered.asked)
+            parent = played
+
+
+@pytest.mark.parametrize("wrong", ["no such thing", 10**9, None, [1]])
+def test_replay_names_an_open_answer_that_is_illegal(wrong):
+    space = ms.Space(PRODUCT, rules="open")
+    game = Game(space.workload, space.target)
+    assert game.play(("split", "C", "i", 4))
+    for name in ("0.primitive", "0.loop", "0.factor", "1.primitive"):
+        with pytest.raises(ms.InputError, match=f"{name} must be one of"):
+            space.replay(game.decisions | {name: wrong})
+
+
 def _decisions(space, candidate):
     actions = iter(space.imitate(candidate))
     return space.build(lambda each: each.choices[next(actions)]).decisions
