@@ -2,8 +2,9 @@
 
     python benchmarks/favourites.py --rules legacy --every 5 --also C2D:2
 
-Evolution asks the model about 20,000 schedules, and measures none. Its favourite is then timed
+A search asks the model about up to 20,000 schedules, and measures none. Its favourite is then timed
 beside the winner of a measured search in the same space. The folder keeps both, so a run resumes.
+Both searches are evolutionary, but in the open space they start from the shipped policy's episodes.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import typer
 from open_space import side_by_side
 
 import metaschedule as ms
-from metaschedule.agents import Evolution, Search
+from metaschedule.agents import PPO, Evolution, Search
 from metaschedule.agents.rounds import Round
 from metaschedule.cost_model.model import as_cost_model, model_digest
 
@@ -25,7 +26,8 @@ def favourite(space: ms.Space, model: ms.CostModel, queries: int, folder: Path) 
     path = folder / f"{space.workload.key}-{space.rules.name}-{queries}-{model_digest(model)}.json"
     if not path.exists():
         search = Search(space, model, 1, None, seed=0)
-        Evolution().explore(search, round_ := Round(search, 1, queries, final=False))
+        agent = PPO(sampled_share=0.01) if space.rules.is_open else Evolution()
+        agent.explore(search, round_ := Round(search, 1, queries, final=False))
         print(f"{space.workload}: {search.queries:,} distinct queries", flush=True)
         path.write_text(json.dumps(dict(round_.best(1)[0][0].decisions)))
     return space.replay(json.loads(path.read_text()))
@@ -55,7 +57,8 @@ def main(
     print("| --- | ---: | ---: | ---: |")
     for space, candidate in zip(spaces, found, strict=True):
         given = {"rules": rules, "cost_model": model, "database": folder / f"{rules}.db"}
-        winner = ms.tune(space.workload, trials, **given).schedule
+        agent = "ppo" if space.rules.is_open else "evolution"
+        winner = ms.tune(space.workload, trials, agent=agent, **given).schedule
         own, best = side_by_side([candidate.schedule, winner])
         guess, other = judge.predict([candidate.schedule, winner])
         ratios.append(own / best)

@@ -29,20 +29,11 @@ app = typer.Typer(add_completion=False)
 FOLDER = Path("build/pretrained")
 ROOT = Path(__file__).parents[1]
 ENTRANTS = {
-    "cold evolution, 256 trials": ms.Entrant("evolution", "cold", 256, math.inf),
     "cold evolution, 128 trials": ms.Entrant("evolution", "cold", 128, math.inf),
-    "evolution, 32 trials": ms.Entrant("evolution", trials=32, queries=math.inf),
     "evolution": ms.Entrant("evolution"),  # these two are the leaderboard's, with its budget
     "ppo": ms.Entrant("ppo"),
     "the policy's first schedule": ms.Entrant("ppo", trials=1, queries=0),
 }
-QUESTIONS = [
-    (2, 0),
-    (5, 1),
-    (4, 1),
-    (3, 1),
-    (4, 3),
-]  # positions above: the first against the second
 SAMPLES = {"default": 96, "legacy": 32, "open": 24}  # for each workload
 RUNS = {"default": 2}  # of the same samples, whose times lie close together; the least counts
 TIMED_TWICE = 12  # of those under the default rules
@@ -65,14 +56,17 @@ def measured_samples(dataset: str, rules: str, count: int, path: Path) -> list[m
 
 
 @app.command()
-def held_out(dataset: str = "test", folder: Path = FOLDER) -> None:
+def held_out(
+    dataset: str = "test",
+    folder: Path = FOLDER,
+    spaces: list[str] = typer.Option(list(SAMPLES), "--rules"),  # noqa: B008
+) -> None:
     """Writes an archive into the folder, and says how well a second timing agrees with it."""
     least: dict[object, ms.Record] = {}
-    for rules, count in SAMPLES.items():
+    for rules in spaces:
         for run in range(RUNS.get(rules, 1)):
-            for each in measured_samples(
-                dataset, rules, count, folder / f"{dataset}-{rules}-{run}.db"
-            ):
+            path = folder / f"{dataset}-{rules}-{run}.db"
+            for each in measured_samples(dataset, rules, SAMPLES[rules], path):
                 key = each.workload, rules, str(each.decisions)
                 if not each.disturbed and (key not in least or each.seconds < least[key].seconds):
                     least[key] = each
@@ -100,7 +94,8 @@ def ranking(model: str = "pretrained", archive: Path | None = None) -> None:
     records = ms.load_records(archive) if archive else ms.held_out_records()
     groups = {rules: [each for each in records if each.rules == rules] for rules in SAMPLES}
     unseen = [each for each in groups["default"] if "_transpose(" in each.workload.name]
-    print_scores(model, groups | ({"transposed convolutions": unseen} if unseen else {}))
+    groups["transposed convolutions"] = unseen
+    print_scores(model, {label: each for label, each in groups.items() if each})
 
 
 @app.command()
@@ -125,9 +120,10 @@ def search(dataset: str = "test", seeds: int = 1, folder: Path = FOLDER) -> None
             ENTRANTS, dataset, seeds=seeds, folder=folder / dataset,
             on_progress=lambda done, _: bar.update(done - bar.n),
         )  # fmt: skip
-    print(f"{board}\n\n| search | against | speed of its kernels |\n| --- | --- | ---: |")
-    for one, other in ([list(ENTRANTS)[n] for n in pair] for pair in QUESTIONS):
-        print(f"| {one} | {other} | {board.speed(one, other)} |")
+    long, *short = ENTRANTS
+    print(f"{board}\n\n| search | speed over that of {long} |\n| --- | ---: |")
+    for each in short:
+        print(f"| {each} | {board.speed(each, long)} |")
 
 
 if __name__ == "__main__":

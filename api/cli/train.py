@@ -50,9 +50,7 @@ def train(
     if imitate and rules.strip().lower() != "open":
         raise InputError(f"--imitate needs --rules open, got {rules!r}")
     if imitate and not hints:
-        raise InputError(
-            "--imitate learns from the rules' hints, so leave out --no-hints"
-        )
+        raise InputError("--imitate learns from the rules' hints, so leave out --no-hints")
     with progress("step") as show:
         if imitate:
             cloning.train(

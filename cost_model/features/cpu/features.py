@@ -27,7 +27,7 @@ from metaschedule.cost_model.features.cpu.columns import BASIC, OTHER_STAGES, ST
 from metaschedule.cost_model.features.cpu.profile import TRANSFERS, Profile, alignment, profile_of
 from metaschedule.cost_model.features.cpu.sharing import Exchange, Portion
 
-VERSION = 3  # any change to a feature or to the estimate is a new version
+VERSION = 4  # any change to a feature or to the estimate is a new version
 CALL_CYCLES = 2500  # of a call from Python
 # The transfers between cores for each line that is shared, each that must move, and each cut row.
 SHARED_COST, MOVED_COST, CUT_COST = 0.12, 0.4, 0.36

@@ -30,6 +30,7 @@ LONG_BODY = 400  # statements
 L1_FILL_COST, L2_FILL_COST, L3_FILL_COST = 0.8, 0.65, 1.2
 OVERLAP = 1.3  # the norm that joins the cycles of arithmetic and of memory; at 1 they would add up
 UNHIDDEN_LAUNCH = 0.5  # the launching thread works while the others arrive
+SPILL_LATENCY = 7  # from a spilled accumulator's store to its next load; a typical figure
 TRANSFERS = 100  # cache lines that can move between cores, several at a time, in a launch's time
 
 
@@ -107,6 +108,23 @@ def _straddling(profile: Profile, offset: Form) -> float:
 
 
 @compiled
+def _live_values(statement: Statement, offset: Form) -> float:
+    """The registers that hold an operand in one step of a reduction.
+
+    The unrolled updates are issued in the loops' order. So a value stays live across each unrolled
+    loop that it does not depend on, together with the others that the loops inside that one read.
+    """
+    inside, live = 1.0, 0.0
+    for each in statement.unrolled:
+        if not each.loop.reduces and each.copies > 1:
+            if offset.uses(each.loop.level):
+                inside *= each.copies
+            else:
+                live = inside
+    return live
+
+
+@compiled
 def _count_reads(profile: Profile) -> tuple[float, float, float]:
     """For one run of the body: its loads, its gathers' loads, and the operands that stay live."""
     statement, loops = profile.statement, profile.loops
@@ -122,9 +140,7 @@ def _count_reads(profile: Profile) -> tuple[float, float, float]:
             loads += count * (1 + _straddling(profile, offset) * (stride == 1))
         else:
             gathers += count * (2 if stride == 2 or transposes else loops.lanes)
-        if count < loops.unrolled:
-            each_step = count / loops.unrolled_depth
-            live = min(live, each_step) if live else each_step
+        live = max(live, _live_values(statement, offset))
         for term in offset.terms:
             if term.atom.arg and term.atom.uses(statement.loops[innermost].level):
                 loops.address_divisions += 1
@@ -155,7 +171,8 @@ def _time_body(profile: Profile, machine: Machine) -> None:
             lanes = machine.lanes(definition)
             work, loads = work / lanes + math.log2(steps) * 2, loads / lanes
         elif loops.depth > 1:  # short chains overlap with the next tile's
-            latency = LATENCY * steps * min(loops.depth * loops.accumulators / SHORT_CHAIN, 1)
+            step = LATENCY + (SPILL_LATENCY if spilled else 0)
+            latency = step * steps * min(loops.depth * loops.accumulators / SHORT_CHAIN, 1)
     total = work + loads + gathers + stores + LOOP_WORK + DIVISION_WORK * divisions
     total += CONDITION_WORK * loops.conditions + GUARD_WORK * loops.guards
     busy = max(
