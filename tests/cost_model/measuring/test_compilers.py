@@ -49,7 +49,7 @@ def test_planned_candidates_are_compiled_ahead_and_still_checked(measurer, monke
 def test_a_dead_or_stuck_compiler_costs_no_trial_and_none_is_left(measurer):
     space, rng = ms.Space("matmul(m=64, n=64, k=64)"), np.random.default_rng(0)
     for harm in (psutil.Process.kill, psutil.Process.suspend, None):
-        with planning(plan := space.samples(rng, 8)):
+        with planning(plan := space.samples(rng, 16)):  # of which at least 8 must differ
             assert measurer.measure(plan[0]).ok
         assert len(workers()) == 2
         if harm:
