@@ -85,10 +85,13 @@ def test_a_gpu_computes_words_too():
 def test_the_default_rules_use_dot_products_and_stay_compiled(workload):
     space, open_space = ms.Space(workload), ms.Space(workload, rules="open")
     assert space.compiled
-    # With words of only two parts, as under AVX2, a single row does not repay making them.
     with_bytes = ms.Space(workload, VNNI).samples(np.random.default_rng(0), 2)
     assert all(steps_of(each.schedule, "to_dot") for each in with_bytes)
+    # With words of only two parts, as under AVX2, a single row does not repay making them.
+    is_row = workload.inputs[0].shape == (1, 131)
+    pays = any(KINDS[each].parts > 2 or not is_row for each in space.target.dot_kinds)
     for candidate in space.samples(np.random.default_rng(0), 2):
+        assert steps_of(candidate.schedule, "to_dot") or not pays
         assert_exact(candidate.schedule)
         played = Episode(open_space, open_space.imitate(candidate)).candidate
         assert outline(played.schedule) == outline(candidate.schedule)

@@ -107,7 +107,8 @@ def test_each_format_of_the_quantiser(form, activations, weights, per_channel, p
     model = onnx.shape_inference.infer_shapes(m.proto(output))
     path, options = tmp_path / "model.onnx", {"weight_type": weights, "per_channel": per_channel}
     # Without VNNI, ONNX Runtime's sums of uint8 times int8 saturate unless the weights have 7 bits.
-    options["reduce_range"] = weights == QuantType.QInt8 and activations != QuantType.QInt8
+    is_mixed = weights == QuantType.QInt8 and activations != QuantType.QInt8
+    options["reduce_range"] = is_mixed and ms.target("cpu").dot_kinds == ("s16s16",)
     if form is None:
         quantization.quantize_dynamic(model, path, **options)
     else:
